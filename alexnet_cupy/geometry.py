@@ -1,0 +1,50 @@
+"""Feature maps, and the square windows that slide over them."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Shape(NamedTuple):
+    """One image's feature maps. A dense layer's are 1 x 1."""
+
+    height: int
+    width: int
+    channels: int
+
+    @property
+    def units(self) -> int:
+        return self.height * self.width * self.channels
+
+    def __str__(self) -> str:
+        return str(self.channels) if self.units == self.channels else "x".join(map(str, self))
+
+
+@dataclass(frozen=True)
+class Window:
+    """A kernel or pooling window. The first starts `top` and `left` pixels outside the map.
+
+    Padding at the bottom and right needs no field: it is whatever the last window overhangs.
+    """
+
+    size: int
+    stride: int
+    top: int
+    left: int
+    rows: int
+    columns: int
+
+    @property
+    def positions(self) -> int:
+        return self.rows * self.columns
+
+    def span(self, count: int) -> int:
+        """The pixels that `count` windows in a line cover, padding included."""
+        return (count - 1) * self.stride + self.size
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple

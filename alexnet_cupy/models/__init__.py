@@ -1,0 +1,1 @@
+"""Models are TOML files. The presets lie in this folder."""

@@ -1,0 +1,49 @@
+"""From a preset's name or a file to a validated model."""
+
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.models.schema import ModelSpec
+from alexnet_cupy.models.shapes import shape_layers
+
+PRESETS = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.toml"), key=lambda p: p.stem)}
+MAX_FILE_BYTES = 100_000
+
+
+def read_model(name_or_path: str) -> ModelSpec:
+    path = PRESETS.get(name_or_path, Path(name_or_path))
+    if not path.is_file():
+        raise AlexNetError(
+            f"There is no preset or model file called {name_or_path}. The presets are {', '.join(PRESETS)}."
+        )
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise AlexNetError(f"{path} is not a model file: those are TOML of at most {MAX_FILE_BYTES:,} bytes.")
+    try:
+        table = tomllib.loads(path.read_text("utf-8-sig"))
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise AlexNetError(f"{path} is not TOML in UTF-8 ({error}). Correct it or save it again.") from error
+    return validate_model({"name": path.stem, **table}, str(path))
+
+
+def validate_model(table: Any, origin: str) -> ModelSpec:
+    try:
+        model = ModelSpec.model_validate(table)
+    except ValidationError as error:
+        raise AlexNetError(
+            f"The model in {origin} is not valid: {first_problem(error)}. See docs/formats.md for the schema."
+        ) from error
+    shape_layers(model, classes=1)
+    return model
+
+
+def first_problem(error: ValidationError) -> str:
+    # A misspelt key also makes the right one missing; the misspelling is the cause.
+    problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+    # pydantic counts from 0, and adds the type that it was trying, such as "constrained-int".
+    place = [str(p + 1 if isinstance(p, int) else p) for p in problem["loc"] if not set(str(p)) & set("[-")]
+    message = "unknown key" if problem["type"] == "extra_forbidden" else problem["msg"]
+    return ": ".join(filter(None, [".".join(place), message.removeprefix("Value error, ")]))

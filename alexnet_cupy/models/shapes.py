@@ -1,0 +1,99 @@
+"""Follows an image through a model, to find each layer's shapes and cost."""
+
+from dataclasses import dataclass
+from math import prod
+
+from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.geometry import Shape, Window, ceil_div
+from alexnet_cupy.models.schema import ConvSpec, DenseSpec, LayerSpec, ModelSpec, SlidingSpec, WeightedSpec
+
+MAX_PARAMETERS = 2_000_000_000
+
+
+@dataclass(frozen=True)
+class ShapedLayer:
+    """A layer of the whole network, both columns together. The weight shapes are the file's."""
+
+    spec: LayerSpec
+    input: Shape
+    output: Shape
+    window: Window
+    groups: int
+    """2 where each column's filters see only their own column's maps, else 1."""
+
+    @property
+    def name(self) -> str:
+        return self.spec.name if isinstance(self.spec, WeightedSpec) else self.spec.type
+
+    @property
+    def fan_in(self) -> int:
+        if isinstance(self.spec, ConvSpec):
+            return self.input.channels // self.groups * self.window.size**2
+        return self.input.units if isinstance(self.spec, DenseSpec) else 0
+
+    @property
+    def bias_shape(self) -> tuple[int, ...]:
+        return tuple(self.output) if self.spec.type == "local" else (self.output.channels,)
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        if isinstance(self.spec, ConvSpec):
+            return (*self.bias_shape, self.input.channels // self.groups, self.window.size, self.window.size)
+        return (*self.bias_shape, self.fan_in)
+
+    @property
+    def parameters(self) -> int:
+        return prod(self.bias_shape) * (self.fan_in + 1) if self.fan_in else 0
+
+    @property
+    def multiply_adds(self) -> int:
+        return self.output.units * self.fan_in
+
+
+def shape_layers(model: ModelSpec, classes: int) -> list[ShapedLayer]:
+    layers = []
+    maps = Shape(model.input.crop, model.input.crop, 3)
+    for number, spec in enumerate(model.layers, 1):
+        window = _slide(spec, maps) if isinstance(spec, SlidingSpec) else Window(1, 1, 0, 0, *maps[:2])
+        if min(window.rows, window.columns) < 1:
+            raise AlexNetError(
+                f"Layer {number} of {model.name} has a {window.size}-pixel kernel, but its input is only "
+                f"{maps.height}x{maps.width}. Use a larger crop, more padding or fewer strides."
+            )
+        if isinstance(spec, DenseSpec):
+            output = Shape(1, 1, spec.units or classes)
+        else:
+            output = Shape(window.rows, window.columns, spec.filters if isinstance(spec, ConvSpec) else maps[2])
+        groups = model.columns if isinstance(spec, ConvSpec) and spec.reads == "own" else 1
+        layers.append(ShapedLayer(spec, maps, output, window, groups))
+        maps = output
+    if (total := sum(layer.parameters for layer in layers)) > MAX_PARAMETERS:
+        raise AlexNetError(
+            f"{model.name} has {total:,} parameters, and the limit is {MAX_PARAMETERS:,}. Make it smaller."
+        )
+    return layers
+
+
+def weighted_layers(model: ModelSpec, classes: int) -> list[ShapedLayer]:
+    return [layer for layer in shape_layers(model, classes) if layer.parameters]
+
+
+def hidden_units(model: ModelSpec) -> int:
+    """The width of the last hidden layer."""
+    *hidden, last = weighted_layers(model, classes=1)
+    if not hidden:
+        raise AlexNetError(f"{model.name} has no hidden layer, and so no features. Choose another model.")
+    return last.fan_in
+
+
+def _slide(spec: SlidingSpec, maps: Shape) -> Window:
+    def count(length: int, before: int, after: int) -> int:
+        room = before + length + after - spec.kernel
+        if room < 0 or spec.rounding == "floor":
+            return room // spec.stride + 1
+        # Rounding up adds a window that overhangs, unless it would start beyond the map.
+        return min(ceil_div(room, spec.stride) + 1, ceil_div(before + length, spec.stride))
+
+    top, bottom, left, right = spec.edges
+    rows, columns = count(maps.height, top, bottom), count(maps.width, left, right)
+    return Window(spec.kernel, spec.stride, top, left, rows, columns)

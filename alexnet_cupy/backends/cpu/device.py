@@ -1,0 +1,126 @@
+"""The CPU as a device. Operations run as they are queued, so there is never anything to wait for."""
+
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+import psutil
+from numpy.typing import DTypeLike, NDArray
+
+from alexnet_cupy.backends.cpu import inputs, learning, products, response
+from alexnet_cupy.backends.cpu.cores import CORES, one_blas_thread
+from alexnet_cupy.backends.interface import Array, Device, Event, Precision
+from alexnet_cupy.errors import AlexNetError
+
+
+class CpuEvent:
+    time = 0.0
+
+    def record(self) -> None:
+        self.time = time.perf_counter()
+
+    def synchronize(self) -> None:
+        pass
+
+    def seconds_since(self, earlier: Event) -> float:
+        assert isinstance(earlier, CpuEvent)
+        return self.time - earlier.time
+
+
+class CpuStream:
+    augment = staticmethod(inputs.augment)
+    convert = staticmethod(inputs.convert)
+    lower = staticmethod(products.lower)
+    fold = staticmethod(products.fold)
+    flip = staticmethod(products.flip)
+    matmul = staticmethod(products.matmul)
+    sum_parts = staticmethod(products.sum_parts)
+    respond = staticmethod(response.respond)
+    respond_backward = staticmethod(response.respond_backward)
+    dropout = staticmethod(learning.dropout)
+    softmax_loss = staticmethod(learning.softmax_loss)
+    update = staticmethod(learning.update)
+    flag_overflow = staticmethod(learning.flag_overflow)
+    adjust_loss_scale = staticmethod(learning.adjust_loss_scale)
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+
+    def event(self, timed: bool = False) -> Event:
+        return CpuEvent()
+
+    def wait(self, event: Event) -> None:
+        pass
+
+    def copy(self, source: Array, target: Array) -> None:
+        target[...] = source.reshape(target.shape)
+
+    def borrow(self, tensor: Any) -> Array:
+        return np.from_dlpack(tensor)
+
+    def join(self, first: Array, second: Array, whole: Array) -> None:
+        np.concatenate([first, second], axis=-1, out=whole)
+
+    def take_half(self, whole: Array, column: int, addend: Array | None, half: Array) -> None:
+        half[...] = np.split(whole, 2, axis=-1)[column] + (0 if addend is None else addend)
+
+
+class CpuDevice:
+    name = f"the CPU ({CORES} core{'s' * (CORES > 1)})"
+    gpu_id = None
+
+    def __init__(self, precision: Precision = "fp32") -> None:
+        if precision not in ("fp32", "fp64"):
+            raise AlexNetError(f"The CPU computes in fp32, not {precision}. Drop --precision, or use a GPU.")
+        self.precision: Precision = precision
+        self.dtype = self.master_dtype = np.dtype(np.float64 if precision == "fp64" else np.float32)
+        self.main = self.side = self.feed = CpuStream(self)
+        # Pages are only claimed once written, so without a budget the system would kill the first step.
+        self._budget = int(psutil.virtual_memory().available)
+
+    def zeros(self, shape: Sequence[int], dtype: DTypeLike | None = None) -> Array:
+        dtype = np.dtype(dtype or self.dtype)
+        if prod(shape) * dtype.itemsize > self._budget:
+            raise AlexNetError(
+                f"The model needs more than the {psutil.virtual_memory().available / 1e9:.1f} GB of memory "
+                "that are free. Lower --batch-size or choose a smaller model."
+            )
+        array = np.zeros(shape, dtype)
+        self._spend(array.nbytes)
+        weakref.finalize(array, self._spend, -array.nbytes)
+        return array
+
+    def _spend(self, size: int) -> None:
+        self._budget -= size
+
+    def empty(self, shape: Sequence[int], dtype: DTypeLike | None = None) -> Array:
+        return self.zeros(shape, dtype)
+
+    def pinned(self, shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
+        return np.zeros(shape, dtype)
+
+    def strided(self, array: Array, shape: Sequence[int], steps: Sequence[int], start: int = 0) -> Array:
+        strides = [step * array.itemsize for step in steps]
+        return np.ndarray(shape, array.dtype, array, start * array.itemsize, strides)
+
+    def upload(self, values: NDArray[Any], array: Array) -> None:
+        array[...] = values.reshape(array.shape)
+
+    def download(self, array: Array) -> NDArray[Any]:
+        return np.array(array)
+
+    def free_bytes(self) -> int:
+        return self._budget
+
+    def reach(self, other: Device) -> None:
+        pass
+
+    def compile(self, work: Callable[[], None]) -> Callable[[], None]:
+        def run() -> None:
+            with one_blas_thread():
+                work()
+
+        return run

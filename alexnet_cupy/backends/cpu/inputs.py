@@ -1,0 +1,29 @@
+"""From a batch to the network's input (section 4.1)."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from alexnet_cupy.backends.cpu.cores import in_cached_pieces
+from alexnet_cupy.backends.interface import Array
+
+
+def augment(
+    pixels: Array, views: Array, lighting: Array, mean: Array, scales: Sequence[float], count: int, images: Array
+) -> None:
+    crop = images.shape[1]
+    row_scales = np.tile(np.array(scales, images.dtype), (crop, 1))
+
+    def augment_images(piece: slice) -> None:
+        for image, (row, top, left, mirror), shift in zip(images[piece], views[piece], lighting[piece], strict=True):
+            region = np.s_[top : top + crop, left : left + crop]
+            centred = np.subtract(pixels[row][region], mean[region], dtype=images.dtype)
+            centred += np.tile(shift, (crop, 1))
+            np.multiply(centred[:, ::-1] if mirror else centred, row_scales, out=image)
+
+    in_cached_pieces(augment_images, count, images[0].size)
+    images[count:] = 0
+
+
+def convert(crops: Array, images: Array) -> None:
+    images[: len(crops)], images[len(crops) :] = crops, 0

@@ -1,0 +1,31 @@
+"""Padding maps so that every window lies inside, and reading one pixel of every window at once."""
+
+from collections.abc import Iterator
+from itertools import product
+
+import numpy as np
+
+from alexnet_cupy.backends.interface import Array
+from alexnet_cupy.geometry import Window
+
+
+def pad(maps: Array, window: Window, fill: float = 0) -> Array:
+    """`maps` itself, if no window overhangs."""
+    images, height, width, channels = maps.shape
+    padded_height = max(window.span(window.rows), window.top + height)
+    padded_width = max(window.span(window.columns), window.left + width)
+    if (padded_height, padded_width) == (height, width):
+        return maps
+    padded = np.full((images, padded_height, padded_width, channels), fill, maps.dtype)
+    unpad(padded, window, height, width)[...] = maps
+    return padded
+
+
+def unpad(padded: Array, window: Window, height: int, width: int) -> Array:
+    return padded[:, window.top : window.top + height, window.left : window.left + width]
+
+
+def taps(padded: Array, window: Window) -> Iterator[Array]:
+    """For each place in the window, in row order, a view of that pixel of every window."""
+    for y, x in product(range(window.size), repeat=2):
+        yield padded[:, y :: window.stride, x :: window.stride][:, : window.rows, : window.columns]

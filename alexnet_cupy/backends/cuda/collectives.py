@@ -1,0 +1,86 @@
+"""NCCL, between the cards that hold one column in every replica.
+
+Each column has a communicator of its own, so no card is in two, and one thread issues every call in the same
+order on every rank. That is what NCCL asks, for it may block until the other ranks have made the same call.
+"""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from threading import Lock
+from typing import Any
+
+import cupy
+import numpy as np
+
+from alexnet_cupy.backends.cuda.graphs import Call, submit
+from alexnet_cupy.backends.cuda.stream import BareStream
+from alexnet_cupy.backends.interface import Array, Device, Stream
+from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.extras import install_advice
+
+with warnings.catch_warnings(action="ignore"):  # of a missing library, which `_reporting` names
+    from cupy.cuda import nccl
+
+PATTERN_WORDS = 1 << 18
+
+
+@contextmanager
+def _reporting() -> Iterator[None]:
+    if not nccl.available:
+        raise AlexNetError(f"Replicas on GPUs need NCCL. {install_advice('mpi-cuda12')} (or mpi-cuda13).")
+    try:
+        yield
+    except nccl.NcclError as error:
+        raise AlexNetError(f"NCCL failed ({error}). Run again with NCCL_DEBUG=WARN to see why.") from error
+
+
+def new_meeting_point() -> Any:
+    with _reporting():
+        return nccl.get_unique_id()
+
+
+class NcclCollectives:
+    def __init__(self, gpu_id: int, meeting_point: Any, rank: int, replicas: int) -> None:
+        self._rank, self._replicas = rank, replicas
+        self._is_open, self._closing = True, Lock()
+        with cupy.cuda.Device(gpu_id), _reporting():
+            self._communicator = nccl.NcclCommunicator(replicas, meeting_point, rank)
+
+    def require_clean_copies(self, device: Device) -> None:
+        """NCCL copies directly between cards, which some boards corrupt without any error."""
+        pattern = np.random.default_rng(0).integers(1, 2**32, (self._replicas, PATTERN_WORDS), np.uint32)
+        own, everyones = device.empty((1, PATTERN_WORDS), np.uint32), device.zeros(pattern.shape, np.uint32)
+        device.upload(pattern[self._rank, None], own)
+        self.combine(device.main, [], [(own, everyones)])
+        if not np.array_equal(device.download(everyones), pattern):
+            raise AlexNetError(f"NCCL's copies to {device.name} arrive corrupted. Run again with NCCL_P2P_DISABLE=1.")
+
+    def combine(self, stream: Stream, sums: Sequence[Array], gathers: Sequence[tuple[Array, Array]] = ()) -> None:
+        assert isinstance(stream, BareStream)
+        communicator, queue = self._communicator, stream.lane.stream.ptr
+
+        def run() -> None:
+            with _reporting():
+                nccl.groupStart()  # one launch for all
+                try:
+                    for array in sums:
+                        address = array.data.ptr
+                        communicator.allReduce(address, address, array.size, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, queue)
+                    for own, everyones in gathers:
+                        communicator.allGather(own.data.ptr, everyones.data.ptr, own.nbytes, nccl.NCCL_UINT8, queue)
+                finally:
+                    nccl.groupEnd()
+
+        submit(Call(stream.lane, run, crosses=True, capturable=False))
+
+    def require_health(self) -> None:
+        """For another thread. When the network fails, NCCL's kernel hangs, and so does whoever waits for it."""
+        with self._closing, _reporting():
+            if self._is_open:
+                self._communicator.check_async_error()
+
+    def close(self) -> None:
+        with self._closing:
+            self._is_open = False
+        self._communicator.destroy()

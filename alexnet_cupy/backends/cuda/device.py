@@ -1,0 +1,142 @@
+"""A card: its memory and its three streams."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from math import prod
+from typing import Any
+
+import cupy
+import ml_dtypes
+import numpy as np
+from cupy.cuda import nvrtc, runtime
+from numpy.typing import DTypeLike, NDArray
+
+from alexnet_cupy.backends.cuda.graphs import compile_calls
+from alexnet_cupy.backends.cuda.operations import CudaStream
+from alexnet_cupy.backends.interface import Array, Device, Precision
+from alexnet_cupy.errors import AlexNetError
+
+MAX_VALUES = 2**31 - 1
+"""Kernels index with 32 bits, which is quicker. Only the bytes of the pixel cache go further."""
+
+_DTYPES = {"fp32": np.float32, "tf32": np.float32, "bf16": ml_dtypes.bfloat16, "fp16": np.float16}
+_AMPERE = 8  # the first compute capability with bf16 and tf32
+_COMPUTE_CAPABILITY_MAJOR = 75  # cudaDeviceAttr
+_OUT_OF_MEMORY, _PEER_ACCESS_ALREADY_ENABLED = 2, 704  # cudaError_t
+
+
+def count_cards() -> int:
+    return int(runtime.getDeviceCount())
+
+
+def bus_id(gpu_id: int) -> str:
+    return str(runtime.deviceGetPCIBusId(gpu_id))
+
+
+def driver_version() -> str:
+    version = runtime.driverGetVersion()
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
+def open_cards(gpu_ids: Sequence[int], precision: Precision | None, as_guest: bool = False) -> list["CudaDevice"]:
+    # Where wheels of both versions are installed, the loader prefers the newer whatever the driver.
+    if (libraries := nvrtc.getVersion()[0]) > runtime.driverGetVersion() // 1000:
+        raise AlexNetError(
+            f"This environment has CUDA {libraries} libraries, but the driver supports only {driver_version()}. "
+            "Update the driver, or install the cuda12 extra in an environment of its own."
+        )
+    majors = {i: runtime.deviceGetAttribute(_COMPUTE_CAPABILITY_MAJOR, i) for i in gpu_ids}
+    oldest = min(gpu_ids, key=majors.__getitem__)
+    has_bf16 = majors[oldest] >= _AMPERE
+    if precision in ("bf16", "tf32") and not has_bf16:
+        raise AlexNetError(f"GPU {oldest} is too old for {precision}. Use --precision fp16 or fp32.")
+    if not as_guest:
+        # Every `with card` ends by choosing the current card again, which would take half a gigabyte of GPU 0.
+        with _naming_failure(f"GPU {gpu_ids[0]}"):
+            cupy.cuda.Device(gpu_ids[0]).use()
+    return [CudaDevice(gpu_id, precision or ("bf16" if has_bf16 else "fp16")) for gpu_id in gpu_ids]
+
+
+@contextmanager
+def _naming_failure(card: str) -> Iterator[None]:
+    try:
+        yield
+    except runtime.CUDARuntimeError as error:
+        raise AlexNetError(f"{card} cannot be used ({error}). See what nvidia-smi says.") from error
+
+
+class CudaDevice:
+    master_dtype = np.dtype(np.float32)
+
+    def __init__(self, gpu_id: int, precision: Precision) -> None:
+        self.gpu_id, self.precision, self.dtype = gpu_id, precision, np.dtype(_DTYPES[precision])
+        self.name = f"GPU {gpu_id} ({runtime.getDeviceProperties(gpu_id)['name'].decode()})"
+        self._card = cupy.cuda.Device(gpu_id)
+        with _naming_failure(self.name):
+            self.main, self.side, self.feed = CudaStream(self), CudaStream(self), CudaStream(self)
+
+    def empty(self, shape: Sequence[int], dtype: DTypeLike | None = None) -> Array:
+        """Straight from the driver: CuPy's pool would hand out a block that another stream is still using."""
+        dtype, values = np.dtype(dtype or self.dtype), prod(shape)
+        if values > MAX_VALUES and dtype != np.uint8:
+            raise AlexNetError(f"One buffer would hold {values:,} values, over 2^31. Lower --batch-size.")
+        with self._card:
+            try:
+                memory = cupy.cuda.Memory(values * dtype.itemsize)
+            except runtime.CUDARuntimeError as error:
+                if error.status != _OUT_OF_MEMORY:
+                    raise
+                raise AlexNetError(
+                    f"{self.name} is out of memory: {values * dtype.itemsize / 1e6:,.0f} MB more are needed, and "
+                    f"{self.free_bytes() / 1e6:,.0f} are free. Lower --batch-size, or end other programs on it."
+                ) from error
+            return cupy.ndarray(tuple(shape), dtype, cupy.cuda.MemoryPointer(memory, 0))
+
+    def zeros(self, shape: Sequence[int], dtype: DTypeLike | None = None) -> Array:
+        array = self.empty(shape, dtype)
+        with self._card:
+            array.data.memset_async(0, array.nbytes, self.main.lane.stream)
+        self._synchronize()
+        return array
+
+    def pinned(self, shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
+        with self._card:
+            memory = cupy.cuda.PinnedMemory(prod(shape) * np.dtype(dtype).itemsize, runtime.hostAllocPortable)
+        raw = np.frombuffer(cupy.cuda.PinnedMemoryPointer(memory, 0), np.uint8)
+        raw[:] = 0
+        return raw.view(dtype).reshape(shape)
+
+    def strided(self, array: Array, shape: Sequence[int], steps: Sequence[int], start: int = 0) -> Array:
+        strides = tuple(step * array.itemsize for step in steps)
+        return cupy.ndarray(tuple(shape), array.dtype, array.data + start * array.itemsize, strides)
+
+    def upload(self, values: NDArray[Any], array: Array) -> None:
+        host = np.ascontiguousarray(values, array.dtype)
+        self.main.copy(host, array)
+        self._synchronize()
+
+    def download(self, array: Array) -> NDArray[Any]:
+        host = np.empty(array.shape, array.dtype)
+        self.main.copy(array, host)
+        self._synchronize()
+        return host
+
+    def _synchronize(self) -> None:
+        with self._card:
+            self.main.lane.stream.synchronize()
+
+    def free_bytes(self) -> int:
+        return int(self._card.mem_info[0])
+
+    def reach(self, other: Device) -> None:
+        if other.gpu_id == self.gpu_id or not runtime.deviceCanAccessPeer(self.gpu_id, other.gpu_id):
+            return
+        with self._card:
+            try:
+                runtime.deviceEnablePeerAccess(other.gpu_id)
+            except runtime.CUDARuntimeError as error:
+                if error.status != _PEER_ACCESS_ALREADY_ENABLED:
+                    raise
+
+    def compile(self, work: Callable[[], None]) -> Callable[[], None]:
+        return compile_calls(work, self.main.lane)

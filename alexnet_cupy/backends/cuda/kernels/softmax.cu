@@ -1,0 +1,53 @@
+// Section 3.5: the softmax, the loss, its gradient and the label's rank. One block per image.
+
+// Every thread of the block gets the result.
+template <class Combine>
+__device__ __forceinline__ float over_block(float value, Combine combine) {
+    __shared__ float warps[THREADS / 32];
+    for (int distance = 16; distance; distance /= 2) value = combine(value, __shfl_xor_sync(0xffffffff, value, distance));
+    if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = value;
+    __syncthreads();
+    value = warps[0];
+    for (int warp = 1; warp < THREADS / 32; warp++) value = combine(value, warps[warp]);
+    __syncthreads();  // before the next call writes `warps` again
+    return value;
+}
+
+struct Larger { __device__ float operator()(float a, float b) const { return fmaxf(a, b); } };
+struct Sum { __device__ float operator()(float a, float b) const { return a + b; } };
+
+extern "C" __global__ void softmax_loss(
+    int classes, int pitch,
+    const float* __restrict__ logits,
+    const int* __restrict__ labels,
+    const int* __restrict__ count,  // the real images here, and in all replicas together
+    const float* __restrict__ loss_scale,
+    float* __restrict__ probabilities,
+    float* __restrict__ scores,
+    float* __restrict__ gradient
+) {
+    const int image = blockIdx.x, label = labels[image];
+    const float* z = logits + image * pitch;
+    const float own = z[label];
+
+    // The rank is counted from what the label beats, so that a NaN is never a right answer.
+    float largest = own, beaten = 0, total = 0;
+    for (int c = threadIdx.x; c < classes; c += THREADS) {
+        largest = fmaxf(largest, z[c]);
+        beaten += z[c] < own || (z[c] == own && c > label);
+    }
+    largest = over_block(largest, Larger{});
+    beaten = over_block(beaten, Sum{});
+    for (int c = threadIdx.x; c < classes; c += THREADS) total += expf(z[c] - largest);
+    total = over_block(total, Sum{});
+
+    for (int c = threadIdx.x; c < pitch; c += THREADS) {
+        const float p = c < classes ? expf(z[c] - largest) / total : 0;
+        if (c < classes) probabilities[image * classes + c] = p;
+        if (gradient) gradient[image * pitch + c] = image < count[0] ? (p - (c == label)) * *loss_scale / count[1] : 0;
+    }
+    if (threadIdx.x == 0) {
+        scores[2 * image] = logf(total) - (own - largest);
+        scores[2 * image + 1] = classes - 1 - beaten;
+    }
+}

@@ -1,0 +1,92 @@
+"""A CUDA stream: ordering, copies and launches. `operations.py` builds the arithmetic on these."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import cupy
+import numpy as np
+from cupy.cuda import runtime
+
+from alexnet_cupy.backends.cuda.gemm import WORKSPACE_BYTES, Gemm
+from alexnet_cupy.backends.cuda.graphs import Call, Lane, submit
+from alexnet_cupy.backends.cuda.launcher import Constants, Kernel
+from alexnet_cupy.backends.interface import Array, Device, Event
+
+
+class CudaEvent:
+    def __init__(self, lane: Lane, timed: bool) -> None:
+        self._lane = lane
+        with lane.card:
+            # Blocking, so that a host that is ahead sleeps and leaves its core to the decoder.
+            self.event = cupy.cuda.Event(block=not timed, disable_timing=not timed)
+
+    def record(self) -> None:
+        submit(Call(self._lane, partial(self.event.record, self._lane.stream), crosses=True))
+
+    def synchronize(self) -> None:
+        self.event.synchronize()
+
+    def seconds_since(self, earlier: Event) -> float:
+        assert isinstance(earlier, CudaEvent)
+        return float(cupy.cuda.get_elapsed_time(earlier.event, self.event)) / 1000
+
+
+class BareStream:
+    def __init__(self, device: Device) -> None:
+        self.device, card = device, cupy.cuda.Device(device.gpu_id)
+        with card:
+            self.lane = Lane(device, card, cupy.cuda.Stream(non_blocking=True))
+        self._gemm: Gemm | None = None
+        self._kernels: dict[tuple[object, ...], Kernel] = {}
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        """The protocol by which DALI, among others, accepts a stream."""
+        return 0, self.lane.stream.ptr
+
+    def event(self, timed: bool = False) -> Event:
+        return CudaEvent(self.lane, timed)
+
+    def wait(self, event: Event) -> None:
+        assert isinstance(event, CudaEvent)
+        submit(Call(self.lane, partial(self.lane.stream.wait_event, event.event), crosses=True))
+
+    def copy(self, source: Array, target: Array) -> None:
+        if source.nbytes != target.nbytes or not (source.flags.c_contiguous and target.flags.c_contiguous):
+            raise ValueError(f"cannot copy {source.shape} to {target.shape} in one piece")
+        stream, size = self.lane.stream.ptr, source.nbytes
+        if isinstance(source, np.ndarray):
+            run = partial(
+                runtime.memcpyAsync, target.data.ptr, source.ctypes.data, size, runtime.memcpyHostToDevice, stream
+            )
+        elif isinstance(target, np.ndarray):
+            run = partial(
+                runtime.memcpyAsync, target.ctypes.data, source.data.ptr, size, runtime.memcpyDeviceToHost, stream
+            )
+        elif (to := target.data).device_id == (origin := source.data).device_id:
+            run = partial(runtime.memcpyAsync, to.ptr, origin.ptr, size, runtime.memcpyDeviceToDevice, stream)
+        else:  # without peer access the driver takes this through the host
+            run = partial(runtime.memcpyPeerAsync, to.ptr, to.device_id, origin.ptr, origin.device_id, size, stream)
+        submit(Call(self.lane, run, crosses=True))
+
+    def borrow(self, tensor: Any) -> Array:
+        with self.lane.card, self.lane.stream:  # DLPack orders the producer before the current stream
+            return cupy.from_dlpack(tensor)
+
+    def matmul(self, left: Array, right: Array, product: Array) -> None:
+        if self._gemm is None:
+            workspace = self.device.empty((WORKSPACE_BYTES,), np.uint8)
+            with self.lane.card:
+                self._gemm = Gemm(self.lane.stream, workspace, tf32=self.device.precision == "tf32")
+        submit(Call(self.lane, self._gemm.bind(left, right, product)))
+
+    def launch(
+        self, kernel: str, constants: Constants, grid: Sequence[int], block: Sequence[int], *arguments: Any
+    ) -> None:
+        """`kernel` is "file.cu:name"."""
+        key = (kernel, *constants.items())
+        if key not in self._kernels:
+            file, name = kernel.split(":")
+            with self.lane.card:
+                self._kernels[key] = Kernel(self.lane.card.id, file, name, constants)
+        submit(Call(self.lane, self._kernels[key].bind(grid, block, arguments)))

@@ -1,0 +1,252 @@
+"""All that the layers ask of a backend.
+
+Feature maps are (images, height, width, channels). No operation allocates or returns anything: each writes
+into arrays made beforehand, so that a whole step can be recorded once and replayed.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from alexnet_cupy.backends.lowering import Lowering
+from alexnet_cupy.geometry import Window
+from alexnet_cupy.models.schema import Activation, LrnSpec
+
+Array = Any
+"""A NumPy or a CuPy array. Layers only take views of one; they never compute with it."""
+
+Precision = Literal["fp64", "fp32", "tf32", "bf16", "fp16"]
+
+
+@dataclass(frozen=True)
+class ResponseRule:
+    """What follows a product, in one pass: the bias, the nonlinearity, normalisation, then pooling."""
+
+    window: Window
+    activation: Activation = "none"
+    lrn: LrnSpec | None = None
+    columns: int = 1
+    """Normalisation does not cross from one column's channels to the other's."""
+    pool: Literal["max_pool", "average_pool"] | None = None
+
+
+@dataclass(frozen=True)
+class DropoutRule:
+    """A unit survives, times `gain`, if its random word is at least `threshold`."""
+
+    threshold: int
+    gain: float
+    seed: int
+    layer: int
+    first_channel: int
+    all_channels: int
+    first_image: int = 0
+    """These three place this device's units in the whole layer and batch, so that any split draws one mask."""
+
+
+@dataclass(frozen=True)
+class UpdateRule:
+    rate_factor: float
+    momentum: float
+    weight_decay: float
+
+
+class RefusedProductError(RuntimeError):
+    """The library behind `matmul` will not take these operands."""
+
+
+class Event(Protocol):
+    """A point in the work of the stream that made it."""
+
+    def record(self) -> None:
+        """Move the point to the end of what has been queued so far."""
+
+    def synchronize(self) -> None:
+        """Block the host until the stream has reached the point."""
+
+    def seconds_since(self, earlier: "Event") -> float:
+        """For two timed events that have been reached."""
+
+
+class Stream(Protocol):
+    """A queue of operations on one device. They run in order; two streams are ordered only by `wait`."""
+
+    @property
+    def device(self) -> "Device": ...
+
+    def event(self, timed: bool = False) -> Event: ...
+
+    def wait(self, event: Event) -> None:
+        """Hold back later operations until the point at which `event` was last recorded."""
+
+    def copy(self, source: Array, target: Array) -> None:
+        """Between contiguous arrays of one size, on any device or in pinned memory."""
+
+    def borrow(self, tensor: Any) -> Array:
+        """A DLPack tensor as an array, with no copy, ready for this stream's later operations."""
+
+    def augment(
+        self,
+        pixels: Array,
+        views: Array,
+        lighting: Array,
+        mean: Array,
+        scales: Sequence[float],
+        count: int,
+        images: Array,
+    ) -> None:
+        """images = (crop of (pixels - mean) + lighting) * scales for the first `count`, and 0 for the rest.
+
+        Each row of `views` holds the image's row in `pixels`, the crop's top and left, and whether to mirror.
+        """
+
+    def convert(self, crops: Array, images: Array) -> None:
+        """Copy `crops` to the first images, in their precision, and zero the rest."""
+
+    def lower(self, layout: Lowering, maps: Array, lowered: Array) -> None:
+        """im2col."""
+
+    def fold(self, layout: Lowering, lowered: Array, maps: Array) -> None:
+        """The adjoint of `lower`: each pixel becomes the sum of its copies."""
+
+    def flip(self, weights: Array, flipped: Array) -> None:
+        """(group, strip number, value, filter) to (group, value, strip number reversed, filter)."""
+
+    def matmul(self, left: Array, right: Array, product: Array) -> None:
+        """As `numpy.matmul`, on views of two or three axes, each with a unit stride in one of its last two."""
+
+    def sum_parts(self, parts: Array, total: Array, length: int) -> None:
+        """total[g, :length] = the sum over p of parts[g, p, :length], in a fixed order."""
+
+    def respond(self, rule: ResponseRule, x: Array, bias: Array | None, y: Array, winners: Array | None) -> None:
+        """y = pool(lrn(activation(x + bias))). Max pooling notes each winner's place in its window."""
+
+    def respond_backward(
+        self,
+        rule: ResponseRule,
+        x: Array,
+        bias: Array | None,
+        winners: Array | None,
+        dy: Array,
+        dx: Array,
+        bias_parts: Array | None,
+    ) -> None:
+        """The gradient of `respond`. The rows of `bias_parts` sum to the bias's.
+
+        `dx` is (groups, images, height, margin + width + margin, channels of a group), as a convolution wants
+        it. The margins are left alone.
+        """
+
+    def dropout(self, rule: DropoutRule, step: Array, x: Array, y: Array) -> None: ...
+
+    def join(self, first: Array, second: Array, whole: Array) -> None:
+        """Concatenate two columns' channels."""
+
+    def take_half(self, whole: Array, column: int, addend: Array | None, half: Array) -> None:
+        """half = one column's channels of `whole`, plus `addend`."""
+
+    def softmax_loss(
+        self,
+        logits: Array,
+        labels: Array,
+        count: Array,
+        loss_scale: Array,
+        probabilities: Array,
+        scores: Array,
+        gradient: Array | None,
+    ) -> None:
+        """Each image's probabilities and scores: its loss, and how many classes outrank its label.
+
+        `gradient` is that of the first `count[0]` images' part in the mean loss of `count[1]`, times
+        `loss_scale`. Columns of `logits` beyond those of `probabilities` are padding.
+        """
+
+    def update(
+        self,
+        rule: UpdateRule,
+        rate: Array,
+        loss_scale: Array,
+        overflow: Array,
+        gradient: Array,
+        velocity: Array,
+        weights: Array,
+        rounded: Array | None,
+    ) -> None:
+        """One step of section 5's rule, unless one of the two `overflow` flags is set."""
+
+    def flag_overflow(self, gradient: Array, flag: Array) -> None:
+        """Set the flag if any value is not finite."""
+
+    def adjust_loss_scale(self, patience: int, overflow: Array, loss_scale: Array, good_steps: Array) -> None:
+        """Halve the scale after an overflow, double it after `patience` steps without; clear the first flag."""
+
+
+ARITHMETIC = [
+    name for name in vars(Stream) if name[0] != "_" and name not in ("device", "event", "wait", "copy", "borrow")
+]
+"""The operations that compute something."""
+
+
+class Collectives(Protocol):
+    """Joins a device to its counterparts in the other replicas. All make the same calls, in the same order."""
+
+    def combine(self, stream: Stream, sums: Sequence[Array], gathers: Sequence[tuple[Array, Array]] = ()) -> None:
+        """Each of `sums` becomes the sum over the replicas. In each (own, everyone's) pair, the rows are joined."""
+
+
+class Device(Protocol):
+    """Memory and three streams. The methods themselves block until they are done."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def gpu_id(self) -> int | None: ...
+
+    @property
+    def precision(self) -> Precision: ...
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """Of feature maps, their gradients and the weights that enter products."""
+
+    @property
+    def master_dtype(self) -> np.dtype[Any]:
+        """Of the weights that are updated, their gradients and the logits."""
+
+    @property
+    def main(self) -> Stream:
+        """The forward and backward passes."""
+
+    @property
+    def side(self) -> Stream:
+        """Weight gradients and updates, which nothing else in the step waits for."""
+
+    @property
+    def feed(self) -> Stream:
+        """The next batch's way onto the device."""
+
+    def empty(self, shape: Sequence[int], dtype: DTypeLike | None = None) -> Array: ...
+
+    def zeros(self, shape: Sequence[int], dtype: DTypeLike | None = None) -> Array: ...
+
+    def pinned(self, shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
+        """Host memory that streams can copy to and from while the host goes on."""
+
+    def strided(self, array: Array, shape: Sequence[int], steps: Sequence[int], start: int = 0) -> Array:
+        """A view of a contiguous array, with `steps` and `start` counted in values."""
+
+    def upload(self, values: NDArray[Any], array: Array) -> None: ...
+
+    def download(self, array: Array) -> NDArray[Any]: ...
+
+    def free_bytes(self) -> int: ...
+
+    def reach(self, other: "Device") -> None:
+        """Let copies to `other` go directly, if the hardware can."""
+
+    def compile(self, work: Callable[[], None]) -> Callable[[], None]:
+        """A quicker way to queue, again and again, what `work` queues on this device or any other."""

@@ -1,0 +1,69 @@
+"""How a convolution's input is laid out so that the convolution becomes a matrix product.
+
+A *strip* is the `size` pixels of one input column that one output row sees, with all their channels. A patch
+is `size` neighbouring strips. Plain im2col writes every patch out, so it copies the input size^2 times:
+
+    plain      | s0 s1 s2 | s1 s2 s3 | s2 s3 s4 |        one run of strips per output pixel
+    compact    | s0 s1 s2 s3 s4 |                        one run per output row
+
+The compact form copies it only `size` times. Its patches overlap in memory, which a strided-batched product
+can express: one matrix per output column, each starting `stride` strips after the last.
+"""
+
+from dataclasses import dataclass
+from math import gcd
+
+from alexnet_cupy.geometry import Shape, Window, round_up
+
+ALIGNMENT = 8
+"""Tensor cores want every matrix row to start on 16 bytes: eight 16-bit values."""
+
+
+@dataclass(frozen=True)
+class Lowering:
+    input: Shape
+    window: Window
+    groups: int
+    compact: bool
+
+    @property
+    def group_channels(self) -> int:
+        return self.input.channels // self.groups
+
+    @property
+    def strip_values(self) -> int:
+        return self.window.size * self.group_channels
+
+    @property
+    def strip(self) -> int:
+        """A strip's length with the zeros that align the next patch. In conv1, 33 values take 34."""
+        return round_up(self.strip_values, ALIGNMENT // gcd(self.window.stride, ALIGNMENT))
+
+    @property
+    def patch_values(self) -> int:
+        return self.window.size * self.strip
+
+    @property
+    def patch(self) -> int:
+        """A patch's aligned length. It may reach into the next strip, where the weights are held at zero."""
+        return round_up(self.patch_values, ALIGNMENT)
+
+    @property
+    def patch_step(self) -> int:
+        """From one patch to the next in an output row."""
+        return self.window.stride * self.strip if self.compact else self.patch
+
+    @property
+    def runs(self) -> int:
+        return 1 if self.compact else self.window.columns
+
+    @property
+    def run_strips(self) -> int:
+        return self.window.span(self.window.columns if self.compact else 1)
+
+    @property
+    def run(self) -> int:
+        return round_up(self.run_strips * self.strip, ALIGNMENT)
+
+    def shape(self, images: int) -> tuple[int, int, int, int, int]:
+        return self.groups, images, self.window.rows, self.runs, self.run

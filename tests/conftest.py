@@ -1,0 +1,56 @@
+"""Tests that ask for `gpus` run on real cards where there are any, else on the simulated ones."""
+
+import gc
+
+import pytest
+from hypothesis import settings
+
+from tests import gpusim
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+SIMULATED = gpusim.is_needed()
+_machine = gpusim.install() if SIMULATED else None
+
+
+@pytest.fixture
+def gpus():
+    """Two ids, the same one twice on a machine with one card. A simulated fault fails the test."""
+    if not SIMULATED:
+        from alexnet_cupy.backends.choice import count_gpus
+
+        yield [0, min(1, count_gpus() - 1)]
+        return
+    gc.collect()
+    _machine.reset()
+    yield [0, 1]
+    faults = list(dict.fromkeys(_machine.faults))
+    _machine.reset()
+    assert not faults
+
+
+@pytest.fixture
+def machine(gpus):
+    if not SIMULATED:
+        pytest.skip("needs the simulator: set SIMULATE_GPUS=1")
+    return _machine
+
+
+@pytest.fixture(scope="session")
+def tiny_set(tmp_path_factory):
+    """40 training and 16 validation images in 8 classes, for `tiny.toml`."""
+    from alexnet_cupy.pipelines.synthetic import synthetic_set
+
+    return synthetic_set(tmp_path_factory.mktemp("tiny"), size=28, train=5, val=2)
+
+
+@pytest.fixture(scope="session")
+def tiny_run(tiny_set, tmp_path_factory):
+    """A finished run of `tiny.toml`. Tests leave it as it is."""
+    from tests.commands import succeed, train_words
+
+    folder = tmp_path_factory.mktemp("run")
+    succeed(*train_words(tiny_set, folder, "--epochs", 10))
+    return folder

@@ -1,0 +1,83 @@
+"""A stand-in for DALI's GPU pipeline: the real CPU form, with its outputs moved to simulated memory.
+
+Like the real one it writes on a stream of its own, at a new address each batch. Unlike it, it poisons a batch
+the moment that it is released, so the race checker sees any reader that may still be at work.
+"""
+
+import ctypes
+import weakref
+from functools import wraps
+
+import numpy as np
+
+from tests.gpusim.machine import machine
+from tests.gpusim.memory import POISON
+from tests.gpusim.ordering import Operation
+
+
+def replace_gpu_pipeline():
+    from nvidia import dali
+
+    class Pipeline(dali.Pipeline):
+        real = dali.Pipeline
+
+        def __init__(self, *, device_id, **options):
+            super().__init__(device_id=None, **options)
+            self._card_stream = None if device_id is None else machine.new_stream(device_id)
+
+        def run(self, stream=None, /):
+            outputs = super().run()
+            if self._card_stream is None:
+                return outputs
+            return [_Tensor(np.array(output.as_tensor()), self._card_stream, stream) for output in outputs]
+
+    dali.Pipeline = Pipeline
+    dali.fn.decoders.image = _on_the_cpu(dali.fn.decoders.image, Pipeline)
+    dali.types.Constant = _on_the_cpu(dali.types.Constant, Pipeline)
+
+
+def _on_the_cpu(operator, stand_in):
+    @wraps(operator)
+    def call(*inputs, **options):
+        if isinstance(stand_in.current(), stand_in) and options.get("device") in ("mixed", "gpu"):
+            options["device"] = "cpu"
+        return operator(*inputs, **options)
+
+    return call
+
+
+class _Tensor:
+    def __init__(self, values, producer, consumer):
+        import cupy
+
+        gpu = machine.gpu_of(producer)
+        block = machine.memory.allocate(values.nbytes, gpu)
+        _write(producer, block, "DALI's output", lambda: ctypes.memmove(block.address, values.ctypes.data, block.size))
+        if consumer is None:
+            machine.host_waits(machine.ordering.now(producer))
+        else:
+            machine.ordering.follow(consumer.__cuda_stream__()[1], machine.ordering.now(producer))
+
+        lease = _Lease()
+        weakref.finalize(lease, _release, producer, block, machine.ordering).atexit = False
+        memory = cupy.cuda.UnownedMemory(block.address, block.size, lease, gpu)
+        array = cupy.ndarray(values.shape, values.dtype, cupy.cuda.MemoryPointer(memory, 0))
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+    def as_tensor(self):
+        return self
+
+
+class _Lease:
+    """Lives as long as anything refers to the tensor's memory."""
+
+
+def _release(producer, block, ordering):
+    if ordering is machine.ordering:  # not a leftover of an earlier test
+        _write(producer, block, "DALI's reuse of a batch", lambda: ctypes.memset(block.address, POISON, block.size))
+    machine.memory.free(block)
+
+
+def _write(stream, block, name, run):
+    access = machine.access(block.address, block.size, True)._replace(distinct_bytes=0)
+    machine.execute(stream, Operation(name, [access], run, is_arithmetic=False))

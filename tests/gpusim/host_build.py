@@ -1,0 +1,86 @@
+"""Compiles a kernel's own text with g++, and runs it."""
+
+import ctypes
+import hashlib
+import os
+import subprocess
+import tempfile
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+from filelock import FileLock
+
+from tests.gpusim import CACHE
+
+SHIM = Path(__file__).with_name("shim.h")
+SANITIZE = "libasan" in os.environ.get("LD_PRELOAD", "")
+
+
+def sanitizer_environment():
+    """A Python started with this environment runs its kernels under the sanitizers."""
+    libraries = [gxx(f"-print-file-name={name}.so").strip() for name in ("libasan", "libstdc++")]
+    # The sanitizer wraps dlopen, after which NVRTC no longer finds the library that lies beside it.
+    nvrtc = ":".join(str(path.parent) for path in _in_nvidias_wheels("*/lib/libnvrtc-builtins.so.*"))
+    return os.environ | {"LD_PRELOAD": " ".join(libraries), "LD_LIBRARY_PATH": nvrtc, "ASAN_OPTIONS": "detect_leaks=0"}
+
+
+def _in_nvidias_wheels(pattern):
+    return [
+        path for root in find_spec("nvidia").submodule_search_locations for path in sorted(Path(root).glob(pattern))
+    ]
+
+
+def run(source, name, dimensions, values, reverse):
+    """False if the threads of a block deadlock."""
+    has_barriers = "__syncthreads" in source or "__shfl" in source
+    arguments = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+    return _entry(source, name)((ctypes.c_uint * 6)(*dimensions), arguments, has_barriers, reverse)
+
+
+@cache
+def _entry(source, name):
+    from alexnet_cupy.backends.cuda.launcher import signatures
+
+    flags, folder = _toolchain()
+    text = source + "".join(f"\nEXPORT({kernel})" for kernel in signatures(source))
+    library = folder / f"{_digest(text)}.so"
+    if not library.exists():
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            draft = Path(scratch, "draft.so")
+            gxx(*flags, "-include", folder / SHIM.name, "-shared", "-xc++", "-", "-o", draft, input=text)
+            draft.replace(library)
+    return getattr(ctypes.CDLL(library), f"run_{name}")
+
+
+@cache
+def _toolchain():
+    """The flags, and a folder with the shim precompiled for them: CUDA's headers take most of a build's time."""
+    flags = [
+        "-std=c++17",
+        "-fPIC",
+        "-fno-strict-aliasing",
+        "-fno-math-errno",
+        "-fvisibility=hidden",
+        *(f"-I{folder}" for folder in _in_nvidias_wheels("cu*/include")),
+    ]
+    flags += ["-O1", "-g1", "-fsanitize=address,alignment,bounds", "-fno-sanitize-recover"] if SANITIZE else ["-O2"]
+    folder = CACHE / _digest(f"{flags}{gxx('--version')}{SHIM.read_text()}")
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / "lock"):
+        if not (folder / "ready").exists():
+            (folder / SHIM.name).write_text(SHIM.read_text())
+            gxx(*flags, "-xc++-header", folder / SHIM.name)
+            (folder / "ready").touch()
+    return flags, folder
+
+
+def gxx(*arguments, input=None):
+    environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+    result = subprocess.run(["g++", *arguments], input=input, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def _digest(text):
+    return hashlib.sha256(text.encode()).hexdigest()[:24]

@@ -1,0 +1,52 @@
+"""What a feed hands to the network."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class Views:
+    """How each image of a batch is shown to the network (section 4.1)."""
+
+    top: NDArray[np.int32]
+    left: NDArray[np.int32]
+    mirror: NDArray[np.bool_]
+    lighting: NDArray[np.float32]
+    """(images, 3): added to the red, green and blue of every pixel."""
+
+    @staticmethod
+    def central(images: int, size: int, crop: int) -> "Views":
+        corner = np.full(images, (size - crop) // 2, np.int32)
+        return Views(corner, corner, np.zeros(images, np.bool_), np.zeros((images, 3), np.float32))
+
+
+@dataclass(frozen=True)
+class PixelBatch:
+    """Decoded uint8 images, (images, size, size, 3), for the backend to augment."""
+
+    labels: NDArray[np.int32]
+    views: Views
+    pixels: NDArray[np.uint8]
+
+
+@dataclass(frozen=True)
+class CachedBatch:
+    """Like a `PixelBatch`, but the images are rows of the network's pixel cache."""
+
+    labels: NDArray[np.int32]
+    views: Views
+    rows: NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class CropBatch:
+    """Finished inputs, (images, crop, crop, 3), as a DLPack tensor on the first device."""
+
+    labels: NDArray[np.int32]
+    crops: Any
+
+
+Batch = PixelBatch | CachedBatch | CropBatch

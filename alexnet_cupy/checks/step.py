@@ -1,0 +1,68 @@
+"""A whole step, replayed from its graphs, against NumPy; and two devices against one."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from alexnet_cupy.backends.choice import choose_devices
+from alexnet_cupy.backends.cpu.device import CpuDevice
+from alexnet_cupy.backends.interface import Device, Precision
+from alexnet_cupy.checks.finding import Finding
+from alexnet_cupy.comparison import relative_error
+from alexnet_cupy.models.schema import ModelSpec
+from alexnet_cupy.network import Network
+from alexnet_cupy.random_data import random_batch, random_mean
+from alexnet_cupy.weights import Weights, initial_weights
+
+# For the logits and for each layer's update. Updates agree less: a rounding that changes a ReLU's sign or a
+# pooling window's winner sends that unit's whole gradient elsewhere. A fault is wrong by 0.7 or more.
+_LIMITS = {"fp32": (1e-4, 2e-2), "tf32": (5e-3, 0.25), "fp16": (5e-3, 0.25), "bf16": (4e-2, 0.5)}
+
+
+@dataclass(frozen=True)
+class _Step:
+    logits: NDArray[Any]
+    updates: Weights
+    staged: bool
+
+    def against(self, expected: "_Step", part: str, precision: Precision) -> Finding:
+        logits = relative_error(self.logits, expected.logits)
+        pairs = [pair for name in self.updates for pair in zip(self.updates[name], expected.updates[name], strict=True)]
+        updates = max(relative_error(*pair) for pair in pairs)
+        findings = [Finding.within(part, logits, _LIMITS[precision][0], "logits")]
+        findings.append(Finding.within(part, updates, _LIMITS[precision][1], "updates"))
+        status = min(finding.status for finding in findings)  # "failed" sorts first
+        return Finding(status, part, "; ".join(finding.detail for finding in findings))
+
+
+def check_steps(
+    model: ModelSpec, classes: int, gpu_ids: Sequence[int], precision: Precision, batch_size: int
+) -> Iterator[Finding]:
+    def step_on(devices: Sequence[Device]) -> _Step:
+        network = Network(model, classes, random_mean(model), devices, batch_size)
+        network.assign(initial_weights(model, classes, seed=0))
+        for scale in network.loss_scales.values():
+            scale.assign(256 if scale.dynamic else 1, 0)  # low enough that the one step is not skipped
+        network.train(random_batch(model, classes, batch_size), step=0, rate=0.01)
+        network.collect(everything=True)
+        logits = np.asarray(devices[0].download(network.loss.logits.value))
+        return _Step(logits, network.read("velocity"), bool(network.link and network.link.staged))
+
+    numpy, one = step_on([CpuDevice()]), step_on(choose_devices(gpu_ids[:1], precision="fp32"))
+    yield one.against(numpy, "whole step in fp32", "fp32")
+    if precision != "fp32":
+        yield step_on(choose_devices(gpu_ids, precision=precision)).against(
+            numpy, f"whole step in {precision}", precision
+        )
+
+    part = "two-device exchange"
+    if len(gpu_ids) == 1:
+        yield Finding("skipped", part, "one device was chosen" if model.columns == 2 else "the model has one column")
+        return
+    two = step_on(choose_devices(gpu_ids, precision="fp32"))
+    finding = two.against(one, part, "fp32")
+    route = "within one card" if len(set(gpu_ids)) == 1 else "through the host" if two.staged else "card to card"
+    yield finding._replace(detail=f"{route}; {finding.detail}")

@@ -1,0 +1,149 @@
+"""Convolution as matrix products: z = patches W, for each group of filters.
+
+`backends/lowering.py` draws the two ways in which the patches are laid out.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from alexnet_cupy.backends.interface import Array, ResponseRule, Stream
+from alexnet_cupy.backends.lowering import Lowering
+from alexnet_cupy.layers.base import Maps
+from alexnet_cupy.layers.parameter import Parameter
+from alexnet_cupy.layers.weighted import WeightedLayer
+
+
+class Convolution(WeightedLayer):
+    """Plain im2col: one row per output pixel. Weights are (group, value in the patch, filter)."""
+
+    def __init__(
+        self, name: str, input: Maps, layout: Lowering, filters: int, rule: ResponseRule, learning: bool
+    ) -> None:
+        device, images, groups, window = input.device, input.images, layout.groups, layout.window
+        self.input, self.layout, self.group_filters = input, layout, filters // groups
+        weight = Parameter(device, (groups, layout.patch, self.group_filters), learning, enters_products=True)
+        z = device.empty((images, window.rows, window.columns, filters))
+        dz_shape = (groups, images, window.rows, window.columns + 2 * self.margin, self.group_filters)
+        super().__init__(name, input, weight, Maps(device, z, device.zeros(dz_shape) if learning else None), rule)
+
+        self._lowered = device.zeros(layout.shape(images))
+        if input.gradient is not None:
+            self._lowered_gradient = device.empty(layout.shape(images))
+        if learning:
+            parts = (groups, window.columns, layout.patch, self.group_filters)
+            self._weight_parts = device.empty(parts, device.master_dtype)
+
+    @property
+    def margin(self) -> int:
+        """Columns of zeros on either side of dz."""
+        return 0
+
+    def multiply(self, stream: Stream) -> None:
+        stream.lower(self.layout, self.input.value, self._lowered)
+        z = self.product.value.reshape(-1, self.layout.groups, self.group_filters)
+        for group in range(self.layout.groups):
+            patches = self._lowered[group].reshape(-1, self.layout.patch)
+            stream.matmul(patches, self.weight.value[group], z[:, group])
+
+    def input_gradient(self, stream: Stream) -> None:
+        """d(patches) = dz W^T; then each pixel collects from the patches that it was copied to."""
+        for group in range(self.layout.groups):
+            dz = self._dz[group].reshape(-1, self.group_filters)
+            stream.matmul(dz, self.weight.value[group].T, self._lowered_gradient[group].reshape(len(dz), -1))
+        stream.fold(self.layout, self._lowered_gradient, self.input.gradient)
+
+    def weight_gradient(self, stream: Stream) -> None:
+        """dW = patches^T dz: a small result of a very long sum. One part per output column fills a GPU."""
+        groups, columns = self.layout.groups, self.layout.window.columns
+        for group in range(groups):
+            dz = by_column(self._dz[group])[self.margin : self.margin + columns]
+            stream.matmul(self._patches(group).transpose(0, 2, 1), dz, self._weight_parts[group])
+        # Stopping short of the patch's padding keeps the weights there at zero.
+        length = self.layout.patch_values * self.group_filters
+        parts = self._weight_parts.reshape(groups, columns, -1)
+        stream.sum_parts(parts, self.weight.gradient.reshape(groups, -1), length)
+
+    @property
+    def _dz(self) -> Array:
+        return self.product.gradient
+
+    def _patches(self, group: int) -> Array:
+        """(output column, image and output row, value in the patch)."""
+        layout = self.layout
+        shape = (layout.window.columns, self.input.images * layout.window.rows, layout.patch)
+        return self.device.strided(self._lowered[group], shape, (layout.patch_step, layout.runs * layout.run, 1))
+
+    def weight_from_file(self, weights: NDArray[Any]) -> NDArray[Any]:
+        return filters_to_patches(self.layout, weights.reshape(self.layout.groups, -1, *weights.shape[1:]))
+
+    def weight_to_file(self, weights: NDArray[Any]) -> NDArray[Any]:
+        return np.concatenate(patches_to_filters(self.layout, weights))
+
+
+class CompactConvolution(Convolution):
+    """Overlapping patches: one product per output column, all with the same weights."""
+
+    def __init__(
+        self, name: str, input: Maps, layout: Lowering, filters: int, rule: ResponseRule, learning: bool
+    ) -> None:
+        super().__init__(name, input, layout, filters, rule, learning)
+        if input.gradient is not None:
+            self._flipped = self.device.empty((layout.groups, layout.strip, layout.window.size, self.group_filters))
+
+    @staticmethod
+    def suits(layout: Lowering, input: Maps) -> bool:
+        """Patches must overlap for there to be a saving, and `input_gradient` needs a stride of 1."""
+        window = layout.window
+        return window.size > window.stride and (window.stride == 1 or input.gradient is None)
+
+    @property
+    def margin(self) -> int:
+        window = self.layout.window
+        left, right = window.size - 1 - window.left, self.input.shape.width + window.left - window.columns
+        return 0 if self.input.gradient is None else max(left, right)
+
+    def multiply(self, stream: Stream) -> None:
+        stream.lower(self.layout, self.input.value, self._lowered)
+        z, filters = by_column(self.product.value), self.group_filters
+        for group in range(self.layout.groups):
+            own_z = z[..., group * filters : (group + 1) * filters]
+            stream.matmul(self._patches(group), self.weight.value[group], own_z)
+
+    def input_gradient(self, stream: Stream) -> None:
+        """A strip lies in `size` neighbouring patches, so its gradient is dz convolved along the row.
+
+        Those neighbours are adjacent in dz already, so dz needs no lowering, only the weights mirrored.
+        """
+        layout, window, filters = self.layout, self.layout.window, self.group_filters
+        width, rows, depth = self.input.shape.width, self.input.images * window.rows, window.size * filters
+        stream.flip(self.weight.value.reshape(layout.groups, window.size, layout.strip, filters), self._flipped)
+        first = self.margin + window.left - (window.size - 1)
+        for group in range(layout.groups):
+            dz, strips = self._dz[group], self._lowered_gradient[group]
+            stream.matmul(
+                self.device.strided(dz, (width, rows, depth), (filters, dz.shape[2] * filters, 1), first * filters),
+                self._flipped[group].reshape(layout.strip, depth).T,
+                by_column(strips.reshape(rows, -1, layout.strip))[window.left : window.left + width],
+            )
+        stream.fold(layout, self._lowered_gradient, self.input.gradient)
+
+
+def by_column(maps: Array) -> Array:
+    """(..., width, channels) as a (width, everything before it, channels) view."""
+    return maps.reshape(-1, *maps.shape[-2:]).transpose(1, 0, 2)
+
+
+def filters_to_patches(layout: Lowering, filters: NDArray[Any]) -> NDArray[Any]:
+    """(set, filter, channel, y, x) to (set, value in the padded patch, filter)."""
+    sets, count, _, _, size = filters.shape
+    strips = filters.transpose(0, 4, 3, 2, 1).reshape(sets, size, layout.strip_values, count)
+    strips = np.pad(strips, ((0, 0), (0, 0), (0, layout.strip - layout.strip_values), (0, 0)))
+    return np.pad(strips.reshape(sets, -1, count), ((0, 0), (0, layout.patch - layout.patch_values), (0, 0)))
+
+
+def patches_to_filters(layout: Lowering, patches: NDArray[Any]) -> NDArray[Any]:
+    (sets, _, count), size = patches.shape, layout.window.size
+    strips = patches[:, : layout.patch_values].reshape(sets, size, layout.strip, count)
+    return strips[:, :, : layout.strip_values].reshape(sets, size, size, -1, count).transpose(0, 4, 3, 2, 1)

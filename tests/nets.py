@@ -1,0 +1,65 @@
+"""Small models, random batches and comparisons, shared by the tests."""
+
+from pathlib import Path
+
+import numpy as np
+
+from alexnet_cupy.backends.choice import choose_devices
+from alexnet_cupy.backends.cpu.device import CpuDevice
+from alexnet_cupy.comparison import relative_error
+from alexnet_cupy.models.reading import read_model
+from alexnet_cupy.network import Network
+from alexnet_cupy.random_data import random_batch, random_mean  # noqa: F401
+from alexnet_cupy.weights import initial_weights
+from alexnet_cupy.weights_file import WeightsFile, write_weights
+
+TINY_FILE = Path(__file__).with_name("tiny.toml")
+TINY = read_model(str(TINY_FILE))
+CLASSES = 7
+
+
+def devices_for(place, request, precision="fp32"):
+    """`place` is "cpu", "two cpus", "one gpu" or "two gpus"."""
+    count = 2 if place.startswith("two") else 1
+    if "cpu" in place:
+        return [CpuDevice(precision) for _ in range(count)]
+    return choose_devices(request.getfixturevalue("gpus")[:count], precision=precision)
+
+
+def build(model, devices, batch_size=4, classes=CLASSES, weights=None, **options):
+    network = Network(model, classes, random_mean(model), devices, batch_size, **options)
+    network.assign(weights or initial_weights(model, classes, seed=0))
+    return network
+
+
+def save_random_weights(path, model, classes=CLASSES, seed=0):
+    keys = [f"class{number}" for number in range(classes)] if isinstance(classes, int) else classes
+    file = WeightsFile(model, keys, keys, random_mean(model), initial_weights(model, len(keys), seed))
+    write_weights(path, file)
+    return file
+
+
+def train(network, batch, step, rate=0.01):
+    network.train(batch, step, rate)
+    return network.collect(everything=True)[0]
+
+
+def logits(network, batch):
+    network.infer(batch)
+    network.collect(everything=True)
+    padded = network.devices[0].download(network.loss.logits.value)
+    return padded[: len(batch.labels), 0, 0, : network.loss.probabilities.shape[1]]
+
+
+def changes(after, before):
+    """Weights hardly move in a few steps, so comparing them whole would pass with no update at all."""
+    return {name: [np.float64(a) - b for a, b in zip(after[name], before[name], strict=True)] for name in before}
+
+
+def assert_close(found, expected, tolerance):
+    """For arrays, or for weights by layer."""
+    if not isinstance(expected, dict):
+        found, expected = {"": [found]}, {"": [expected]}
+    assert found.keys() == expected.keys()
+    errors = {name: max(map(relative_error, found[name], expected[name])) for name in expected}
+    assert max(errors.values()) <= tolerance, errors

@@ -1,0 +1,71 @@
+"""Small models that between them use every layer, option and odd shape that the schema allows."""
+
+from alexnet_cupy.models.ablations import ablate
+from alexnet_cupy.models.reading import validate_model
+from tests.nets import TINY
+
+
+def _model(name, columns, size, crop, *layers):
+    last = {"type": "dense", "name": "last", "activation": "none", "weight_std": 0.3}
+    layers = [
+        layer | {"name": f"layer{n}", "weight_std": "he"} if "weights" in layer else layer
+        for n, layer in enumerate(layers)
+    ]
+    table = {
+        "name": name,
+        "columns": columns,
+        "input": {"size": size, "crop": crop, "scale": [0.01, 0.02, 0.015]},
+        "layers": [*({key: value for key, value in layer.items() if key != "weights"} for layer in layers), last],
+    }
+    return validate_model(table, name)
+
+
+def _conv(filters, kernel, **options):
+    return {"type": "conv", "weights": True, "filters": filters, "kernel": kernel, "bias": 0.1, **options}
+
+
+def _pool(kind, kernel, stride, **options):
+    return {"type": f"{kind}_pool", "kernel": kernel, "stride": stride, **options}
+
+
+STRONG_LRN = {"type": "lrn", "k": 1, "alpha": 2.0}
+
+ODD = _model(
+    "odd", 2, 20, 17,
+    _conv(6, 4, stride=3, padding=[1, 2, 0, 3], rounding="ceil"),
+    STRONG_LRN | {"n": 9, "beta": 0.6},
+    _conv(10, 3, padding=[0, 2, 2, 1], reads="own", weight_decay=0.1),
+    _pool("max", 3, 2, padding=1, rounding="ceil"),
+    STRONG_LRN,
+    {"type": "dropout", "probability": 0.3, "rescale": "training"},
+    _conv(12, 3, stride=2, padding=1),
+    {"type": "dense", "weights": True, "units": 18, "activation": "tanh"},
+    STRONG_LRN | {"n": 3},
+)  # fmt: skip
+
+LOCAL = _model(
+    "local", 2, 12, 10,
+    _conv(8, 3, padding=1, activation="tanh"),
+    _pool("average", 3, 2, padding=[1, 0, 0, 1], rounding="ceil"),
+    _conv(4, 3, padding=1, type="local", reads="own"),
+    _pool("max", 2, 1),
+    _conv(6, 2, type="local"),
+)  # fmt: skip
+
+ONE_COLUMN = _model("one-column", 1, 9, 9, _conv(5, 2, stride=2), _conv(3, 1), _conv(8, 4), STRONG_LRN)
+
+# The columns meet only at the last layer.
+LATE_MEETING = _model("late-meeting", 2, 10, 8, _conv(16, 3), _conv(16, 3, reads="own"))
+
+# No ReLU and no maximum, so rounding cannot send a gradient elsewhere.
+SMOOTH = ablate(TINY, activation="tanh").model_copy(update={"name": "smooth"})
+SMOOTH = SMOOTH.model_copy(
+    update={
+        "layers": tuple(
+            layer.model_copy(update={"type": "average_pool"}) if layer.type == "max_pool" else layer
+            for layer in SMOOTH.layers
+        )
+    }
+)
+
+ZOO = {model.name: model for model in (TINY, ODD, LOCAL, ONE_COLUMN, LATE_MEETING)}

@@ -1,0 +1,1 @@
+"""Pictures: the learning curves, and the filters of Figure 3."""

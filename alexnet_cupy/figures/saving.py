@@ -1,0 +1,49 @@
+"""Writing a picture, and putting users' names into one."""
+
+import logging
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from PIL import ExifTags, Image
+
+from alexnet_cupy.atomic import replacing
+from alexnet_cupy.text import printable
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+log = logging.getLogger(__name__)
+
+_SIGNATURE = "alexnet-cupy"
+
+
+def save_picture(picture: "Image.Image | Figure", path: Path) -> None:
+    """In the format that the name's ending asks for."""
+    exif = Image.Exif()
+    exif[ExifTags.Base.Software] = _SIGNATURE
+    with replacing(path) as draft, warnings.catch_warnings(record=True, action="always") as remarks:
+        if isinstance(picture, Image.Image):
+            picture.save(draft, Image.registered_extensions()[path.suffix.lower()], exif=exif.tobytes())
+        else:
+            picture.savefig(draft, format=path.suffix[1:].lower(), pil_kwargs={"exif": exif.tobytes()})
+    if any("missing from" in str(remark.message) for remark in remarks):
+        log.warning("The font lacks some letters in %s. Add one that has them to font.family in matplotlibrc.", path)
+
+
+def is_our_picture(path: Path) -> bool:
+    with suppress(OSError, Image.DecompressionBombError), Image.open(path) as picture:
+        return picture.getexif().get(ExifTags.Base.Software) == _SIGNATURE
+    return False
+
+
+def caption(name: str, letters: int) -> str:
+    """Shortened, and safe from matplotlib, which takes what stands between dollar signs for a formula."""
+    name = printable(name)
+    return (name if len(name) <= letters else f"{name[: letters - 1]}…").replace("$", r"\$")
+
+
+def first_synonym(name: str) -> str:
+    """ImageNet's names run on: "tench, Tinca tinca"."""
+    return name.partition(", ")[0]

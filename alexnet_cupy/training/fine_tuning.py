@@ -1,0 +1,71 @@
+"""`--init` and `--freeze`: starting from trained weights, as section 6 does with its sixth-convolution nets."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from alexnet_cupy.class_lists import class_order
+from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.models.schema import ModelSpec
+from alexnet_cupy.models.shapes import weighted_layers
+from alexnet_cupy.weights import LayerArrays
+from alexnet_cupy.weights_file import WeightsFile
+
+log = logging.getLogger(__name__)
+
+RATE_DIVISOR = 10
+"""The rate that suits random weights would undo trained ones. The paper's authors fine-tuned at a tenth."""
+
+
+def frozen_layers(model: ModelSpec, last: str | None) -> list[str]:
+    *hidden, output = (layer.name for layer in weighted_layers(model, classes=1))
+    if last is not None and last not in hidden:
+        cause = f"Freezing {last} leaves nothing to train" if last == output else f"{model.name} has no layer {last}"
+        raise AlexNetError(f"{cause}. Choose from: {', '.join(hidden) or 'none'}.")
+    return hidden[: hidden.index(last) + 1] if last else []
+
+
+def with_preprocessing_of(donor: WeightsFile, model: ModelSpec) -> ModelSpec:
+    """A first layer only works on pixels that are centred and scaled like those it learnt from."""
+    ours, theirs = (weighted_layers(own, len(donor.classes))[0] for own in (model, donor.model))
+    if (ours.name, ours.weight_shape) != (theirs.name, theirs.weight_shape):
+        return model
+    preprocessing = donor.model.input.model_dump(include={"mean", "scale"})
+    return model.model_copy(update={"input": model.input.model_copy(update=preprocessing)})
+
+
+def take_layers(fresh: WeightsFile, donor: WeightsFile, origin: Path, frozen: Sequence[str]) -> WeightsFile:
+    """Those of the same name and shape. The last must also stand for the same classes."""
+    offered, last = dict(donor.weights), list(donor.weights)[-1]
+    outputs = offered.pop(last)
+    if order := class_order(donor.classes, fresh.classes):
+        offered[last] = LayerArrays(outputs.weight[order], outputs.bias[order])
+    taken = {
+        name: offered[name]
+        for name, own in fresh.weights.items()
+        if name in offered and offered[name].weight.shape == own.weight.shape
+    }
+    if not taken:
+        raise AlexNetError(
+            f"No layer of {origin} ({donor.model.name}) has the name and shape of one in {fresh.model.name}. "
+            "Leave out --model to keep the file's own."
+        )
+
+    log.info("Took %s from %s.", ", ".join(taken), origin)
+    for name in fresh.weights:
+        if name == list(fresh.weights)[-1] and not order:
+            log.info("%s starts fresh, for the data's %s classes.", name, f"{len(fresh.classes):,}")
+        elif name not in taken:
+            level = logging.WARNING if name in frozen else logging.INFO
+            log.log(level, "%s starts fresh: the file has no layer of that name and shape.", name)
+    if frozen:
+        log.info("Frozen: %s.", ", ".join(frozen))
+
+    mean = fresh.mean
+    if next(iter(fresh.weights)) in taken:
+        colour = donor.mean.mean(axis=(0, 1), dtype=np.float64)
+        mean = donor.mean if donor.mean.shape == mean.shape else np.full(mean.shape, colour, np.float32)
+    return replace(fresh, weights=fresh.weights | taken, mean=mean)

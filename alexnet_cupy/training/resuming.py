@@ -1,0 +1,66 @@
+"""Which changes to the command a run can go on with, and what they do to its schedule."""
+
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.models.schema import ModelSpec
+from alexnet_cupy.training.state import Settings, TrainerState
+from alexnet_cupy.weights_file import WeightsFile
+
+log = logging.getLogger(__name__)
+
+_FIXED = ("init", "freeze", "without", "activation", "batch_size", "schedule", "warmup", "seed")
+_FREE = ("devices", "precision", "loader", "lr", "epochs")
+
+
+def resumed_state(saved: WeightsFile, model: ModelSpec, settings: Settings, run: Path) -> TrainerState:
+    if not (saved.settings and saved.state and saved.momentum):
+        raise AlexNetError(f"The checkpoint in {run} has no momentum, so it cannot be resumed. Choose another --run.")
+    if difference := next(_differences(saved.model, saved.settings, model, settings), None):
+        raise AlexNetError(
+            f"The run in {run} cannot continue, because {difference}. Repeat its command, or choose another --run."
+        )
+    for name in _FREE:
+        if (old := getattr(saved.settings, name)) != (new := getattr(settings, name)):
+            log.info("Changed at step %s: %s, from %s to %s.", f"{saved.step:,}", name, old, new)
+
+    state = saved.state.model_copy(deep=True)
+    if settings.epochs != saved.settings.epochs:
+        state.schedule.extend(saved.step, settings.total_steps, model.training)
+    if settings.lr != saved.settings.lr:
+        state.schedule.set_rate(saved.step, settings.lr)
+    return state
+
+
+def _differences(old_model: ModelSpec, old: Settings, model: ModelSpec, new: Settings) -> Iterator[str]:
+    # A file may be renamed, so a new name is only named if it comes with other contents.
+    edits = [*_edits(old_model.model_dump(exclude={"name"}), model.model_dump(exclude={"name"}), "")]
+    if edits and old_model.name != model.name and old.init == new.init:
+        yield f"--model was {old_model.name} and is now {model.name}"
+    if old.data != new.data:
+        yield "--data is not the prepared set that it began with"
+    for name in _FIXED:
+        if (before := getattr(old, name)) != (after := getattr(new, name)):
+            yield f"--{name.replace('_', '-')} was {_as_typed(before)} and is now {_as_typed(after)}"
+    if new.epochs < old.epochs:
+        yield f"--epochs was {old.epochs} and is now {new.epochs}; it may only grow (--steps stops a run early)"
+    yield from edits
+
+
+def _as_typed(value: object) -> str:
+    return "not given" if value in (None, []) else ", ".join(value) if isinstance(value, list) else str(value)
+
+
+def _edits(old: Any, new: Any, place: str) -> Iterator[str]:
+    if isinstance(old, tuple) and isinstance(new, tuple) and len(old) == len(new):
+        old, new = dict(enumerate(old, 1)), dict(enumerate(new, 1))
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in old | new:
+            yield from _edits(old.get(key), new.get(key), f"{place}.{key}".lstrip("."))
+    elif place == "layers":
+        yield f"the model had {len(old)} layers and now has {len(new)}"
+    elif old != new:
+        yield f"the model's {place} was {old} and is now {new}"

@@ -1,0 +1,94 @@
+"""The command line with faults injected: `python -m tests.training.faulty FAULTS_AS_JSON ARGS...`.
+
+kill_at: [place, n]       SIGKILL on the n-th arrival at one of the places below
+signal_at: [name, place, n]
+hold_at: [place, n]       print "held" there, and wait to be signalled or killed
+save_seconds: s           the time between saves
+file_limit: bytes         no file may grow beyond this, as on a full disk
+read_fails_after: n       the disk under the prepared set fails after n images, which do not fit in memory
+rank: n                   under MPI, only this rank has the faults
+seconds: {name: s}        the time limits in `replicas/faults.py`
+"""
+
+import errno
+import itertools
+import json
+import os
+import resource
+import signal
+import sys
+import threading
+
+from tests import gpusim
+
+
+def on_arrival(place, arrival, action):
+    from alexnet_cupy import atomic, hdf5
+    from alexnet_cupy.network import Network
+
+    places = {
+        "step": (Network, "train"),
+        "validation": (Network, "infer"),
+        "array": (hdf5, "write_array"),  # in the middle of a file
+        "sync": (atomic, "_sync"),  # just before a rename, and just after
+    }
+    owner, name = places[place]
+    original, arrivals = getattr(owner, name), itertools.count(1)
+
+    def visit(*arguments):
+        if next(arrivals) == arrival:
+            action()
+        return original(*arguments)
+
+    setattr(owner, name, visit)
+
+
+def hold():
+    print("held", flush=True)
+    threading.Event().wait(300)
+
+
+def fail_reads_after(count):
+    from alexnet_cupy.intake import Intake
+
+    pread, reads = os.pread, itertools.count()
+
+    def failing(*arguments):
+        if next(reads) >= count:
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        return pread(*arguments)
+
+    os.pread, Intake.cache = failing, lambda *_: False
+
+
+if __name__ == "__main__":
+    faults, words = json.loads(sys.argv[1]), sys.argv[2:]
+    is_simulated = "--gpus" in words and gpusim.is_needed()
+    has_replicas = "PMI_RANK" in os.environ
+    machine = gpusim.install(with_dali="pillow" not in words, with_nccl=has_replicas) if is_simulated else None
+    if has_replicas:
+        from alexnet_cupy.replicas import faults as limits
+
+        vars(limits).update(faults.get("seconds", {}))
+        faults = faults if str(faults.get("rank")) in ("None", os.environ["PMI_RANK"]) else {}
+        if machine:
+            machine.hardware.gpus = 4
+    from alexnet_cupy.cli.main import main
+    from alexnet_cupy.training import loop
+
+    loop.SECONDS_BETWEEN_SAVES = faults.get("save_seconds", loop.SECONDS_BETWEEN_SAVES)
+    if "kill_at" in faults:
+        on_arrival(*faults["kill_at"], lambda: os.kill(os.getpid(), signal.SIGKILL))
+    if "signal_at" in faults:
+        name, *where = faults["signal_at"]
+        on_arrival(*where, lambda: os.kill(os.getpid(), signal.Signals[name]))
+    if "hold_at" in faults:
+        on_arrival(*faults["hold_at"], hold)
+    if "file_limit" in faults:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (faults["file_limit"],) * 2)
+    if "read_fails_after" in faults:
+        fail_reads_after(faults["read_fails_after"])
+    try:
+        main(words)
+    finally:
+        assert not (machine and machine.faults), machine.faults

@@ -1,0 +1,126 @@
+import shutil
+
+import numpy as np
+import pytest
+
+from alexnet_cupy.backends.choice import choose_devices
+from alexnet_cupy.models.reading import read_model
+from alexnet_cupy.pipelines import open_split
+from alexnet_cupy.pipelines.synthetic import synthetic_set
+from alexnet_cupy.training.fine_tuning import take_layers
+from alexnet_cupy.weights import initial_weights
+from alexnet_cupy.weights_file import WeightsFile, read_weights
+from tests.commands import assert_same_run, refusal, succeed, train_words
+from tests.nets import (
+    CLASSES,
+    TINY,
+    TINY_FILE,
+    assert_close,
+    build,
+    devices_for,
+    random_batch,
+    random_mean,
+    save_random_weights,
+    train,
+)
+from tests.pytorch_reference import Reference
+
+LAYERS = ["conv1", "conv2", "conv3", "fc6", "fc8"]
+
+
+def tune(data, run, init, *more):
+    return ["train", "--cpu", "--data", data, "--run", run, "--init", init, *more]
+
+
+def test_the_same_classes_keep_every_layer(tiny_set, tiny_run, tmp_path):
+    log = succeed(*tune(tiny_set, tmp_path, tiny_run / "last.h5", "--steps", 0)).stderr
+    assert "Took conv1, conv2, conv3, fc6, fc8" in log
+    tuned = read_weights(tmp_path / "last.h5", with_momentum=True)
+    assert_close(tuned.weights, read_weights(tiny_run / "last.h5").weights, 0)
+    assert (tuned.step, tuned.settings.lr, tuned.momentum["fc8"].weight.any()) == (0, 0.001, False)
+
+
+@pytest.mark.parametrize("classes", [3, 8])
+def test_other_classes_get_a_fresh_last_layer(classes, tiny_set, tmp_path):
+    donor = save_random_weights(tmp_path / "w.h5", TINY, classes, seed=9)
+    assert "fc8 starts fresh" in succeed(*tune(tiny_set, tmp_path / "run", tmp_path / "w.h5", "--steps", 0)).stderr
+    tuned = read_weights(tmp_path / "run/last.h5")
+    assert_close(tuned.weights, donor.weights | {"fc8": initial_weights(TINY, 8, 0)["fc8"]}, 0)
+    assert_close(tuned.mean, donor.mean, 0)
+    assert tuned.classes == open_split(tiny_set, "val").classes
+
+
+def test_another_model_takes_what_fits_and_the_preprocessing(tiny_run, tmp_path):
+    text = TINY_FILE.read_text().replace("size = 28", "size = 40").replace("crop = 24", "crop = 36")
+    (model := tmp_path / "larger.toml").write_text(text.replace("scale = 0.015625", "scale = 1"))
+    words = tune(synthetic_set(tmp_path, 40, 1, 1), tmp_path / "run", tiny_run / "last.h5", "--model", model)
+    log = succeed(*words, "--freeze", "fc6", "--steps", 1).stderr
+    assert "Took conv1, conv2, conv3, fc8" in log
+    assert "Warning: fc6 starts fresh" in log
+    tuned, donor = read_weights(tmp_path / "run/last.h5"), read_weights(tiny_run / "last.h5")
+    assert tuned.model.input.scale == 0.015625
+    assert_close(tuned.mean, np.broadcast_to(donor.mean.mean(axis=(0, 1)), (40, 40, 3)), 1e-5)
+    assert "Continuing from step 1" in succeed(*words, "--freeze", "fc6", "--steps", 2).stderr
+
+
+@pytest.mark.parametrize("place", ["cpu", "one gpu", "two gpus"])
+@pytest.mark.parametrize("frozen", [1, 3, 4])
+def test_the_layers_after_frozen_ones_learn_as_in_pytorch(frozen, place, request):
+    start, batch = initial_weights(TINY, CLASSES, 0), random_batch(TINY, CLASSES, 4)
+    network = build(TINY, devices_for(place, request), frozen=LAYERS[:frozen])
+    train(network, batch, 0)
+    expected, found = Reference(TINY, start, random_mean(TINY)).train(batch, 0, 0)[1], network.read("gradient")
+    for name in LAYERS[frozen:]:
+        assert_close({name: found[name]}, {name: expected[name]}, 1e-5)
+    moved = [name for name, arrays in network.read().items() if not all(map(np.array_equal, arrays, start[name]))]
+    assert moved == LAYERS[frozen:]
+
+
+def test_frozen_layers_do_no_backward_work(machine):
+    network = build(TINY, choose_devices([0]), frozen=LAYERS[:3])
+    machine.reset_counts()
+    train(network, random_batch(TINY, CLASSES, 4), 0)
+    assert (machine.launches["respond_backward"], machine.launches["fold"], machine.launches["update"]) == (2, 0, 4)
+
+
+def test_it_resumes_without_the_file_that_it_began_with(tiny_set, tiny_run, tmp_path):
+    init = shutil.copy(tiny_run / "best.h5", tmp_path)
+    whole, cut = (tune(tiny_set, tmp_path / name, init, "--freeze", "conv2", "--epochs", 2) for name in "ab")
+    succeed(*whole)
+    succeed(*cut, "--steps", 3)
+    (tmp_path / "best.h5").unlink()
+    assert "--freeze was conv2 and is now conv3" in refusal(*cut, "--freeze", "conv3")
+    succeed(*cut)
+    assert_same_run(tmp_path / "b", tmp_path / "a")
+
+
+def test_bad_input(tiny_set, tiny_run, tmp_path):
+    assert "leaves nothing to train" in refusal(*train_words(tiny_set, tmp_path, "--freeze", "fc8"))
+    assert "Choose from: conv1, conv2, conv3, fc6" in refusal(*train_words(tiny_set, tmp_path, "--freeze", "fc7"))
+    save_random_weights(tmp_path / "mini.h5", read_model("mini"))
+    assert "No layer of" in refusal(*train_words(tiny_set, tmp_path, "--init", tmp_path / "mini.h5"))
+    assert "--init was not given" in refusal(*tune(tiny_set, tiny_run, tiny_run / "best.h5"))
+
+
+def test_conv6_trains_with_21843_classes_and_fine_tunes_to_1000(tmp_path):
+    model, devices = read_model("alexnet-conv6"), choose_devices(cpu=True)
+
+    def step(weights, classes):
+        network = build(model, devices, 2, classes, weights)
+        loss = train(network, random_batch(model, classes, 2), 0, 0.001).mean_loss
+        assert loss == pytest.approx(np.log(classes), abs=2)
+        return network.read()
+
+    def file(weights, classes):
+        keys = list(map(str, range(classes)))
+        return WeightsFile(model, keys, keys, random_mean(model), weights)
+
+    pretrained = step(initial_weights(model, 21_843, 0), 21_843)
+    start = take_layers(file(initial_weights(model, 1000, 1), 1000), file(pretrained, 21_843), tmp_path, []).weights
+    assert [name for name in start if start[name] is not pretrained[name]] == ["fc8"]
+    assert step(start, 1000)["fc8"].bias.any()
+
+
+def test_freezing_random_layers_gets_a_warning(tiny_set, tmp_path):
+    log = succeed(*train_words(tiny_set, tmp_path, "--freeze", "conv2", "--steps", 0)).stderr
+    assert "Warning: Without --init, the frozen layers (conv1, conv2)" in log

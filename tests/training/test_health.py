@@ -1,0 +1,74 @@
+import gc
+import threading
+from math import log
+
+import numpy as np
+import psutil
+import pytest
+
+from alexnet_cupy.backends.choice import choose_devices
+from alexnet_cupy.pipelines.feeds import FeedOptions
+from alexnet_cupy.pipelines.starting_point import Request
+from alexnet_cupy.pipelines.synthetic import synthetic_set
+from alexnet_cupy.pipelines.training_run import train
+from alexnet_cupy.training.health import LossWatch
+from alexnet_cupy.training.run_folder import RunFolder
+from tests.commands import finish, start, train_words
+
+FLAT_MODEL = """
+input = { size = 16, crop = 12, scale = 0.01 }
+layers = [{ type = "dense", name = "fc", activation = "none" }]
+"""
+
+
+def test_a_loss_at_chance_is_warned_of_once(tiny_set, tmp_path):
+    (dead := tmp_path / "dead.toml").write_text(
+        'input = { size = 28, crop = 8 }\nlayers = [{ type = "dense", name = "a", units = 8, bias = -1e6 },'
+        '{ type = "dense", name = "b", activation = "none" }]'
+    )
+    flags = ("--model", dead, "--batch-size", 1, "--epochs", 7, "--lr", 1e-3)
+    status, warnings = finish(start(train_words(tiny_set, tmp_path, *flags)))
+    assert (status, warnings.count("no better than guessing (2.08)")) == (0, 1)
+    assert "After 216 steps" in warnings
+
+
+def test_a_falling_loss_is_not(caplog):
+    watch = LossWatch(np.arange(10, dtype=np.int32))
+    assert all(watch.is_finite(step, log(10) - max(step - 100, 0) / 1000) for step in range(1, 1000))
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(("ids", "loader"), [([], "pillow"), ([0], "dali")], ids=["cpu", "gpu"])
+def test_memory_files_and_threads_stay_flat(ids, loader, tmp_path, request, monkeypatch):
+    if ids:
+        request.getfixturevalue("gpus")
+    (model := tmp_path / "flat.toml").write_text(FLAT_MODEL)
+    process, samples, folders = psutil.Process(), [], []
+    checkpoint = RunFolder.checkpoint
+    monkeypatch.setattr(RunFolder, "checkpoint", lambda folder: folders.append(folder) or checkpoint(folder))
+
+    def sample(step, total, status):
+        if step % 500 == 400:
+            folders[0].wait()  # a checkpoint on its way to the disk is no leak
+            while gc.collect():  # a figure takes more than one pass
+                pass
+            samples.append(
+                (process.memory_info().rss, len(gc.get_objects()), process.num_fds(), threading.active_count())
+            )
+
+    data = synthetic_set(tmp_path, size=16, train=125, val=1)
+    threads_before, feed = threading.active_count(), FeedOptions(loader, threads=1, may_cache=False)
+    train(
+        Request(data, tmp_path / "run", str(model), epochs=6, batch_size=2, lr=1e-4),
+        choose_devices(ids, not ids),
+        feed,
+        sample,
+    )
+
+    assert len(samples) == 6
+    memory, objects, files, threads = np.min(samples[4:], axis=0) - np.max(samples[1:3], axis=0)
+    assert memory < 10e6
+    assert objects < 500
+    assert files <= 0
+    assert threads <= 0
+    assert threading.active_count() <= threads_before + 1  # the CPU backend keeps its pool

@@ -1,0 +1,155 @@
+"""Faults injected into real processes."""
+
+import random
+import signal
+
+import pytest
+
+from alexnet_cupy.weights_file import read_weights
+from tests.commands import assert_same_run, finish, metrics, refusal, start, succeed, train_words
+
+
+@pytest.fixture(scope="module")
+def undisturbed(tiny_set, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("undisturbed")
+    succeed(*train_words(tiny_set, folder))
+    return folder
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ("--loader", "pillow", "--schedule", "plateau"),
+        ("--loader", "dali", "--schedule", "cosine"),
+        ("--gpus", "0", "1", "--loader", "dali"),
+        ("--gpus", "0", "--loader", "pillow", "--precision", "fp16"),
+    ],
+    ids=" ".join,
+)
+def test_killed_at_random_moments_it_ends_bit_for_bit_the_same(flags, tiny_set, tmp_path, gpus):
+    flags = [str(gpus[1]) if flag == "1" else flag for flag in flags]
+
+    def words(name):
+        return train_words(tiny_set, tmp_path / name, "--epochs", 6, "--batch-size", 9, *flags)
+
+    assert finish(start(words("whole")))[0] == 0
+    chance, steps = random.Random(" ".join(flags)), set()
+    # A checkpoint holds 23 arrays; the first kill comes once one is whole, and not at an epoch's end.
+    moments = [("step", 4), ("array", chance.randint(24, 70)), ("sync", chance.randint(2, 14))]
+    for moment in [*moments, ("validation", chance.randint(1, 2)), ("step", chance.randint(3, 7))]:
+        assert finish(start(words("killed"), kill_at=moment, save_seconds=0))[0] == -signal.SIGKILL
+        steps.add(read_weights(tmp_path / "killed/last.h5").step)
+    assert any(step % 5 for step in steps), "no kill left a checkpoint in mid-epoch"
+
+    status, log = finish(start(words("killed")))
+    assert (status, "Continuing from step" in log) == (0, True)
+    assert_same_run(tmp_path / "killed", tmp_path / "whole")
+    assert [line["epoch"] for line in metrics(tmp_path / "killed")] == [1, 2, 3, 4, 5, 6]
+
+
+def test_killed_between_the_last_checkpoint_and_its_other_files(tiny_set, tmp_path):
+    words = train_words(tiny_set, tmp_path / "killed", "--epochs", 1)
+    assert finish(start(words, kill_at=("sync", 2)))[0] == -signal.SIGKILL
+    assert not (tmp_path / "killed/best.h5").exists()
+    assert "already reached step 5" in succeed(*words).stderr
+    succeed(*train_words(tiny_set, tmp_path / "whole", "--epochs", 1))
+    assert_same_run(tmp_path / "killed", tmp_path / "whole")
+
+
+@pytest.mark.parametrize(
+    ("name", "place", "arrival", "step"),
+    [("SIGTERM", "step", 7, 7), ("SIGINT", "step", 10, 10), ("SIGUSR1", "validation", 3, 10)],
+)
+def test_a_signal_finishes_the_step_and_saves(name, place, arrival, step, tiny_set, tmp_path, undisturbed):
+    words = train_words(tiny_set, tmp_path)
+    status, log = finish(start(words, signal_at=(name, place, arrival)))
+    assert (status, f"Stopped by {name}" in log) == (128 + signal.Signals[name], True)
+    assert read_weights(tmp_path / "last.h5").step == step
+    succeed(*words)
+    assert_same_run(tmp_path, undisturbed)
+
+
+def test_a_full_disk_leaves_the_last_good_file_whole(tiny_set, tmp_path, undisturbed):
+    words = train_words(tiny_set, tmp_path)
+    succeed(*words, "--steps", 7)
+    good = (tmp_path / "last.h5").read_bytes()
+    status, log = finish(start(words, file_limit=len(good) // 2))
+    assert status == 1
+    assert f"Cannot write {tmp_path / 'last.h5'}" in log.splitlines()[-1]
+    assert (tmp_path / "last.h5").read_bytes() == good
+    assert not list(tmp_path.glob(".*.partial"))
+    succeed(*words)
+    assert_same_run(tmp_path, undisturbed)
+
+
+def test_readers_are_welcome_a_second_trainer_is_not_and_a_dead_one_does_not_block(tiny_set, tmp_path, undisturbed):
+    words = train_words(tiny_set, tmp_path)
+    trainer = start(words, hold_at=("array", 50))  # with its second checkpoint half written
+    try:
+        assert trainer.stdout.readline() == "held\n"
+        assert "Another `train` is using" in refusal(*words)
+        assert "weights at step 5" in succeed("info", tmp_path).stdout
+        succeed("dump-filters", "conv1", "--weights", tmp_path / "last.h5", "--out", tmp_path / "conv1.png")
+    finally:
+        trainer.kill()
+        finish(trainer)
+    succeed(*words)
+    assert_same_run(tmp_path, undisturbed)
+
+
+def _flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    weights = read_weights(path).weights["fc6"].weight
+    data[data.index(weights[0, :4].tobytes())] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        _flip_a_bit,
+        lambda path: path.write_bytes(path.read_bytes()[:5000]),
+        lambda path: path.write_bytes(b""),
+        lambda path: path.unlink(),
+    ],
+    ids=["one bit", "truncated", "empty", "deleted"],
+)
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(damage, tiny_set, tmp_path, undisturbed):
+    words = train_words(tiny_set, tmp_path)
+    succeed(*words, "--steps", 12)
+    damage(tmp_path / "last.h5")
+    log = succeed(*words, "--steps", 11).stderr
+    assert "Warning: " in log
+    assert "previous.h5, from step 10" in log
+    assert read_weights(tmp_path / "previous.h5").step == 10
+    succeed(*words)
+    assert_same_run(tmp_path, undisturbed)
+
+
+def test_divergence_stops_the_run_and_spares_the_checkpoint(tiny_set, tmp_path):
+    words = train_words(tiny_set, tmp_path)
+    succeed(*words, "--steps", 5)
+    good = (tmp_path / "last.h5").read_bytes()
+    status, log = finish(start([*words, "--lr", "1e9"]))
+    assert status == 1
+    assert log.splitlines()[-1].startswith("Error: Training diverged: the loss is not finite at step ")
+    assert "--lr 1e+08" in log
+    assert (tmp_path / "last.h5").read_bytes() == good
+    succeed(*words)
+
+
+def test_weights_that_overflow_in_the_last_step_are_not_saved(tiny_set, tmp_path):
+    assert "the weights are not finite at step 1" in refusal(
+        *train_words(tiny_set, tmp_path, "--lr", 1e300, "--steps", 1)
+    )
+    assert not (tmp_path / "last.h5").exists()
+
+
+@pytest.mark.parametrize("loader", ["pillow", "dali"])
+def test_a_feed_that_fails_ends_the_run_with_its_cause(loader, tiny_set, tmp_path):
+    status, log = finish(
+        start(train_words(tiny_set, tmp_path, "--loader", loader, "--epochs", 50), read_fails_after=300)
+    )
+    assert status == 1
+    assert "cannot be read (Input/output error)" in log.splitlines()[-1]
+    assert read_weights(tmp_path / "last.h5").step >= 5

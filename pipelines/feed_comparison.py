@@ -1,0 +1,41 @@
+"""Do DALI's crops show what the plan asked for? Pillow and NumPy are the judges."""
+
+from concurrent.futures import Executor
+
+import numpy as np
+from numpy.typing import NDArray
+
+from alexnet_cupy.backends.cpu.inputs import augment
+from alexnet_cupy.backends.interface import Device
+from alexnet_cupy.batch import CropBatch
+from alexnet_cupy.models.schema import InputSpec
+from alexnet_cupy.pipelines.packed import Split
+from alexnet_cupy.pipelines.pillow_feed import decode_images
+from alexnet_cupy.pipelines.plan import Draw
+
+MAX_GREY_LEVELS = 3.0
+"""Decoders round differently, by about one level. A wrong crop, mirror or channel order is off by tens."""
+
+
+def grey_levels_apart(
+    batch: CropBatch,
+    draw: Draw,
+    split: Split,
+    spec: InputSpec,
+    mean: NDArray[np.float32],
+    device: Device,
+    threads: Executor,
+) -> float:
+    """The mean absolute difference in the worst image; infinite for a NaN or a wrong shape."""
+    crops, ready = device.feed.borrow(batch.crops), device.feed.event()
+    ready.record()
+    ready.synchronize()
+    found = device.download(crops)
+
+    images, views = len(draw.rows), draw.views
+    expected = np.empty((images, spec.crop, spec.crop, 3), np.float32)
+    places = np.stack([np.arange(images), views.top, views.left, views.mirror], axis=1)
+    augment(decode_images(split, draw.rows, threads), places, views.lighting, mean, (1, 1, 1), images, expected)
+    if found.shape != expected.shape or not np.isfinite(found).all():
+        return np.inf
+    return float(np.abs(found / np.array(spec.channel_scales, np.float32) - expected).mean(axis=(1, 2, 3)).max())

@@ -1,0 +1,1 @@
+"""One module per layout in which people hold their photos."""

@@ -1,0 +1,102 @@
+"""`train`: puts a prepared set, a model, the devices and a run folder together."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from itertools import cycle
+from pathlib import Path
+from signal import Signals
+
+from alexnet_cupy.backends.choice import describe
+from alexnet_cupy.backends.interface import Device
+from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.network import Network
+from alexnet_cupy.pipelines.feeds import FeedOptions, Source, open_feeds
+from alexnet_cupy.pipelines.packed import Split, open_split
+from alexnet_cupy.pipelines.plan import TrainingPlan, validation_draws
+from alexnet_cupy.pipelines.starting_point import Hardware, Request, starting_point
+from alexnet_cupy.replicas.team import ALONE, Team
+from alexnet_cupy.training.fine_tuning import frozen_layers
+from alexnet_cupy.training.health import LossWatch
+from alexnet_cupy.training.loop import ShowProgress, Trainer
+from alexnet_cupy.training.run_folder import RunFolder, open_run_folder
+from alexnet_cupy.training.signals import stop_on_signals
+from alexnet_cupy.training.state import Settings, TrainerState
+from alexnet_cupy.weights_file import WeightsFile
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    step: int
+    settings: Settings
+    state: TrainerState
+    signal: Signals | None = None
+
+
+_FEEDS = {"dali": "DALI", "pillow": "Pillow"}
+
+
+def train(
+    request: Request, devices: Sequence[Device], feed: FeedOptions, show_progress: ShowProgress, team: Team = ALONE
+) -> Outcome:
+    training, validation = open_split(request.data, "train"), open_split(request.data, "val")
+    _require_one_job(team, request, training)
+    if team.size > 1:  # to fill a cache, each replica would decode every image
+        feed = replace(feed, may_cache=False)
+    places = " and ".join("CPU" if device.gpu_id is None else f"GPU {device.gpu_id}" for device in devices)
+    replicas = f"{team.size} replicas, the first on " if team.size > 1 else ""
+    hardware = Hardware(replicas + places, devices[0].precision, feed.loader)
+
+    with ExitStack() as stack:
+        folder: RunFolder | None = None
+
+        def open_run() -> WeightsFile:
+            nonlocal folder
+            folder = stack.enter_context(open_run_folder(request.run, request.tensorboard))
+            return starting_point(request, training, folder, hardware)
+
+        start = team.from_leader(open_run)
+        model, settings, state = start.model, start.settings, start.state
+        assert settings and state
+        last_step = settings.total_steps if request.steps is None else min(request.steps, settings.total_steps)
+        is_validated = len(state.history) == start.step // settings.steps_per_epoch
+        if start.momentum and start.step >= last_step and is_validated:
+            log.info("The run in %s has already reached step %s.", request.run, f"{start.step:,}")
+            return Outcome(start.step, settings, state)
+
+        action = f"Continuing from step {start.step:,}: training" if start.momentum else "Training"
+        log.info("%s %s on %s%s, fed by %s.", action, model.name, replicas, describe(devices), _FEEDS[feed.loader])
+        classes, frozen = len(start.classes), frozen_layers(model, settings.freeze)
+        network = Network(
+            model, classes, start.mean, devices, settings.batch_size, seed=settings.seed, frozen=frozen, team=team
+        )
+        sources = _sources(network, settings, start.step, training, validation)
+        batches, held_out = stack.enter_context(open_feeds(feed, network, start.mean, sources))
+        stop = stack.enter_context(stop_on_signals())
+        trainer = Trainer(network, start, folder, LossWatch(training.labels), stop, show_progress)
+        del start  # half a gigabyte that the devices now hold
+        trainer.run(batches, held_out, len(validation), last_step)
+        if folder:
+            folder.wait()  # while signals are still caught
+        return Outcome(trainer.step, settings, state, trainer.signal)
+
+
+def _sources(network: Network, settings: Settings, step: int, training: Split, validation: Split) -> list[Source]:
+    model, batch_size, own = network.model, settings.batch_size, network.places
+    plan = TrainingPlan(model, len(training), batch_size, settings.seed, training.eigenvalues, training.eigenvectors)
+    centres = validation_draws(model, len(validation), batch_size)
+    return [
+        (training, (draw.share(own) for draw in plan.draws(step))),
+        (validation, cycle([draw.share(own) for draw in centres])),
+    ]
+
+
+def _require_one_job(team: Team, request: Request, split: Split) -> None:
+    """Each machine may keep its copy of the data where it likes."""
+    fingerprints, requests = zip(*team.gather((split.fingerprint, replace(request, data=Path()))), strict=True)
+    for what, values in (("prepared set", fingerprints), ("command", requests)):
+        if others := [rank for rank, value in enumerate(values) if value != values[0]]:
+            raise AlexNetError(f"Ranks 0 and {others[0]} are to train together, but differ in their {what}. Check it.")

@@ -1,0 +1,21 @@
+"""AlexNet (Krizhevsky, Sutskever and Hinton, 2012) in CuPy, with no deep-learning framework.
+
+The public Python interface is `__all__` here and in `alexnet_cupy.pipelines`. Every other module is internal.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from alexnet_cupy.errors import AlexNetError
+
+if TYPE_CHECKING:
+    from alexnet_cupy.api import Model, load
+
+__all__ = ["AlexNetError", "Model", "load"]
+
+
+def __getattr__(name: str) -> object:
+    """On first use, so that the command line's `--help` need not wait for NumPy."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module("alexnet_cupy.api"), name)

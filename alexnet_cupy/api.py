@@ -1,0 +1,88 @@
+"""The Python interface to a trained network."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from io import IOBase
+from itertools import islice
+from os import PathLike
+from pathlib import Path
+from threading import Lock
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from alexnet_cupy.backends.choice import choose_devices
+from alexnet_cupy.classifier import Classifier
+from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.images import decode
+from alexnet_cupy.models.shapes import hidden_units
+from alexnet_cupy.weights_file import read_weights
+
+_Photo = str | PathLike[str] | Image.Image | NDArray[np.uint8]
+
+
+def load(path: str | PathLike[str], device: Literal["cpu"] | int | None = None) -> "Model":
+    """The network in a weights file, on "cpu" or on the GPU with this id; by default on a GPU if there is one."""
+    if not isinstance(path, str | PathLike):
+        raise AlexNetError(f"The path is a {type(path).__name__}. Give the path of one weights file.")
+    if not (device is None or device == "cpu" or isinstance(device, int)):
+        raise AlexNetError(f'There is no device {device!r}. Give "cpu", or a GPU\'s id, such as 0.')
+    devices = choose_devices([device] if isinstance(device, int) else [], device == "cpu", "fp32", as_guest=True)
+    return Model(Classifier(read_weights(Path(path)), devices))
+
+
+class Model:
+    """What `load` returns. Images may be paths, PIL images or uint8 (height, width, 3) arrays, of any size."""
+
+    def __init__(self, classifier: Classifier) -> None:
+        self._classifier, self._buffers = classifier, Lock()
+        self.classes: list[str] = list(classifier.classes)
+        """The class keys, such as folder names, in the order of `predict`'s columns."""
+        self.class_names: list[str] = list(classifier.class_names)
+        """Their readable names."""
+
+    def predict(self, images: Iterable[_Photo] | _Photo, crops: int = 1) -> NDArray[np.float32]:
+        """(images, classes) probabilities, from the centre crop or, as in the paper, the mean over 10 crops."""
+        if crops not in (1, 10):
+            raise AlexNetError(f"crops is {crops!r}. Give 1 or 10.")
+        return self._in_batches(images, partial(self._classifier.probabilities, crops=int(crops)), len(self.classes))
+
+    def features(self, images: Iterable[_Photo] | _Photo) -> NDArray[np.float32]:
+        """(images, units): the last hidden layer, before its dropout, for the centre crop."""
+        return self._in_batches(images, self._classifier.features, hidden_units(self._classifier.model))
+
+    def _in_batches(
+        self,
+        images: Iterable[_Photo] | _Photo,
+        compute: Callable[[NDArray[np.uint8]], NDArray[np.float32]],
+        width: int,
+    ) -> NDArray[np.float32]:
+        squares = (self._classifier.square(_as_photo(image)) for image in _as_many(images))
+        results = [np.empty((0, width), np.float32)]
+        while batch := list(islice(squares, self._classifier.batch_size)):
+            with self._buffers:
+                results.append(compute(np.stack(batch)))
+        return np.concatenate(results)
+
+
+def _as_many(images: Any) -> Any:
+    """A path, a file and most arrays can be iterated too, but are one image."""
+    if isinstance(images, np.ndarray):
+        is_many = images.ndim not in (0, 2, 3)
+    else:
+        is_many = np.iterable(images) and not isinstance(images, str | bytes | IOBase)
+    return images if is_many else [images]
+
+
+def _as_photo(image: _Photo) -> Image.Image:
+    if isinstance(image, str | PathLike | Image.Image):
+        return decode(image)
+    if isinstance(image, np.ndarray) and image.dtype == np.uint8 and image.ndim > 1:
+        if image.shape[2:] in ((), (3,), (4,)):
+            return decode(Image.fromarray(image))
+        if image.shape[2:] == (1,):
+            return decode(Image.fromarray(image[..., 0]))
+    kind = f"a {image.dtype} array of shape {image.shape}" if isinstance(image, np.ndarray) else type(image).__name__
+    raise AlexNetError(f"An image is {kind}. Give paths, PIL images or uint8 arrays of (height, width, 3).")

@@ -1,0 +1,1 @@
+"""Other tools' formats: torchvision's weights in; ONNX and safetensors out."""

@@ -1,0 +1,28 @@
+"""`export`: a weights file as ONNX or as safetensors."""
+
+import json
+from pathlib import Path
+
+import safetensors.numpy
+
+from alexnet_cupy.atomic import replacing
+from alexnet_cupy.extras import needing
+from alexnet_cupy.weights_file import WeightsFile
+
+
+def export_weights(file: WeightsFile, path: Path) -> None:
+    metadata = {
+        "producer": "alexnet-cupy",
+        "model": file.model.model_dump_json(),
+        "classes": json.dumps(file.classes),
+        "class_names": json.dumps(file.class_names),
+    }
+    if path.suffix.lower() == ".onnx":
+        with needing("onnx", "Exporting to ONNX"):
+            from alexnet_cupy.interchange.onnx_graph import serialise
+        contents = serialise(file, metadata)
+    else:
+        arrays = {f"{layer}.{k}": array for layer, pair in file.weights.items() for k, array in pair._asdict().items()}
+        contents = safetensors.numpy.save(arrays | {"mean": file.mean}, metadata)
+    with replacing(path) as draft:
+        draft.write_bytes(contents)

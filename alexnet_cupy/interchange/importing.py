@@ -1,0 +1,118 @@
+"""`import`: from torchvision's AlexNet, or from what `export` wrote as safetensors, to a weights file."""
+
+import csv
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, Json, ValidationError
+
+from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.interchange.tensor_files import Tensors, read_tensors
+from alexnet_cupy.models.reading import first_problem, read_model
+from alexnet_cupy.models.schema import ModelSpec
+from alexnet_cupy.models.shapes import weighted_layers
+from alexnet_cupy.weights import LayerArrays, Weights, mean_to_subtract
+from alexnet_cupy.weights_file import WeightsFile
+
+MAX_CLASS_FILE_BYTES = 10_000_000
+
+_TORCHVISION_LAYERS = {
+    "features.0": "conv1",
+    "features.3": "conv2",
+    "features.6": "conv3",
+    "features.8": "conv4",
+    "features.10": "conv5",
+    "classifier.1": "fc6",
+    "classifier.4": "fc7",
+    "classifier.6": "fc8",
+}
+# DataParallel, torch.compile and Lightning each put a word of their own in the names.
+_WRAPPERS = re.compile(r"\b(module|_orig_mod|model)\.")
+
+
+class _Exported(BaseModel):
+    model: Json[ModelSpec]
+    classes: Json[list[str]]
+    class_names: Json[list[str]]
+
+
+def import_weights(path: Path, class_file: Path | None) -> WeightsFile:
+    named = _read_classes(class_file) if class_file else None
+    tensors, metadata = read_tensors(path)
+    try:
+        file = _exported(tensors, metadata) if metadata.get("producer") == "alexnet-cupy" else _torchvision(tensors)
+    except ValueError as error:
+        cause = first_problem(error) if isinstance(error, ValidationError) else error
+        raise AlexNetError(f"{path} is not torchvision's AlexNet or a file of `export`: {cause}. Check it.") from error
+    if named is None:
+        return file
+    if len(named) != len(file.classes):
+        raise AlexNetError(
+            f"{class_file} names {len(named):,} classes, but {path} has {len(file.classes):,} outputs. "
+            "Give one line for each output, in their order."
+        )
+    return replace(file, classes=[key for key, _ in named], class_names=[name for _, name in named])
+
+
+def _torchvision(tensors: Tensors) -> WeightsFile:
+    """Its layouts are the weights file's own, so only the names change."""
+    tensors, model = {_WRAPPERS.sub("", name): array for name, array in tensors.items()}, read_model("torchvision")
+    numbers = [str(number) for number in range(np.size(tensors.get("classifier.6.bias", 1)))]
+    weights = _layers(tensors, model, len(numbers), list(_TORCHVISION_LAYERS))
+    size = model.input.size
+    return WeightsFile(model, numbers, numbers, mean_to_subtract(model.input, np.empty((size, size, 3), "f")), weights)
+
+
+def _exported(tensors: Tensors, metadata: dict[str, str]) -> WeightsFile:
+    header = _Exported.model_validate(metadata)
+    model, count, size = header.model, len(header.classes), header.model.input.size
+    if len(header.class_names) != count:
+        raise ValueError("its classes and their names differ in number")
+    weights = _layers(tensors, model, count, [layer.name for layer in weighted_layers(model, count)])
+    return WeightsFile(model, header.classes, header.class_names, _floats(tensors, "mean", (size, size, 3)), weights)
+
+
+def _layers(tensors: Tensors, model: ModelSpec, classes: int, their_names: Sequence[str]) -> Weights:
+    if not classes:
+        raise ValueError("it has no outputs")
+    weights = {
+        layer.name: LayerArrays(
+            _floats(tensors, f"{name}.weight", layer.weight_shape), _floats(tensors, f"{name}.bias", layer.bias_shape)
+        )
+        for layer, name in zip(weighted_layers(model, classes), their_names, strict=True)
+    }
+    if strays := [name for name in tensors if "." in name and name.rpartition(".")[0] not in their_names]:
+        raise ValueError(f"it also has {strays[0]}")
+    return weights
+
+
+def _floats(tensors: Tensors, name: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
+    if name not in tensors:
+        raise ValueError(f"it has no {name}")
+    if tensors[name].shape != shape:
+        raise ValueError(f"{name} has shape {tensors[name].shape}, not {shape}")
+    if tensors[name].dtype.kind in "biuc" or not np.isfinite(values := np.asarray(tensors[name], np.float32)).all():
+        raise ValueError(f"{name} holds values that are not finite floating-point numbers")
+    return values
+
+
+def _read_classes(path: Path) -> list[tuple[str, str]]:
+    """(key, readable name) from lines such as "tench" or "n01440764 tench, Tinca tinca"."""
+    if not path.is_file():
+        raise AlexNetError(f"There is no list of classes at {path}. Check the path.")
+    if path.stat().st_size > MAX_CLASS_FILE_BYTES:
+        raise AlexNetError(f"{path} is not a text file of at most {MAX_CLASS_FILE_BYTES / 1e6:.0f} MB. Check the path.")
+    try:
+        lines = [line.strip() for line in path.read_text("utf-8-sig").split("\n") if line.strip()]
+        lines = [",".join(next(csv.reader([line]))) for line in lines]  # without a spreadsheet's quotes
+    except (UnicodeDecodeError, csv.Error) as error:
+        raise AlexNetError(f"{path} is not text in UTF-8. Save it again as that.") from error
+    numbered = [re.fullmatch(rf"{number}[\s,:;]+(.+)", line) for number, line in enumerate(lines)]
+    if all(numbered):
+        lines = [match[1] for match in numbered if match]
+    matches = [re.fullmatch(r"(n\d{8})[\s,:;]+(.+)", line) for line in lines]
+    return [(match[1], match[2]) if match else (line, line) for line, match in zip(lines, matches, strict=True)]

@@ -1,0 +1,100 @@
+"""The network at test time as an ONNX graph: from (N, 3, crop, crop) centre crops on 0..255 to probabilities."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from onnx import NodeProto, TensorProto, helper, numpy_helper
+
+from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.models.schema import DropoutSpec, LrnSpec, WeightedSpec
+from alexnet_cupy.models.shapes import ShapedLayer, shape_layers
+from alexnet_cupy.weights_file import WeightsFile
+
+OPSET, IR_VERSION = 13, 7  # old enough for any runtime
+MAX_PARAMETERS = 500_000_000  # a protocol buffer holds 2 GiB
+
+
+class _Graph:
+    def __init__(self) -> None:
+        self.nodes: list[NodeProto] = []
+        self.constants: list[TensorProto] = []
+
+    def add(self, operator: str, *inputs: str, **attributes: Any) -> str:
+        output = f"{operator}:{len(self.nodes)}"
+        self.nodes.append(helper.make_node(operator, inputs, [output], output, **attributes))
+        return output
+
+    def constant(self, values: ArrayLike, name: str = "", dtype: type = np.float32) -> str:
+        name = name or f"constant:{len(self.constants)}"
+        self.constants.append(numpy_helper.from_array(np.asarray(values, dtype), name))
+        return name
+
+    def integers(self, *values: int) -> str:
+        return self.constant(values, dtype=np.int64)
+
+
+def serialise(file: WeightsFile, metadata: dict[str, str]) -> bytes:
+    model, layers, graph = file.model, shape_layers(file.model, len(file.classes)), _Graph()
+    if local := [layer.name for layer in layers if layer.spec.type == "local"]:
+        raise AlexNetError(f"{local[0]} is locally connected, and ONNX has no such layer. Export to .safetensors.")
+    if sum(layer.parameters for layer in layers) > MAX_PARAMETERS:
+        raise AlexNetError(f"{model.name} is too large for one ONNX file. Export to .safetensors.")
+
+    crop, corner = model.input.crop, (model.input.size - model.input.crop) // 2
+    mean = file.mean[corner : corner + crop, corner : corner + crop].transpose(2, 0, 1)
+    x = graph.add("Sub", "images", graph.constant(mean, "mean"))
+    x = graph.add("Mul", x, graph.constant(np.reshape(model.input.channel_scales, (3, 1, 1)), "scale"))
+    is_flat = False
+    for layer in layers:
+        if layer.spec.type != "dropout" and is_flat != (is_flat := layer.spec.type == "dense"):
+            x = graph.add("Flatten", x) if is_flat else graph.add("Unsqueeze", x, graph.integers(2, 3))
+        x = _add_layer(graph, x, layer, file)
+    graph.nodes.append(helper.make_node("Softmax", [x], ["probabilities"], "softmax", axis=1))
+
+    images = helper.make_tensor_value_info("images", TensorProto.FLOAT, ["N", 3, crop, crop])
+    probabilities = helper.make_tensor_value_info("probabilities", TensorProto.FLOAT, ["N", len(file.classes)])
+    exported = helper.make_model(
+        helper.make_graph(graph.nodes, model.name, [images], [probabilities], graph.constants),
+        producer_name="alexnet-cupy",
+        opset_imports=[helper.make_opsetid("", OPSET)],
+        ir_version=IR_VERSION,
+    )
+    helper.set_model_props(exported, metadata)
+    return bytes(exported.SerializeToString())
+
+
+def _add_layer(graph: _Graph, x: str, layer: ShapedLayer, file: WeightsFile) -> str:
+    spec = layer.spec
+    if isinstance(spec, WeightedSpec):
+        arrays = [graph.constant(a, f"{spec.name}.{part}") for part, a in file.weights[spec.name]._asdict().items()]
+        if spec.type == "dense":
+            x = graph.add("Gemm", x, *arrays, transB=1)
+        else:
+            x = graph.add("Conv", x, *arrays, group=layer.groups, **_window(layer))
+        return x if spec.activation == "none" else graph.add(spec.activation.title(), x)
+    if isinstance(spec, DropoutSpec):
+        return graph.add("Mul", x, graph.constant(1 - spec.probability)) if spec.rescale == "test" else x
+    if isinstance(spec, LrnSpec):
+        return _add_normalisation(graph, x, spec, layer.input.channels, file.model.columns)
+    return graph.add("MaxPool" if spec.type == "max_pool" else "AveragePool", x, **_window(layer))
+
+
+def _add_normalisation(graph: _Graph, x: str, spec: LrnSpec, channels: int, columns: int) -> str:
+    """One operator for each column. ONNX divides alpha by n, and its runtime refuses an alpha or beta of 0."""
+    if not (spec.alpha and spec.beta):
+        return graph.add("Mul", x, graph.constant(spec.k**-spec.beta))
+    width, halves = channels // columns, []
+    for start in range(0, channels, width):
+        own = graph.add("Slice", x, graph.integers(start), graph.integers(start + width), graph.integers(1))
+        halves.append(graph.add("LRN", own, size=spec.n, alpha=spec.alpha * spec.n, beta=spec.beta, bias=spec.k))
+    return graph.add("Concat", *halves, axis=1)
+
+
+def _window(layer: ShapedLayer) -> dict[str, list[int]]:
+    """Rounding up becomes padding, which every runtime reads alike."""
+    window = layer.window
+    bottom = max(window.span(window.rows) - window.top - layer.input.height, 0)
+    right = max(window.span(window.columns) - window.left - layer.input.width, 0)
+    pads = [window.top, window.left, bottom, right]
+    return {"kernel_shape": [window.size] * 2, "strides": [window.stride] * 2, "pads": pads}

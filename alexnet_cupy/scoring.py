@@ -1,0 +1,31 @@
+"""Top-1 and top-5 error (section 2): how often the right label is not among the first guesses."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+def best_guesses(probabilities: NDArray[np.float32], count: int) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+    """Each image's likeliest classes, and their probabilities. Among equals the first class wins, as in training."""
+    guesses = np.argsort(-probabilities, axis=1, kind="stable")[:, :count].copy()  # a view would keep them all
+    return guesses, np.take_along_axis(probabilities, guesses, axis=1)
+
+
+@dataclass(frozen=True)
+class Scorecard:
+    labels: NDArray[Any]
+    guesses: NDArray[Any]
+    """(images, at most 5), the best first."""
+
+    def error(self, top: int) -> float:
+        return float(self._misses(top).mean())
+
+    def class_errors(self, top: int, classes: int) -> NDArray[np.float64]:
+        """NaN for a class with no images."""
+        with np.errstate(invalid="ignore"):
+            return np.bincount(self.labels, self._misses(top), classes) / np.bincount(self.labels, None, classes)
+
+    def _misses(self, top: int) -> NDArray[np.bool_]:
+        return np.asarray((self.guesses[:, :top] != self.labels[:, None]).all(axis=1))

@@ -1,0 +1,135 @@
+import json
+import sys
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from PIL import Image
+from torch import nn
+
+from alexnet_cupy import load
+from alexnet_cupy.backends.choice import choose_devices
+from alexnet_cupy.batch import PixelBatch, Views
+from alexnet_cupy.network import Network
+from alexnet_cupy.pipelines import open_split
+from alexnet_cupy.pipelines.synthetic import FIGURES, synthetic_set
+from alexnet_cupy.weights_file import read_weights
+from tests.commands import refusal, succeed
+from tests.interchange.test_exporting import onnx_probabilities
+from tests.nets import assert_close, logits
+
+
+def torchvision_alexnet(classes):
+    """Its definition, with weights large enough for the image to reach the logits."""
+    torch.manual_seed(0)
+    features = []
+    for shape, is_pooled in [
+        ((3, 64, 11, 4, 2), True),
+        ((64, 192, 5, 1, 2), True),
+        ((192, 384, 3, 1, 1), False),
+        ((384, 256, 3, 1, 1), False),
+        ((256, 256, 3, 1, 1), True),
+    ]:
+        features += [nn.Conv2d(*shape), nn.ReLU(), *[nn.MaxPool2d(3, 2)] * is_pooled]
+    hidden = [layer for inputs in (9216, 4096) for layer in (nn.Dropout(), nn.Linear(inputs, 4096), nn.ReLU())]
+    net = nn.Sequential()
+    net.features, net.flatten = nn.Sequential(*features), nn.Flatten()
+    net.classifier = nn.Sequential(*hidden, nn.Linear(4096, classes))
+    for weight in net.parameters():
+        if weight.ndim > 1:
+            weight.data *= 2.2
+    return net.eval().requires_grad_(False)
+
+
+def normalised(squares):
+    pixels = (squares[:, 16:240, 16:240] / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
+    return torch.tensor(pixels, dtype=torch.float32).permute(0, 3, 1, 2)
+
+
+@pytest.fixture(scope="module")
+def net():
+    return torchvision_alexnet(8)
+
+
+@pytest.fixture(scope="module")
+def imported(net, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("imported")
+    safetensors.torch.save_file(net.state_dict(), folder / "net.safetensors")
+    (folder / "names.txt").write_text("\n".join(FIGURES) + "\n\n", "utf-8-sig", newline="\r\n")
+    succeed("import", folder / "net.safetensors", "--classes", folder / "names.txt", "--out", folder / "net.h5")
+    return folder / "net.h5"
+
+
+def test_the_logits_are_pytorchs(net, imported, tmp_path):
+    file, squares = read_weights(imported), np.random.default_rng(0).integers(0, 256, (3, 256, 256, 3), np.uint8)
+    squares[1] //= 3
+    network = Network(file.model, 8, file.mean, choose_devices(cpu=True), 3, learning=False)
+    network.assign(file.weights)
+    expected = net(normalised(squares))
+    found = logits(network, PixelBatch(np.zeros(3, np.int32), Views.central(3, 256, 224), squares))
+    assert np.abs(found - expected.numpy()).max() < 1e-4 < 0.1 < expected.std(0).max()
+    assert file.classes == list(FIGURES)
+
+    succeed("export", "--weights", imported, "--out", tmp_path / "net.onnx")
+    assert np.abs(onnx_probabilities(tmp_path / "net.onnx", squares) - expected.softmax(1).numpy()).max() < 1e-4
+
+
+def test_they_work_in_every_command(net, imported, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    data, common = synthetic_set(tmp_path, 256, 1, 1), ["--cpu", "--batch-size", 8, "--weights", imported]
+    split = open_split(data, "val")
+    expected = net(normalised(np.stack([split.image(i) for i in range(8)]))).softmax(1).numpy()
+    Image.fromarray(split.image(0)).save("photo.png")
+
+    report = json.loads(succeed("eval", *common, "--json").stdout)
+    assert report["top1_error"] == (expected.argmax(axis=1) != split.labels).mean()
+    (result,) = json.loads(succeed("predict", "photo.png", *common, "--json").stdout)
+    assert result["predictions"][0]["probability"] == pytest.approx(expected[0].max(), abs=1e-4)
+    assert len(succeed("neighbours", "photo.png", *common).stdout.splitlines()) == 7
+    assert "the 64 filters" in succeed("dump-filters", "conv1", "--weights", imported).stdout
+    succeed("train", "--cpu", "--init", imported, "--freeze", "fc7", "--batch-size", 8, "--steps", 1, "--epochs", 1)
+    assert_close(load("run/last.h5", "cpu").features("photo.png"), load(imported, "cpu").features("photo.png"), 0)
+
+
+def test_a_training_scripts_checkpoint(net, imported, tmp_path):
+    wrapped = {name.replace("features.", "features.module."): t.bfloat16() for name, t in net.state_dict().items()}
+    torch.save({"epoch": 90, "state_dict": wrapped}, tmp_path / "net.pth")
+    lines = ['n01440764,"tench, Tinca tinca"', *["crane"] * 7]  # as a spreadsheet saves them
+    (names := tmp_path / "names.txt").write_text("".join(f"{number},{line}\n" for number, line in enumerate(lines)))
+    succeed("import", tmp_path / "net.pth", "--out", tmp_path / "net.h5", "--classes", names)
+    file = read_weights(tmp_path / "net.h5")
+    assert_close(file.weights, read_weights(imported).weights, 2**-8)
+    assert (file.classes[:2], file.class_names[0]) == (["n01440764", "crane"], "tench, Tinca tinca")
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (str(self.path), "w")
+
+
+def test_bad_input(imported, tmp_path, monkeypatch):
+    def refused(name, *more):
+        return refusal("import", tmp_path / name, "--out", tmp_path / "out.h5", *more)
+
+    torch.save({"state_dict": Trap(tmp_path / "sprung")}, tmp_path / "trap.pth")
+    assert "more than plain tensors" in refused("trap.pth")
+    for weight, cause in [
+        (torch.zeros(64, 3, 3, 3), "features.0.weight has shape (64, 3, 3, 3)"),
+        (torch.full((64, 3, 11, 11), torch.nan, dtype=torch.bfloat16), "not finite"),
+        (torch.zeros(64, 3, 11, 11), "it has no features.0.bias"),
+    ]:
+        safetensors.torch.save_file({"features.0.weight": weight}, tmp_path / "other.safetensors")
+        assert cause in refused("other.safetensors")
+    (tmp_path / "cut.safetensors").write_bytes((tmp_path / "other.safetensors").read_bytes()[:1000])
+    assert "is damaged" in refused("cut.safetensors")
+    assert "There is no file" in refused("gone.pth")
+    (tmp_path / "two.txt").write_text("cat\ndog\n")
+    assert "names 2 classes" in refused(imported.with_suffix(".safetensors"), "--classes", tmp_path / "two.txt")
+    assert "may hold trained weights" in refusal("import", tmp_path / "trap.pth", "--out", imported)
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert "needs PyTorch" in refused("trap.pth")
+    assert not {"sprung", "out.h5"} & {path.name for path in tmp_path.iterdir()}

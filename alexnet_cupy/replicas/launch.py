@@ -1,0 +1,58 @@
+"""How replicas come to be: started by `mpiexec` or `srun`, or by `train` calling `mpiexec` itself."""
+
+import logging
+import os
+import shutil
+import sys
+import sysconfig
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from importlib.metadata import distributions
+from typing import NoReturn
+
+from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.extras import install_advice, needing
+from alexnet_cupy.replicas.team import ALONE, Team
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def join_team() -> Iterator[Team]:
+    # Starting MPI is slow and optional, so the launchers' variables decide whether to.
+    announced = int(os.environ.get("PMI_SIZE") or os.environ.get("OMPI_COMM_WORLD_SIZE") or 0)
+    tasks = announced or int(os.environ.get("SLURM_STEP_NUM_TASKS") or 1)
+    if tasks == 1 or not (announced or "PMIX_RANK" in os.environ):
+        if tasks > 1:
+            log.warning("srun started %d tasks without MPI, so this one trains alone. Give it --mpi=pmi2.", tasks)
+        yield ALONE
+        return
+
+    # MPICH aborts at the sight of PMIx, if it has another launcher or is the wheel, which is built without.
+    if "PMI_SIZE" in os.environ or any(distributions(name="mpich")):
+        for name in [name for name in os.environ if name.startswith("PMIX_")]:
+            del os.environ[name]
+    with needing("mpi", "Training in replicas"):
+        from alexnet_cupy.replicas.faults import ending_together
+        from alexnet_cupy.replicas.mpi_team import MpiTeam
+    if (team := MpiTeam()).size != tasks:
+        raise AlexNetError(
+            f"{tasks} processes were started, but MPI sees {team.size}: the launcher belongs to another MPI. "
+            "Use the mpiexec of this Python environment, or srun --mpi=pmi2."
+        )
+    if team.rank:
+        logging.getLogger("alexnet_cupy").setLevel(logging.ERROR)
+    with ending_together(team):
+        yield team
+
+
+def restart_as_replicas(count: int) -> NoReturn:
+    """This process becomes `mpiexec`, which runs the same command and passes signals on to it."""
+    with needing("mpi", f"Training in {count} replicas"):
+        import_module("mpi4py")
+    mpiexec = shutil.which("mpiexec", path=sysconfig.get_path("scripts")) or shutil.which("mpiexec")
+    if not mpiexec:
+        raise AlexNetError(f"Training in {count} replicas needs mpiexec. {install_advice('mpi')}")
+    command = [mpiexec, "-n", str(count), sys.executable, *sys.orig_argv[1:]]
+    os.execve(mpiexec, command, os.environ | {"HYDRA_LAUNCHER": "fork"})  # on this machine, even under SLURM

@@ -1,0 +1,1 @@
+"""The command line: one module per command, which parses, calls and prints."""

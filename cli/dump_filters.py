@@ -1,0 +1,36 @@
+"""`alexnet-cupy dump-filters`"""
+
+from pathlib import Path
+
+import click
+
+from alexnet_cupy.cli.options import PICTURES, output_option, weights_option
+from alexnet_cupy.cli.terminal import say
+
+
+@click.command("dump-filters")
+@click.argument("layer")
+@weights_option
+@output_option("--out", PICTURES, "The picture to write.  [default: LAYER.png]")
+def dump_filters(layer: str, weights: Path | None, out: Path | None) -> None:
+    """Draw a convolution's filters, as in the paper's Figure 3.
+
+    The first column's filters are above the second's. The first layer is in colour. In the others each filter
+    is a block of grey tiles, one for each input channel.
+
+    \b
+    Example:
+      alexnet-cupy dump-filters conv1
+    """
+    from alexnet_cupy.figures.filters import colour_shares, draw_filters
+    from alexnet_cupy.figures.saving import save_picture
+    from alexnet_cupy.weights_file import default_weights_path, read_weights
+
+    weights, out = weights or default_weights_path(), out or Path(f"{layer}.png")
+    file = read_weights(weights)
+    save_picture(draw_filters(file, layer), out)
+    say(f"{out}: the {len(file.weights[layer].weight)} filters of {layer} in {weights}, at step {file.step:,}.")
+    if layer == next(iter(file.weights)):
+        shares = colour_shares(file.weights[layer].weight, file.model.columns)
+        by_column = ", ".join(f"{share:.0%} in column {column}" for column, share in enumerate(shares))
+        say(f"Colour's share of their energy: {by_column}. Grey filters have 0%, and random ones 67%.")

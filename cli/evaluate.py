@@ -1,0 +1,64 @@
+"""`alexnet-cupy eval`"""
+
+import json
+from pathlib import Path
+
+import click
+
+from alexnet_cupy.cli.options import DeviceCommand, data_option, device_options, ensemble_options, output_option
+from alexnet_cupy.cli.terminal import progress, say
+from alexnet_cupy.errors import AlexNetError
+
+
+@click.command("eval", cls=DeviceCommand)
+@ensemble_options
+@data_option
+@click.option("--split", default="val", metavar="NAME", help="train, val or, where the set has one, test.")
+@output_option("--per-class", [".csv"], "Write each class's errors here, as CSV.")
+@output_option("--predictions", [".csv"], "Write each image's five best guesses here, as CSV.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@device_options
+def evaluate(
+    weights: tuple[Path, ...],
+    crops: int,
+    data: Path,
+    split: str,
+    per_class: Path | None,
+    predictions: Path | None,
+    as_json: bool,
+    gpus: list[int],
+    cpu: bool,
+    batch_size: int | None,
+) -> None:
+    """Measure the top-1 and top-5 error, as in the paper's tables.
+
+    \b
+    Example:
+      alexnet-cupy eval --crops 10
+      alexnet-cupy eval --weights a/best.h5 --weights b/best.h5 --per-class errors.csv
+    """
+    from alexnet_cupy.backends.choice import choose_test_devices
+    from alexnet_cupy.classifier import Ensemble
+    from alexnet_cupy.pipelines.evaluation import score_split
+    from alexnet_cupy.pipelines.packed import open_split
+    from alexnet_cupy.weights_file import default_weights_path
+
+    if per_class and predictions and per_class.resolve() == predictions.resolve():
+        raise AlexNetError(f"--per-class and --predictions would both write {per_class}. Give two names.")
+    paths, images = weights or (default_weights_path(),), open_split(data, split)
+    ensemble = Ensemble(paths, choose_test_devices(gpus, cpu), batch_size)
+    with progress("Scoring") as show:
+        evaluation = score_split(ensemble, images, crops, show)
+
+    top1, top5 = evaluation.scorecard.error(1), evaluation.scorecard.error(5)
+    if as_json:
+        protocol = {"split": split, "crops": crops, "weights": list(map(str, paths))}
+        click.echo(json.dumps({"images": len(images), "top1_error": top1, "top5_error": top5, **protocol}))
+    else:
+        nets = f"the mean of {len(paths)} nets" if len(paths) > 1 else str(paths[0])
+        view = "the centre crop" if crops == 1 else "ten crops"
+        say(f"top-1 error {top1:.2%}, top-5 error {top5:.2%}: {nets}, {view}, {len(images):,} {split} images of {data}")
+    if per_class:
+        evaluation.write_class_errors(per_class)
+    if predictions:
+        evaluation.write_predictions(predictions)

@@ -1,0 +1,58 @@
+"""The `alexnet-cupy` command."""
+
+from importlib import import_module
+from typing import Any
+
+import click
+
+from alexnet_cupy.cli.terminal import show_log
+from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.text import printable
+
+# Each command imports NumPy and the rest inside its function, so that `--help` is instant.
+COMMANDS = [
+    *("demo", "prepare", "train"),
+    *("eval", "predict", "neighbours", "dump-filters", "compare", "info"),
+    *("import", "export", "check", "bench"),
+]
+_MODULES = {"dump-filters": "dump_filters", "eval": "evaluate", "import": "import_"}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return COMMANDS
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        name = _MODULES.get(cmd_name, cmd_name)
+        command: click.Command = getattr(import_module(f"alexnet_cupy.cli.{name}"), name)
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except AlexNetError as error:
+            raise click.ClickException(printable(str(error))) from error
+        except MemoryError as error:
+            raise click.ClickException(
+                f"Out of memory ({error}). Lower --batch-size or choose a smaller model."
+            ) from error
+        except BrokenPipeError:
+            raise  # click ends quietly when the reader of the output has gone
+        except OSError as error:
+            raise click.ClickException(printable(str(error))) from error
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.version_option(package_name="alexnet-cupy")
+def main() -> None:
+    """Train and study the 2012 AlexNet, on GPUs or on a laptop.
+
+    \b
+    Example:
+      alexnet-cupy prepare --imagenet /data
+      alexnet-cupy train --gpus 0 1
+      alexnet-cupy dump-filters conv1
+    """
+    show_log()

@@ -1,0 +1,70 @@
+"""`alexnet-cupy prepare`"""
+
+from pathlib import Path
+
+import click
+
+from alexnet_cupy.cli.terminal import note, progress, say
+
+_PATH = click.Path(path_type=Path)
+
+
+@click.command()
+@click.option("--imagenet", type=_PATH, metavar="DIR", help="ImageNet as downloaded, or your own photos.")
+@click.option("--download", type=click.Choice(["imagenette"]), help="Fetch ten of ImageNet's classes instead.")
+@click.option("--out", type=_PATH, metavar="DIR", default="prepared", help="Where to write the set.")
+@click.option("--size", type=int, default=256, help="Side of the stored squares, in pixels.")
+@click.option("--labels", type=_PATH, metavar="FILE", help="Labels for a flat validation folder.")
+@click.option(
+    "--val-fraction",
+    type=float,
+    metavar="F",
+    help="Validate on this part of each training class.  [default: 0.1 if there is no validation split]",
+)
+@click.option("--workers", type=click.IntRange(1), metavar="N", help="Processes.  [default: one per core]")
+def prepare(
+    imagenet: Path | None,
+    download: str | None,
+    out: Path,
+    size: int,
+    labels: Path | None,
+    val_fraction: float | None,
+    workers: int | None,
+) -> None:
+    """Resize and pack photos for training.
+
+    The layout is recognised and archives are read in place. If the command is interrupted, run it again
+    and it continues.
+
+    \b
+    Example:
+      alexnet-cupy prepare --imagenet /data
+      alexnet-cupy prepare --download imagenette
+    """
+    if (imagenet is None) == (download is None):
+        raise click.UsageError("Give either --imagenet DIR or --download imagenette.")
+
+    from alexnet_cupy.pipelines.prepare import REPORT_NAME, prepare
+
+    if imagenet is None:
+        from alexnet_cupy.pipelines.download import download_imagenette, imagenette_folder
+
+        note(f"Fetching Imagenette into {imagenette_folder()}, unless it is there already.")
+        imagenet = download_imagenette()
+    with progress("Preparing") as show:
+        summary = prepare(
+            imagenet,
+            out,
+            size,
+            labels=labels,
+            val_fraction=val_fraction,
+            workers=workers,
+            show_progress=show,
+            announce=say,
+        )
+    if summary.reused:
+        note(f"Kept the work of an earlier run on {summary.reused:,} files.")
+    if summary.skipped:
+        note(f"Skipped {summary.skipped:,} unreadable file(s); {out / REPORT_NAME} gives the reasons.")
+    counts = ", ".join(f"{count:,} {split}" for split, count in summary.images.items())
+    say(f"Prepared {out}: {counts} images of {size}x{size} in {summary.classes:,} classes.")

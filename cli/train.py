@@ -1,0 +1,120 @@
+"""`alexnet-cupy train`"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from alexnet_cupy.cli.options import (
+    PATH,
+    DeviceCommand,
+    complete_model,
+    data_option,
+    device_options,
+    feed_options,
+    finite,
+    precision_option,
+)
+from alexnet_cupy.cli.terminal import note, progress, say
+
+if TYPE_CHECKING:
+    from alexnet_cupy.backends.interface import Precision
+    from alexnet_cupy.pipelines.feeds import Loader
+    from alexnet_cupy.pipelines.training_run import Outcome
+
+
+@click.command(cls=DeviceCommand)
+@data_option
+@click.option("--run", type=PATH, default="run", metavar="DIR", help="Where the weights and curves go.")
+@click.option(
+    "--model",
+    metavar="NAME|FILE",
+    shell_complete=complete_model,
+    help="A preset (see `info`) or a TOML file.  [default: alexnet, or that of --init]",
+)
+@click.option("--init", type=PATH, metavar="FILE", help="Start from the layers of these weights that fit.")
+@click.option("--freeze", metavar="LAYER", help="Hold this layer, and all before it, as they are.")
+@device_options
+@click.option(
+    "--gpus-per-replica",
+    type=click.IntRange(1, 2),
+    metavar="1|2",
+    help="More GPUs than this make replicas.  [default: the model's columns]",
+)
+@click.option("--epochs", type=click.IntRange(1, 1_000_000), metavar="N", help="The schedule is stretched to fit.")
+@click.option("--lr", type=click.FloatRange(0, min_open=True), callback=finite, metavar="X", help="Learning rate.")
+@click.option("--schedule", type=click.Choice(["steps", "plateau", "cosine", "constant"]), help="How the rate falls.")
+@click.option("--warmup", type=click.IntRange(0), default=0, metavar="N", help="Epochs over which the rate climbs.")
+@click.option(
+    "--seed", type=click.IntRange(0, 2**32 - 1), default=0, metavar="N", help="For weights, order, crops and dropout."
+)
+@click.option(
+    "--steps", type=click.IntRange(0), metavar="N", help="Save and stop at this step, leaving the schedule as it is."
+)
+@click.option(
+    "--without",
+    type=click.Choice(["lrn", "overlap", "dropout", "lighting", "crops"]),
+    multiple=True,
+    help="Leave out one of the paper's ideas. May be repeated.",
+)
+@click.option("--activation", type=click.Choice(["relu", "tanh"]), help="Replace the model's nonlinearity.")
+@click.option("--tensorboard", is_flag=True, help="Also log to RUN/tensorboard.")
+@precision_option
+@feed_options
+def train(
+    gpus: list[int],
+    cpu: bool,
+    gpus_per_replica: int | None,
+    precision: "Precision | None",
+    loader: "Loader | None",
+    workers: int | None,
+    hw_decoder_load: float,
+    **flags: Any,
+) -> None:
+    """Train a network, or continue the run in the run folder.
+
+    The batch size, epochs, rate and schedule default to the model's own; for alexnet, 128, 90, 0.01 and steps.
+    With --init the rate defaults to a tenth of that. Stop it at any time: the same command continues.
+
+    \b
+    Example:
+      alexnet-cupy train --gpus 0 1
+      alexnet-cupy train --model mini --without lrn --run no-lrn
+      alexnet-cupy train --init imagenet.h5 --freeze fc7 --epochs 10 --run tuned
+      alexnet-cupy train --gpus 0 1 2 3 --batch-size 256 --lr 0.02 --warmup 2
+    """
+    from alexnet_cupy.backends.choice import choose_devices
+    from alexnet_cupy.pipelines import training_run
+    from alexnet_cupy.pipelines.feeds import FeedOptions, choose_loader
+    from alexnet_cupy.pipelines.starting_point import Request, count_columns
+    from alexnet_cupy.replicas.launch import join_team, restart_as_replicas
+    from alexnet_cupy.replicas.placement import count_replicas, deal_devices
+
+    request = Request(**flags)
+    with join_team() as team:
+        if team.size > 1:
+            columns = team.from_leader(lambda: count_columns(request))
+            devices = deal_devices(team, gpus, cpu, precision, columns, gpus_per_replica)
+        elif (
+            len(gpus) > 1 and not cpu and (count := count_replicas(gpus, count_columns(request), gpus_per_replica)) > 1
+        ):
+            restart_as_replicas(count)
+        else:
+            devices = choose_devices(gpus, cpu, precision)
+        feed = FeedOptions(choose_loader(loader, devices[0]), workers, hw_decoder_load)
+        with progress("Step", is_shown=team.rank == 0) as show:
+            outcome = training_run.train(request, devices, feed, show, team)
+        if team.rank == 0:
+            _report(outcome, request.run)
+    if outcome.signal:
+        raise SystemExit(128 + outcome.signal)
+
+
+def _report(outcome: "Outcome", run: Path) -> None:
+    if outcome.signal:
+        note(f"Stopped by {outcome.signal.name}, and saved. The same command continues.")
+    say(f"{run / 'last.h5'}: step {outcome.step:,} of {outcome.settings.total_steps:,}.")
+    for epoch in outcome.state.history:
+        if epoch.step == outcome.state.best_step:
+            errors = f"{epoch.val_top1_error:.1%} (top-5 {epoch.val_top5_error:.1%})"
+            say(f"{run / 'best.h5'}: epoch {epoch.epoch}, validation error {errors} with the centre crop.")

@@ -1,0 +1,27 @@
+from PIL import Image
+
+from tests.commands import metrics, refusal, succeed, train_words
+
+
+def test_two_runs(tiny_set, tiny_run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    succeed(*train_words(tiny_set, "_$\\frac{$", "--epochs", 2, "--without", "lrn"))
+    _, first, second = (line.split() for line in succeed("compare", tiny_run, "_$\\frac{$").stdout.splitlines())
+    best = min(reversed(metrics(tiny_run)), key=lambda line: line["val_top1_error"])
+    assert (first[1], *first[4:6]) == ("10", str(best["epoch"]), f"{best['val_top1_error']:.1%}")
+    assert second[:2] == ["_$\\frac{$", "2"]
+    assert Image.open("compare.png").size == (1300, 380)
+
+
+def test_bad_input(tiny_set, tmp_path):
+    assert "not a run folder" in refusal("compare", tmp_path)
+    succeed(*train_words(tiny_set, tmp_path, "--steps", 1))
+    assert "has not finished an epoch" in refusal("compare", tmp_path)
+    (tmp_path / "metrics.jsonl").write_text('{"epoch": 1')
+    assert "is damaged" in refusal("compare", tmp_path)
+
+
+def test_letters_that_the_font_lacks_get_a_warning(tiny_run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "猫犬").symlink_to(tiny_run)
+    assert succeed("compare", "猫犬").stderr.count("The font lacks") == 1

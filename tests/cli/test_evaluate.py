@@ -1,0 +1,91 @@
+import csv
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from alexnet_cupy import load
+from alexnet_cupy.models.reading import read_model
+from alexnet_cupy.pipelines import open_split
+from alexnet_cupy.weights import LayerArrays
+from alexnet_cupy.weights_file import read_weights, write_weights
+from tests.commands import metrics, refusal, succeed, train_words
+from tests.nets import TINY, save_random_weights
+
+
+def table(path):
+    with path.open(encoding="utf-8") as stream:
+        return list(csv.DictReader(stream))
+
+
+@pytest.mark.parametrize("place", ["cpu", "gpus"])
+def test_it_agrees_with_trainings_validation(place, tiny_set, tiny_run, request):
+    device = ["--cpu"] if place == "cpu" else ["--gpus", *request.getfixturevalue("gpus")]
+    words = ["eval", "--weights", tiny_run / "last.h5", "--data", tiny_set, "--batch-size", 7, *device]
+    report, last = json.loads(succeed(*words, "--json").stdout), metrics(tiny_run)[-1]
+    assert (report["images"], report["top1_error"], report["top5_error"]) == (
+        16,
+        last["val_top1_error"],
+        last["val_top5_error"],
+    )
+    assert "ten crops, 40 train images" in succeed(*words, "--crops", 10, "--split", "train").stdout
+
+
+def test_an_ensemble_averages_probabilities(tiny_set, tiny_run, tmp_path):
+    succeed(*train_words(tiny_set, tmp_path, "--epochs", 3, "--seed", 1))
+    members, split = [tiny_run / "last.h5", tmp_path / "last.h5"], open_split(tiny_set, "val")
+    images = [split.image(i) for i in range(16)]
+    expected = np.mean([load(path, "cpu").predict(images, crops=10) for path in members], axis=0)
+
+    outputs = ["--predictions", tmp_path / "images.csv", "--per-class", tmp_path / "classes.csv"]
+    words = ["eval", "--cpu", "--data", tiny_set, "--crops", 10, "--weights", members[0], "--weights"]
+    result = succeed(*words, members[1], *outputs)
+    misses = expected.argmax(axis=1) != split.labels
+    assert f"top-1 error {misses.mean():.2%}" in result.stdout
+    assert "the mean of 2 nets" in result.stdout
+    assert "Warning" not in result.stderr
+    rows = table(tmp_path / "images.csv")
+    assert [(row["file"], row["guess1"]) for row in rows] == [
+        (name, split.classes[guess]) for name, guess in zip(split.names, expected.argmax(axis=1), strict=True)
+    ]
+    assert [float(row["probability2"]) for row in rows] == pytest.approx(np.sort(expected)[:, -2], abs=2e-6)
+    assert [float(row["top1_error"]) for row in table(tmp_path / "classes.csv")] == [
+        misses[split.labels == label].mean() for label in range(8)
+    ]
+    assert "both trained with seed 0" in succeed(*words, tiny_run / "best.h5").stderr
+
+
+def test_the_same_classes_in_another_order_score_the_same(tiny_set, tiny_run, tmp_path):
+    file, turn = read_weights(tiny_run / "last.h5"), np.roll(np.arange(8), 3)
+    turned = file.weights | {"fc8": LayerArrays(*(array[turn] for array in file.weights["fc8"]))}
+    write_weights(tmp_path / "w.h5", replace(file, weights=turned, classes=[file.classes[i] for i in turn]))
+
+    def errors(*paths):
+        words = [word for path in paths for word in ("--weights", path)]
+        report = json.loads(succeed("eval", "--cpu", "--data", tiny_set, "--split", "train", "--json", *words).stdout)
+        return report["top1_error"], report["top5_error"]
+
+    assert errors(tmp_path / "w.h5") == errors(tmp_path / "w.h5", tiny_run / "last.h5") == errors(tiny_run / "last.h5")
+
+
+def test_bad_input(tiny_set, tiny_run, tmp_path):
+    classes = open_split(tiny_set, "val").classes
+    save_random_weights(other := tmp_path / "other.h5", TINY, ["cat", *classes[1:]])
+    save_random_weights(larger := tmp_path / "mini.h5", read_model("mini"), classes)
+    words, good = ["eval", "--cpu", "--data", tiny_set, "--weights"], tiny_run / "last.h5"
+    assert "different classes (8 and 8; only the first has 'cat')" in refusal(*words, other)
+    assert "cannot be averaged" in refusal(*words, good, "--weights", other)
+    assert "mini takes 64-pixel images" in refusal(*words, larger)
+    assert "Choose from: train, val" in refusal(*words, good, "--split", "test")
+    assert "End it in .csv" in refusal(*words, good, "--predictions", good)
+    assert "not one of" in refusal(*words, good, "--crops", 5)
+
+
+def test_slips_in_paths_are_named_before_the_work(tiny_run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "folder.csv").mkdir()
+    assert "it is a folder" in refusal("eval", "--per-class", "folder.csv")
+    assert "would both write" in refusal("eval", "--per-class", "a.csv", "--predictions", tmp_path / "a.csv")
+    assert "such as a run's best.h5" in refusal("export", "--weights", tiny_run)
+    assert "`alexnet-cupy import` converts" in refusal("export", "--weights", "net.safetensors")

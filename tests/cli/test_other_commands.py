@@ -1,0 +1,102 @@
+import json
+
+import pytest
+from PIL import Image
+
+from alexnet_cupy import speed
+from alexnet_cupy.cli import demo
+from alexnet_cupy.pipelines import feed_speed
+from tests.commands import metrics, refusal, run, succeed
+from tests.nets import TINY_FILE
+
+
+def test_info(tiny_set):
+    table = [line.split() for line in succeed("info", "alexnet").stdout.splitlines()]
+    assert ["conv1", "11x11/4,", "relu", "55x55x96", "34,944", "105,415,200"] in table
+    assert table[-1] == ["total", "60,965,224", "724,406,816"]
+    assert "train: 40 images, 5 to 5 per class" in succeed("info", tiny_set).stdout
+    assert "tiny: two columns, 24x24 crops" in succeed("info", TINY_FILE).stdout
+    assert "alexnet-paper.toml" in succeed("info").stdout
+    assert "no file, folder or preset called vgg" in refusal("info", "vgg")
+
+
+def test_check_passes(gpus):
+    report = succeed("check", "--model", TINY_FILE).stdout
+    for part in (
+        "devices",
+        "respond_backward in",
+        "matmul in",
+        "whole step in fp32",
+        "two-device exchange",
+        "DALI feed",
+    ):
+        assert f"passed   {part}" in report
+    assert report.endswith("0 failed, 0 skipped.\n")
+
+
+def test_check_skips_with_the_reason(machine):
+    assert (
+        "skipped  two-device exchange        one device was chosen"
+        in succeed("check", "--model", TINY_FILE, "--gpus", 1).stdout
+    )
+    machine.hardware.gpus = 0
+    report = succeed("check").stdout
+    assert "no NVIDIA driver" in report
+    assert report.endswith("0 passed, 0 failed, 5 skipped.\n")
+    assert "no NVIDIA driver" in refusal("check", "--gpus", 0)
+
+
+def test_check_fails_on_a_wrong_kernel(machine, monkeypatch):
+    from alexnet_cupy.backends.cuda import launcher
+
+    specialise = launcher.specialise
+    monkeypatch.setattr(
+        launcher, "specialise", lambda *arguments: specialise(*arguments).replace("if (addend)", "if (false)")
+    )
+    result = run("check", "--model", TINY_FILE)
+    assert result.exit_code == 1
+    assert "FAILED   take_half" in result.stdout
+    assert "FAILED   two-device exchange" in result.stdout
+    assert "passed   whole step in fp32" in result.stdout
+
+
+@pytest.mark.parametrize("place", ["cpu", "gpus"])
+def test_bench_reports_every_figure(place, request, monkeypatch):
+    for module, name, value in (
+        (speed, "SECONDS_PER_ROUND", 1e-4),
+        (speed, "CEILING_SIDE", 256),
+        (feed_speed, "FEED_SECONDS", 0.01),
+    ):
+        monkeypatch.setattr(module, name, value)
+    words = [
+        "bench",
+        "--model",
+        TINY_FILE,
+        *(["--cpu"] if place == "cpu" else ["--gpus", *request.getfixturevalue("gpus")]),
+    ]
+    if place == "cpu":
+        assert "with plain im2col" in succeed(*words).stdout
+        return
+    report = json.loads(succeed(*words, "--json").stdout)
+    assert list(report["images_per_second"]) == ["step", "feed", "feed_and_step", "plain_im2col_step"]
+    assert all(value > 0 for part in ("images_per_second", "matmul", "memory") for value in report[part].values())
+    assert [layer["layer"] for layer in report["layers_ms"]] == [
+        "conv1",
+        "conv2",
+        "conv3",
+        "fc6",
+        "dropout",
+        "fc8",
+        "softmax",
+    ]
+    assert [layer["layer"] for layer in report["plain_im2col_layers_ms"]] == ["conv1", "conv2", "conv3"]
+
+
+def test_demo(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, value in {"TRAIN_PER_CLASS": 4, "VAL_PER_CLASS": 1, "EPOCHS": 2}.items():
+        monkeypatch.setattr(demo, name, value)
+    assert "synthetic" in succeed("demo", "--cpu").stdout
+    assert Image.open(tmp_path / "demo/conv1.png").mode == "RGB"
+    assert len(metrics(tmp_path / "demo/run")) == 2
+    assert "already reached" in succeed("demo", "--cpu").stderr

@@ -1,0 +1,186 @@
+import hashlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
+
+import psutil
+import pytest
+from click.testing import CliRunner
+
+from alexnet_cupy import AlexNetError
+from alexnet_cupy.cli.main import main
+from alexnet_cupy.pipelines import download, open_split, packing
+from tests.pipelines.photos import (
+    WNIDS,
+    assert_labels_match_pixels,
+    flat_val,
+    sorted_val,
+    tar,
+    train_tree,
+    val_table,
+    write_tree,
+)
+
+TREE = {"train": train_tree(4), "val": sorted_val()}
+ARGUMENTS = ["--imagenet", "photos", "--size", "16"]
+
+
+@pytest.fixture(autouse=True)
+def photos(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return write_tree(tmp_path / "photos", TREE)
+
+
+def run(*arguments):
+    return CliRunner().invoke(main, ["prepare", *arguments], catch_exceptions=False)
+
+
+def test_the_defaults():
+    result = run("--imagenet", "photos")
+    assert (result.exit_code, result.stderr) == (0, "")
+    assert result.stdout.splitlines() == [
+        "Layout: class folders.",
+        "Prepared prepared: 12 train, 6 val images of 256x256 in 3 classes.",
+    ]
+    assert open_split("prepared", "val").image(0).shape == (256, 256, 3)
+
+
+def test_the_label_file_and_skipped_files_are_named(tmp_path):
+    tree = {"train": train_tree(), f"train/{WNIDS[0]}/bad.jpg": b"x", "val": flat_val()}
+    write_tree(tmp_path, {"flat": tree, "mine.csv": val_table(lambda name, c: f"{name};{WNIDS[c]}")})
+    result = run("--imagenet", "flat", "--labels", "mine.csv", "--size", "8", "--out", "a/b", "--workers", "1")
+    assert result.exit_code == 0
+    assert "mine.csv" in result.stdout
+    assert "Skipped 1 unreadable file(s); a/b/skipped.csv" in result.stderr
+    assert_labels_match_pixels("a/b", "val", 6)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--imagenet", "nowhere\x1b"], "no folder nowhere\\x1b"),
+        (["--imagenet", f"photos/train/{WNIDS[0]}/{WNIDS[0]}_0.JPEG"], "not a folder"),
+        ([*ARGUMENTS, "--size", "100000"], "from 8 to 1024"),
+        ([*ARGUMENTS, "--val-fraction", "10"], "between 0 and 1"),
+        ([*ARGUMENTS, "--val-fraction", "nan"], "between 0 and 1"),
+        ([*ARGUMENTS, "--labels", "a.csv"], "no file a.csv"),
+        ([*ARGUMENTS, "--labels", "a.csv", "--val-fraction", "0.1"], "Give one"),
+        ([*ARGUMENTS, "--out", f"photos/train/{WNIDS[0]}/{WNIDS[0]}_0.JPEG"], "Cannot write to"),
+    ],
+)
+def test_bad_input_gets_one_line(arguments, message):
+    result = run(*arguments)
+    assert result.exit_code == 1
+    [line] = result.stderr.splitlines()
+    assert message in line
+
+
+@pytest.mark.parametrize("arguments", [[], [*ARGUMENTS, "--download", "imagenette"]])
+def test_exactly_one_source_is_needed(arguments, server):
+    result = run(*arguments)
+    assert result.exit_code == 2
+    assert "either --imagenet DIR or --download" in result.stderr
+
+
+def start(fault):
+    """The command in a process of its own, with small shards and two workers, after running `fault`."""
+    script = f"""
+import os, resource, signal, sys
+from alexnet_cupy.cli.main import main
+from alexnet_cupy.pipelines import packing
+packing.IMAGES_PER_SHARD, packing.IMAGES_WORTH_A_WORKER = 5, 1
+{fault}
+main()
+"""
+    command = [sys.executable, "-c", script, "prepare", *ARGUMENTS, "--workers", "2"]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def assert_a_rerun_finishes(reused, tmp_path, monkeypatch):
+    with pytest.raises(AlexNetError, match=r"unfinished|no prepared set"):
+        open_split("prepared", "train")
+    monkeypatch.setattr(packing, "IMAGES_PER_SHARD", 5)
+    assert run(*ARGUMENTS).stderr == (f"Kept the work of an earlier run on {reused} files.\n" if reused else "")
+    run(*ARGUMENTS, "--out", "uninterrupted")
+    made, expected = (
+        {path.name: path.read_bytes() for path in (tmp_path / name).iterdir()} for name in ("prepared", "uninterrupted")
+    )
+    assert made == expected
+
+
+@pytest.mark.parametrize(("file", "reused"), [("train-00002.h5", 10), ("index.h5", 18)])
+def test_killed_while_writing_it_continues_and_leaves_no_worker(file, reused, tmp_path, monkeypatch):
+    command = start(f"""
+def hang(event, arguments):
+    if event == "os.rename" and str(arguments[1]).endswith("{file}"):
+        print("writing", flush=True)
+        signal.pause()
+sys.addaudithook(hang)
+""")
+    assert "writing\n" in command.stdout
+    workers = psutil.Process(command.pid).children()
+    assert len(workers) >= 2 or file == "index.h5"
+    os.kill(command.pid, signal.SIGKILL)
+    command.communicate(timeout=120)  # the pipes stay open for as long as any worker lives
+    assert_a_rerun_finishes(reused, tmp_path, monkeypatch)
+
+
+def test_a_full_disk_is_reported_by_name(tmp_path, monkeypatch):
+    command = start("resource.setrlimit(resource.RLIMIT_FSIZE, (6000, 6000))")
+    [line] = command.communicate(timeout=120)[1].splitlines()
+    assert command.returncode == 1
+    assert "Cannot write prepared/train-00000.h5" in line
+    assert_a_rerun_finishes(0, tmp_path, monkeypatch)
+
+
+def test_a_worker_that_dies_ends_the_command():
+    command = start("""
+import functools
+from alexnet_cupy.pipelines import convert
+convert._start_worker = functools.partial(signal.raise_signal, signal.SIGKILL)
+""")
+    assert "A worker process died" in command.communicate(timeout=120)[1]
+    assert command.returncode == 1
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    """Stands in for Imagenette's host. Gives the archive that it serves."""
+    archive = tar({"imagenette2-320": TREE | {"noisy_imagenette.csv": "path,noisy_labels_0"}}, "gz")
+    folder = write_tree(tmp_path / "served", {"imagenette.tgz": archive})
+
+    class Quiet(SimpleHTTPRequestHandler):
+        def log_message(self, *arguments):
+            pass
+
+    with HTTPServer(("127.0.0.1", 0), partial(Quiet, directory=folder)) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr(download, "IMAGENETTE_URL", f"http://127.0.0.1:{server.server_port}/imagenette.tgz")
+        monkeypatch.setattr(download, "IMAGENETTE_MD5", hashlib.md5(archive).hexdigest())
+        monkeypatch.setattr(download, "imagenette_folder", lambda: tmp_path / "cache")
+        yield folder / "imagenette.tgz"
+        server.shutdown()
+
+
+def test_imagenette_is_downloaded_once(server):
+    assert run("--download", "imagenette", "--size", "8").exit_code == 0
+    assert_labels_match_pixels("prepared", "val", 6)
+    assert open_split("prepared", "val").class_names[0] == "tench"
+    server.unlink()
+    assert run("--download", "imagenette", "--size", "8").exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"), [(os.unlink, "Cannot download"), (lambda path: os.truncate(path, 99), "fails its checksum")]
+)
+def test_a_failed_download_keeps_nothing(spoil, message, server, tmp_path):
+    spoil(server)
+    result = run("--download", "imagenette")
+    assert result.exit_code == 1
+    assert message in result.stderr.splitlines()[-1]
+    assert not list((tmp_path / "cache").iterdir())

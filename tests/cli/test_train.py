@@ -1,0 +1,166 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+
+import pytest
+from PIL import Image
+
+from alexnet_cupy.backends.choice import choose_devices
+from alexnet_cupy.batch import PixelBatch, Views
+from alexnet_cupy.network import Network
+from alexnet_cupy.pipelines import open_split
+from alexnet_cupy.pipelines.synthetic import draw_photos
+from alexnet_cupy.weights import initial_weights
+from alexnet_cupy.weights_file import read_weights
+from tests.commands import ROOT, metrics, refusal, succeed, train_words
+from tests.conftest import SIMULATED
+from tests.nets import TINY, TINY_FILE, assert_close
+
+IMAGENETTE = ROOT.parent / "shared/data/imagenette.tar.gz"
+
+
+def test_the_three_commands_with_the_full_network(tmp_path):
+    """On real photos where they are at hand, else on drawn ones."""
+    if IMAGENETTE.exists():
+        with tarfile.open(IMAGENETTE) as archive:
+            archive.extractall(tmp_path, filter="data")
+        for folder in (photos := tmp_path / "imagenette").glob("*/*"):
+            for spare in sorted(folder.iterdir())[2:]:
+                spare.unlink()
+    else:
+        draw_photos(photos := tmp_path / "photos", 64, train=3, val=1)
+
+    def command(*words):
+        program = ["-m", "tests.gpusim"] if SIMULATED else ["-m", "alexnet_cupy.cli"]
+        environment = os.environ | {"PYTHONPATH": str(ROOT)}
+        result = subprocess.run(
+            [sys.executable, *program, *words], cwd=tmp_path, env=environment, capture_output=True, text=True
+        )
+        assert result.returncode == 0, result.stderr
+        return result.stderr
+
+    command("prepare", "--imagenet", photos)
+    log = command("train", "--gpus", "0", "1" if SIMULATED else "0", "--steps", "2", "--batch-size", "8")
+    command("dump-filters", "conv1")
+    assert "Training alexnet on GPU 0" in log
+    assert "fed by DALI" in log
+    assert "Warning" not in log
+    file = read_weights(tmp_path / "run/last.h5", with_momentum=True)
+    assert (file.step, file.settings.precision) == (2, "bf16")
+    assert 1 < file.state.current.scores.mean_loss < 10
+    assert all(arrays.weight.any() for arrays in file.momentum.values())
+    assert Image.open(tmp_path / "conv1.png").mode == "RGB"
+
+
+def test_it_learns_and_fills_the_run_folder(tiny_set, tmp_path):
+    result = succeed(*train_words(tiny_set, tmp_path, "--epochs", 12, "--schedule", "constant", "--without", "crops"))
+    assert "on the CPU" in result.stderr
+    assert {"last.h5", "best.h5", "metrics.jsonl", "curves.png"} <= {path.name for path in tmp_path.iterdir()}
+    lines = metrics(tmp_path)
+    assert [line["step"] for line in lines] == list(range(5, 61, 5))
+    assert lines[-1]["train_loss"] < 0.75 * lines[0]["train_loss"]
+    best = min(reversed(lines), key=lambda line: line["val_top1_error"])
+    assert read_weights(tmp_path / "best.h5").step == best["step"]
+    assert f"epoch {best['epoch']}, validation error {best['val_top1_error']:.1%}" in result.stdout
+
+
+@pytest.mark.parametrize("loader", ["pillow", "dali"])
+def test_validation_counts_each_image_once(loader, tiny_set, tmp_path):
+    succeed(*train_words(tiny_set, tmp_path, "--epochs", 2, "--batch-size", 7, "--loader", loader))
+    file, split = read_weights(tmp_path / "last.h5"), open_split(tiny_set, "val")
+    network = Network(file.model, 8, file.mean, choose_devices(cpu=True), len(split), learning=False)
+    network.assign(file.weights)
+    network.infer(
+        PixelBatch(split.labels, Views.central(len(split), 28, 24), [split.image(i) for i in range(len(split))])
+    )
+    (scores,), line = network.collect(), metrics(tmp_path)[-1]
+    assert (line["val_top1_error"], line["val_top5_error"]) == (scores.top1_error, scores.top5_error)
+    assert line["val_loss"] == pytest.approx(scores.mean_loss, rel=1e-5)
+
+
+def test_steps_0_saves_the_initial_weights(tiny_set, tmp_path):
+    succeed(*train_words(tiny_set, tmp_path, "--steps", 0, "--seed", 3))
+    assert_close(read_weights(tmp_path / "last.h5").weights, initial_weights(TINY, 8, 3), 0)
+
+
+@pytest.mark.parametrize(
+    "ids", [["--gpus", "0", "1"], ["--gpus", "0,1"], ["--gpus=0", "1"], ["--gpus", "0,", "1"], ["--gpus", "0 1"]]
+)
+def test_ways_to_write_gpu_ids(ids, tiny_set, tmp_path, machine):
+    succeed("train", *ids, "--steps", 0, "--data", tiny_set, "--run", tmp_path, "--model", TINY_FILE)
+    assert read_weights(tmp_path / "last.h5").settings.devices == "GPU 0 and GPU 1"
+
+
+@pytest.mark.parametrize(("cards", "place"), [(2, "on GPU 0 (simulated) in bf16, fed by DALI"), (0, "on the CPU")])
+def test_with_no_device_flag_it_chooses_and_says_so(cards, place, tiny_set, tmp_path, machine):
+    machine.hardware.gpus = cards
+    assert place in succeed("train", "--steps", 0, "--data", tiny_set, "--run", tmp_path, "--model", TINY_FILE).stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "hardware", "cause"),
+    [
+        (["--data", "nowhere"], {}, "nowhere"),
+        (["--model", "resnet"], {}, "The presets are alexnet, "),
+        (["--model", "mini"], {}, "mini takes 64-pixel images"),
+        (["--lr", "nan"], {}, "nan is not a number"),
+        (["--precision", "bf16"], {}, "The CPU computes in fp32"),
+        (["--gpus", 0, "--cpu"], {}, "contradict"),
+        (["--gpus", "first"], {}, "not a list of GPU ids"),
+        (["--gpus", 0, 5], {}, "There is no GPU 5. Choose from: 0, 1"),
+        (["--gpus", 0, 1], {"gpus": 1}, "--gpus 0 0"),
+        (["--gpus", 0, 1, 0], {}, "3 GPUs do not make pairs"),
+        (["--gpus", 0], {"gpus": 0}, "no NVIDIA driver"),
+        (["--gpus", 0], {"driver_version": 11080}, "the driver supports only 11.8"),
+        (["--gpus", 0], {"memory_bytes": 1 << 20}, "is out of memory"),
+    ],
+)
+def test_bad_input_gets_one_line(flags, hardware, cause, tiny_set, tmp_path, machine):
+    machine.reset(**hardware)
+    assert cause in refusal(*train_words(tiny_set, tmp_path, *flags))
+    assert not list(tmp_path.glob("*.h5"))
+
+
+def test_too_little_host_memory(tiny_set, tmp_path, monkeypatch):
+    import psutil
+
+    scarce = psutil.virtual_memory()._replace(available=100_000)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: scarce)
+    assert "Lower --batch-size" in refusal(*train_words(tiny_set, tmp_path))
+
+
+def test_without_cupy_the_extra_is_named(tiny_set, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    monkeypatch.delitem(sys.modules, "alexnet_cupy.backends.cuda.device", raising=False)
+    assert 'cupy cannot be imported. In the project folder run: pip install -e ".[cuda12]"' in refusal(
+        *train_words(tiny_set, tmp_path, "--gpus", 0)
+    )
+
+
+def test_a_run_folder_that_is_a_file(tiny_set, tmp_path):
+    (tmp_path / "taken").write_text("mine")
+    assert "Choose another --run" in refusal(*train_words(tiny_set, tmp_path / "taken"))
+    assert (tmp_path / "taken").read_text() == "mine"
+
+
+def test_names_stay_text(tiny_set, tmp_path):
+    photos, name = (shutil.copytree(tiny_set.parent / "photos", tmp_path / "photos"), "\x1b[2J[bold]$\\frac{$ é猫")
+    for split in photos.iterdir():
+        (split / "disc").rename(split / name)
+    (model := tmp_path / "model.toml").write_text(f"name = {json.dumps(name[:-2])}\n{TINY_FILE.read_text()}")
+    succeed("prepare", "--imagenet", photos, "--out", tmp_path / "set", "--size", 28, "--workers", 1)
+    result = succeed(*train_words(tmp_path / "set", tmp_path / "run", "--epochs", 1, "--model", model))
+    assert name in read_weights(tmp_path / "run/last.h5").classes
+    for text in (result.stderr, succeed("info", tmp_path / "set").stdout, succeed("info", tmp_path / "run").stdout):
+        assert "\\x1b[2J[bold]$\\frac{$" in text
+        assert "\x1b" not in text
+
+
+def test_of_equal_epochs_the_latest_is_best(tiny_set, tmp_path):
+    succeed(*train_words(tiny_set, tmp_path, "--epochs", 2, "--lr", 1e-20))
+    first, second = metrics(tmp_path)
+    assert first["val_top1_error"] == second["val_top1_error"]
+    assert read_weights(tmp_path / "best.h5").step == second["step"]

@@ -1,0 +1,71 @@
+"""Running the command line, in this process or in one of its own."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from click.testing import CliRunner
+
+from alexnet_cupy.cli.main import main
+from alexnet_cupy.weights_file import read_weights
+from tests.nets import TINY_FILE, assert_close
+
+ROOT = Path(__file__).parents[1]
+MPIEXEC = Path(sys.executable).with_name("mpiexec")
+
+
+def run(*words):
+    """A traceback fails the test."""
+    return CliRunner().invoke(main, [str(word) for word in words], catch_exceptions=False)
+
+
+def succeed(*words):
+    result = run(*words)
+    assert result.exit_code == 0, result.output
+    return result
+
+
+def refusal(*words):
+    """The one line of the error."""
+    result = run(*words)
+    assert result.exit_code != 0
+    assert result.stderr.splitlines()[-1].startswith("Error: "), result.stderr
+    return result.stderr.splitlines()[-1]
+
+
+def train_words(data, folder, *more):
+    device = [] if "--gpus" in more else ["--cpu"]
+    return [str(word) for word in ("train", "--data", data, "--run", folder, "--model", TINY_FILE, *device, *more)]
+
+
+def start(words, ranks=None, **faults):
+    """A real process. `tests/training/faulty.py` explains the faults."""
+    launcher = [MPIEXEC, "-n", str(ranks)] if ranks else []
+    command = [*launcher, sys.executable, "-m", "tests.training.faulty", json.dumps(faults), *words]
+    return subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def finish(process):
+    """Its status and what it wrote to standard error. The time limit is only against hanging."""
+    try:
+        errors = process.communicate(timeout=300)[1]
+    finally:
+        process.kill()
+    assert "Traceback" not in errors, errors
+    return process.returncode, errors
+
+
+def metrics(folder):
+    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return [{k: v for k, v in line.items() if k not in ("images_per_second", "data_wait_fraction")} for line in lines]
+
+
+def assert_same_run(folder, expected):
+    for name in ("last.h5", "best.h5"):
+        ours, theirs = (read_weights(run / name, with_momentum=True) for run in (folder, expected))
+        assert ours.step == theirs.step
+        assert_close(ours.weights, theirs.weights, 0)
+        if name == "last.h5":
+            assert_close(ours.momentum, theirs.momentum, 0)
+    assert metrics(folder) == metrics(expected)

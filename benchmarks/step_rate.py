@@ -1,0 +1,24 @@
+"""The product's step alone: `python -m benchmarks.step_rate [GPU_ID...]`, on the CPU without ids.
+
+Prints images per second as JSON, and the process's peak memory on standard error.
+"""
+
+import argparse
+import json
+import resource
+import sys
+
+from alexnet_cupy import speed
+from alexnet_cupy.backends.choice import choose_devices
+from alexnet_cupy.models.reading import read_model
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("gpus", type=int, nargs="*")
+    parser.add_argument("--model", default="alexnet")
+    parser.add_argument("--batch-size", type=int, default=128)
+    flags = parser.parse_args()
+    devices = choose_devices(flags.gpus, cpu=not flags.gpus)
+    network = speed.bench_network(read_model(flags.model), devices, flags.batch_size)
+    print(json.dumps(flags.batch_size / speed.step_seconds(network)))
+    print(f"peak host memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.2f} GB", file=sys.stderr)

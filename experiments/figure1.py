@@ -1,0 +1,64 @@
+"""Figure 1: the epochs that ReLU and tanh take to reach 25% training error on CIFAR-10.
+
+Each gets the rate, on a ladder of half decades, with the lowest training error in its fourth epoch. After only
+two, a rate that soon stalls may still be ahead.
+Flags that are not listed here go to `train`.
+"""
+
+import argparse
+import subprocess
+import sys
+from contextlib import suppress
+from functools import cache
+from math import ceil
+from pathlib import Path
+
+from alexnet_cupy.pipelines import open_split
+from experiments.runs import history, start_training
+
+RATES = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1)
+TRIAL_EPOCHS, BATCH_SIZE, TARGET = 4, 128, 0.25
+
+
+def epochs_to_target(run: Path) -> int | None:
+    return next((int(epoch["epoch"]) for epoch in history(run) if epoch["train_top1_error"] <= TARGET), None)
+
+
+def tune_and_train(activation: str, data: Path, out: Path, more_flags: list[str]) -> Path:
+    def start(rate: float, *flags: object) -> tuple[Path, subprocess.Popen[bytes]]:
+        run = out / f"{activation}-{rate}"
+        settings = ("--data", data, "--model", "cifar-figure1", "--activation", activation, "--lr", rate)
+        return run, start_training(run, *settings, "--batch-size", BATCH_SIZE, *flags, *more_flags)
+
+    @cache
+    def trial_error(rung: int) -> float:
+        run, process = start(RATES[rung], "--steps", TRIAL_EPOCHS * ceil(len(open_split(data, "train")) / BATCH_SIZE))
+        error = 1.0 if process.wait() else history(run)[TRIAL_EPOCHS - 1]["train_top1_error"]
+        print(f"{activation} at {RATES[rung]}: " + ("failed" if process.returncode else f"{error:.1%}"), flush=True)
+        return error
+
+    best, before = RATES.index(0.003), None
+    while best != before:
+        before, best = best, min([best, *(r for r in (best - 1, best + 1) if 0 <= r < len(RATES))], key=trial_error)
+
+    run, process = start(RATES[best])
+    while process.poll() is None and not epochs_to_target(run):
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(1)
+    process.terminate()
+    process.wait()
+    if not history(run):
+        sys.exit(f"No rate trained with {activation}.")
+    return run
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="CIFAR-10, prepared with --size 32")
+    parser.add_argument("--out", type=Path, default=Path("figure1"))
+    parser.add_argument("--only", choices=["relu", "tanh"])
+    flags, rest = parser.parse_known_args()
+    for activation in [flags.only] if flags.only else ["relu", "tanh"]:
+        run = tune_and_train(activation, flags.data, flags.out, rest)
+        epochs = epochs_to_target(run) or f"more than {len(history(run))}"
+        print(f"{run}: {epochs} epochs to {TARGET:.0%} training error", flush=True)

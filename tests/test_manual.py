@@ -1,0 +1,40 @@
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import torch
+
+from alexnet_cupy import load
+from alexnet_cupy.pipelines.synthetic import draw_photos
+from tests.commands import ROOT, succeed
+from tests.interchange.test_importing import torchvision_alexnet
+
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+
+
+def test_the_walk_through(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    draw_photos(Path("drawn"), 64, train=10, val=0)
+    Path("photos").mkdir()
+    for figure, animal in {"disc": "cat", "stripes": "dog"}.items():
+        Path("drawn/train", figure).rename(f"photos/{animal}")
+    Path("photos/cat/0000.jpg").rename("photos/cat/IMG_0001.jpg")
+    torch.save(torchvision_alexnet(1000).state_dict(), "alexnet-owt-7be5be79.pth")
+
+    page = (ROOT / "docs/own-photos.md").read_text()
+    for line in "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL)).splitlines():
+        succeed(*shlex.split(line, comments=True)[1:])
+    assert all(Path(name).exists() for name in ("errors.csv", "guesses.png", "model.onnx", "tuned.onnx"))
+
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {})
+    name, probability = capsys.readouterr().out.split()
+    (expected,) = load("run/best.h5", "cpu").predict("photos/cat/IMG_0001.jpg")
+    assert (name, float(probability)) == (["cat", "dog"][expected.argmax()], pytest.approx(expected.max(), abs=1e-4))
+
+
+def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"
+    assert all(f"(docs/{page.name})" in PAGES[0].read_text() for page in PAGES[1:])

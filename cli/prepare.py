@@ -4,17 +4,16 @@ from pathlib import Path
 
 import click
 
+from alexnet_cupy.cli.options import PATH
 from alexnet_cupy.cli.terminal import note, progress, say
-
-_PATH = click.Path(path_type=Path)
 
 
 @click.command()
-@click.option("--imagenet", type=_PATH, metavar="DIR", help="ImageNet as downloaded, or your own photos.")
+@click.option("--imagenet", type=PATH, metavar="DIR", help="ImageNet as downloaded, or your own photos.")
 @click.option("--download", type=click.Choice(["imagenette"]), help="Fetch ten of ImageNet's classes instead.")
-@click.option("--out", type=_PATH, metavar="DIR", default="prepared", help="Where to write the set.")
+@click.option("--out", type=PATH, metavar="DIR", default="prepared", help="Where to write the set.")
 @click.option("--size", type=int, default=256, help="Side of the stored squares, in pixels.")
-@click.option("--labels", type=_PATH, metavar="FILE", help="Labels for a flat validation folder.")
+@click.option("--labels", type=PATH, metavar="FILE", help="Labels for a flat validation folder.")
 @click.option(
     "--val-fraction",
     type=float,

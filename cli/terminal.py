@@ -3,19 +3,17 @@
 import logging
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 
 import click
 
 from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.progress import ShowProgress
 from alexnet_cupy.text import printable
 
 SECONDS_BETWEEN_PLAIN_LINES = 15
-
-ShowProgress = Callable[[int, int | None, str], None]
-"""Takes the work done, the total if it is known, and a short status."""
 
 
 def say(line: str) -> None:

@@ -11,9 +11,9 @@ from alexnet_cupy.classifier import Ensemble
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.pipelines.packed import Split, require_fit
 from alexnet_cupy.pipelines.pillow_feed import in_order
+from alexnet_cupy.progress import ShowProgress
 from alexnet_cupy.scoring import Scorecard, best_guesses
 from alexnet_cupy.text import write_csv
-from alexnet_cupy.training.loop import ShowProgress
 
 
 @dataclass(frozen=True)

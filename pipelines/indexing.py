@@ -15,11 +15,11 @@ from alexnet_cupy.classifier import Classifier
 from alexnet_cupy.models.shapes import hidden_units
 from alexnet_cupy.pipelines.packed import Split
 from alexnet_cupy.pipelines.pillow_feed import in_order
+from alexnet_cupy.progress import ShowProgress
 from alexnet_cupy.retrieval import codes, features
 from alexnet_cupy.retrieval.autoencoder import train_encoder
 from alexnet_cupy.retrieval.codes import CodeIndex
 from alexnet_cupy.retrieval.features import FeatureIndex
-from alexnet_cupy.training.loop import ShowProgress
 from alexnet_cupy.weights_file import WeightsFile
 
 log = logging.getLogger(__name__)

@@ -2,21 +2,20 @@
 
 import hashlib
 import json
-import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
+from alexnet_cupy.backends.cpu.cores import CORES
 from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.locking import locked_folder
 from alexnet_cupy.pipelines import index
 from alexnet_cupy.pipelines.colour import ColourSums
 from alexnet_cupy.pipelines.packing import Part, cut_into_parts, is_packed, pack, read_packed, remove_stale_shards
 from alexnet_cupy.pipelines.sources.recognise import read_source
 from alexnet_cupy.pipelines.sources.source import Source
+from alexnet_cupy.progress import ShowProgress
 from alexnet_cupy.text import write_csv
 
 MIN_SIZE, MAX_SIZE = 8, 1024
@@ -44,7 +43,7 @@ def prepare(
     labels: Path | None = None,
     val_fraction: float | None = None,
     workers: int | None = None,
-    show_progress: Callable[[int, int | None, str], None] = lambda done, total, status: None,
+    show_progress: ShowProgress = lambda done, total, status: None,
     announce: Callable[[str], None] = lambda line: None,
 ) -> Summary:
     """Make the set in `out`, or finish it. A finished set from the same source is left as it is."""
@@ -56,7 +55,9 @@ def prepare(
     parts = cut_into_parts(found, out, size)
     made_from = _digest([found.classes, found.class_names, [part.made_from for part in parts]])
 
-    with _locked(out):
+    with locked_folder(
+        out, "--out", if_taken=f"Another `prepare` is writing to {out}. Wait", if_unusable=f"Cannot write to {out}"
+    ):
         finished = (out / index.FILE_NAME).exists()
         if finished and index.read_index(out).made_from != made_from:
             raise AlexNetError(
@@ -72,7 +73,7 @@ def prepare(
             done += count
             show_progress(done, total, split)
 
-        pack(remaining, workers or _usable_cores(), advance)
+        pack(remaining, workers or CORES, advance)
         images, skipped = _account_for_files(parts, out)
         if remaining or not finished:
             remove_stale_shards(parts, out)
@@ -82,26 +83,6 @@ def prepare(
 
 def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-@contextmanager
-def _locked(out: Path) -> Iterator[None]:
-    lock = FileLock(out / ".lock", blocking=False)
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except Timeout:
-        raise AlexNetError(f"Another `prepare` is writing to {out}. Wait, or choose another --out.") from None
-    except OSError as error:
-        raise AlexNetError(f"Cannot write to {out}: {error.strerror}. Choose another --out.") from error
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def _account_for_files(parts: list[Part], out: Path) -> tuple[dict[str, int], int]:

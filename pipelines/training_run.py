@@ -16,10 +16,11 @@ from alexnet_cupy.pipelines.feeds import FeedOptions, Source, open_feeds
 from alexnet_cupy.pipelines.packed import Split, open_split
 from alexnet_cupy.pipelines.plan import TrainingPlan, validation_draws
 from alexnet_cupy.pipelines.starting_point import Hardware, Request, starting_point
+from alexnet_cupy.progress import ShowProgress
 from alexnet_cupy.replicas.team import ALONE, Team
 from alexnet_cupy.training.fine_tuning import frozen_layers
 from alexnet_cupy.training.health import LossWatch
-from alexnet_cupy.training.loop import ShowProgress, Trainer
+from alexnet_cupy.training.loop import Trainer
 from alexnet_cupy.training.run_folder import RunFolder, open_run_folder
 from alexnet_cupy.training.signals import stop_on_signals
 from alexnet_cupy.training.state import Settings, TrainerState

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from math import isfinite
 from signal import Signals
@@ -12,6 +12,7 @@ import numpy as np
 from alexnet_cupy.batch import Batch
 from alexnet_cupy.in_flight import Scores
 from alexnet_cupy.network import Network
+from alexnet_cupy.progress import ShowProgress
 from alexnet_cupy.training.health import LossWatch, diverged
 from alexnet_cupy.training.run_folder import RunFolder
 from alexnet_cupy.training.signals import StopRequest
@@ -21,8 +22,6 @@ from alexnet_cupy.weights_file import WeightsFile
 log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_SAVES = 300.0
-
-ShowProgress = Callable[[int, int | None, str], None]
 
 
 class Trainer:

@@ -10,13 +10,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from filelock import FileLock, Timeout
-
 from alexnet_cupy.atomic import replacing
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.extras import needing
 from alexnet_cupy.figures.curves import draw_curves
 from alexnet_cupy.hdf5 import DamagedFileError
+from alexnet_cupy.locking import locked_folder
 from alexnet_cupy.training.state import Epoch
 from alexnet_cupy.weights_file import WeightsFile, read_weights, write_weights
 
@@ -112,26 +111,23 @@ def read_history(run: Path) -> list[Epoch]:
 
 @contextmanager
 def open_run_folder(path: Path, tensorboard: bool = False) -> Iterator[RunFolder]:
-    """Only one trainer at a time. The system drops the lock when its holder dies, however it dies."""
+    """Only one trainer at a time."""
     board = None
     if tensorboard:
         with needing("tensorboard", "--tensorboard"):
             from alexnet_cupy.training.tensorboard import Board
         board = Board(path / "tensorboard")
-    lock = FileLock(path / ".lock", blocking=False)
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except Timeout:
-        raise AlexNetError(f"Another `train` is using {path}. Wait for it, or choose another --run.") from None
-    except OSError as error:
-        raise AlexNetError(f"Cannot use {path} as the run folder: {error.strerror}. Choose another --run.") from error
-    try:
-        with ThreadPoolExecutor(1, "alexnet-writer") as writer:
-            folder = RunFolder(path, writer, board)
-            yield folder
-            folder.wait()
-    finally:
-        if board:
-            board.close()
-        lock.release()
+    with locked_folder(
+        path,
+        "--run",
+        if_taken=f"Another `train` is using {path}. Wait for it",
+        if_unusable=f"Cannot use {path} as the run folder",
+    ):
+        try:
+            with ThreadPoolExecutor(1, "alexnet-writer") as writer:
+                folder = RunFolder(path, writer, board)
+                yield folder
+                folder.wait()
+        finally:
+            if board:
+                board.close()

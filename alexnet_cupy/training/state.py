@@ -2,6 +2,7 @@
 
 from pydantic import BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from alexnet_cupy.geometry import ceil_div
 from alexnet_cupy.in_flight import Scores
 from alexnet_cupy.models.schema import Schedule
 from alexnet_cupy.training.schedule import RateSchedule
@@ -33,7 +34,7 @@ class Settings(_Record):
 
     @property
     def steps_per_epoch(self) -> int:
-        return -(-self.train_images // self.batch_size)
+        return ceil_div(self.train_images, self.batch_size)
 
     def images_at(self, step: int) -> int:
         """An epoch's last batch is short."""

@@ -6,6 +6,7 @@ from tests.gpusim.capture import forbid_during_capture
 from tests.gpusim.machine import INVALID_VALUE, CudaError, machine
 from tests.gpusim.memory import POISON
 from tests.gpusim.ordering import Operation
+from tests.gpusim.records import Copy
 
 _DEVICE_SIDES = {0: (False, False), 1: (False, True), 2: (True, False), 3: (True, True)}  # cudaMemcpyKind
 
@@ -32,7 +33,8 @@ def copy(target, source, size, kind, stream):
 
     ends = zip(blocks, (source, target), (False, True), strict=True)
     accesses = [machine.access(address, size, writes) for block, address, writes in ends if block]
-    machine.queue(stream, Operation("copy", accesses, run, is_arithmetic=False))
+    detail = Copy(size, within_card=all(on_device) and not is_peer)
+    machine.queue(stream, Operation("copy", accesses, run, is_arithmetic=False, detail=detail))
     if destination is None:  # a copy to pageable memory blocks the host
         machine.host_waits(machine.ordering.now(stream))
 

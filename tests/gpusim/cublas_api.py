@@ -10,6 +10,7 @@ import numpy as np
 from tests.gpusim.capture import forbid_during_capture
 from tests.gpusim.machine import CudaError, machine
 from tests.gpusim.ordering import Operation
+from tests.gpusim.records import Product
 from tests.gpusim.tables import put
 
 _INVALID_VALUE, _NOT_SUPPORTED = 7, 15  # cublasStatus_t
@@ -139,7 +140,8 @@ def cublasGemmStridedBatchedEx(handle, ta, tb, m, n, k, alpha, *rest):
     if handle.workspace:
         accesses.append(machine.access(*handle.workspace, True, handle.gpu)._replace(distinct_bytes=0))
     name = "gemm" if all(x.is_aligned for x in operands) else "unaligned gemm"
-    machine.queue(handle.stream, Operation(name, accesses, run))
+    detail = Product(m, n, k, count, bool(tb), (lda, ldb), (a_stride, b_stride), product.dtype.itemsize)
+    machine.queue(handle.stream, Operation(name, accesses, run, detail=detail))
 
 
 def _as_multiplied(matrix, compute):

@@ -18,6 +18,7 @@ from tests.gpusim.machine import (
     Event,
     machine,
 )
+from tests.gpusim.memory import LARGE_BYTES
 from tests.gpusim.ordering import Operation
 from tests.gpusim.tables import put
 
@@ -105,7 +106,8 @@ def cudaMalloc(address, size):
     forbid_during_capture()
     if machine.memory.used(machine.gpu) + size > machine.hardware.memory_bytes:
         raise CudaError(OUT_OF_MEMORY)
-    put(address, machine.memory.allocate(size, machine.gpu, poison=not machine.hardware.trace_only).address)
+    poison = machine.hardware.poisons_memory and not machine.hardware.trace_only
+    put(address, machine.memory.allocate(size, machine.gpu, poison).address)
 
 
 def cudaHostAlloc(address, size, flags):
@@ -131,7 +133,8 @@ def cudaPointerGetAttributes(attributes, address):
 
 def cudaMemsetAsync(address, value, size, stream):
     access = machine.access(address, size, True, machine.gpu_of(stream))
-    machine.queue(stream, Operation("memset", [access], lambda: ctypes.memset(address, value, size), False))
+    may_skip = size > LARGE_BYTES
+    machine.queue(stream, Operation("memset", [access], lambda: ctypes.memset(address, value, size), may_skip))
 
 
 cudaMemcpyAsync = copies.copy

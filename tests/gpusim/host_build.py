@@ -14,6 +14,8 @@ from filelock import FileLock
 from tests.gpusim import CACHE
 
 SHIM = Path(__file__).with_name("shim.h")
+RACE_FINDER = Path(__file__).with_name("shared_memory.cpp")
+FAULTS = (None, "deadlocks at a barrier", "races in shared memory")
 SANITIZE = "libasan" in os.environ.get("LD_PRELOAD", "")
 
 
@@ -32,29 +34,30 @@ def _in_nvidias_wheels(pattern):
 
 
 def run(source, name, dimensions, values, reverse):
-    """False if the threads of a block deadlock."""
+    """What the threads of a block did wrong, if anything."""
     has_barriers = "__syncthreads" in source or "__shfl" in source
     arguments = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-    return _entry(source, name)((ctypes.c_uint * 6)(*dimensions), arguments, has_barriers, reverse)
+    return FAULTS[_entry(source, name)((ctypes.c_uint * 6)(*dimensions), arguments, has_barriers, reverse)]
 
 
 @cache
 def _entry(source, name):
     from alexnet_cupy.backends.cuda.launcher import signatures
 
-    flags, folder = _toolchain()
+    flags, folder = _toolchain(finds_races="__shared__" in source and not SANITIZE)
     text = source + "".join(f"\nEXPORT({kernel})" for kernel in signatures(source))
     library = folder / f"{_digest(text)}.so"
     if not library.exists():
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             draft = Path(scratch, "draft.so")
-            gxx(*flags, "-include", folder / SHIM.name, "-shared", "-xc++", "-", "-o", draft, input=text)
+            inputs = ("-include", folder / SHIM.name, folder / "races.o", "-xc++", "-")
+            gxx(*flags, *inputs, "-shared", "-lm", "-lstdc++", "-lc", "-o", draft, input=text)
             draft.replace(library)
     return getattr(ctypes.CDLL(library), f"run_{name}")
 
 
 @cache
-def _toolchain():
+def _toolchain(finds_races):
     """The flags, and a folder with the shim precompiled for them: CUDA's headers take most of a build's time."""
     flags = [
         "-std=c++17",
@@ -64,13 +67,17 @@ def _toolchain():
         "-fvisibility=hidden",
         *(f"-I{folder}" for folder in _in_nvidias_wheels("cu*/include")),
     ]
-    flags += ["-O1", "-g1", "-fsanitize=address,alignment,bounds", "-fno-sanitize-recover"] if SANITIZE else ["-O2"]
-    folder = CACHE / _digest(f"{flags}{gxx('--version')}{SHIM.read_text()}")
+    sanitizers = "-fsanitize=address,alignment,bounds,signed-integer-overflow"
+    flags += ["-O1", "-g1", sanitizers, "-fno-sanitize-recover"] if SANITIZE else ["-O2"]
+    if finds_races:  # with the sanitizer's calls, but not its library
+        flags += ["-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0", "-nodefaultlibs"]
+    folder = CACHE / _digest(f"{flags}{gxx('--version')}{SHIM.read_text()}{RACE_FINDER.read_text()}")
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / "lock"):
         if not (folder / "ready").exists():
             (folder / SHIM.name).write_text(SHIM.read_text())
-            gxx(*flags, "-xc++-header", folder / SHIM.name)
+            gxx(*flags, "-c", "-xc++-header", folder / SHIM.name)
+            gxx("-O2", "-fPIC", "-fvisibility=hidden", "-c", RACE_FINDER, "-o", folder / "races.o")
             (folder / "ready").touch()
     return flags, folder
 

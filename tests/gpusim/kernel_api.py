@@ -8,6 +8,7 @@ from tests.gpusim import host_build
 from tests.gpusim.capture import forbid_during_capture
 from tests.gpusim.machine import INVALID_HANDLE, INVALID_VALUE, CudaError, machine
 from tests.gpusim.ordering import Operation
+from tests.gpusim.records import Launch
 from tests.gpusim.tables import put
 
 _owners = {}  # module or function -> the card that it was loaded on
@@ -81,7 +82,8 @@ def cuLaunchKernel(function, *rest):
             accesses.append(machine.access(pointer, argument.nbytes, not parameter.is_const, gpu))
 
     def run():
-        if not host_build.run(source, name, dimensions, values, machine.hardware.reverse_thread_order):
-            raise CudaError(INVALID_VALUE, f"of {name} deadlocks at a barrier")
+        if fault := host_build.run(source, name, dimensions, values, machine.hardware.reverse_thread_order):
+            machine.faults.append(f"{name} {fault}")
 
-    machine.queue(stream, Operation(name, accesses, run))
+    launch = Launch(source, name, tuple(dimensions[:3]), tuple(dimensions[3:]), tuple(value.raw for value in values))
+    machine.queue(stream, Operation(name, accesses, run, detail=launch))

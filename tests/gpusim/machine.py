@@ -1,5 +1,6 @@
 """The simulator's state. Work runs as it is queued; `ordering.py` asks whether it had to run in that order."""
 
+import ctypes
 import itertools
 import threading
 from collections import Counter
@@ -7,9 +8,11 @@ from dataclasses import dataclass, field
 
 from tests.gpusim.memory import Memory
 from tests.gpusim.ordering import Access, Ordering, merge
+from tests.gpusim.records import Record, Region
 
 # cudaError_t
 INVALID_VALUE, OUT_OF_MEMORY, NO_DRIVER, INVALID_DEVICE, INVALID_HANDLE, ILLEGAL_ADDRESS = (1, 2, 35, 101, 400, 700)
+MAX_RECORDED_BYTES = 2048
 
 
 class CudaError(Exception):
@@ -32,8 +35,10 @@ class Hardware:
     zero_batch_stride: str = "works"
     """Or cuBLAS "misreads" or "refuses" it: its manual allows either."""
     reverse_thread_order: bool = False
+    poisons_memory: bool = True
+    """If not, fresh memory takes no room until it is written, so that buffers may span gigabytes."""
     trace_only: bool = False
-    """Skip the arithmetic, and keep the checks and the counts."""
+    """Skip the arithmetic, the poison and large memsets, and keep the checks and the counts."""
     ignored_wait: int | None = None
     """Drop every wait of the n-th (stream, event) pair to appear, to prove that it is needed."""
 
@@ -59,6 +64,8 @@ class Machine:
     contexts: set = field(default_factory=set)
     """The cards that have been chosen: the driver takes memory on each."""
     waits: dict = field(default_factory=dict)
+    records: list[Record] | None = None
+    """Make this a list, and every operation is added to it."""
 
     memory: Memory = field(default_factory=Memory)
     ordering: Ordering = field(default_factory=Ordering)
@@ -111,11 +118,23 @@ class Machine:
     def execute(self, stream, operation):
         if any(self.memory.find(access.start) is not access.block for access in operation.accesses):
             raise CudaError(ILLEGAL_ADDRESS, f"replays {operation.name} on memory that has been freed")
+        after = self.ordering.now(stream)
         self.faults += self.ordering.races(stream, operation)
+        if self.records is not None:
+            self.records.append(self._record(stream, operation, after))
         self.launches[operation.name] += 1
         self.traffic[operation.name] += sum(a.distinct_bytes for a in operation.accesses if a.block.gpu is not None)
         if not (operation.is_arithmetic and self.hardware.trace_only):
             operation.run()
+
+    def _record(self, stream, operation, after):
+        on_card = [access for access in operation.accesses if access.block.gpu is not None and access.distinct_bytes]
+        regions = [
+            Region(start, size, writes, ctypes.string_at(start, size) if size <= MAX_RECORDED_BYTES else None)
+            for _, start, _, writes, size in on_card
+        ]
+        gpu = self.gpu_of(stream[0] if isinstance(stream, tuple) else stream)  # a graph's branch names its launcher
+        return Record(operation.name, operation.detail, regions, gpu, stream, after.get(stream, 0) + 1, after)
 
     def once_confirmed(self, stream, action):
         self.unconfirmed.append((stream, self.ordering.clocks[stream][stream], action))
@@ -139,7 +158,7 @@ class Machine:
 
     def reset(self, **hardware):
         """Between tests: forget all that has happened, and become the given computer."""
-        self.hardware, self.ordering, self.gpu = Hardware(**hardware), Ordering(), 0
+        self.hardware, self.ordering, self.gpu, self.records = Hardware(**hardware), Ordering(), 0, None
         for collection in (self.faults, self.waits, self.unconfirmed, self.captures, self.peers, self.contexts):
             collection.clear()
         for block in self.memory.blocks():

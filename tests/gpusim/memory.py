@@ -5,6 +5,7 @@ from bisect import bisect_right, insort
 from dataclasses import dataclass, field
 
 POISON = 0xFF  # a NaN in every floating-point type
+LARGE_BYTES = 32 << 20  # libc maps more than this afresh, so it reads as zero
 
 _libc = ctypes.CDLL(None)
 
@@ -29,7 +30,8 @@ class Memory:
         address = ctypes.c_void_p()
         if _libc.posix_memalign(ctypes.byref(address), ctypes.c_size_t(256), ctypes.c_size_t(max(size, 1))):
             raise MemoryError
-        ctypes.memset(address, POISON if poison else 0, size)
+        if poison or size <= LARGE_BYTES:
+            ctypes.memset(address, POISON if poison else 0, size)
         self._blocks[address.value] = block = Block(address.value, size, gpu)
         insort(self._addresses, block.address)
         return block

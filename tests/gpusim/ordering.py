@@ -23,6 +23,8 @@ class Operation:
     accesses: list[Access]
     run: Callable[[], object]
     is_arithmetic: bool = True
+    detail: object = None
+    """One of the descriptions in `records.py`."""
 
 
 def merge(clock, other):

@@ -15,13 +15,22 @@
 #define __shared__ static
 #undef __launch_bounds__
 #define __launch_bounds__(...)
-#define __powf powf
 using std::isfinite, std::max, std::min;
 
-static uint3 threadIdx, blockIdx;
-static dim3 blockDim, gridDim;
+// As a card computes it, which rounds differently from powf.
+#define __powf(base, exponent) exp2f((exponent) * log2f(base))
+
+#define NOT_SHARED __attribute__((section(".data")))
+NOT_SHARED static uint3 threadIdx, blockIdx;
+NOT_SHARED static dim3 blockDim, gridDim;
 
 namespace simulator {
+
+// From shared_memory.cpp.
+extern unsigned current;
+extern bool has_raced;
+void start_block();
+void pass_barrier();
 
 constexpr unsigned MAX_THREADS = 1024, WARP = 32;
 constexpr size_t STACK_BYTES = 65536 + 320;  // not a power of two, or all stacks would share cache sets
@@ -30,7 +39,9 @@ constexpr size_t STACK_BYTES = 65536 + 320;  // not a power of two, or all stack
 // swapcontext makes a system call, and is tens of times slower.
 using Context = void*;
 
-__attribute__((naked, noipa, no_sanitize("address", "undefined"))) static void switch_context(Context*, Context*) {
+__attribute__((naked, noipa, no_sanitize("address", "undefined", "thread"))) static void switch_context(
+    Context*, Context*
+) {
     asm("push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15;"
         "mov %rsp, (%rdi); mov (%rsi), %rsp;"
         "pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp; ret");
@@ -55,12 +66,20 @@ static void make_context(Context* context, char* stack, void (*entry)()) {
 
 enum class State { READY, AT_BLOCK_BARRIER, AT_WARP_BARRIER, FINISHED };
 
-static Context scheduler, fibers[MAX_THREADS];
-static State states[MAX_THREADS];
-static float shuffled[MAX_THREADS];
-static unsigned current;
-static void (*body)(void**);
-static void** arguments;
+enum Outcome { FINE, DEADLOCK, RACE };
+
+// On the heap, since they would swell the library's file.
+struct Fibers {
+    Context contexts[MAX_THREADS];
+    State states[MAX_THREADS];
+    float shuffled[MAX_THREADS];
+    alignas(64) char stacks[MAX_THREADS][STACK_BYTES];
+};
+
+NOT_SHARED static Fibers* fibers;
+NOT_SHARED static Context scheduler;
+NOT_SHARED static void (*body)(void**);
+NOT_SHARED static void** arguments;
 
 static void select(unsigned thread) {
     current = thread;
@@ -68,8 +87,8 @@ static void select(unsigned thread) {
 }
 
 static void pause(State state) {
-    states[current] = state;
-    switch_context(&fibers[current], &scheduler);
+    fibers->states[current] = state;
+    switch_context(&fibers->contexts[current], &scheduler);
 }
 
 static void run_fiber() {
@@ -79,27 +98,30 @@ static void run_fiber() {
 
 // Stricter than a GPU: a thread that has returned does not count as having arrived.
 static bool release_if_all_arrived(unsigned first, unsigned end, State barrier) {
+    State* states = fibers->states;
     if (!std::all_of(states + first, states + end, [=](State state) { return state == barrier; })) return false;
     std::fill(states + first, states + end, State::READY);
     return true;
 }
 
 static bool run_block_as_fibers(unsigned threads, bool reverse) {
-    static char* stacks = static_cast<char*>(
-        mmap(nullptr, MAX_THREADS * STACK_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+    if (!fibers)
+        fibers = static_cast<Fibers*>(
+            mmap(nullptr, sizeof(Fibers), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
     for (unsigned thread = 0; thread < threads; thread++) {
-        make_context(&fibers[thread], stacks + thread * STACK_BYTES, run_fiber);
-        states[thread] = State::READY;
+        make_context(&fibers->contexts[thread], fibers->stacks[thread], run_fiber);
+        fibers->states[thread] = State::READY;
     }
     // Each warp runs as far as it can before the next starts, so a missing __syncthreads changes the result.
     const unsigned warps = (threads + WARP - 1) / WARP;
     do {
+        pass_barrier();
         for (unsigned turn = 0; turn < warps; turn++) {
             const unsigned first = WARP * (reverse ? warps - 1 - turn : turn), end = min(first + WARP, threads);
             do {
                 for (unsigned lane = first; lane < end; lane++) {
                     select(reverse ? first + end - 1 - lane : lane);
-                    if (states[current] == State::READY) switch_context(&scheduler, &fibers[current]);
+                    if (fibers->states[current] == State::READY) switch_context(&scheduler, &fibers->contexts[current]);
                 }
             } while (release_if_all_arrived(first, end, State::AT_WARP_BARRIER));
         }
@@ -107,17 +129,21 @@ static bool run_block_as_fibers(unsigned threads, bool reverse) {
     return release_if_all_arrived(0, threads, State::FINISHED);
 }
 
-static bool launch(void (*kernel)(void**), const unsigned* sizes, void** values, bool has_barriers, bool reverse) {
+static Outcome launch(void (*kernel)(void**), const unsigned* sizes, void** values, bool has_barriers, bool reverse) {
     gridDim = dim3(sizes[0], sizes[1], sizes[2]);
     blockDim = dim3(sizes[3], sizes[4], sizes[5]);
     body = kernel;
     arguments = values;
+    has_raced = false;
     const unsigned blocks = sizes[0] * sizes[1] * sizes[2], threads = sizes[3] * sizes[4] * sizes[5];
     for (unsigned turn = 0; turn < blocks; turn++) {
         const unsigned block = reverse ? blocks - 1 - turn : turn;
         blockIdx = {block % gridDim.x, block / gridDim.x % gridDim.y, block / (gridDim.x * gridDim.y)};
+#ifdef __SANITIZE_THREAD__
+        start_block();
+#endif
         if (has_barriers) {
-            if (!run_block_as_fibers(threads, reverse)) return false;
+            if (!run_block_as_fibers(threads, reverse)) return DEADLOCK;
             continue;
         }
         for (unsigned thread = 0; thread < threads; thread++) {
@@ -125,7 +151,7 @@ static bool launch(void (*kernel)(void**), const unsigned* sizes, void** values,
             kernel(values);
         }
     }
-    return true;
+    return has_raced ? RACE : FINE;
 }
 
 // As cuLaunchKernel does, read each argument from its address as the type that the kernel declares.
@@ -145,18 +171,16 @@ static void __syncthreads() { simulator::pause(simulator::State::AT_BLOCK_BARRIE
 
 static float __shfl_xor_sync(unsigned, float value, int lane_mask) {
     using namespace simulator;
-    shuffled[current] = value;
+    fibers->shuffled[current] = value;
     pause(State::AT_WARP_BARRIER);
-    value = shuffled[current ^ lane_mask];
+    value = fibers->shuffled[current ^ lane_mask];
     pause(State::AT_WARP_BARRIER);
     return value;
 }
 
-static float __int_as_float(int bits) {
-    float value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
-}
+static float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
+static float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+static unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 
 #define EXPORT(kernel)                                                                                   \
     extern "C" __attribute__((visibility("default"))) int run_##kernel(                                  \

@@ -6,11 +6,13 @@ python -m benchmarks.counts
 import gc
 from collections import Counter
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy as np
 
+from alexnet_cupy import assembly
 from alexnet_cupy.backends.choice import choose_devices
-from alexnet_cupy.batch import CachedBatch
+from alexnet_cupy.batch import Batch, CachedBatch
 from alexnet_cupy.models.reading import read_model
 from alexnet_cupy.network import Network
 from alexnet_cupy.random_data import random_batch, random_mean
@@ -45,23 +47,48 @@ class Counts:
         return self.calls.total() - self.calls_like(*BOOKKEEPING)
 
 
-def count_step(
-    machine, ids: list[int], precision: str = "bf16", compact: bool = True, cached: bool = True, team: Team = ALONE
-) -> Counts:
-    gc.collect()
+@dataclass
+class Step:
+    network: Network
+    batch: Batch
+
+    def run(self) -> None:
+        self.network.train(self.batch, 0, 0.01)
+
+
+def ready_step(
+    machine,
+    ids: list[int],
+    precision: str = "bf16",
+    compact: bool = True,
+    cached: bool = True,
+    team: Team = ALONE,
+    batch_size: int = BATCH_SIZE,
+) -> Step:
+    """A step of `alexnet` that has run before, on a simulator that skips the arithmetic."""
     machine.hardware.trace_only = True
-    model, before = read_model("alexnet"), [machine.memory.used(gpu) for gpu in ids]
-    devices = choose_devices(ids, precision=precision)
-    network = Network(model, CLASSES, random_mean(model), devices, team.size * BATCH_SIZE, compact=compact, team=team)
-    batch = random_batch(model, CLASSES, BATCH_SIZE)
+    model, devices = read_model("alexnet"), choose_devices(ids, precision=precision)
+    with mock.patch.object(assembly, "compact_form_works", return_value=True):  # its trial would compare zeros
+        network = Network(
+            model, CLASSES, random_mean(model), devices, team.size * batch_size, compact=compact, team=team
+        )
+    batch = random_batch(model, CLASSES, batch_size)
     if cached:
-        network.intake.cache(BATCH_SIZE, [batch.pixels])
-        batch = CachedBatch(batch.labels, batch.views, np.arange(BATCH_SIZE))
-    for step in range(3):
-        machine.reset_counts()
-        network.train(batch, step, 0.01)
+        network.intake.cache(batch_size, [batch.pixels])
+        batch = CachedBatch(batch.labels, batch.views, np.arange(batch_size))
+    step = Step(network, batch)
+    step.run()
+    return step
+
+
+def count_step(machine, ids: list[int], precision: str = "bf16", **options) -> Counts:
+    gc.collect()
+    before = [machine.memory.used(gpu) for gpu in ids]
+    step = ready_step(machine, ids, precision, **options)
+    machine.reset_counts()
+    step.run()
     buffers = max(machine.memory.used(gpu) - used for gpu, used in zip(ids, before, strict=True))
-    rewritten = sum(2 * p.master.nbytes for layer in network.weighted for p in (layer.weight, layer.bias))
+    rewritten = sum(2 * p.master.nbytes for layer in step.network.weighted for p in (layer.weight, layer.bias))
     return Counts(+machine.traffic, +machine.launches, +machine.calls, machine.crossed_bytes, buffers, rewritten)
 
 

@@ -23,11 +23,11 @@ def sanitizer_environment():
     """A Python started with this environment runs its kernels under the sanitizers."""
     libraries = [gxx(f"-print-file-name={name}.so").strip() for name in ("libasan", "libstdc++")]
     # The sanitizer wraps dlopen, after which NVRTC no longer finds the library that lies beside it.
-    nvrtc = ":".join(str(path.parent) for path in _in_nvidias_wheels("*/lib/libnvrtc-builtins.so.*"))
+    nvrtc = ":".join(str(path.parent) for path in in_nvidias_wheels("*/lib/libnvrtc-builtins.so.*"))
     return os.environ | {"LD_PRELOAD": " ".join(libraries), "LD_LIBRARY_PATH": nvrtc, "ASAN_OPTIONS": "detect_leaks=0"}
 
 
-def _in_nvidias_wheels(pattern):
+def in_nvidias_wheels(pattern):
     return [
         path for root in find_spec("nvidia").submodule_search_locations for path in sorted(Path(root).glob(pattern))
     ]
@@ -65,7 +65,7 @@ def _toolchain(finds_races):
         "-fno-strict-aliasing",
         "-fno-math-errno",
         "-fvisibility=hidden",
-        *(f"-I{folder}" for folder in _in_nvidias_wheels("cu*/include")),
+        *(f"-I{folder}" for folder in in_nvidias_wheels("cu*/include")),
     ]
     sanitizers = "-fsanitize=address,alignment,bounds,signed-integer-overflow"
     flags += ["-O1", "-g1", sanitizers, "-fno-sanitize-recover"] if SANITIZE else ["-O2"]

@@ -1,0 +1,69 @@
+"""Models the time of a step of `alexnet`, on one H100 or two T4s. Nothing is measured, and no GPU is needed."""
+
+import argparse
+import json
+from collections import Counter
+
+from benchmarks.counts import BATCH_SIZE
+from benchmarks.estimate.cards import CARDS
+from benchmarks.estimate.step_time import StepModel
+from benchmarks.estimate.trace import trace_step
+from tests import gpusim
+
+
+def estimate(machine, name: str) -> dict:
+    card = CARDS[name]
+    model = StepModel(trace_step(machine, card), card)
+    step, slowest, fastest = (model.microseconds(rates) for rates in (card, card.gloomy(), card.hopeful()))
+    return {
+        "basis": "modelled, not measured",
+        "card": name,
+        "cards": card.count,
+        "precision": card.precision,
+        "step_microseconds": step,
+        "images_per_second": BATCH_SIZE / step * 1e6,
+        "images_per_second_range": [BATCH_SIZE / time * 1e6 for time in (slowest, fastest)],
+        "launches": [
+            {
+                "name": launch.record.name,
+                "gpu": launch.record.gpu,
+                "microseconds": launch.timing.microseconds,
+                "dram_bytes": launch.dram_bytes,
+                "limited_by": launch.timing.limited_by,
+                "limits": launch.timing.limits,
+                "remark": launch.timing.remark,
+            }
+            for launch in model.launches(card)
+        ],
+    }
+
+
+def show(report: dict) -> None:
+    print(f"{'':3} GPU {'':20}{'us':>7}{'DRAM MB':>9}  limit")
+    times, counts = Counter(), Counter()
+    for number, launch in enumerate(report["launches"]):
+        print(
+            f"{number:3} {launch['gpu']:3} {launch['name']:20}{launch['microseconds']:7.1f}"
+            f"{launch['dram_bytes'] / 1e6:9.1f}  {launch['limited_by']:8} {launch['remark']}"
+        )
+        if launch["gpu"] == 0:
+            times[launch["name"]] += launch["microseconds"]
+            counts[launch["name"]] += 1
+    print(f"\n{'On the first card':20}{'launches':>9}{'us':>8}")
+    for name, time in times.most_common():
+        print(f"{name:20}{counts[name]:9}{time:8.0f}")
+    slowest, fastest = report["images_per_second_range"]
+    print(
+        f"\nModelled, not measured: {report['step_microseconds']:,.0f} us a step, or "
+        f"{report['images_per_second']:,.0f} images/s, on {report['cards']} {report['card'].upper()} in "
+        f"{report['precision']}.\nWith every assumption at one end of its range: {slowest:,.0f} to {fastest:,.0f}."
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.estimate", description=__doc__)
+    parser.add_argument("--card", choices=CARDS, default="h100")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    flags = parser.parse_args()
+    report = estimate(gpusim.install(with_dali=False), flags.card)
+    print(json.dumps(report, indent=2)) if flags.json else show(report)

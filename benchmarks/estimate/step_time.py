@@ -1,0 +1,84 @@
+"""From launches to a step: what each finds in L2, and how the streams overlap."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from benchmarks.estimate.cards import Card
+from benchmarks.estimate.kernel_time import kernel_time, sample_profile
+from benchmarks.estimate.product_time import product_time
+from benchmarks.estimate.profile import Profile
+from benchmarks.estimate.timing import Timing
+from tests.gpusim.records import Copy, Launch, Record, Region
+
+
+@dataclass(frozen=True)
+class TimedLaunch:
+    record: Record
+    timing: Timing
+    dram_bytes: int
+
+
+class StepModel:
+    def __init__(self, records: list[Record], card: Card) -> None:
+        self._records = records
+        self._profiles = [sample_profile(r, card) if isinstance(r.detail, Launch) else None for r in records]
+
+    def launches(self, card: Card) -> list[TimedLaunch]:
+        """`card` may have other rates than the one that the kernels were profiled for."""
+        launches, touched = [], defaultdict(list)
+        for record, profile in zip(self._records, self._profiles, strict=True):
+            missed = sum(r.size for r in _inputs(record, profile) if not _is_cached(r, touched[record.gpu], card))
+            dram_bytes = missed + sum(region.size for region in record.regions if region.writes)
+            touched[record.gpu] += record.regions
+            if profile:
+                timing = kernel_time(record.detail, profile, card, dram_bytes)
+            elif isinstance(record.detail, Copy):
+                timing = _copy_time(record.detail, card)
+            else:
+                timing = product_time(record.detail, card, missed)
+            launches.append(TimedLaunch(record, timing, dram_bytes))
+        return launches
+
+    def microseconds(self, card: Card) -> float:
+        """Streams hide each other's gaps and small launches. Launches that fill the card take turns."""
+        launches = self.launches(card)
+        numbers = {(record.stream, record.tick): number for number, record in enumerate(self._records)}
+        waiting = {
+            number: [numbers[key] for key in record.after.items() if key in numbers]
+            for number, record in enumerate(self._records)
+        }
+        ends, busy_until = {}, defaultdict(float)
+        while waiting:
+            start, number = min(
+                (max((ends[other] for other in needs), default=0) + launches[number].timing.gap, number)
+                for number, needs in waiting.items()
+                if all(other in ends for other in needs)
+            )
+            del waiting[number]
+            timing, gpu = launches[number].timing, launches[number].record.gpu
+            ends[number] = start + timing.body
+            if timing.fill:
+                busy_until[gpu] = max(busy_until[gpu], start) + timing.body * timing.fill
+                ends[number] = max(ends[number], busy_until[gpu])
+        return max(ends.values())
+
+
+def _inputs(record: Record, profile: Profile | None) -> list[Region]:
+    """With those that a kernel both reads and writes."""
+    loaded = profile.loaded if profile else ()
+    return [region for number, region in enumerate(record.regions) if not region.writes or number in loaded]
+
+
+def _is_cached(region: Region, touched: list[Region], card: Card) -> bool:
+    """If it, and all that has been touched since, fit in L2."""
+    distance = 0
+    for other in reversed(touched):
+        distance += other.size
+        if other.start == region.start or distance > card.l2_bytes:
+            return distance <= card.l2_bytes
+    return False
+
+
+def _copy_time(copy: Copy, card: Card) -> Timing:
+    time = copy.size / (card.dram_rate / 2 if copy.within_card else card.link_rate)
+    return Timing(2 * card.launch_time, time, fill=0, limits={"link": time}, remark=f"{copy.size:,} bytes")

@@ -1,18 +1,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-# Empty where there is no NVIDIA driver. CUDA 13 needs release 580.
-DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -om1 '^[0-9]\+')
-GPU_EXTRA ?= $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || echo cuda12))
+# The lowest over the cards, with its dot dropped; empty where there is no NVIDIA driver.
+lowest = $(shell nvidia-smi --query-gpu=$(1) --format=csv,noheader 2>/dev/null | grep -o '$(2)' | tr -d . | sort -n | head -1)
+DRIVER := $(call lowest,driver_version,^[0-9]\+)
+CAPABILITY := $(or $(call lowest,compute_cap,^[0-9]\+\.[0-9]),0)
+# CUDA 13 needs driver 580, and compute capability 7.5.
+GPU_EXTRA ?= $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 -a $(CAPABILITY) -ge 75 ] && echo cuda13 || echo cuda12))
 # Where there is no card, the simulated one needs DALI and CuPy 14.3, which is built for CUDA 12.
 TEST_EXTRA := $(or $(GPU_EXTRA),cuda12)
+# PyTorch is the reference. To be timed on the card, it too must be built for a CUDA that runs there.
+TORCH := torch==$(if $(filter cuda12,$(GPU_EXTRA)),2.9.1,2.13.0)
 
 .PHONY: demo test test-installs lint types bench gpu-report
 
 demo: .venv/installed
 	$(BIN)/alexnet-cupy demo
 
-test: lint types
+test: lint types .venv/installed-reference
 	$(BIN)/pytest -n 2 --dist worksteal
 
 test-installs: .venv/installed-for-tests
@@ -29,10 +34,10 @@ types: .venv/installed-for-tests
 	$(BIN)/python -m zipfile -e build/dist/*.whl build/wheel
 	cd build/wheel && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p alexnet_cupy
 
-bench: .venv/installed-for-tests
+bench: .venv/installed-for-tests .venv/installed-reference
 	$(BIN)/python -m benchmarks.versus_pytorch
 
-gpu-report: .venv/installed-for-tests
+gpu-report: .venv/installed-for-tests .venv/installed-reference
 	$(BIN)/python -m benchmarks.gpu_report $(if $(PHOTOS),--photos "$(PHOTOS)")
 
 $(BIN)/python:
@@ -42,10 +47,14 @@ $(BIN)/python:
 	$(BIN)/pip install --quiet -e ".$(if $(GPU_EXTRA),[$(GPU_EXTRA)])"
 	touch $@
 
-# PyTorch goes first and alone: its CUDA build pins helper packages that the reference model never uses,
-# and pip would otherwise refuse CuPy's.
 .venv/installed-for-tests: pyproject.toml | $(BIN)/python
-	$(BIN)/python -c "import torch; assert torch.__version__.startswith('2.13.0')" 2>/dev/null \
-		|| $(BIN)/pip install --quiet torch==2.13.0
 	$(BIN)/pip install --quiet "setuptools>=77" -e ".[test,$(TEST_EXTRA)]"
+	touch $@
+
+# PyTorch brings CUDA libraries of its own, which the loader would take for the product's if they lay in site-packages.
+# So it gets a folder at the end of Python's path, where pip and `import nvidia` must not see them either.
+.venv/installed-reference: | .venv/installed-for-tests
+	$(BIN)/pip install --quiet --upgrade --target .venv/reference $(TORCH)
+	rm -rf .venv/reference/nvidia_*.dist-info .venv/reference/cuda_*.dist-info .venv/reference/nvidia/__init__.py
+	echo ../../../reference > "$$(echo .venv/lib/python3*/site-packages)/reference.pth"
 	touch $@

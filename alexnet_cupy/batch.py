@@ -30,6 +30,8 @@ class PixelBatch:
     labels: NDArray[np.int32]
     views: Views
     pixels: NDArray[np.uint8]
+    is_pinned: bool = False
+    """They lie in one of `Intake.pinned_buffers`."""
 
 
 @dataclass(frozen=True)
@@ -43,10 +45,13 @@ class CachedBatch:
 
 @dataclass(frozen=True)
 class CropBatch:
-    """Finished inputs, (images, crop, crop, 3), as a DLPack tensor on the first device."""
+    """Images that DALI has cropped, mirrored and lit: its tensor of (images, crop, crop, 3), on the first device."""
 
     labels: NDArray[np.int32]
+    views: Views
+    """They place the mean image's window."""
     crops: Any
+    keep_alive: object = None
 
 
 Batch = PixelBatch | CachedBatch | CropBatch

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from alexnet_cupy.backends.interface import Array, Device
-from alexnet_cupy.batch import Batch, CachedBatch, CropBatch
+from alexnet_cupy.batch import Batch, CachedBatch
 
 
 def record_type(batch_size: int) -> np.dtype[Any]:
@@ -29,10 +29,9 @@ def fill_record(record: NDArray[Any], batch: Batch, step: int, rate: float, coun
     count = len(batch.labels)
     record["rate"], record["step"], record["count"] = rate, step % 2**32, counts
     record["labels"][0, :count] = batch.labels
-    if not isinstance(batch, CropBatch):
-        rows, views = batch.rows if isinstance(batch, CachedBatch) else np.arange(count), batch.views
-        record["views"][0, :count] = np.stack([rows, views.top, views.left, views.mirror], axis=1)
-        record["lighting"][0, :count] = views.lighting
+    rows, views = batch.rows if isinstance(batch, CachedBatch) else np.arange(count), batch.views
+    record["views"][0, :count] = np.stack([rows, views.top, views.left, views.mirror], axis=1)
+    record["lighting"][0, :count] = views.lighting
 
 
 class Controls:

@@ -56,13 +56,15 @@ def _products(layer: Convolution, image: NDArray[Any], weights: NDArray[Any], dz
 
     repeat(image, input.value)
     layer.weight.assign(layer.weight_from_file(weights))
+    layer.lower(device.main)
     layer.multiply(device.main)
     results = [device.download(layer.product.value[end]) for end in (0, -1)]
     if layer.learning:
         repeat(np.pad(dz, [(0, 0)] * 3 + [(layer.margin,) * 2, (0, 0)]), layer.product.gradient)
         layer.weight_gradient(device.main)
-        results.append(device.download(layer.weight.gradient) / input.images)
+        results.append(layer.weight_to_file(layer.weight.read("gradient")) / input.images)
     if input.gradient is not None:
         layer.input_gradient(device.main)
+        layer.fold(device.main)
         results += [device.download(input.gradient[end]) for end in (0, -1)]
     return results

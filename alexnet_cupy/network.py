@@ -124,9 +124,9 @@ class Network:
         fill_record(record, batch, step, rate, (own, images))
         for controls in self._controls.values():
             controls.load(record)
-        borrowed = self.intake.load(batch, self._in_flight.next_slot)
+        self.intake.load(batch, self._in_flight.next_slot)
         work()
-        self._in_flight.add(self.loss.scores, own, borrowed)
+        self._in_flight.add(self.loss.scores, own, keep_alive=batch)
 
     def collect(self, everything: bool = False) -> list[Scores]:
         """The scores of the oldest batches, in order: of all, or of just enough to make room for more."""

@@ -111,17 +111,6 @@ class Sgd:
 
     def update(self, stream: Stream, layer: WeightedLayer) -> None:
         recipe, scale, decay = self._recipe, self._scales[layer.device], self._own_decay[layer.name]
-        for parameter, rule in (
-            (layer.weight, UpdateRule(1, recipe.momentum, recipe.weight_decay if decay is None else decay)),
-            (layer.bias, UpdateRule(recipe.bias_rate_factor, recipe.momentum, 0)),
-        ):
-            stream.update(
-                rule,
-                self._controls[layer.device].rate,
-                scale.value,
-                scale.overflow,
-                parameter.gradient,
-                parameter.velocity,
-                parameter.master,
-                parameter.rounded,
-            )
+        rule = UpdateRule(recipe.momentum, recipe.weight_decay if decay is None else decay, recipe.bias_rate_factor)
+        rate = self._controls[layer.device].rate
+        stream.update(rule, rate, scale.value, scale.overflow, layer.weight.learner, layer.bias.learner)

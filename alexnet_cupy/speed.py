@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from alexnet_cupy.backends.interface import ARITHMETIC, Device
+from alexnet_cupy.backends.interface import ARITHMETIC, Device, Learner
 from alexnet_cupy.batch import Batch, CachedBatch
 from alexnet_cupy.layers.base import Layer
 from alexnet_cupy.layers.weighted import WeightedLayer
@@ -57,14 +57,17 @@ def bench_network(
     return network
 
 
+def _random_batch(network: Network) -> Batch:
+    pixels = random_batch(network.model, network.loss.probabilities.shape[1], network.batch_size)
+    if not network.intake.can_cache(network.batch_size):
+        return pixels
+    network.intake.cache(network.batch_size, [pixels.pixels])
+    return CachedBatch(pixels.labels, pixels.views, np.arange(network.batch_size))
+
+
 def step_seconds(network: Network, batches: Iterator[Batch] | None = None) -> float:
     """Augmentation, forward, backward and update. Without `batches`, of pixels already on the device."""
-    if batches is None:
-        pixels = random_batch(network.model, network.loss.probabilities.shape[1], network.batch_size)
-        is_cached = network.intake.cache(network.batch_size, [pixels.pixels])
-        batches = repeat(
-            CachedBatch(pixels.labels, pixels.views, np.arange(network.batch_size)) if is_cached else pixels
-        )
+    batches = batches or repeat(_random_batch(network))
     steps = count()
 
     def step() -> None:
@@ -88,8 +91,12 @@ class LayerTime:
 
 
 def layer_times(network: Network, only: Callable[[Layer], bool] = lambda layer: True) -> list[LayerTime]:
-    """For a network on one device that has taken a step, so that its buffers hold real values."""
+    """For a new network on one device. Its weights stay as they are."""
     (device,) = network.devices
+    # One step fills the buffers with real values. Its rate of 0 stays, since its gradient is then applied
+    # thousands of times.
+    network.train(_random_batch(network), step=0, rate=0)
+    network.collect(everything=True)
 
     def milliseconds(work: Callable[[], None]) -> float:
         # A graph's launch takes as long as a small kernel, so each graph holds the work several times.
@@ -113,7 +120,7 @@ def _repeat(work: Callable[[], None], times: int) -> None:
 
 
 def _learn(network: Network, layer: WeightedLayer) -> None:
-    layer.parameter_gradients(layer.device.main)
+    layer.weight_gradient(layer.device.main)
     network.sgd.update(layer.device.main, layer)
 
 
@@ -128,8 +135,12 @@ def step_bytes(network: Network) -> int:
     (device,), total = network.devices, Counter[str]()
 
     def add(name: str, *arguments: Any) -> None:
-        # Patches overlap, so such a view holds no more than its span. An update writes two arrays that it reads.
-        arrays = [x for x in (*arguments, *(arguments[5:7] if name == "update" else ())) if hasattr(x, "strides")]
+        arrays = [
+            x for item in arguments for x in (item if isinstance(item, tuple) else [item]) if hasattr(x, "strides")
+        ]
+        # An update writes the momentum and the master weights that it reads.
+        arrays += 2 * [item.velocity for item in arguments if isinstance(item, Learner)]
+        # Patches overlap, so such a view holds no more than its span.
         total[name] += sum(min(x.nbytes, x.itemsize + int(np.dot(np.subtract(x.shape, 1), x.strides))) for x in arrays)
 
     for name in ARITHMETIC:

@@ -56,6 +56,11 @@ class Step:
         self.network.train(self.batch, 0, 0.01)
 
 
+def without_trial():
+    """With no arithmetic, the compact form's trial would only compare zeros."""
+    return mock.patch.object(assembly, "compact_form_works", return_value=True)
+
+
 def ready_step(
     machine,
     ids: list[int],
@@ -68,7 +73,7 @@ def ready_step(
     """A step of `alexnet` that has run before, on a simulator that skips the arithmetic."""
     machine.hardware.trace_only = True
     model, devices = read_model("alexnet"), choose_devices(ids, precision=precision)
-    with mock.patch.object(assembly, "compact_form_works", return_value=True):  # its trial would compare zeros
+    with without_trial():
         network = Network(
             model, CLASSES, random_mean(model), devices, team.size * batch_size, compact=compact, team=team
         )
@@ -88,7 +93,7 @@ def count_step(machine, ids: list[int], precision: str = "bf16", **options) -> C
     machine.reset_counts()
     step.run()
     buffers = max(machine.memory.used(gpu) - used for gpu, used in zip(ids, before, strict=True))
-    rewritten = sum(2 * p.master.nbytes for layer in step.network.weighted for p in (layer.weight, layer.bias))
+    rewritten = sum(2 * p.velocity.nbytes for layer in step.network.weighted for p in (layer.weight, layer.bias))
     return Counts(+machine.traffic, +machine.launches, +machine.calls, machine.crossed_bytes, buffers, rewritten)
 
 

@@ -34,11 +34,15 @@ def report(runner: Runner, cards: int, model: str, photos: Path | None, data: Pa
         show_ratio("against --gpus 0", rate, step)
 
     source = ["--imagenet", photos] if photos else ["--download", "imagenette"]
-    if runner.run("prepare", [*COMMAND, "prepare", *source, "--out", data, "--size", read_model(model).input.size], 60):
-        rate = train(runner, "train, pixels cached", data, "--model", model, "--loader", "pillow", "--epochs", 12)
+    size = read_model(model).input.size
+    if runner.run("prepare", [*COMMAND, "prepare", *source, "--out", data, "--size", size, "--raw"], 60):
+        rate = train(runner, "train, pixels cached", data, "--model", model, "--epochs", 12)
         show_ratio("against the step alone", rate, step)
-        train(runner, "train, default feed", data, "--model", model, "--epochs", 3)
-        print(runner.run("bench", [*COMMAND, "bench", "--model", model, "--data", data], 70) or "", flush=True)
+        streaming = ("--model", model, "--no-cache", "--epochs", 3)
+        train(runner, "train, raw pixels streamed", data, *streaming)
+        train(runner, "train, JPEGs streamed through DALI", data, *streaming, "--loader", "dali")
+        bench = [*COMMAND, "bench", "--model", model, "--data", data, "--loader", "dali"]
+        print(runner.run("bench", bench, 90) or "", flush=True)
 
     if sanitizer := shutil.which("compute-sanitizer"):
         for tool in ("memcheck", "racecheck"):

@@ -17,10 +17,9 @@ from torch.nn import functional as F
 
 from alexnet_cupy.models.reading import read_model
 from alexnet_cupy.models.shapes import shape_layers
+from benchmarks.peer_forms import CPU_FORMS, GPU_FORMS
 
 CLASSES = 1000
-CPU_FORMS = ("eager", "eager-matmul-lrn", "eager-contiguous")
-GPU_FORMS = ("eager", "eager-matmul-lrn", "compiled")
 
 
 class Lrn(nn.Module):
@@ -81,18 +80,19 @@ def build(model, lrn_by_matmul: bool) -> nn.Sequential:
 def images_per_second(form: str, model, batch_size: int, on_gpu: bool) -> float:
     device = torch.device("cuda" if on_gpu else "cpu")
     layout = torch.contiguous_format if form == "eager-contiguous" else torch.channels_last
-    has_bf16 = on_gpu and torch.cuda.get_device_capability() >= (8, 0)
+    has_bf16 = torch.cuda.get_device_capability() >= (8, 0) if on_gpu else form.endswith("bf16")
     dtype = torch.bfloat16 if has_bf16 else torch.float16 if on_gpu else torch.float32
+    is_narrow = dtype != torch.float32
     torch.backends.cudnn.benchmark = True
 
-    net = build(model, form == "eager-matmul-lrn").to(device, memory_format=layout)
+    net = build(model, "matmul-lrn" in form).to(device, memory_format=layout)
     optimizer = torch.optim.SGD(net.parameters(), 1e-4, momentum=0.9, weight_decay=5e-4, fused=True)
     side = model.input.crop + sum(model.layers[0].edges[:2])
     images = torch.randn(batch_size, 3, side, side, device=device, dtype=dtype).contiguous(memory_format=layout)
     labels = torch.randint(CLASSES, (batch_size,), device=device)
 
     def loss() -> torch.Tensor:
-        with torch.autocast(device.type, dtype if on_gpu else None, enabled=on_gpu):
+        with torch.autocast(device.type, dtype if is_narrow else None, enabled=is_narrow):
             return F.cross_entropy(net(images), labels)
 
     forward = torch.compile(loss, mode="reduce-overhead") if form == "compiled" else loss

@@ -3,28 +3,48 @@
 import argparse
 import sys
 
-from alexnet_cupy.backends.choice import choose_devices, describe
-from benchmarks.pytorch_peer import CPU_FORMS, GPU_FORMS
+from alexnet_cupy.backends.choice import NoGpuError, count_gpus
+from benchmarks.peer_forms import CPU_FORMS, FP32_CPU_FORMS, GPU_FORMS
 from benchmarks.runner import COMMAND, Runner, show_ratio
 
 
 def compare(runner: Runner, on_gpu: bool, model: str, seconds: float = 3600) -> float | None:
     """Returns the product's rate on one device."""
     ours = runner.rate("alexnet-cupy", "step_rate", *([0] if on_gpu else []), "--model", model, seconds=seconds)
-    peers = [
-        runner.rate(f"PyTorch, {form}", "pytorch_peer", form, "--model", model, *["--gpu"] * on_gpu, seconds=seconds)
+    flags = ["--model", model, *["--gpu"] * on_gpu]
+    peers = {
+        form: runner.rate(f"PyTorch, {form}", "pytorch_peer", form, *flags, seconds=seconds)
         for form in (GPU_FORMS if on_gpu else CPU_FORMS)
-    ]
-    # A form that did not finish might have been the fastest.
-    show_ratio("against the fastest PyTorch form", ours, max(peers) if all(peers) else None)
+    }
+
+    def show_against(title: str, rates: list[float | None]) -> None:
+        show_ratio(title, ours, max(rates) if all(rates) else None)  # a form that did not finish might be the fastest
+
+    if not on_gpu:
+        show_against("against the fastest in fp32", [peers[form] for form in FP32_CPU_FORMS])
+    show_against("against the fastest PyTorch form", list(peers.values()))
     return ours
+
+
+def has_gpu() -> bool:
+    """Without opening it: a card in exclusive mode would then refuse the processes that do the measuring."""
+    try:
+        return count_gpus() > 0
+    except NoGpuError as error:
+        print(error, file=sys.stderr)
+        return False
+
+
+def main(model: str) -> bool:
+    """Whether everything was measured."""
+    runner, on_gpu = Runner(), has_gpu()
+    print(f"{model}, batch 128, forward, backward and update, on {'GPU 0' if on_gpu else 'the CPU'}", flush=True)
+    compare(runner, on_gpu, model)
+    print(f"\n{runner.run('bench', [*COMMAND, 'bench', '--model', model]) or ''}")
+    return not runner.failures
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="alexnet")
-    model, runner, devices = parser.parse_args().model, Runner(), choose_devices()
-    print(f"{model}, batch 128, forward, backward and update, on {describe(devices)}", flush=True)
-    compare(runner, devices[0].gpu_id is not None, model)
-    print(f"\n{runner.run('bench', [*COMMAND, 'bench', '--model', model]) or ''}")
-    sys.exit(bool(runner.failures))
+    sys.exit(not main(parser.parse_args().model))

@@ -53,10 +53,10 @@ def bench(
 
     spec, devices = read_model(model), choose_devices(gpus, cpu, precision)
     batch_size = batch_size or spec.training.batch_size
-    feed = FeedOptions(choose_loader(loader, devices[0]), workers, hw_decoder_load, may_cache=False)
     with TemporaryDirectory() as scratch:
         folder = data or synthetic_set(Path(scratch), spec.input.size, train=32, val=1)
         require_fit(spec, split := open_split(folder, "train"))
+        feed = FeedOptions(choose_loader(loader, devices[0], [split]), workers, hw_decoder_load, may_cache=False)
         note(f"Measuring {spec.name} on {describe(devices)}.")
         report = {"model": spec.name, "devices": describe(devices), "batch_size": batch_size, "loader": feed.loader}
         report |= _measure(spec, devices, batch_size, split, feed)
@@ -71,24 +71,28 @@ def _measure(
 ) -> dict[str, Any]:
     from alexnet_cupy import speed
     from alexnet_cupy.layers.convolution import Convolution
-    from alexnet_cupy.pipelines.feed_speed import feed_rates
+    from alexnet_cupy.pipelines.feed_speed import feed_rates, sweep_hardware_share
 
     flops, bandwidth = speed.matmul_ceiling(devices[0]), speed.bandwidth_ceiling(devices[0])
     cards, classes = len({device.gpu_id for device in devices}), max(speed.CLASSES, len(split.classes))
 
     # Layers are timed on one device. Only one network exists at a time.
     network = speed.bench_network(model, devices[:1], batch_size, classes, compact=False)
-    plain_seconds = speed.step_seconds(network)
     plain_layers = speed.layer_times(network, lambda layer: isinstance(layer, Convolution))
+    plain_seconds = speed.step_seconds(network)
     del network
     network = speed.bench_network(model, devices[:1], batch_size, classes)
-    seconds, layers, step_bytes = (speed.step_seconds(network), speed.layer_times(network), speed.step_bytes(network))
+    layers, seconds, step_bytes = (speed.layer_times(network), speed.step_seconds(network), speed.step_bytes(network))
     if len(devices) == 2:
         del network
         network = speed.bench_network(model, devices, batch_size, classes)
         seconds = speed.step_seconds(network)
-    # Last, because DALI synchronises the card from a thread of its own, which would void a graph's capture.
+    # The step's timing has trained the net on one batch of noise, so the feed gets a new one.
+    del network
+    network = speed.bench_network(model, devices, batch_size, classes)
     feed_alone, together = feed_rates(network, split, feed)
+    is_on_card = feed.loader == "dali" and devices[0].gpu_id is not None
+    sweep = sweep_hardware_share(network, split, feed) if is_on_card else {}
     return {
         "images_per_second": {
             "step": batch_size / seconds,
@@ -96,6 +100,7 @@ def _measure(
             "feed_and_step": together,
             "plain_im2col_step": batch_size / plain_seconds,
         },
+        "hw_decoder_loads": [{"load": load, "images_per_second": rate} for load, rate in sweep.items()],
         "matmul": {
             "ceiling_tflops": flops / 1e12,
             "share": speed.step_flops(model, classes, batch_size) / seconds / flops / cards,
@@ -114,12 +119,16 @@ def _print(report: dict[str, Any]) -> None:
     say(f"The step reaches {matmul['share']:.0%} of the matrix product's {matmul['ceiling_tflops']:.3g} TFLOP/s,")
     say(f"and {memory['share']:.0%} of a copy's {memory['ceiling_gb_per_second']:,.0f} GB/s.")
     say("")
+    if sweep := report["hw_decoder_loads"]:
+        rows = [(f"{row['load']:g}", f"{row['images_per_second']:,.1f} images/s") for row in sweep]
+        say_table([("--hw-decoder-load", "feed alone"), *rows])
+        say("")
     parts = ("forward", "backward", "weights")
     plain = {layer["layer"]: f"{sum(layer[part] for part in parts):.3f}" for layer in report["plain_im2col_layers_ms"]}
-    rows: list[tuple[str, ...]] = [("ms", *parts, "total", "with plain im2col")]
+    table: list[tuple[str, ...]] = [("ms", *parts, "total", "with plain im2col")]
     for layer in report["layers_ms"]:
         times = [layer[part] for part in parts]
-        rows.append(
+        table.append(
             (layer["layer"], *(f"{ms:.3f}" if ms else "" for ms in (*times, sum(times))), plain.get(layer["layer"], ""))
         )
-    say_table(rows)
+    say_table(table)

@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 
 CLASSES = 1001  # ImageNet's, and one more to need padding
 PARTS = ("devices", "kernels", "whole step", "two-device exchange", "DALI feed")
-_PACKAGES = ("alexnet-cupy", "numpy", "cupy", "nvmath", "nvidia-dali", "nvidia-cublas", "nvidia-cuda-nvrtc")
 
 
 @click.command(cls=DeviceCommand)
@@ -32,17 +31,15 @@ def check(gpus: list[int], cpu: bool, batch_size: int | None, model: str, precis
     Example:
       alexnet-cupy check --gpus 0 1
     """
-    from importlib.metadata import distributions
+    from alexnet_cupy.checks.installation import installed_versions
 
-    versions = {
-        f"{d.name} {d.version}" for d in distributions() if (d.name or "").replace("_", "-").startswith(_PACKAGES)
-    }
-    say(f"Python {platform.python_version()}, {', '.join(sorted(versions))}")
+    versions = ", ".join(f"{name} {version}" for name, version in installed_versions().items())
+    say(f"Python {platform.python_version()}, {versions}")
     tally: Counter[str] = Counter()
     for finding in _findings(gpus, cpu, batch_size or 4, model, precision):
         tally[finding.status] += 1
-        status = "FAILED" if finding.status == "failed" else finding.status
-        say(f"{status:8} {finding.part:26} {finding.detail}")
+        status = finding.status.upper() if finding.status in ("failed", "warning") else finding.status
+        say(f"{status:8} {finding.part:30} {finding.detail}")
     say(", ".join(f"{tally[status]} {status}" for status in ("passed", "failed", "skipped")) + ".")
     if tally["failed"]:
         raise SystemExit(1)
@@ -53,9 +50,11 @@ def _findings(
 ) -> Iterator["Finding"]:
     from alexnet_cupy.backends.choice import NoGpuError, choose_devices, count_gpus, describe
     from alexnet_cupy.checks.finding import Finding
+    from alexnet_cupy.checks.installation import check_jpeg_engine, check_one_cupy
     from alexnet_cupy.models.reading import read_model
 
     model = read_model(model_name)
+    yield from check_one_cupy()  # first, since CuPy may then fail in any way
     try:
         if cpu and not gpus:
             raise NoGpuError("--cpu was given")
@@ -66,10 +65,11 @@ def _findings(
         return
     devices = choose_devices(ids, cpu, precision)
 
-    from alexnet_cupy.backends.cuda.device import driver_version
+    from alexnet_cupy.backends.cuda.device import compute_capability, driver_version
     from alexnet_cupy.checks.kernels import check_kernels
     from alexnet_cupy.checks.step import check_steps
     from alexnet_cupy.pipelines.feed_check import check_dali_feed
+    from alexnet_cupy.pipelines.feeds import has_dali
 
     def guarded(part: str, run: Callable[[], Iterable["Finding"]]) -> Iterator["Finding"]:
         try:
@@ -82,3 +82,5 @@ def _findings(
     yield from guarded("kernels", lambda: check_kernels(*trial))
     yield from guarded("whole step", lambda: check_steps(*trial))
     yield from guarded("DALI feed", lambda: [check_dali_feed(model, devices[0])])
+    if has_dali():
+        yield from check_jpeg_engine(compute_capability(ids[0]))

@@ -79,7 +79,11 @@ def device_options(function: Function) -> Function:
 
 def feed_options(function: Function) -> Function:
     return _all_of(
-        click.option("--loader", type=click.Choice(["dali", "pillow"]), help="[default: dali on a GPU, if installed]"),
+        click.option(
+            "--loader",
+            type=click.Choice(["dali", "pillow"]),
+            help="What streams the images.  [default: the set's raw pixels if any, else dali on a GPU]",
+        ),
         click.option(
             "--workers",
             type=click.IntRange(1, 1024),

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import click
+from click.core import ParameterSource
 
 from alexnet_cupy.cli.options import PATH
 from alexnet_cupy.cli.terminal import note, progress, say
@@ -20,6 +21,9 @@ from alexnet_cupy.cli.terminal import note, progress, say
     metavar="F",
     help="Validate on this part of each training class.  [default: 0.1 if there is no validation split]",
 )
+@click.option(
+    "--raw", is_flag=True, help="Also store the decoded pixels, for a card that outruns the decoder. Alone, add them."
+)
 @click.option("--workers", type=click.IntRange(1), metavar="N", help="Processes.  [default: one per core]")
 def prepare(
     imagenet: Path | None,
@@ -28,6 +32,7 @@ def prepare(
     size: int,
     labels: Path | None,
     val_fraction: float | None,
+    raw: bool,
     workers: int | None,
 ) -> None:
     """Resize and pack photos for training.
@@ -39,7 +44,11 @@ def prepare(
     Example:
       alexnet-cupy prepare --imagenet /data
       alexnet-cupy prepare --download imagenette
+      alexnet-cupy prepare --raw
     """
+    if raw and imagenet is None and download is None:
+        _add_raw(out, workers)
+        return
     if (imagenet is None) == (download is None):
         raise click.UsageError("Give either --imagenet DIR or --download imagenette.")
 
@@ -57,6 +66,7 @@ def prepare(
             size,
             labels=labels,
             val_fraction=val_fraction,
+            raw=raw,
             workers=workers,
             show_progress=show,
             announce=say,
@@ -67,3 +77,16 @@ def prepare(
         note(f"Skipped {summary.skipped:,} unreadable file(s); {out / REPORT_NAME} gives the reasons.")
     counts = ", ".join(f"{count:,} {split}" for split, count in summary.images.items())
     say(f"Prepared {out}: {counts} images of {size}x{size} in {summary.classes:,} classes.")
+
+
+def _add_raw(out: Path, workers: int | None) -> None:
+    context = click.get_current_context()
+    for name in ("size", "labels", "val_fraction"):
+        if context.get_parameter_source(name) is not ParameterSource.DEFAULT:
+            raise click.UsageError(f"--{name.replace('_', '-')} needs --imagenet or --download: a set is not changed.")
+
+    from alexnet_cupy.pipelines.prepare import add_raw
+
+    with progress("Preparing") as show:
+        add_raw(out, workers, show, announce=say)
+    say(f"{out} has its raw pixels, which `train` will use.")

@@ -61,6 +61,7 @@ if TYPE_CHECKING:
 @click.option("--tensorboard", is_flag=True, help="Also log to RUN/tensorboard.")
 @precision_option
 @feed_options
+@click.option("--no-cache", is_flag=True, help="Stream the images, even if they would all fit on the device.")
 def train(
     gpus: list[int],
     cpu: bool,
@@ -69,6 +70,7 @@ def train(
     loader: "Loader | None",
     workers: int | None,
     hw_decoder_load: float,
+    no_cache: bool,
     **flags: Any,
 ) -> None:
     """Train a network, or continue the run in the run folder.
@@ -85,7 +87,7 @@ def train(
     """
     from alexnet_cupy.backends.choice import choose_devices
     from alexnet_cupy.pipelines import training_run
-    from alexnet_cupy.pipelines.feeds import FeedOptions, choose_loader
+    from alexnet_cupy.pipelines.feeds import FeedOptions
     from alexnet_cupy.pipelines.starting_point import Request, count_columns
     from alexnet_cupy.replicas.launch import join_team, restart_as_replicas
     from alexnet_cupy.replicas.placement import count_replicas, deal_devices
@@ -101,7 +103,7 @@ def train(
             restart_as_replicas(count)
         else:
             devices = choose_devices(gpus, cpu, precision)
-        feed = FeedOptions(choose_loader(loader, devices[0]), workers, hw_decoder_load)
+        feed = FeedOptions(loader, workers, hw_decoder_load, may_cache=not no_cache)
         with progress("Step", is_shown=team.rank == 0) as show:
             outcome = training_run.train(request, devices, feed, show, team)
         if team.rank == 0:

@@ -28,11 +28,11 @@ def check_dali_feed(model: ModelSpec, device: Device) -> Finding:
         split, spec = (open_split(synthetic_set(Path(folder), model.input.size, train=3, val=1), "train"), model.input)
         plan = TrainingPlan(model, len(split), BATCH_SIZE, 0, split.eigenvalues, split.eigenvectors)
         jpegs = jpeg_batches(split, plan.draws(), spec, threads)
-        with closing(crop_batches(jpegs, spec, split.mean, device, BATCH_SIZE, 2, FeedOptions.hardware_share)) as feed:
+        with closing(crop_batches(jpegs, spec.crop, device, BATCH_SIZE, 2, FeedOptions.hardware_share)) as feed:
             # All are fetched before any is read, as in training: DALI must leave a held batch alone.
             batches = list(islice(feed, BATCHES))
             apart = max(
-                grey_levels_apart(batch, draw, split, spec, split.mean, device, threads)
+                grey_levels_apart(batch, draw, split, spec.crop, device, threads)
                 for batch, draw in zip(batches, plan.draws(), strict=False)
             )
     return Finding.within(PART, apart, MAX_GREY_LEVELS, "grey levels from Pillow's")

@@ -3,14 +3,12 @@
 from concurrent.futures import Executor
 
 import numpy as np
-from numpy.typing import NDArray
 
 from alexnet_cupy.backends.cpu.inputs import augment
 from alexnet_cupy.backends.interface import Device
 from alexnet_cupy.batch import CropBatch
-from alexnet_cupy.models.schema import InputSpec
 from alexnet_cupy.pipelines.packed import Split
-from alexnet_cupy.pipelines.pillow_feed import decode_images
+from alexnet_cupy.pipelines.pillow_feed import decoder
 from alexnet_cupy.pipelines.plan import Draw
 
 MAX_GREY_LEVELS = 3.0
@@ -18,13 +16,7 @@ MAX_GREY_LEVELS = 3.0
 
 
 def grey_levels_apart(
-    batch: CropBatch,
-    draw: Draw,
-    split: Split,
-    spec: InputSpec,
-    mean: NDArray[np.float32],
-    device: Device,
-    threads: Executor,
+    batch: CropBatch, draw: Draw, split: Split, crop: int, device: Device, threads: Executor
 ) -> float:
     """The mean absolute difference in the worst image; infinite for a NaN or a wrong shape."""
     crops, ready = device.feed.borrow(batch.crops), device.feed.event()
@@ -33,9 +25,10 @@ def grey_levels_apart(
     found = device.download(crops)
 
     images, views = len(draw.rows), draw.views
-    expected = np.empty((images, spec.crop, spec.crop, 3), np.float32)
+    decoder(split, threads)(draw.rows, photos := np.empty((images, split.size, split.size, 3), np.uint8))
+    expected, no_mean = np.empty((images, crop, crop, 3), np.float32), np.zeros(photos.shape[1:], np.float32)
     places = np.stack([np.arange(images), views.top, views.left, views.mirror], axis=1)
-    augment(decode_images(split, draw.rows, threads), places, views.lighting, mean, (1, 1, 1), images, expected)
+    augment(photos, places, views.lighting, no_mean, (1, 1, 1), images, expected)
     if found.shape != expected.shape or not np.isfinite(found).all():
         return np.inf
-    return float(np.abs(found / np.array(spec.channel_scales, np.float32) - expected).mean(axis=(1, 2, 3)).max())
+    return float(np.abs(found - expected).mean(axis=(1, 2, 3)).max())

@@ -3,10 +3,9 @@
 import io
 import os
 import struct
-import weakref
-import zlib
 from bisect import bisect_right
-from functools import cached_property, lru_cache
+from concurrent.futures import Executor
+from functools import cached_property, partial
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
@@ -20,9 +19,7 @@ from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.models.schema import ModelSpec
 from alexnet_cupy.pipelines import shard
 from alexnet_cupy.pipelines.index import read_index
-
-# ImageNet's 157 training shards all stay open, within macOS's usual limit of 256 files.
-MAX_OPEN_SHARDS = 192
+from alexnet_cupy.pipelines.records import DamagedRecordError, RecordFile, Records
 
 _REMEDY = "Copy it again, or delete it and run the same `alexnet-cupy prepare` again."
 
@@ -61,17 +58,16 @@ class Split:
         self.size = len(index.mean)
         self.fingerprint = index.fingerprint
 
-        self._shards = [
+        self.shards = [
             _open_shard(folder.absolute() / shard.file_name(split, number), digest, len(self.classes))
             for number, digest in enumerate(index.shards[split])
         ]
-        self._firsts = [0, *accumulate(len(part.table.labels) for part in self._shards)]
+        self._firsts = [0, *accumulate(len(part.table.labels) for part in self.shards)]
         if len(self) == 0:
             raise AlexNetError(f"The split '{split}' of {folder} has no images. Prepare the set again.")
-        self.labels: NDArray[np.int32] = np.concatenate([part.table.labels for part in self._shards], dtype=np.int32)
-        self._reader = lru_cache(MAX_OPEN_SHARDS)(_Reader)
-        # JPEG's frame header for a baseline, 8-bit, three-channel image of this size.
-        self._frame_header = struct.pack(">HHBHHB", 0xFFC0, 17, 8, self.size, self.size, 3)
+        self.labels: NDArray[np.int32] = np.concatenate([part.table.labels for part in self.shards], dtype=np.int32)
+        files = [RecordFile(part.path, part.position + part.table.offsets, part.table.crc32) for part in self.shards]
+        self._jpegs = Records(files, partial(_find_wrong_frame, self.size))
 
     def __len__(self) -> int:
         return self._firsts[-1]
@@ -79,7 +75,7 @@ class Split:
     @cached_property
     def names(self) -> list[str]:
         """The images' file names in the source. Read on first use, since training never needs them."""
-        return [name for part in self._shards for name in part.names()]
+        return [name for part in self.shards for name in part.names()]
 
     def image(self, i: int) -> NDArray[np.uint8]:
         """Image `i` as (size, size, 3) RGB."""
@@ -93,27 +89,31 @@ class Split:
 
     def jpeg(self, i: int) -> bytes:
         """Image `i` as stored, checked. Any number of threads may call this at once."""
-        part, row = self._locate(i)
-        start, end = part.table.offsets[row : row + 2].tolist()
+        self.locate(i)
         try:
-            data = self._reader(part.path).read(part.position + start, end - start)
-        except OSError as error:
-            raise self._damage(i, f"cannot be read ({error.strerror})") from error
-        if zlib.crc32(data) != part.table.crc32[row]:
-            raise self._damage(i, "fails its checksum")
-        if self._frame_header not in data:
-            raise self._damage(i, f"is not a {self.size}x{self.size} baseline RGB JPEG")
-        return data
+            return self._jpegs.read(i)
+        except DamagedRecordError as error:
+            raise self._damage(i, error.symptom) from error
 
-    def _locate(self, i: int) -> tuple["_Shard", int]:
+    def jpegs(self, rows: NDArray[np.int64], threads: Executor) -> list[bytes | memoryview]:
+        """For training, which comes back to each image many times: it is checked only on the first."""
+        try:
+            return self._jpegs.fetch(rows, threads)
+        except DamagedRecordError as error:
+            raise self._damage(error.number, error.symptom) from error
+
+    def rows_of(self, shard_number: int) -> range:
+        return range(*self._firsts[shard_number : shard_number + 2])
+
+    def locate(self, i: int) -> tuple["Shard", int]:
         if not -len(self) <= i < len(self):
             raise IndexError(f"There is no image {i} among {len(self)}.")
         i = int(i) % len(self)
         number = bisect_right(self._firsts, i) - 1
-        return self._shards[number], i - self._firsts[number]
+        return self.shards[number], i - self._firsts[number]
 
     def _damage(self, i: int, symptom: str) -> AlexNetError:
-        part, row = self._locate(i)
+        part, row = self.locate(i)
         try:
             name = f" ({part.names()[row]})"
         except AlexNetError:
@@ -121,7 +121,7 @@ class Split:
         return hdf5.DamagedFileError(f"{part.path} is damaged: image {i}{name} {symptom}. {_REMEDY}")
 
 
-class _Shard(NamedTuple):
+class Shard(NamedTuple):
     path: Path
     table: shard.Table
     position: int
@@ -131,7 +131,7 @@ class _Shard(NamedTuple):
             return hdf5.read_texts(file, "names", len(self.table.labels))
 
 
-def _open_shard(path: Path, digest: str, class_count: int) -> _Shard:
+def _open_shard(path: Path, digest: str, class_count: int) -> Shard:
     if not path.exists():
         raise AlexNetError(f"{path} is missing. Copy it again, or run the same `alexnet-cupy prepare` again.")
     with hdf5.read(path, shard.KIND) as file:
@@ -141,16 +141,10 @@ def _open_shard(path: Path, digest: str, class_count: int) -> _Shard:
             raise ValueError("a label is not one of the classes")
     if table.digest() != digest:
         raise AlexNetError(f"{path} does not belong to this prepared set. {_REMEDY}")
-    return _Shard(path, table, position)
+    return Shard(path, table, position)
 
 
-class _Reader:
-    """An open file that closes once the cache and every reading thread have let go of it."""
-
-    def __init__(self, path: Path) -> None:
-        self.descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self.descriptor)
-
-    def read(self, position: int, count: int) -> bytes:
-        # Unlike a memory map, this lets other threads run while the disk seeks.
-        return os.pread(self.descriptor, count, position)
+def _find_wrong_frame(size: int, jpeg: bytes) -> str | None:
+    # JPEG's frame header for a baseline, 8-bit, three-channel image of this size.
+    header = struct.pack(">HHBHHB", 0xFFC0, 17, 8, size, size, 3)
+    return None if header in jpeg else f"is not a {size}x{size} baseline RGB JPEG"

@@ -17,6 +17,9 @@ from alexnet_cupy.geometry import ceil_div
 from alexnet_cupy.models.schema import ModelSpec
 from alexnet_cupy.philox import Purpose, normal, philox
 
+STEPS_DRAWN_AT_ONCE = 32
+"""For one batch alone, NumPy's overhead would be a sixth of a fast card's step."""
+
 
 @dataclass(frozen=True)
 class Draw:
@@ -46,25 +49,30 @@ class TrainingPlan:
         steps = ceil_div(self.images, self.batch_size)
         for epoch in count(first_step // steps):
             order = self._order(epoch)
-            for step in range(max(first_step, epoch * steps), (epoch + 1) * steps):
-                rows = order[step % steps * self.batch_size :][: self.batch_size]
-                yield Draw(rows, self._views(step, np.arange(len(rows))))
+            for start in range(0, steps, STEPS_DRAWN_AT_ONCE):
+                if (first := epoch * steps + start) + STEPS_DRAWN_AT_ONCE <= first_step:
+                    continue
+                rows = order[start * self.batch_size :][: STEPS_DRAWN_AT_ONCE * self.batch_size]
+                later, places = np.divmod(np.arange(len(rows)), self.batch_size)
+                drawn = Draw(rows, self._views(first + later, places))
+                for place in range(max(first_step - first, 0) * self.batch_size, len(rows), self.batch_size):
+                    yield drawn.share(range(place, place + self.batch_size))
 
     def _order(self, epoch: int) -> NDArray[np.int64]:
         """Sorting by random keys shuffles alike in every release of NumPy, which its generators do not promise."""
         words = philox((self.seed, Purpose.ORDER), np.arange(self.images), epoch, 0, 0).astype(np.uint64)
         return np.argsort(words[:, 0] << np.uint64(32) | words[:, 1], kind="stable")
 
-    def _views(self, step: int, places: NDArray[Any]) -> Views:
+    def _views(self, steps: NDArray[Any], places: NDArray[Any]) -> Views:
         size, crop = self.model.input.size, self.model.input.crop
-        lighting = self._lighting(step, places)
+        lighting = self._lighting(steps, places)
         if not self.model.training.crops:
             return replace(Views.central(len(places), size, crop), lighting=lighting)
-        words = philox((self.seed, Purpose.CROP), places, step, 0, 0)
+        words = philox((self.seed, Purpose.CROP), places, steps, 0, 0)
         top, left = (words[:, :2] % (size - crop + 1)).astype(np.int32).T
         return Views(top, left, words[:, 2] % 2 == 1, lighting)
 
-    def _lighting(self, step: int, places: NDArray[Any]) -> NDArray[np.float32]:
+    def _lighting(self, steps: NDArray[Any], places: NDArray[Any]) -> NDArray[np.float32]:
         """[p1 p2 p3] [a1 l1, a2 l2, a3 l3]^T, each a drawn from N(0, 0.1): a change of the light's colour."""
         recipe = self.model.training
         magnitudes = {
@@ -72,7 +80,7 @@ class TrainingPlan:
             "eigenvalues": self.eigenvalues / 255,  # as printed, for pixels in 0..1, brought back to 0..255
             "none": np.zeros(3),
         }[recipe.lighting]
-        amounts = recipe.lighting_std * normal(philox((self.seed, Purpose.LIGHTING), places, step, 0, 0))[:, :3]
+        amounts = recipe.lighting_std * normal(philox((self.seed, Purpose.LIGHTING), places, steps, 0, 0))[:, :3]
         return np.asarray(np.einsum("ck,nk->nc", self.eigenvectors, amounts * magnitudes), np.float32)
 
 

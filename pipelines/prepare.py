@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,8 +14,10 @@ from alexnet_cupy.locking import locked_folder
 from alexnet_cupy.pipelines import index
 from alexnet_cupy.pipelines.colour import ColourSums
 from alexnet_cupy.pipelines.packing import Part, cut_into_parts, is_packed, pack, read_packed, remove_stale_shards
+from alexnet_cupy.pipelines.raw import SPLITS as RAW_SPLITS
 from alexnet_cupy.pipelines.sources.recognise import read_source
 from alexnet_cupy.pipelines.sources.source import Source
+from alexnet_cupy.pipelines.unpacking import require_room, unpack
 from alexnet_cupy.progress import ShowProgress
 from alexnet_cupy.text import write_csv
 
@@ -42,6 +45,7 @@ def prepare(
     *,
     labels: Path | None = None,
     val_fraction: float | None = None,
+    raw: bool = False,
     workers: int | None = None,
     show_progress: ShowProgress = lambda done, total, status: None,
     announce: Callable[[str], None] = lambda line: None,
@@ -55,15 +59,15 @@ def prepare(
     parts = cut_into_parts(found, out, size)
     made_from = _digest([found.classes, found.class_names, [part.made_from for part in parts]])
 
-    with locked_folder(
-        out, "--out", if_taken=f"Another `prepare` is writing to {out}. Wait", if_unusable=f"Cannot write to {out}"
-    ):
+    with _writing_to(out):
         finished = (out / index.FILE_NAME).exists()
         if finished and index.read_index(out).made_from != made_from:
             raise AlexNetError(
                 f"{out} already holds a set made from other files or settings. "
                 "Delete it, or choose another folder with --out."
             )
+        if raw:  # before any of the work
+            announce(require_room(out, {p.path: len(p.samples) for p in parts if p.split in RAW_SPLITS}, size))
         remaining = [part for part in parts if not is_packed(part)]
         total = sum(len(part.samples) for part in parts)
         done = reused = total - sum(len(part.samples) for part in remaining)
@@ -78,7 +82,22 @@ def prepare(
         if remaining or not finished:
             remove_stale_shards(parts, out)
             _make_index(found, parts, made_from).write(out)
+        if raw:
+            unpack(out, workers or CORES, show_progress, announce=lambda line: None)
     return Summary(found.layout, len(found.classes), images, skipped, reused)
+
+
+def add_raw(out: Path, workers: int | None, show_progress: ShowProgress, announce: Callable[[str], None]) -> None:
+    """To a finished set, whose source is not needed."""
+    index.read_index(out)  # locking would make a folder that is missing
+    with _writing_to(out):
+        unpack(out, workers or CORES, show_progress, announce)
+
+
+def _writing_to(out: Path) -> AbstractContextManager[None]:
+    return locked_folder(
+        out, "--out", if_taken=f"Another `prepare` is writing to {out}. Wait", if_unusable=f"Cannot write to {out}"
+    )
 
 
 def _digest(value: object) -> str:

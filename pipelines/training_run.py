@@ -12,7 +12,7 @@ from alexnet_cupy.backends.choice import describe
 from alexnet_cupy.backends.interface import Device
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.network import Network
-from alexnet_cupy.pipelines.feeds import FeedOptions, Source, open_feeds
+from alexnet_cupy.pipelines.feeds import FeedOptions, Source, choose_loader, open_feeds
 from alexnet_cupy.pipelines.packed import Split, open_split
 from alexnet_cupy.pipelines.plan import TrainingPlan, validation_draws
 from alexnet_cupy.pipelines.starting_point import Hardware, Request, starting_point
@@ -37,19 +37,17 @@ class Outcome:
     signal: Signals | None = None
 
 
-_FEEDS = {"dali": "DALI", "pillow": "Pillow"}
-
-
 def train(
     request: Request, devices: Sequence[Device], feed: FeedOptions, show_progress: ShowProgress, team: Team = ALONE
 ) -> Outcome:
     training, validation = open_split(request.data, "train"), open_split(request.data, "val")
     _require_one_job(team, request, training)
-    if team.size > 1:  # to fill a cache, each replica would decode every image
-        feed = replace(feed, may_cache=False)
+    loader = choose_loader(feed.loader, devices[0], [training, validation])
+    # Replicas on the CPU share one memory, and each would claim half of it.
+    feed = replace(feed, loader=loader, may_cache=feed.may_cache and (team.size == 1 or devices[0].gpu_id is not None))
     places = " and ".join("CPU" if device.gpu_id is None else f"GPU {device.gpu_id}" for device in devices)
     replicas = f"{team.size} replicas, the first on " if team.size > 1 else ""
-    hardware = Hardware(replicas + places, devices[0].precision, feed.loader)
+    hardware = Hardware(replicas + places, devices[0].precision, loader)
 
     with ExitStack() as stack:
         folder: RunFolder | None = None
@@ -69,13 +67,13 @@ def train(
             return Outcome(start.step, settings, state)
 
         action = f"Continuing from step {start.step:,}: training" if start.momentum else "Training"
-        log.info("%s %s on %s%s, fed by %s.", action, model.name, replicas, describe(devices), _FEEDS[feed.loader])
+        log.info("%s %s on %s%s.", action, model.name, replicas, describe(devices))
         classes, frozen = len(start.classes), frozen_layers(model, settings.freeze)
         network = Network(
             model, classes, start.mean, devices, settings.batch_size, seed=settings.seed, frozen=frozen, team=team
         )
         sources = _sources(network, settings, start.step, training, validation)
-        batches, held_out = stack.enter_context(open_feeds(feed, network, start.mean, sources))
+        batches, held_out = stack.enter_context(open_feeds(feed, network, sources, announce=log.info))
         stop = stack.enter_context(stop_on_signals())
         trainer = Trainer(network, start, folder, LossWatch(training.labels), stop, show_progress)
         del start  # half a gigabyte that the devices now hold

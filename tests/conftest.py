@@ -3,6 +3,7 @@
 import gc
 
 import pytest
+from cuda import pathfinder
 from hypothesis import settings
 
 from tests import gpusim
@@ -10,6 +11,9 @@ from tests import gpusim
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+# The loader takes whichever version is in the process already, and PyTorch may bring another.
+for library in ("cudart", "nvrtc", "cublas"):
+    pathfinder.load_nvidia_dynamic_lib(library)
 
 SIMULATED = gpusim.is_needed()
 _machine = gpusim.install() if SIMULATED else None

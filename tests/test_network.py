@@ -49,7 +49,7 @@ def test_padding_weights_stay_at_zero(place, request):
     for step in range(3):
         train(network, random_batch(TINY, CLASSES, 4, step), step)
     for layer in (network.weighted[0], network.weighted[-1]):
-        inner = layer.device.download(layer.weight.master)
+        inner = layer.weight.read("master")
         assert inner.size > START[layer.name].weight.size
         assert np.count_nonzero(inner) == START[layer.name].weight.size
 
@@ -57,15 +57,21 @@ def test_padding_weights_stay_at_zero(place, request):
 @pytest.mark.parametrize("place", ["cpu", "two gpus"])
 def test_cached_pixels_give_what_uploaded_ones_do(place, request):
     network, batch = build(TINY, devices_for(place, request)), random_batch(TINY, CLASSES, 3)
-    assert network.intake.cache(5, [batch.pixels[:2], batch.pixels[::-1]])
+    network.intake.cache(5, [batch.pixels[:2], batch.pixels[::-1]])
     network.infer(batch)
     (uploaded,) = network.collect(everything=True)
     network.infer(CachedBatch(batch.labels, batch.views, np.array([0, 3, 2])))
     assert network.collect(everything=True) == [uploaded]
 
 
-def test_pixels_that_do_not_fit_are_not_even_decoded(gpus):
-    assert not build(TINY, choose_devices(gpus)).intake.cache(10**9, map(pytest.fail, ["decoded"]))
+def test_a_cache_may_take_half_of_what_is_free(machine):
+    def capacity(ids):
+        network = build(TINY, choose_devices(ids))
+        return network.intake, network.devices[0].free_bytes() // (28 * 28 * 3)
+
+    for ids, share in (([0, 1], 2), ([0, 0], 4)):
+        intake, images = capacity(ids)
+        assert (intake.can_cache(images // share - 1), intake.can_cache(images // share + 10**5)) == (True, False)
 
 
 def test_scores_come_back_in_order_while_the_host_runs_ahead(gpus):
@@ -105,19 +111,20 @@ def test_a_nan_in_the_first_layer_reaches_the_loss(place, request):
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_16_bit_training_tracks_the_fp32_curve(precision, gpus):
+    """Smaller batches make training chaotic: any change of rounding then moves the curve by up to 15%."""
     patterns = random_batch(TINY, CLASSES, CLASSES).pixels
 
-    def curve(precision):
-        network, random, losses = (build(TINY, choose_devices(gpus, precision=precision)), np.random.default_rng(0), [])
+    def curve(devices):
+        network, random, losses = build(TINY, devices, 16), np.random.default_rng(0), []
         for step in range(100):
-            labels = random.integers(0, CLASSES, 4, np.int32)
-            pixels = (patterns[labels] + random.normal(0, 20, (4, 28, 28, 3))).clip(0, 255).astype(np.uint8)
-            losses.append(train(network, PixelBatch(labels, Views.central(4, 28, 24), pixels), step, 0.002).mean_loss)
+            labels = random.integers(0, CLASSES, 16, np.int32)
+            pixels = (patterns[labels] + random.normal(0, 20, (16, 28, 28, 3))).clip(0, 255).astype(np.uint8)
+            losses.append(train(network, PixelBatch(labels, Views.central(16, 28, 24), pixels), step, 0.002).mean_loss)
         return np.reshape(losses, (-1, 10)).mean(axis=1)
 
-    full, narrow = curve("fp32"), curve(precision)
+    full, narrow = curve(choose_devices(cpu=True)), curve(choose_devices(gpus, precision=precision))
     assert full[-1] < full[0] / 2
-    assert np.abs(narrow - full).max() < 0.05 * full[0]
+    assert np.abs(narrow - full).max() < 0.025 * full[0]
 
 
 def test_corrupted_peer_copies_go_through_the_host(machine, caplog):
@@ -146,6 +153,27 @@ def test_a_cublas_that_dislikes_a_zero_stride_gets_plain_im2col(behaviour, machi
     assert compact_layers() == 0
     assert "conv2 disagrees with plain im2col" in caplog.text
     assert_close(moves_after_steps(choose_devices([0], precision="fp32")), expected, 1e-5)
+
+
+@pytest.mark.parametrize("ids", [[0], [0, 1]], ids=str)
+def test_a_capture_that_another_thread_spoils_runs_uncaptured(ids, machine, caplog, monkeypatch):
+    import cupy
+
+    from tests.gpusim.capture import Capture
+
+    expected, add = moves_after_steps(choose_devices(ids)), Capture.add
+
+    def add_and_synchronise(capture, stream, operation):
+        add(capture, stream, operation)
+        if operation.name == "update":  # on the second stream, which has then joined the capture
+            with pytest.raises(cupy.cuda.runtime.CUDARuntimeError):
+                cupy.cuda.runtime.deviceSynchronize()
+
+    monkeypatch.setattr(Capture, "add", add_and_synchronise)
+    assert_close(moves_after_steps(choose_devices(ids)), expected, 0)
+    assert caplog.text.count("Capturing a CUDA graph failed") == 1
+    assert machine.faults == ["cudaDeviceSynchronize is not allowed during a capture"]
+    machine.faults.clear()
 
 
 def test_one_column_cannot_use_two_devices(gpus):

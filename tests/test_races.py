@@ -14,7 +14,7 @@ from alexnet_cupy.training import run_folder
 from tests.nets import CLASSES, TINY, TINY_FILE, build, random_batch
 from tests.zoo import LATE_MEETING, ZOO
 
-DALI, UPLOADED, CACHED = FeedOptions("dali"), FeedOptions("pillow", may_cache=False), FeedOptions("pillow")
+DALI, UPLOADED, CACHED = FeedOptions("dali", may_cache=False), FeedOptions("pillow", may_cache=False), FeedOptions()
 
 RUNS = {
     "two cards, DALI": ([0, 1], "bf16", DALI, {}),
@@ -45,9 +45,6 @@ def test_a_run_needs_exactly_its_waits(name, machine, tiny_set, tmp_path, monkey
     for wait in range(waits):
         try:
             run(wait)
-        except RuntimeError:  # CUDA refuses a capture that has lost an edge
-            assert machine.faults
-            continue
         except AlexNetError as error:  # a host that reads its scores too early finds NaNs
             assert "not finite" in str(error)
             continue

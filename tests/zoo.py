@@ -57,6 +57,19 @@ ONE_COLUMN = _model("one-column", 1, 9, 9, _conv(5, 2, stride=2), _conv(3, 1), _
 # The columns meet only at the last layer.
 LATE_MEETING = _model("late-meeting", 2, 10, 8, _conv(16, 3), _conv(16, 3, reads="own"))
 
+# Every fast form, on shapes that leave tiles, quads and warps part empty: three packs of channels to a column,
+# a padded input, lopsided padding, and a last window that overhangs.
+TILED = _model(
+    "tiled", 2, 60, 55,
+    _conv(48, 4, stride=2, padding=[3, 0, 1, 3]),
+    STRONG_LRN | {"alpha": 0.2},
+    _pool("max", 3, 2),
+    _conv(32, 3, padding=[0, 1, 2, 0], reads="own"),
+    _conv(32, 2, padding=[1, 0, 0, 1], reads="own"),
+    STRONG_LRN | {"n": 9, "alpha": 0.2},
+    _pool("max", 3, 2, rounding="ceil"),
+)  # fmt: skip
+
 # No ReLU and no maximum, so rounding cannot send a gradient elsewhere.
 SMOOTH = ablate(TINY, activation="tanh").model_copy(update={"name": "smooth"})
 SMOOTH = SMOOTH.model_copy(
@@ -68,4 +81,4 @@ SMOOTH = SMOOTH.model_copy(
     }
 )
 
-ZOO = {model.name: model for model in (TINY, ODD, LOCAL, ONE_COLUMN, LATE_MEETING)}
+ZOO = {model.name: model for model in (TINY, ODD, LOCAL, ONE_COLUMN, LATE_MEETING, TILED)}

@@ -6,7 +6,7 @@ into arrays made beforehand, so that a whole step can be recorded once and repla
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -49,9 +49,34 @@ class DropoutRule:
 
 @dataclass(frozen=True)
 class UpdateRule:
-    rate_factor: float
     momentum: float
     weight_decay: float
+    """Of the weights. Biases have none."""
+    bias_rate_factor: float = 1
+
+
+class Learner(NamedTuple):
+    """A parameter, as the update takes it."""
+
+    gradient: Array
+    """(groups, parts, values). The parts are added up in full precision, in a fixed order."""
+    length: int
+    """A group's values beyond these are padding, and stay as they are."""
+    velocity: Array
+    value: Array
+    rest: Array | None
+    """See `master.py`."""
+
+
+class Lowered(NamedTuple):
+    """A convolution's patches, or their gradient.
+
+    An operation that is given these beside its output maps also does the work of `lower`, into a buffer whose
+    padding is zero already. It need not write the maps themselves.
+    """
+
+    layout: Lowering
+    values: Array
 
 
 class RefusedProductError(RuntimeError):
@@ -86,7 +111,7 @@ class Stream(Protocol):
         """Between contiguous arrays of one size, on any device or in pinned memory."""
 
     def borrow(self, tensor: Any) -> Array:
-        """A DLPack tensor as an array, with no copy, ready for this stream's later operations."""
+        """One of DALI's tensors as an array, with no copy. DALI must have been told of this stream."""
 
     def augment(
         self,
@@ -97,14 +122,13 @@ class Stream(Protocol):
         scales: Sequence[float],
         count: int,
         images: Array,
+        lowered: Lowered | None = None,
     ) -> None:
         """images = (crop of (pixels - mean) + lighting) * scales for the first `count`, and 0 for the rest.
 
         Each row of `views` holds the image's row in `pixels`, the crop's top and left, and whether to mirror.
+        Pixels that are not uint8 have been cropped, mirrored and lit already; then only the mean is cropped.
         """
-
-    def convert(self, crops: Array, images: Array) -> None:
-        """Copy `crops` to the first images, in their precision, and zero the rest."""
 
     def lower(self, layout: Lowering, maps: Array, lowered: Array) -> None:
         """im2col."""
@@ -118,10 +142,12 @@ class Stream(Protocol):
     def matmul(self, left: Array, right: Array, product: Array) -> None:
         """As `numpy.matmul`, on views of two or three axes, each with a unit stride in one of its last two."""
 
-    def sum_parts(self, parts: Array, total: Array, length: int) -> None:
-        """total[g, :length] = the sum over p of parts[g, p, :length], in a fixed order."""
+    def sum_parts(self, parts: Array, total: Array) -> None:
+        """total[g, 0] = the sum over p of parts[g, p], in a fixed order."""
 
-    def respond(self, rule: ResponseRule, x: Array, bias: Array | None, y: Array, winners: Array | None) -> None:
+    def respond(
+        self, rule: ResponseRule, x: Array, bias: Array | None, y: Array, winners: Array | None, lowered: Lowered | None
+    ) -> None:
         """y = pool(lrn(activation(x + bias))). Max pooling notes each winner's place in its window."""
 
     def respond_backward(
@@ -130,14 +156,14 @@ class Stream(Protocol):
         x: Array,
         bias: Array | None,
         winners: Array | None,
-        dy: Array,
+        dy: Array | Lowered,
         dx: Array,
         bias_parts: Array | None,
     ) -> None:
         """The gradient of `respond`. The rows of `bias_parts` sum to the bias's.
 
         `dx` is (groups, images, height, margin + width + margin, channels of a group), as a convolution wants
-        it. The margins are left alone.
+        it. The margins are left alone. Without normalisation or pooling, `dy` may come lowered, still to be folded.
         """
 
     def dropout(self, rule: DropoutRule, step: Array, x: Array, y: Array) -> None: ...
@@ -165,17 +191,9 @@ class Stream(Protocol):
         """
 
     def update(
-        self,
-        rule: UpdateRule,
-        rate: Array,
-        loss_scale: Array,
-        overflow: Array,
-        gradient: Array,
-        velocity: Array,
-        weights: Array,
-        rounded: Array | None,
+        self, rule: UpdateRule, rate: Array, loss_scale: Array, overflow: Array, weight: Learner, bias: Learner
     ) -> None:
-        """One step of section 5's rule, unless one of the two `overflow` flags is set."""
+        """One step of section 5's rule for a layer, unless one of the two `overflow` flags is set."""
 
     def flag_overflow(self, gradient: Array, flag: Array) -> None:
         """Set the flag if any value is not finite."""
@@ -211,11 +229,11 @@ class Device(Protocol):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """Of feature maps, their gradients and the weights that enter products."""
+        """Of feature maps, the weights that enter products, and the gradients of both."""
 
     @property
     def master_dtype(self) -> np.dtype[Any]:
-        """Of the weights that are updated, their gradients and the logits."""
+        """Of the weights that are updated, their momentum, the biases and the logits."""
 
     @property
     def main(self) -> Stream:

@@ -4,42 +4,53 @@ A whole step in 16 bits can only agree roughly, since one rounding can change wh
 One operation at a time, the agreement must be as close as the last bit of the stored type.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import cupy
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
+from scipy.stats import poisson
 
 from alexnet_cupy.backends.cpu.device import CpuDevice
 from alexnet_cupy.backends.cuda.device import CudaDevice
-from alexnet_cupy.backends.interface import ARITHMETIC, Array, Precision
+from alexnet_cupy.backends.interface import ARITHMETIC, Array, Device, Learner, Lowered, Precision
+from alexnet_cupy.backends.master import join_master
 from alexnet_cupy.batch import CropBatch
 from alexnet_cupy.checks.finding import Finding
+from alexnet_cupy.checks.step import trial_network
 from alexnet_cupy.comparison import relative_error
 from alexnet_cupy.models.schema import ModelSpec
-from alexnet_cupy.network import Network
-from alexnet_cupy.random_data import random_batch, random_mean
-from alexnet_cupy.weights import initial_weights
+from alexnet_cupy.random_data import random_batch
 
 # The worst difference over the largest value: one step of the stored type, or fp32's rounding over a long sum.
 _LIMITS = {"bfloat16": 2.0**-7, "float16": 2.0**-10, "float32": 1e-4}
 _TF32_LIMIT = 2.0**-9
-# The share of pooling windows whose winner may differ, for two candidates that agree to the last bits.
+# The chance that a pooling window's winner differs, for two candidates that agree to the last bits.
 _NEAR_TIES = 1e-4
+_FALSE_ALARMS = 1e-6
+# Where an operation is given the maps that it need not write, if it lowers them.
+_MAPS_ARGUMENT = {"augment": 6, "respond": 3}
+
+
+def near_tie_limit(windows: int) -> float:
+    """The share of winners that may differ. Among few windows, chance alone takes it well above `_NEAR_TIES`."""
+    return float(poisson.isf(_FALSE_ALARMS, _NEAR_TIES * windows)) / windows
 
 
 class ShadowedDevice(CudaDevice):
     """Runs each operation at once, and again in NumPy on a copy of its arguments."""
 
-    def __init__(self, gpu_id: int, precision: Precision, worst: dict[str, tuple[float, float]]) -> None:
-        """`worst` collects each operation's (error, limit)."""
+    def __init__(self, gpu_id: int, precision: Precision, fast: bool, worst: dict[str, tuple[float, float]]) -> None:
+        """`worst` collects each kernel's (error, limit)."""
         super().__init__(gpu_id, precision)
         self.side = self.feed = self.main
-        self._worst, numpy = worst, CpuDevice().main
+        self.main.uses_fast_forms = fast
+        self._worst, self._launched, numpy = worst, list[str](), CpuDevice().main
         for name in ARITHMETIC:
-            setattr(self.main, name, partial(self._both, name, getattr(self.main, name), getattr(numpy, name)))
+            setattr(self.main, name, partial(self.run_both, name, getattr(self.main, name), getattr(numpy, name)))
+        self.main.launch = partial(self._launch, self.main.launch)  # type: ignore[method-assign]
 
     def compile(self, work: Callable[[], None]) -> Callable[[], None]:
         return work
@@ -50,42 +61,62 @@ class ShadowedDevice(CudaDevice):
         self.upload(np.zeros(shape, array.dtype), array)
         return array
 
-    def _both(self, name: str, on_card: Callable[..., None], in_numpy: Callable[..., None], *arguments: Any) -> None:
-        shadows = [self._fetch(x) if isinstance(x, cupy.ndarray) else x for x in arguments]
+    def _launch(self, launch: Callable[..., None], kernel: str, *arguments: Any) -> None:
+        self._launched.append(kernel.partition(":")[2])
+        launch(kernel, *arguments)
+
+    def run_both(self, name: str, on_card: Callable[..., None], in_numpy: Callable[..., None], *arguments: Any) -> None:
+        shadows, launches = self.fetch(arguments), len(self._launched)
         in_numpy(*shadows)
         on_card(*arguments)
-        for number, (array, expected) in enumerate(zip(arguments, shadows, strict=True), 1):
-            if not isinstance(array, cupy.ndarray):
-                continue
-            found = self._fetch(array)
-            if name == "respond_backward" and number == len(arguments):  # each backend parts the bias its own way
-                found, expected = found.sum(axis=0), expected.sum(axis=0)
+        kernel = next(iter(self._launched[launches:]), name)
+        for array, found, expected in _comparable(name, arguments, self.fetch(arguments), shadows):
             if array.dtype.name in _LIMITS:
-                is_tf32 = name == "matmul" and self.precision == "tf32"
-                result = (
-                    relative_error(found, expected, np.inf),
-                    _TF32_LIMIT if is_tf32 else _LIMITS[array.dtype.name],
-                )
-            else:
-                result = float(np.mean(found != expected)), _NEAR_TIES
-            self._worst[name] = max(self._worst.get(name, result), result, key=lambda pair: pair[0] / pair[1])
+                limit = _TF32_LIMIT if name == "matmul" and self.precision == "tf32" else _LIMITS[array.dtype.name]
+                result = relative_error(found, expected, np.inf), limit
+            elif name == "respond":
+                result = float(np.mean(found != expected)), near_tie_limit(array.size)
+            else:  # no other integer may differ
+                result = float(np.any(found != expected)), _NEAR_TIES
+            self._worst[kernel] = max(self._worst.get(kernel, result), result, key=lambda pair: pair[0] / pair[1])
 
-    def _fetch(self, array: Array) -> NDArray[Any]:
-        """A host copy of any view, with 16-bit values widened."""
-        steps = [stride // array.itemsize for stride in array.strides]
-        span = 1 + sum((length - 1) * step for length, step in zip(array.shape, steps, strict=True))
-        values = self.download(self.strided(array, (span,), (1,)))
-        values = values.astype(np.float32) if array.itemsize == 2 else values
-        return np.ndarray(array.shape, values.dtype, values, 0, [step * values.itemsize for step in steps])
+    def fetch(self, value: Any) -> Any:
+        """A host copy of any view, or of all those in a tuple, with 16-bit floats widened."""
+        if isinstance(value, tuple):
+            copies = map(self.fetch, value)
+            return type(value)(*copies) if isinstance(value, Learner | Lowered) else tuple(copies)
+        if not isinstance(value, cupy.ndarray):
+            return value
+        steps = [stride // value.itemsize for stride in value.strides]
+        span = 1 + sum((length - 1) * step for length, step in zip(value.shape, steps, strict=True))
+        values = self.download(self.strided(value, (span,), (1,)))
+        values = values.astype(np.float32) if value.dtype.name in _LIMITS else values
+        return np.ndarray(value.shape, values.dtype, values, 0, [step * values.itemsize for step in steps])
 
 
-def check_kernels(
-    model: ModelSpec, classes: int, gpu_ids: Sequence[int], precision: Precision, batch_size: int, compact: bool = True
-) -> list[Finding]:
-    worst: dict[str, tuple[float, float]] = {}
-    devices = [ShadowedDevice(gpu_id, precision, worst) for gpu_id in gpu_ids]
-    network = Network(model, classes, random_mean(model), devices, batch_size, compact=compact)
-    network.assign(initial_weights(model, classes, seed=0))
+def _comparable(
+    name: str, arguments: Sequence[Any], found: Sequence[Any], expected: Sequence[Any]
+) -> Iterator[tuple[Array, NDArray[Any], NDArray[Any]]]:
+    """Each array on the card, for its type, with the two results that must agree."""
+    unwritten = _MAPS_ARGUMENT.get(name) if isinstance(arguments[-1], Lowered) else None
+    for number, (array, ours, theirs) in enumerate(zip(arguments, found, expected, strict=True)):
+        if isinstance(array, Learner):
+            yield array.velocity, ours.velocity, theirs.velocity
+            yield array.velocity, join_master(ours.value, ours.rest), join_master(theirs.value, theirs.rest)
+            yield array.value, ours.value, theirs.value
+        elif isinstance(array, Lowered):
+            yield array.values, ours.values, theirs.values
+        elif not isinstance(array, cupy.ndarray) or number == unwritten:
+            continue
+        elif name == "respond_backward" and array is arguments[-1]:  # each backend parts the bias its own way
+            yield array, ours.sum(axis=0), theirs.sum(axis=0)
+        else:
+            yield array, ours, theirs
+
+
+def exercise(model: ModelSpec, classes: int, devices: Sequence[Device], batch_size: int) -> None:
+    """Every operation of a step, and those that only DALI's batches and replicas need."""
+    network = trial_network(model, classes, devices, batch_size)
     short_batch = random_batch(model, classes, max(batch_size - 1, 1))
     network.train(short_batch, step=1, rate=0.01)
     network.collect(everything=True)
@@ -93,5 +124,19 @@ def check_kernels(
     crops = short_batch.pixels[:, : model.input.crop, : model.input.crop]
     tensor = devices[0].empty(crops.shape, np.float16 if devices[0].dtype.itemsize == 2 else np.float32)
     devices[0].upload(crops, tensor)
-    network.intake.load(CropBatch(short_batch.labels, tensor), slot=0)
-    return [Finding.within(f"{name} in {precision}", *worst[name]) for name in ARITHMETIC if name in worst]
+    network.intake.load(CropBatch(short_batch.labels, short_batch.views, tensor), slot=0)
+
+    first = network.weighted[0]
+    for parameter in (first.weight, first.bias):
+        parameter.keep_total()
+        parameter.add_up(first.device.main)
+
+
+def check_kernels(
+    model: ModelSpec, classes: int, gpu_ids: Sequence[int], precision: Precision, batch_size: int
+) -> list[Finding]:
+    """The general kernels, and then the fast forms that this model gets."""
+    worst: dict[str, tuple[float, float]] = {}
+    for fast in (False, True):
+        exercise(model, classes, [ShadowedDevice(gpu_id, precision, fast, worst) for gpu_id in gpu_ids], batch_size)
+    return [Finding.within(f"{kernel} in {precision}", *worst[kernel]) for kernel in sorted(worst)]

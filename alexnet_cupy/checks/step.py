@@ -38,14 +38,19 @@ class _Step:
         return Finding(status, part, "; ".join(finding.detail for finding in findings))
 
 
+def trial_network(model: ModelSpec, classes: int, devices: Sequence[Device], batch_size: int) -> Network:
+    network = Network(model, classes, random_mean(model), devices, batch_size)
+    network.assign(initial_weights(model, classes, seed=0))
+    for scale in network.loss_scales.values():
+        scale.assign(256 if scale.dynamic else 1, 0)  # low enough that the one step is not skipped
+    return network
+
+
 def check_steps(
     model: ModelSpec, classes: int, gpu_ids: Sequence[int], precision: Precision, batch_size: int
 ) -> Iterator[Finding]:
     def step_on(devices: Sequence[Device]) -> _Step:
-        network = Network(model, classes, random_mean(model), devices, batch_size)
-        network.assign(initial_weights(model, classes, seed=0))
-        for scale in network.loss_scales.values():
-            scale.assign(256 if scale.dynamic else 1, 0)  # low enough that the one step is not skipped
+        network = trial_network(model, classes, devices, batch_size)
         network.train(random_batch(model, classes, batch_size), step=0, rate=0.01)
         network.collect(everything=True)
         logits = np.asarray(devices[0].download(network.loss.logits.value))

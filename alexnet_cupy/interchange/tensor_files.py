@@ -43,7 +43,8 @@ def _read_pytorch(path: Path) -> Tensors:
         import torch
     except ImportError as error:
         raise AlexNetError(
-            f"Reading {path} needs PyTorch. Run `pip install torch`, or give the same weights as .safetensors."
+            f"Reading {path} needs PyTorch. Run `pip install torch` in an environment other than the one that "
+            "trains, whose CUDA it could change; or give the same weights as .safetensors."
         ) from error
     if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 6):
         raise AlexNetError("Before 2.6, PyTorch can be made to run code from a weights file. Upgrade it.")

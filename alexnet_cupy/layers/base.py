@@ -5,11 +5,11 @@ from typing import Protocol
 
 from numpy.typing import DTypeLike
 
-from alexnet_cupy.backends.interface import Array, Device
+from alexnet_cupy.backends.interface import Array, Device, Lowered
 from alexnet_cupy.geometry import Shape
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Maps:
     """What passes between two layers on one device: values forward, and their gradient back."""
 
@@ -17,6 +17,12 @@ class Maps:
     value: Array
     gradient: Array | None
     """None where nothing earlier learns."""
+    writer_lowers: bool = False
+    writer_folds: bool = False
+    """Whether whoever writes these maps also does that for a convolution, which saves a pass over them each way."""
+    lowered: Lowered | None = None
+    lowered_gradient: Lowered | None = None
+    """Set by a convolution that reads them. Where the writer uses these, `value` or `gradient` may stay unwritten."""
 
     @staticmethod
     def new(device: Device, images: int, shape: Shape, learning: bool, dtype: DTypeLike | None = None) -> "Maps":

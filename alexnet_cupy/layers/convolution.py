@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from alexnet_cupy.backends.interface import Array, ResponseRule, Stream
+from alexnet_cupy.backends.interface import Array, Lowered, ResponseRule, Stream
 from alexnet_cupy.backends.lowering import Lowering
 from alexnet_cupy.layers.base import Maps
 from alexnet_cupy.layers.parameter import Parameter
@@ -23,47 +23,61 @@ class Convolution(WeightedLayer):
     ) -> None:
         device, images, groups, window = input.device, input.images, layout.groups, layout.window
         self.input, self.layout, self.group_filters = input, layout, filters // groups
-        weight = Parameter(device, (groups, layout.patch, self.group_filters), learning, enters_products=True)
+        shape, length = (groups, layout.patch, self.group_filters), layout.patch_values * self.group_filters
+        weight = Parameter(
+            device, shape, learning, enters_products=True, parts=window.columns, groups=groups, length=length
+        )
         z = device.empty((images, window.rows, window.columns, filters))
         dz_shape = (groups, images, window.rows, window.columns + 2 * self.margin, self.group_filters)
         super().__init__(name, input, weight, Maps(device, z, device.zeros(dz_shape) if learning else None), rule)
 
         self._lowered = device.zeros(layout.shape(images))
+        input.lowered = Lowered(layout, self._lowered)
         if input.gradient is not None:
             self._lowered_gradient = device.empty(layout.shape(images))
-        if learning:
-            parts = (groups, window.columns, layout.patch, self.group_filters)
-            self._weight_parts = device.empty(parts, device.master_dtype)
+            input.lowered_gradient = Lowered(layout, self._lowered_gradient)
 
     @property
     def margin(self) -> int:
         """Columns of zeros on either side of dz."""
         return 0
 
-    def multiply(self, stream: Stream) -> None:
+    def forward(self, training: bool) -> None:
+        if not self.input.writer_lowers:
+            self.lower(self.device.main)
+        super().forward(training)
+
+    def backward(self) -> None:
+        super().backward()
+        if self.input.gradient is not None and not self.input.writer_folds:
+            self.fold(self.device.main)
+
+    def lower(self, stream: Stream) -> None:
         stream.lower(self.layout, self.input.value, self._lowered)
+
+    def fold(self, stream: Stream) -> None:
+        """Each pixel collects from the patches that it was copied to."""
+        stream.fold(self.layout, self._lowered_gradient, self.input.gradient)
+
+    def multiply(self, stream: Stream) -> None:
         z = self.product.value.reshape(-1, self.layout.groups, self.group_filters)
         for group in range(self.layout.groups):
             patches = self._lowered[group].reshape(-1, self.layout.patch)
             stream.matmul(patches, self.weight.value[group], z[:, group])
 
     def input_gradient(self, stream: Stream) -> None:
-        """d(patches) = dz W^T; then each pixel collects from the patches that it was copied to."""
+        """d(patches) = dz W^T."""
         for group in range(self.layout.groups):
             dz = self._dz[group].reshape(-1, self.group_filters)
             stream.matmul(dz, self.weight.value[group].T, self._lowered_gradient[group].reshape(len(dz), -1))
-        stream.fold(self.layout, self._lowered_gradient, self.input.gradient)
 
     def weight_gradient(self, stream: Stream) -> None:
         """dW = patches^T dz: a small result of a very long sum. One part per output column fills a GPU."""
         groups, columns = self.layout.groups, self.layout.window.columns
         for group in range(groups):
             dz = by_column(self._dz[group])[self.margin : self.margin + columns]
-            stream.matmul(self._patches(group).transpose(0, 2, 1), dz, self._weight_parts[group])
-        # Stopping short of the patch's padding keeps the weights there at zero.
-        length = self.layout.patch_values * self.group_filters
-        parts = self._weight_parts.reshape(groups, columns, -1)
-        stream.sum_parts(parts, self.weight.gradient.reshape(groups, -1), length)
+            parts = self.weight.parts[group].reshape(columns, -1, self.group_filters)
+            stream.matmul(self._patches(group).transpose(0, 2, 1), dz, parts)
 
     @property
     def _dz(self) -> Array:
@@ -105,7 +119,6 @@ class CompactConvolution(Convolution):
         return 0 if self.input.gradient is None else max(left, right)
 
     def multiply(self, stream: Stream) -> None:
-        stream.lower(self.layout, self.input.value, self._lowered)
         z, filters = by_column(self.product.value), self.group_filters
         for group in range(self.layout.groups):
             own_z = z[..., group * filters : (group + 1) * filters]
@@ -127,7 +140,6 @@ class CompactConvolution(Convolution):
                 self._flipped[group].reshape(layout.strip, depth).T,
                 by_column(strips.reshape(rows, -1, layout.strip))[window.left : window.left + width],
             )
-        stream.fold(layout, self._lowered_gradient, self.input.gradient)
 
 
 def by_column(maps: Array) -> Array:

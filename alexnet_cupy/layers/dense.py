@@ -30,19 +30,19 @@ class Dense(WeightedLayer):
         stream.matmul(_rows(self.product.gradient), self.weight.value, _rows(self.input.gradient))
 
     def weight_gradient(self, stream: Stream) -> None:
-        stream.matmul(_rows(self.product.gradient).T, _rows(self.input.value), self.weight.gradient)
+        stream.matmul(_rows(self.product.gradient).T, _rows(self.input.value), self.weight.only_part)
 
     def weight_from_file(self, weights: NDArray[Any]) -> NDArray[Any]:
         """The file orders a unit's inputs by channel first; the maps have channels last."""
         by_pixel = weights.reshape(self.units, self.input.shape.channels, -1).transpose(0, 2, 1)
-        return np.pad(by_pixel.reshape(self.units, -1), ((0, len(self.weight.master) - self.units), (0, 0)))
+        return np.pad(by_pixel.reshape(self.units, -1), ((0, len(self.weight.value) - self.units), (0, 0)))
 
     def weight_to_file(self, weights: NDArray[Any]) -> NDArray[Any]:
         by_channel = weights[: self.units].reshape(self.units, -1, self.input.shape.channels).transpose(0, 2, 1)
         return by_channel.reshape(self.units, -1)
 
     def bias_from_file(self, bias: NDArray[Any]) -> NDArray[Any]:
-        return np.pad(bias, (0, len(self.bias.master) - self.units))
+        return np.pad(bias, (0, len(self.bias.value) - self.units))
 
     def bias_to_file(self, bias: NDArray[Any]) -> NDArray[Any]:
         return bias[: self.units]

@@ -47,7 +47,7 @@ class LocallyConnected(WeightedLayer):
     def weight_gradient(self, stream: Stream) -> None:
         for group in range(self.layout.groups):
             patches, dz = self._patches(self._lowered, group), self._units(self.product.gradient, group)
-            stream.matmul(patches.transpose(0, 2, 1), dz, self.weight.gradient[:, group])
+            stream.matmul(patches.transpose(0, 2, 1), dz, self.weight.only_part[:, group])
 
     def _patches(self, lowered: Array, group: int) -> Array:
         """(position, image, value in the patch)."""

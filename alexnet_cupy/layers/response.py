@@ -6,13 +6,17 @@ and writing the maps costs far more than their arithmetic.
 
 import numpy as np
 
-from alexnet_cupy.backends.interface import Array, ResponseRule, Stream
+from alexnet_cupy.backends.interface import ResponseRule
 from alexnet_cupy.geometry import Shape, ceil_div
 from alexnet_cupy.layers.base import Maps
 from alexnet_cupy.layers.parameter import Parameter
 
 MAX_BIAS_PARTS = 1024
 """Enough partial sums to keep a large GPU busy, and few enough to add up in no time."""
+
+
+def bias_parts(maps: Maps) -> int:
+    return min(ceil_div(maps.value.size // maps.shape.channels, 8), MAX_BIAS_PARTS)
 
 
 class Response:
@@ -22,27 +26,23 @@ class Response:
         device, learning, channels = input.device, input.gradient is not None, input.shape.channels
         shape = Shape(rule.window.rows, rule.window.columns, channels)
         self.output = Maps.new(device, input.images, shape, learning, input.value.dtype)
+        self.output.writer_lowers, self.output.writer_folds = True, not (rule.lrn or rule.pool)
         self._winners = device.empty(self.output.value.shape, np.uint8) if rule.pool == "max_pool" else None
-        parts = min(ceil_div(input.value.size // channels, 8), MAX_BIAS_PARTS)
-        self._bias_parts: Array = device.empty((parts, channels), device.master_dtype) if bias and learning else None
 
     def forward(self, training: bool) -> None:
-        bias = self.bias and self.bias.value
-        self.input.device.main.respond(self.rule, self.input.value, bias, self.output.value, self._winners)
+        bias, output = self.bias and self.bias.value, self.output
+        self.input.device.main.respond(self.rule, self.input.value, bias, output.value, self._winners, output.lowered)
 
     def backward(self) -> None:
         if (dx := self.input.gradient) is None:
             return
+        output = self.output
         self.input.device.main.respond_backward(
             self.rule,
             self.input.value,
             self.bias and self.bias.value,
             self._winners,
-            self.output.gradient,
+            output.lowered_gradient if output.writer_folds and output.lowered_gradient else output.gradient,
             dx if dx.ndim == 5 else dx[None],
-            self._bias_parts,
+            self.bias and self.bias.parts[0],
         )
-
-    def bias_gradient(self, stream: Stream) -> None:
-        assert self.bias
-        stream.sum_parts(self._bias_parts[None], self.bias.gradient[None], self.bias.gradient.size)

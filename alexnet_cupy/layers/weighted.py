@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from alexnet_cupy.backends.interface import ResponseRule, Stream
 from alexnet_cupy.layers.base import Maps
 from alexnet_cupy.layers.parameter import Parameter
-from alexnet_cupy.layers.response import Response
+from alexnet_cupy.layers.response import Response, bias_parts
 
 
 class WeightedLayer(ABC):
@@ -16,7 +16,8 @@ class WeightedLayer(ABC):
 
     def __init__(self, name: str, input: Maps, weight: Parameter, product: Maps, rule: ResponseRule) -> None:
         self.name, self.device, self.input, self.weight, self.product = (name, input.device, input, weight, product)
-        self.bias = Parameter(self.device, (product.shape.channels,), self.learning, enters_products=False)
+        shape = (product.shape.channels,)
+        self.bias = Parameter(self.device, shape, self.learning, enters_products=False, parts=bias_parts(product))
         self.response = Response(name, rule, product, self.bias)
         self.output = self.response.output
 
@@ -33,11 +34,6 @@ class WeightedLayer(ABC):
         if self.input.gradient is not None:
             self.input_gradient(self.device.main)
 
-    def parameter_gradients(self, stream: Stream) -> None:
-        """After `backward`. No earlier layer needs these, so they may go on another stream."""
-        self.weight_gradient(stream)
-        self.response.bias_gradient(stream)
-
     @abstractmethod
     def multiply(self, stream: Stream) -> None: ...
 
@@ -45,7 +41,8 @@ class WeightedLayer(ABC):
     def input_gradient(self, stream: Stream) -> None: ...
 
     @abstractmethod
-    def weight_gradient(self, stream: Stream) -> None: ...
+    def weight_gradient(self, stream: Stream) -> None:
+        """After `backward`, which has written the bias's. No earlier layer needs it, so it may go on another stream."""
 
     @abstractmethod
     def weight_from_file(self, weights: NDArray[Any]) -> NDArray[Any]:

@@ -14,17 +14,21 @@ from alexnet_cupy.layers.weighted import WeightedLayer
 
 def whole_gradient(layer: WeightedLayer, collectives: Collectives | None, replicas: int) -> Callable[[Stream], None]:
     if collectives is None:
-        return layer.parameter_gradients
+        return layer.weight_gradient
+    layer.bias.keep_total()
     if isinstance(layer, Dense):
         # Gathering passes every replica's factors round a ring once; summing passes the gradient round twice.
         factors = layer.input.value.nbytes + layer.output.value.size * layer.input.value.itemsize
-        if replicas * factors < 2 * layer.weight.gradient.nbytes:
+        if replicas * factors < 2 * layer.weight.velocity.nbytes:
             return _FromFactors(layer, collectives, replicas)
+    layer.weight.keep_total()
     return partial(_sum, layer, collectives)
 
 
 def _sum(layer: WeightedLayer, collectives: Collectives, stream: Stream) -> None:
-    layer.parameter_gradients(stream)
+    layer.weight_gradient(stream)
+    layer.weight.add_up(stream)
+    layer.bias.add_up(stream)
     collectives.combine(stream, [layer.weight.gradient, layer.bias.gradient])
 
 
@@ -36,6 +40,6 @@ class _FromFactors:
 
     def __call__(self, stream: Stream) -> None:
         layer, ((_, x), (_, dz)) = self._layer, self._gathers
-        layer.response.bias_gradient(stream)
+        layer.bias.add_up(stream)
         self._collectives.combine(stream, [layer.bias.gradient], self._gathers)
-        stream.matmul(dz.T, x, layer.weight.gradient)
+        stream.matmul(dz.T, x, layer.weight.only_part)

@@ -19,7 +19,7 @@ from alexnet_cupy.models.schema import Activation
 
 STEPS, BATCH_SIZE = 1500, 128
 RATE = 0.3
-RULE = UpdateRule(rate_factor=1, momentum=0.9, weight_decay=0)
+RULE = UpdateRule(momentum=0.9, weight_decay=0)
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,8 @@ def train_encoder(sample: NDArray[np.float32], bits: int, device: Device, show: 
         batch = (sample[random.integers(len(sample), size=BATCH_SIZE)] - centre) / length
         autoencoder.learn(batch, RATE * (1 + cos(pi * step / STEPS)) / 2)
         show(step + 1, STEPS)
-    weight = device.download(autoencoder.encoder.weight.master) / length
-    return Encoder(weight, device.download(autoencoder.encoder.bias.master) - weight @ centre)
+    weight = autoencoder.encoder.weight.read("master") / length
+    return Encoder(weight, autoencoder.encoder.bias.read("master") - weight @ centre)
 
 
 class _Autoencoder:
@@ -77,7 +77,6 @@ class _Autoencoder:
 
         for layer in (decoder, encoder):
             layer.backward()
-            layer.parameter_gradients(device.main)
-            for p in (layer.weight, layer.bias):
-                controls = (self._rate, self._loss_scale, self._no_overflow)
-                device.main.update(RULE, *controls, p.gradient, p.velocity, p.master, p.rounded)
+            layer.weight_gradient(device.main)
+            controls = (self._rate, self._loss_scale, self._no_overflow)
+            device.main.update(RULE, *controls, layer.weight.learner, layer.bias.learner)

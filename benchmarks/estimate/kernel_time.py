@@ -1,5 +1,6 @@
 """A kernel takes as long as its scarcest resource: issue slots, a pipe, a cache, DRAM, or warps to hide latency."""
 
+from dataclasses import replace
 from math import prod
 
 import numpy as np
@@ -20,7 +21,9 @@ SHARPNESS = 4
 def sample_profile(record: Record, card: Card) -> Profile:
     blocks = prod(record.detail.grid)
     sample = np.random.default_rng(0).choice(blocks, min(blocks, SAMPLED_BLOCKS), replace=False)
-    return profile_blocks(record, card, sample.tolist())
+    # The update's first blocks are few, but the slowest.
+    first = profile_blocks(record, card, [0])
+    return replace(profile_blocks(record, card, sample.tolist()), longest_cycles=first.cycles_alone)
 
 
 def kernel_time(launch: Launch, profile: Profile, card: Card, dram_bytes: int) -> Timing:
@@ -41,7 +44,7 @@ def kernel_time(launch: Launch, profile: Profile, card: Card, dram_bytes: int) -
     }
     # A kernel may skip its operands' padding, so no more comes from DRAM than passes through L2.
     memory = {"l2": l2_bytes / card.l2_rate, "dram": min(dram_bytes, l2_bytes) / card.dram_rate}
-    latency = max(waves, 1) * profile.cycles_alone / card.mhz
+    latency = max(max(waves, 1) * profile.cycles_alone, profile.longest_cycles) / card.mhz
     body = soft_maximum([max(compute.values()) / card.pipe_share, max(memory.values()), latency], SHARPNESS)
     return Timing(
         card.launch_time,

@@ -30,26 +30,30 @@ class MachineCode:
     instructions: list[Instruction]
     registers: int
     shared_bytes: int
-    local_bytes: int
-    """Of spills, and of arrays that did not fit in registers."""
+
+
+class Module(NamedTuple):
+    cubin: bytearray
+    log: str
 
 
 @cache
 def compile_kernel(source: str, name: str, architecture: int) -> MachineCode:
-    listing = _disassemble(_compile(source, architecture), name)
-    usage = re.search(rf"Function {name}:\s+REG:(\d+) STACK:(\d+) SHARED:(\d+)", listing)
+    listing = disassemble(compile_module(source, architecture).cubin, "-fun", name)
+    usage = re.search(rf"Function {name}:\s+REG:(\d+) STACK:\d+ SHARED:(\d+)", listing)
     instructions = []
     for guard, opcode, rest in _INSTRUCTION.findall(listing):
         operation, *modifiers = opcode.split(".")
         operands = [operand.strip() for operand in rest.replace(".reuse", "").split(",") if operand.strip()]
         instructions.append(Instruction(guard, operation, modifiers, operands))
-    return MachineCode(instructions, registers=int(usage[1]), shared_bytes=int(usage[3]), local_bytes=int(usage[2]))
+    return MachineCode(instructions, registers=int(usage[1]), shared_bytes=int(usage[2]))
 
 
 @cache
-def _compile(source: str, architecture: int) -> bytearray:
+def compile_module(source: str, architecture: int) -> Module:
     include = pathfinder.find_nvidia_header_directory("cudart")
     options = [f"-arch=sm_{architecture}", "--std=c++17", "-ftz=true", f"-I{include}"]  # as CuPy passes them
+    options.append("--ptxas-options=-v")  # for the log
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
     log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
@@ -58,13 +62,13 @@ def _compile(source: str, architecture: int) -> bytearray:
     cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
     nvrtc.nvrtcGetCUBIN(program, cubin)
     nvrtc.nvrtcDestroyProgram(program)
-    return cubin
+    return Module(cubin, log.decode())
 
 
-def _disassemble(cubin: bytearray, name: str) -> str:
+def disassemble(cubin: bytearray, *options: str) -> str:
     tool, *_ = in_nvidias_wheels("*/bin/cuobjdump")
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        command = [tool, "-sass", "-res-usage", "-fun", name, file.name]
+        command = [tool, "-sass", "-res-usage", *options, file.name]
         return subprocess.check_output(command, env={"PATH": str(tool.parent)}, text=True)  # it runs nvdisasm

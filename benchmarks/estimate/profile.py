@@ -35,6 +35,7 @@ class Profile:
     """The operands, by their numbers, that were read."""
     reach: dict[int, int]
     """For each operand, the end of its furthest access."""
+    longest_cycles: float = 0
 
 
 def profile_blocks(record: Record, card: Card, blocks: list[int]) -> Profile:

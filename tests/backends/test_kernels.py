@@ -6,42 +6,58 @@ import sys
 import pytest
 
 from alexnet_cupy.backends.interface import ARITHMETIC
+from tests.backends.planting import plant
 from tests.gpusim.host_build import sanitizer_environment
 from tests.nets import CLASSES, TINY
-from tests.zoo import ODD
+from tests.zoo import ODD, TILED
 
 
-def findings(model, ids, precision, **options):
+def findings(model, ids, precision):
     from alexnet_cupy.checks.kernels import check_kernels
 
-    return {f.part.split()[0]: f for f in check_kernels(model, CLASSES, ids, precision, 4, **options)}
+    return {f.part.split()[0]: f for f in check_kernels(model, CLASSES, ids, precision, 4)}
+
+
+FAST_FORMS = {"augment_lower", "respond_tile", "respond_backward_quad", "fold_respond_backward"}
 
 
 @pytest.mark.parametrize(
     ("model", "precision"),
-    [(TINY, "bf16"), (TINY, "fp16"), (TINY, "tf32"), (ODD, "bf16")],
+    [(TINY, "bf16"), (TINY, "fp16"), (TINY, "tf32"), (ODD, "bf16"), (TILED, "bf16")],
     ids=lambda x: getattr(x, "name", x),
 )
 def test_every_operation(model, precision, gpus):
-    found = findings(model, gpus, precision)
+    found = findings(model, gpus[: 1 if model is TILED else 2], precision)
     assert [finding for finding in found.values() if finding.status != "passed"] == []
-    assert set(ARITHMETIC) - set(found) == (set() if precision == "fp16" else {"flag_overflow", "adjust_loss_scale"})
+    if model is TILED:
+        assert set(found) >= FAST_FORMS | {"augment", "lower", "respond", "respond_backward"}
+    else:
+        unused = set() if precision == "fp16" else {"flag_overflow", "adjust_loss_scale"}
+        assert set(ARITHMETIC) - set(found) == unused
 
 
 @pytest.mark.parametrize(
-    ("operation", "right", "wrong"),
+    ("kernel", "right", "wrong"),
     [
-        ("respond_backward", "- 2 * alpha * beta", "- 1.5f * alpha * beta"),
-        ("respond", "b > pooled[i]", "b >= pooled[i]"),
-        ("respond_backward", "__syncthreads();", ""),
+        ("respond_backward", "- 2 * alpha * beta * a[2", "- 1.5f * alpha * beta * a[2"),
+        ("respond_backward_quad", "- 2 * alpha * beta * a[i]", "- 1.5f * alpha * beta * a[i]"),
+        ("respond", "b[i] > pooled[i]", "b[i] >= pooled[i]"),
+        ("respond_tile", "(b[i]) > __float", "(b[i]) >= __float"),
+        ("augment_lower", "3 * STRIDE * row + place", "3 * STRIDE * (row / 2) + place"),
+        ("update", " + difference[i]", ""),
     ],
 )
-def test_a_planted_fault_is_found(operation, right, wrong, machine, monkeypatch):
-    from alexnet_cupy.backends.cuda import launcher
+def test_a_planted_fault_is_found(kernel, right, wrong, machine, monkeypatch):
+    plant(monkeypatch, right, wrong)
+    found = findings(TINY, [0, 1], "bf16")
+    assert [name for name, finding in found.items() if finding.status == "failed"] == [kernel]
 
-    specialise = launcher.specialise
-    monkeypatch.setattr(launcher, "specialise", lambda *arguments: specialise(*arguments).replace(right, wrong))
-    assert findings(TINY, [0, 1], "bf16")[operation].status == "failed"
+
+def test_few_windows_may_have_a_few_near_ties(machine):
+    from alexnet_cupy.checks.kernels import near_tie_limit
+
+    assert 3 / 9216 < near_tie_limit(9216) < 10 / 9216
+    assert 1e-4 < near_tie_limit(10**8) < 1.1e-4
 
 
 UNDER_SANITIZERS = """
@@ -65,7 +81,7 @@ def sanitized(name, right="", wrong=""):
     return subprocess.run(command, env=sanitizer_environment(), capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("name", ["tiny", "odd"])
+@pytest.mark.parametrize("name", ["tiled", "odd"])
 def test_sanitizers_are_silent(name, machine):
     result = sanitized(name)
     assert result.returncode == 0, result.stderr
@@ -79,6 +95,6 @@ def test_sanitizers_are_silent(name, machine):
     ],
 )
 def test_sanitizers_find_a_planted_fault(right, wrong, report, machine):
-    result = sanitized("tiny", right, wrong)
+    result = sanitized("odd", right, wrong)
     assert result.returncode != 0
     assert report in result.stderr

@@ -11,7 +11,7 @@ def launch(machine):
 
     def launch(grid=(1,), **changes):
         arguments = [value for value in (good | changes).values() if value is not ...]
-        first.main.launch("loss_scale.cu:flag_overflow", {"PACK": 8}, grid, (32,), *arguments)
+        first.main.launch("loss_scale.cu:flag_overflow", {"Part": first.dtype, "PACK": 8}, grid, (32,), *arguments)
 
     launch()
     assert machine.launches["flag_overflow"] == 1

@@ -4,10 +4,11 @@ import pytest
 from PIL import Image
 
 from alexnet_cupy import speed
+from alexnet_cupy.backends.choice import choose_devices
 from alexnet_cupy.cli import demo
 from alexnet_cupy.pipelines import feed_speed
 from tests.commands import metrics, refusal, run, succeed
-from tests.nets import TINY_FILE
+from tests.nets import TINY, TINY_FILE, assert_close
 
 
 def test_info(tiny_set):
@@ -36,7 +37,7 @@ def test_check_passes(gpus):
 
 def test_check_skips_with_the_reason(machine):
     assert (
-        "skipped  two-device exchange        one device was chosen"
+        "skipped  two-device exchange            one device was chosen"
         in succeed("check", "--model", TINY_FILE, "--gpus", 1).stdout
     )
     machine.hardware.gpus = 0
@@ -89,7 +90,18 @@ def test_bench_reports_every_figure(place, request, monkeypatch):
         "fc8",
         "softmax",
     ]
+    assert [row["load"] for row in report["hw_decoder_loads"]] == list(feed_speed.HARDWARE_SHARES)
+    assert all(row["images_per_second"] > 0 for row in report["hw_decoder_loads"])
     assert [layer["layer"] for layer in report["plain_im2col_layers_ms"]] == ["conv1", "conv2", "conv3"]
+
+
+def test_timing_the_layers_leaves_the_weights_alone(monkeypatch):
+    monkeypatch.setattr(speed, "SECONDS_PER_ROUND", 1e-3)
+    network = speed.bench_network(TINY, choose_devices(cpu=True), 4)
+    before = network.read()
+    speed.layer_times(network)
+    assert all(arrays.weight.any() for arrays in network.read("gradient").values())
+    assert_close(network.read(), before, 0)
 
 
 def test_demo(tmp_path, monkeypatch):

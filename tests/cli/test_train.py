@@ -42,17 +42,28 @@ def test_the_three_commands_with_the_full_network(tmp_path):
         assert result.returncode == 0, result.stderr
         return result.stderr
 
-    command("prepare", "--imagenet", photos)
-    log = command("train", "--gpus", "0", "1" if SIMULATED else "0", "--steps", "2", "--batch-size", "8")
+    def train(run, *flags):
+        ids = ("0", "1" if SIMULATED else "0")
+        log = command("train", "--gpus", *ids, "--steps", "2", "--batch-size", "8", "--run", run, *flags)
+        assert "Training alexnet on GPU 0" in log
+        assert "Warning" not in log
+        return log, read_weights(tmp_path / run / "last.h5", with_momentum=True)
+
+    command("prepare", "--imagenet", photos, "--raw")
+    log, cached = train("run")
     command("dump-filters", "conv1")
-    assert "Training alexnet on GPU 0" in log
-    assert "fed by DALI" in log
-    assert "Warning" not in log
-    file = read_weights(tmp_path / "run/last.h5", with_momentum=True)
-    assert (file.step, file.settings.precision) == (2, "bf16")
-    assert 1 < file.state.current.scores.mean_loss < 10
-    assert all(arrays.weight.any() for arrays in file.momentum.values())
+    assert "decoded and in memory" in log
+    assert (cached.step, cached.settings.precision) == (2, "bf16")
+    assert 1 < cached.state.current.scores.mean_loss < 10
+    assert all(arrays.weight.any() for arrays in cached.momentum.values())
     assert Image.open(tmp_path / "conv1.png").mode == "RGB"
+
+    log, raw = train("raw", "--no-cache")
+    assert "images, fed by the set's raw pixels" in log
+    assert_close(raw.momentum, cached.momentum, 0)
+    log, streamed = train("dali", "--no-cache", "--loader", "dali")
+    assert "fed by DALI" in log
+    assert streamed.state.current.scores.mean_loss == pytest.approx(cached.state.current.scores.mean_loss, rel=0.01)
 
 
 def test_it_learns_and_fills_the_run_folder(tiny_set, tmp_path):
@@ -69,7 +80,7 @@ def test_it_learns_and_fills_the_run_folder(tiny_set, tmp_path):
 
 @pytest.mark.parametrize("loader", ["pillow", "dali"])
 def test_validation_counts_each_image_once(loader, tiny_set, tmp_path):
-    succeed(*train_words(tiny_set, tmp_path, "--epochs", 2, "--batch-size", 7, "--loader", loader))
+    succeed(*train_words(tiny_set, tmp_path, "--epochs", 2, "--batch-size", 7, "--loader", loader, "--no-cache"))
     file, split = read_weights(tmp_path / "last.h5"), open_split(tiny_set, "val")
     network = Network(file.model, 8, file.mean, choose_devices(cpu=True), len(split), learning=False)
     network.assign(file.weights)
@@ -94,7 +105,7 @@ def test_ways_to_write_gpu_ids(ids, tiny_set, tmp_path, machine):
     assert read_weights(tmp_path / "last.h5").settings.devices == "GPU 0 and GPU 1"
 
 
-@pytest.mark.parametrize(("cards", "place"), [(2, "on GPU 0 (simulated) in bf16, fed by DALI"), (0, "on the CPU")])
+@pytest.mark.parametrize(("cards", "place"), [(2, "on GPU 0 (simulated) in bf16"), (0, "on the CPU")])
 def test_with_no_device_flag_it_chooses_and_says_so(cards, place, tiny_set, tmp_path, machine):
     machine.hardware.gpus = cards
     assert place in succeed("train", "--steps", 0, "--data", tiny_set, "--run", tmp_path, "--model", TINY_FILE).stderr

@@ -13,6 +13,8 @@ class Capture:
         self.latest = {origin: frozenset()}
 
     def add(self, stream, operation):
+        if self.is_void:
+            raise CudaError(INVALIDATED)
         self.nodes.append((stream, operation, self.latest[stream]))
         self.latest[stream] = frozenset({len(self.nodes) - 1})
 

@@ -48,8 +48,6 @@ def _on_the_cpu(operator, stand_in):
 
 class _Tensor:
     def __init__(self, values, producer, consumer):
-        import cupy
-
         gpu = machine.gpu_of(producer)
         block = machine.memory.allocate(values.nbytes, gpu)
         _write(producer, block, "DALI's output", lambda: ctypes.memmove(block.address, values.ctypes.data, block.size))
@@ -58,18 +56,18 @@ class _Tensor:
         else:
             machine.ordering.follow(consumer.__cuda_stream__()[1], machine.ordering.now(producer))
 
-        lease = _Lease()
-        weakref.finalize(lease, _release, producer, block, machine.ordering).atexit = False
-        memory = cupy.cuda.UnownedMemory(block.address, block.size, lease, gpu)
-        array = cupy.ndarray(values.shape, values.dtype, cupy.cuda.MemoryPointer(memory, 0))
-        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+        weakref.finalize(self, _release, producer, block, machine.ordering).atexit = False
+        # Like the real one, this names no stream. There is no DLPack here, whose deleter waits for the whole card.
+        self.__cuda_array_interface__ = {
+            "version": 2,
+            "shape": values.shape,
+            "typestr": values.dtype.str,
+            "data": (block.address, False),
+            "strides": None,
+        }
 
     def as_tensor(self):
         return self
-
-
-class _Lease:
-    """Lives as long as anything refers to the tensor's memory."""
 
 
 def _release(producer, block, ordering):

@@ -64,6 +64,7 @@ def _toolchain(finds_races):
         "-fPIC",
         "-fno-strict-aliasing",
         "-fno-math-errno",
+        "-fno-threadsafe-statics",
         "-fvisibility=hidden",
         *(f"-I{folder}" for folder in in_nvidias_wheels("cu*/include")),
     ]

@@ -169,14 +169,21 @@ void call(void (*kernel)(Types...), void** values) {
 
 static void __syncthreads() { simulator::pause(simulator::State::AT_BLOCK_BARRIER); }
 
-static float __shfl_xor_sync(unsigned, float value, int lane_mask) {
+// A lane that names one outside its warp gets its own value back.
+static float shuffle(unsigned, float value, int lane) {
     using namespace simulator;
     fibers->shuffled[current] = value;
     pause(State::AT_WARP_BARRIER);
-    value = fibers->shuffled[current ^ lane_mask];
+    if (unsigned(lane) < WARP) value = fibers->shuffled[current / WARP * WARP + lane];
     pause(State::AT_WARP_BARRIER);
     return value;
 }
+
+#define LANE int(simulator::current % simulator::WARP)
+static float __shfl_xor_sync(unsigned mask, float value, int bits) { return shuffle(mask, value, LANE ^ bits); }
+static float __shfl_up_sync(unsigned mask, float value, int by) { return shuffle(mask, value, LANE - by); }
+static float __shfl_down_sync(unsigned mask, float value, int by) { return shuffle(mask, value, LANE + by); }
+#undef LANE
 
 static float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
 static float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }

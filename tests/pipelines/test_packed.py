@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import h5py
@@ -12,7 +13,7 @@ import psutil
 import pytest
 
 from alexnet_cupy import AlexNetError, hdf5
-from alexnet_cupy.pipelines import open_split, packed, packing
+from alexnet_cupy.pipelines import open_split, packing, records
 from alexnet_cupy.pipelines.prepare import prepare
 from tests.pipelines.photos import WNIDS, class_of, sorted_val, train_tree, write_tree
 
@@ -50,7 +51,7 @@ def test_threads_share_a_bounded_number_of_open_files(folder, monkeypatch):
     def open_shards():
         return [file for file in psutil.Process().open_files() if file.path.startswith(str(folder))]
 
-    monkeypatch.setattr(packed, "MAX_OPEN_SHARDS", 2)
+    monkeypatch.setattr(records, "MAX_OPEN_FILES", 2)
     train = open_split(folder, "train")
     jpegs = [train.jpeg(i) for i in range(12)]
     order = np.random.default_rng(0).integers(12, size=2000)
@@ -70,6 +71,32 @@ def test_a_damaged_image_is_named_and_spoils_no_other(folder):
     with pytest.raises(AlexNetError, match=rf"{SHARD} is damaged: image 6 \({WNIDS[1]}_2.JPEG\)"):
         train.jpeg(6)
     assert class_of(train.image(7)) == 1
+
+
+def test_training_checks_an_image_once_and_then_maps_it(folder, monkeypatch):
+    train, checked, crc32 = open_split(folder, "train"), [], zlib.crc32
+    jpegs, rows = [train.jpeg(i) for i in range(12)], np.array([11, 0, 6, 5])
+    monkeypatch.setattr(zlib, "crc32", lambda data: checked.append(data) or crc32(data))
+    with ThreadPoolExecutor(2) as threads:
+        for some in (rows[:2], rows, rows):
+            assert train.jpegs(some, threads) == [jpegs[row] for row in some]
+        assert len(checked) == 4
+        monkeypatch.setattr(records, "STRAY_PAGE_FAULTS", -1)  # as for a set that outgrows memory
+        assert train.jpegs(rows, threads) == [jpegs[row] for row in rows]
+
+        os.truncate(folder / SHARD, 100)
+        with pytest.raises(AlexNetError, match=f"{SHARD} is damaged: image 6 .*cut short"):
+            train.jpegs(rows, threads)
+
+
+def test_a_page_that_cannot_be_read_is_an_error_and_no_crash(tmp_path):
+    if sys.platform != "linux" or tuple(map(int, os.uname().release.split(".")[:2])) < (5, 14):
+        pytest.skip("needs Linux 5.14")
+    (tmp_path / "file").write_bytes(bytes(200_000))
+    opened = records._OpenFile(tmp_path / "file")
+    assert opened.map.load(100_000, 150_000)
+    os.truncate(tmp_path / "file", 100)
+    assert not opened.map.load(100_000, 150_000)
 
 
 def edit(name, change):

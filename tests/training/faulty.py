@@ -10,6 +10,7 @@ rank: n                   under MPI, only this rank has the faults
 seconds: {name: s}        the time limits in `replicas/faults.py`
 """
 
+import ctypes
 import errno
 import itertools
 import json
@@ -50,15 +51,23 @@ def hold():
 
 def fail_reads_after(count):
     from alexnet_cupy.intake import Intake
+    from alexnet_cupy.pipelines import records
 
-    pread, reads = os.pread, itertools.count()
+    pread, madvise, reads = os.pread, records._madvise, itertools.count()
 
-    def failing(*arguments):
+    def failing_pread(*arguments):
         if next(reads) >= count:
             raise OSError(errno.EIO, os.strerror(errno.EIO))
         return pread(*arguments)
 
-    os.pread, Intake.cache = failing, lambda *_: False
+    def failing_madvise(*arguments):
+        if next(reads) >= count:
+            ctypes.set_errno(errno.EFAULT)
+            return -1
+        return madvise(*arguments)
+
+    os.pread, records._madvise, records.STRAY_PAGE_FAULTS = failing_pread, failing_madvise, -1
+    Intake.can_cache = lambda *_: False
 
 
 if __name__ == "__main__":

@@ -63,7 +63,9 @@ def test_other_devices_and_loader_carry_on_the_same_training(tiny_set, folder, b
     start, *ends = (read_weights(run / "last.h5").weights for run in (begun, folder, same))
     assert_close(*(changes(end, start) for end in ends), 1e-4)
 
-    log = succeed(*train_words(tiny_set, folder, "--gpus", gpus[0], "--precision", "fp16", "--loader", "dali")).stderr
+    log = succeed(
+        *train_words(tiny_set, folder, "--gpus", gpus[0], "--precision", "fp16", "--loader", "dali", "--no-cache")
+    ).stderr
     assert "precision, from fp32 to fp16" in log
     assert "loader, from pillow to dali" in log
 

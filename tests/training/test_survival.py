@@ -20,8 +20,8 @@ def undisturbed(tiny_set, tmp_path_factory):
     "flags",
     [
         ("--loader", "pillow", "--schedule", "plateau"),
-        ("--loader", "dali", "--schedule", "cosine"),
-        ("--gpus", "0", "1", "--loader", "dali"),
+        ("--loader", "dali", "--no-cache", "--schedule", "cosine"),
+        ("--gpus", "0", "1", "--loader", "dali", "--no-cache"),
         ("--gpus", "0", "--loader", "pillow", "--precision", "fp16"),
     ],
     ids=" ".join,

@@ -32,7 +32,6 @@ class CpuEvent:
 
 class CpuStream:
     augment = staticmethod(inputs.augment)
-    convert = staticmethod(inputs.convert)
     lower = staticmethod(products.lower)
     fold = staticmethod(products.fold)
     flip = staticmethod(products.flip)

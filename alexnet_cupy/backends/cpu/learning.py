@@ -3,7 +3,8 @@
 import numpy as np
 
 from alexnet_cupy.backends.cpu.cores import in_cached_pieces
-from alexnet_cupy.backends.interface import Array, DropoutRule, UpdateRule
+from alexnet_cupy.backends.interface import Array, DropoutRule, Learner, UpdateRule
+from alexnet_cupy.backends.master import join_master, store_master
 from alexnet_cupy.geometry import ceil_div
 from alexnet_cupy.philox import Purpose, philox
 
@@ -49,30 +50,27 @@ def softmax_loss(
         gradient[:real, :classes] = errors * loss_scale[0] / int(count[1])
 
 
-def update(
-    rule: UpdateRule,
-    rate: Array,
-    loss_scale: Array,
-    overflow: Array,
-    gradient: Array,
-    velocity: Array,
-    weights: Array,
-    rounded: Array | None,
-) -> None:
+def update(rule: UpdateRule, rate: Array, loss_scale: Array, overflow: Array, weight: Learner, bias: Learner) -> None:
     if overflow.any():
         return
-    gradient, velocity, weights = gradient.reshape(-1), velocity.reshape(-1), weights.reshape(-1)
-    step_size, unscale = float(rate[0]) * rule.rate_factor, 1 / float(loss_scale[0])
+    unscale = 1 / float(loss_scale[0])
+    _step(weight, float(rate[0]), rule.momentum, rule.weight_decay, unscale)
+    _step(bias, float(rate[0]) * rule.bias_rate_factor, rule.momentum, 0, unscale)
+
+
+def _step(learner: Learner, step_size: float, momentum: float, decay: float, unscale: float) -> None:
+    groups, count, _ = learner.gradient.shape
 
     def update_values(piece: slice) -> None:
-        v, w = velocity[piece], weights[piece]
-        v *= rule.momentum
-        v -= step_size * (rule.weight_decay * w + unscale * gradient[piece])
+        v, value = (array.reshape(groups, -1)[:, piece] for array in (learner.velocity, learner.value))
+        rest = None if learner.rest is None else learner.rest.reshape(groups, -1)[:, piece]
+        parts, w = learner.gradient[..., piece], join_master(value, rest)
+        v *= momentum
+        v -= step_size * (decay * w + unscale * (parts.sum(axis=1) if count > 1 else parts[:, 0]))
         w += v
-        if rounded is not None:
-            rounded.reshape(-1)[piece] = w
+        store_master(w, value, rest)
 
-    in_cached_pieces(update_values, weights.size, 2)
+    in_cached_pieces(update_values, learner.length, 2 * groups)
 
 
 def flag_overflow(gradient: Array, flag: Array) -> None:

@@ -77,8 +77,8 @@ def matmul(left: Array, right: Array, product: Array) -> None:
     in_pieces(multiply_columns if by_columns else multiply_matrices, count, piece)
 
 
-def sum_parts(parts: Array, total: Array, length: int) -> None:
+def sum_parts(parts: Array, total: Array) -> None:
     def sum_values(piece: slice) -> None:
-        np.sum(parts[..., piece], axis=1, out=total[:, piece])
+        np.sum(parts[..., piece], axis=1, out=total[:, 0, piece])
 
-    in_cached_pieces(sum_values, length, len(parts))
+    in_cached_pieces(sum_values, parts.shape[2], len(parts))

@@ -5,13 +5,16 @@ from functools import reduce
 import numpy as np
 
 from alexnet_cupy.backends.cpu.cores import in_cached_pieces
+from alexnet_cupy.backends.cpu.products import fold, lower
 from alexnet_cupy.backends.cpu.windows import pad, taps, unpad
-from alexnet_cupy.backends.interface import Array, ResponseRule
+from alexnet_cupy.backends.interface import Array, Lowered, ResponseRule
 from alexnet_cupy.geometry import Window
 from alexnet_cupy.models.schema import LrnSpec
 
 
-def respond(rule: ResponseRule, x: Array, bias: Array | None, y: Array, winners: Array | None) -> None:
+def respond(
+    rule: ResponseRule, x: Array, bias: Array | None, y: Array, winners: Array | None, lowered: Lowered | None
+) -> None:
     def respond_to(piece: slice) -> None:
         a = _activate(rule, x[piece], bias)
         if rule.lrn:
@@ -24,6 +27,8 @@ def respond(rule: ResponseRule, x: Array, bias: Array | None, y: Array, winners:
             y[piece] = a
 
     in_cached_pieces(respond_to, len(x), x[0].size)
+    if lowered:
+        lower(lowered.layout, y, lowered.values)
 
 
 def respond_backward(
@@ -31,10 +36,13 @@ def respond_backward(
     x: Array,
     bias: Array | None,
     winners: Array | None,
-    dy: Array,
+    dy: Array | Lowered,
     dx: Array,
     bias_parts: Array | None,
 ) -> None:
+    if isinstance(dy, Lowered):
+        lowered, dy = dy, np.empty_like(x)
+        fold(lowered.layout, lowered.values, dy)
     images, height, width, channels = x.shape
     margin = (dx.shape[3] - width) // 2
     ungrouped = dx[:, :, :, margin : margin + width].transpose(1, 2, 3, 0, 4)

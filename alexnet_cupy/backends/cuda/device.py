@@ -21,7 +21,8 @@ MAX_VALUES = 2**31 - 1
 
 _DTYPES = {"fp32": np.float32, "tf32": np.float32, "bf16": ml_dtypes.bfloat16, "fp16": np.float16}
 _AMPERE = 8  # the first compute capability with bf16 and tf32
-_COMPUTE_CAPABILITY_MAJOR = 75  # cudaDeviceAttr
+_OLDEST_FOR_CUDA_12 = (5, 0)
+_COMPUTE_CAPABILITY = (75, 76)  # cudaDeviceAttr: major and minor
 _OUT_OF_MEMORY, _PEER_ACCESS_ALREADY_ENABLED = 2, 704  # cudaError_t
 
 
@@ -38,16 +39,15 @@ def driver_version() -> str:
     return f"{version // 1000}.{version % 1000 // 10}"
 
 
+def compute_capability(gpu_id: int) -> tuple[int, int]:
+    major, minor = (int(runtime.deviceGetAttribute(attribute, gpu_id)) for attribute in _COMPUTE_CAPABILITY)
+    return major, minor
+
+
 def open_cards(gpu_ids: Sequence[int], precision: Precision | None, as_guest: bool = False) -> list["CudaDevice"]:
-    # Where wheels of both versions are installed, the loader prefers the newer whatever the driver.
-    if (libraries := nvrtc.getVersion()[0]) > runtime.driverGetVersion() // 1000:
-        raise AlexNetError(
-            f"This environment has CUDA {libraries} libraries, but the driver supports only {driver_version()}. "
-            "Update the driver, or install the cuda12 extra in an environment of its own."
-        )
-    majors = {i: runtime.deviceGetAttribute(_COMPUTE_CAPABILITY_MAJOR, i) for i in gpu_ids}
-    oldest = min(gpu_ids, key=majors.__getitem__)
-    has_bf16 = majors[oldest] >= _AMPERE
+    oldest = min(gpu_ids, key=compute_capability)
+    _require_matching_libraries(oldest)
+    has_bf16 = compute_capability(oldest)[0] >= _AMPERE
     if precision in ("bf16", "tf32") and not has_bf16:
         raise AlexNetError(f"GPU {oldest} is too old for {precision}. Use --precision fp16 or fp32.")
     if not as_guest:
@@ -55,6 +55,22 @@ def open_cards(gpu_ids: Sequence[int], precision: Precision | None, as_guest: bo
         with _naming_failure(f"GPU {gpu_ids[0]}"):
             cupy.cuda.Device(gpu_ids[0]).use()
     return [CudaDevice(gpu_id, precision or ("bf16" if has_bf16 else "fp16")) for gpu_id in gpu_ids]
+
+
+def _require_matching_libraries(gpu_id: int) -> None:
+    """Where wheels of both versions are installed, the loader prefers the newer, whatever the driver and the card."""
+    libraries, remedy = nvrtc.getVersion()[0], "install the cuda12 extra in a new environment (with make, delete .venv)"
+    if (capability := compute_capability(gpu_id)) < (needed := divmod(min(nvrtc.getSupportedArchs()), 10)):
+        raise AlexNetError(
+            f"GPU {gpu_id} has compute capability {capability[0]}.{capability[1]}, but this environment's CUDA "
+            f"{libraries} starts at {needed[0]}.{needed[1]}. "
+            + (f"For this card, {remedy}." if capability >= _OLDEST_FOR_CUDA_12 else "Use --cpu.")
+        )
+    if libraries > runtime.driverGetVersion() // 1000:
+        raise AlexNetError(
+            f"This environment has CUDA {libraries} libraries, but the driver supports only {driver_version()}. "
+            f"Update the driver, or {remedy}."
+        )
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Replays a step as CUDA graphs, so that the host makes a handful of calls instead of hundreds."""
 
 import gc
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -8,6 +9,8 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 from typing import Any
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,9 +52,17 @@ def compile_calls(work: Callable[[], None], origin: Lane) -> Callable[[], None]:
         work()
     finally:
         _tape.reset(token)
-    if all(call.capturable and call.lane.owner is origin.owner for call in tape):
-        return partial(_run, [_capture(origin, tape)])
-    return partial(_run, list(_graphs_between_crossings(tape)))
+    try:
+        if all(call.capturable and call.lane.owner is origin.owner for call in tape):
+            return partial(_run, [_capture(origin, tape)])
+        return partial(_run, list(_graphs_between_crossings(tape)))
+    except RuntimeError as error:  # a fault of the calls themselves will come again when they run
+        log.warning(
+            "Capturing a CUDA graph failed (%s), so its calls will be made one by one, which is slower. "
+            "The usual cause is another thread using the GPU at that moment.",
+            error,
+        )
+        return partial(_run, tape)
 
 
 def _graphs_between_crossings(tape: Sequence[Call]) -> Iterator[Call]:

@@ -20,6 +20,7 @@ _C_TYPES = {
     "float16": "__half",
     "float32": "float",
     "float64": "double",
+    "int16": "short",
     "int32": "int",
     "uint32": "unsigned",
     "uint8": "unsigned char",

@@ -4,15 +4,20 @@ from collections.abc import Sequence
 from math import gcd
 from typing import Any
 
+import numpy as np
+
+from alexnet_cupy.backends.cuda import fast_forms
 from alexnet_cupy.backends.cuda.launcher import THREADS, Constants
 from alexnet_cupy.backends.cuda.stream import BareStream
-from alexnet_cupy.backends.interface import Array, DropoutRule, ResponseRule, UpdateRule
+from alexnet_cupy.backends.interface import Array, DropoutRule, Learner, Lowered, ResponseRule, UpdateRule
 from alexnet_cupy.backends.lowering import Lowering
-from alexnet_cupy.geometry import Window, ceil_div
+from alexnet_cupy.geometry import Shape, Window, ceil_div
 from alexnet_cupy.philox import Purpose
 
 _ACTIVATIONS = ("none", "relu", "tanh")
 _POOLS = (None, "max_pool", "average_pool")
+_SUM_LANES = 32
+"""The threads that share a sum of many parts. Those are short, and alone would not fill the card."""
 
 
 def _pack(*counts: int) -> int:
@@ -62,11 +67,24 @@ def _response_constants(rule: ResponseRule, x: Array, bias: Array | None) -> dic
     }
 
 
+def _next_layer_constants(layout: Lowering | None) -> Constants:
+    """With no layout, `respond` writes plain maps."""
+    names = ("NEXT_SIZE", "NEXT_TOP", "NEXT_LEFT", "NEXT_ROWS", "NEXT_CHANNELS", "NEXT_STRIP", "NEXT_RUN")
+    if layout is None:
+        return dict.fromkeys(names, 1) | {"NEXT_SIZE": 0}
+    window = layout.window
+    values = (window.size, window.top, window.left, window.rows, layout.group_channels, layout.strip, layout.run)
+    return dict(zip(names, values, strict=True))
+
+
 def _lrn_arguments(rule: ResponseRule) -> tuple[float, float, float]:
     return (rule.lrn.k, rule.lrn.alpha, rule.lrn.beta) if rule.lrn else (1, 0, 0)
 
 
 class CudaStream(BareStream):
+    uses_fast_forms = True
+    """`check` also tries the general kernels, on the same shapes."""
+
     def _for_each(self, kernel: str, constants: Constants, threads: int, *arguments: Any) -> None:
         """Launch a kernel whose first argument is the number of threads that have work."""
         self.launch(kernel, constants, (ceil_div(threads, THREADS),), (THREADS,), threads, *arguments)
@@ -80,18 +98,23 @@ class CudaStream(BareStream):
         scales: Sequence[float],
         count: int,
         images: Array,
+        lowered: Lowered | None = None,
     ) -> None:
-        pack = _pack(images.shape[1] * 3)
-        constants = {"Real": images.dtype, "SIDE": pixels.shape[1], "CROP": images.shape[1], "PACK": pack}
-        arguments = (pixels, views, lighting, mean, *scales, count, images)
-        self._for_each("augment.cu:augment", constants, images.size // pack, *arguments)
-
-    def convert(self, crops: Array, images: Array) -> None:
-        if crops.shape[1:] != images.shape[1:] or len(crops) > len(images):
-            raise ValueError(f"a batch of shape {crops.shape} does not fit {images.shape}")
-        pack = _pack(images.size // len(images)) if crops.data.ptr % 16 == 0 else 1
-        constants = {"Source": crops.dtype, "Real": images.dtype, "PACK": pack}
-        self._for_each("convert.cu:convert", constants, images.size // pack, crops, crops.size // pack, images)
+        is_cropped, crop = pixels.dtype != np.uint8, images.shape[1]
+        if pixels.shape[1:] != (images.shape[1:] if is_cropped else mean.shape) or (is_cropped and len(pixels) < count):
+            raise ValueError(f"{count} images cannot be made from pixels of shape {pixels.shape}")
+        source = {"Source": pixels.dtype, "IS_CROPPED": is_cropped, "SIDE": len(mean), "CROP": crop}
+        inputs = (pixels, views, lighting, mean, *scales, count)
+        if lowered and self.uses_fast_forms and (band := fast_forms.augment_band(lowered.layout, images.itemsize)):
+            constants = {**source, **_lowering_constants(lowered.layout, images), **band}
+            grid = (len(images) * ceil_div(lowered.layout.window.rows, constants["BAND"]),)
+            self.launch("augment_lower.cu:augment_lower", constants, grid, (THREADS,), *inputs, lowered.values)
+            return
+        pack = _pack(crop * 3)
+        constants = {**source, "Real": images.dtype, "PACK": pack}
+        self._for_each("augment.cu:augment", constants, images.size // pack, *inputs, images)
+        if lowered:
+            self.lower(lowered.layout, images, lowered.values)
 
     def lower(self, layout: Lowering, maps: Array, lowered: Array) -> None:
         constants = _lowering_constants(layout, maps)
@@ -107,20 +130,34 @@ class CudaStream(BareStream):
         arguments = (size, strip, filters // pack, weights, flipped)
         self._for_each("flip.cu:flip", {"Real": weights.dtype, "PACK": pack}, weights.size // pack, *arguments)
 
-    def sum_parts(self, parts: Array, total: Array, length: int) -> None:
+    def sum_parts(self, parts: Array, total: Array) -> None:
         groups, count, pitch = parts.shape
-        pack = gcd(4, pitch, length)
-        lanes = 32 if count > 64 else 1  # many parts mean short rows, which alone would not fill the card
+        pack, lanes = gcd(16 // parts.itemsize, pitch), _SUM_LANES if count > 64 else 1
         width = THREADS // lanes
-        grid = (ceil_div(length // pack, width), groups)
-        constants = {"PACK": pack, "LANES": lanes}
-        self.launch("sum_parts.cu:sum_parts", constants, grid, (width, lanes), count, pitch, length, parts, total)
+        grid = (ceil_div(pitch // pack, width), groups)
+        constants = {"Part": parts.dtype, "PACK": pack, "LANES": lanes}
+        self.launch("sum_parts.cu:sum_parts", constants, grid, (width, lanes), count, pitch, parts, total)
 
-    def respond(self, rule: ResponseRule, x: Array, bias: Array | None, y: Array, winners: Array | None) -> None:
-        pack = _pack(x.shape[3] // rule.columns)
+    def respond(
+        self, rule: ResponseRule, x: Array, bias: Array | None, y: Array, winners: Array | None, lowered: Lowered | None
+    ) -> None:
+        fused = lowered if lowered and self.uses_fast_forms and fast_forms.response_can_lower(lowered.layout) else None
+        images, rows, columns, channels = y.shape
+        pack = _pack(channels // rule.columns, fused.layout.group_channels if fused else channels)
         constants = _response_constants(rule, x, bias) | {"PACK": pack}
-        arguments = (*_lrn_arguments(rule), x, bias, y, winners)
-        self._for_each("respond.cu:respond", constants, y.size // pack, *arguments)
+        constants |= _next_layer_constants(fused.layout if fused else None)
+        arguments = (images, *_lrn_arguments(rule), x, bias, fused.values if fused else y, winners)
+        if self.uses_fast_forms and (tile := fast_forms.response_tile(rule, Shape(*x.shape[1:]), pack)):
+            tiles = ceil_div(rows, tile["TILE_ROWS"]) * ceil_div(columns, tile["TILE_COLUMNS"])
+            grid, block = (
+                (images * tiles * channels // pack // tile["BLOCK_PACKS"],),
+                (tile["BLOCK_PACKS"], tile["LANES"]),
+            )
+            self.launch("respond_tile.cu:respond_tile", constants | tile, grid, block, *arguments)
+        else:
+            self._for_each("respond.cu:respond", constants, y.size // pack, *arguments)
+        if lowered and not fused:
+            self.lower(lowered.layout, y, lowered.values)
 
     def respond_backward(
         self,
@@ -128,26 +165,35 @@ class CudaStream(BareStream):
         x: Array,
         bias: Array | None,
         winners: Array | None,
-        dy: Array,
+        dy: Array | Lowered,
         dx: Array,
         bias_parts: Array | None,
     ) -> None:
         images, height, width, channels = x.shape
-        pack = _pack(channels // rule.columns, dx.shape[4])
+        pack = _pack(channels // rule.columns, dx.shape[4], dy.layout.group_channels if isinstance(dy, Lowered) else 0)
         packs = min(channels // pack, 64)
         lanes = THREADS // packs
         constants = _response_constants(rule, x, bias) | {
             "Gradient": dx.dtype,
             "PACK": pack,
-            "GROUP_CHANNELS": dx.shape[4],
+            "DX_CHANNELS": dx.shape[4],
             "MARGIN": (dx.shape[3] - width) // 2,
             "BLOCK_PACKS": packs,
             "LANES": lanes,
         }
         blocks = ceil_div(images * height * width, lanes) if bias_parts is None else len(bias_parts)
-        grid = (blocks, ceil_div(channels // pack, packs))
+        grid, block = (blocks, ceil_div(channels // pack, packs)), (packs, lanes)
+        if isinstance(dy, Lowered):
+            constants |= {**_lowering_constants(dy.layout, x), "PACK": pack}
+            kernel = "fold_respond_backward.cu:fold_respond_backward"
+            self.launch(kernel, constants, grid, block, images, x, bias, dy.values, dx, bias_parts)
+            return
         arguments = (images, *_lrn_arguments(rule), x, bias, winners, dy, dx, bias_parts)
-        self.launch("respond_backward.cu:respond_backward", constants, grid, (packs, lanes), *arguments)
+        if self.uses_fast_forms and (quads := fast_forms.backward_quads(rule, channels, pack)):
+            kernel = "respond_backward_quad.cu:respond_backward_quad"
+            self.launch(kernel, constants | quads, (blocks,), (THREADS,), *arguments)
+        else:
+            self.launch("respond_backward.cu:respond_backward", constants, grid, block, *arguments)
 
     def dropout(self, rule: DropoutRule, step: Array, x: Array, y: Array) -> None:
         _, height, width, channels = x.shape
@@ -182,25 +228,34 @@ class CudaStream(BareStream):
         self.launch("softmax.cu:softmax_loss", {}, (images,), (THREADS,), *arguments)
 
     def update(
-        self,
-        rule: UpdateRule,
-        rate: Array,
-        loss_scale: Array,
-        overflow: Array,
-        gradient: Array,
-        velocity: Array,
-        weights: Array,
-        rounded: Array | None,
+        self, rule: UpdateRule, rate: Array, loss_scale: Array, overflow: Array, weight: Learner, bias: Learner
     ) -> None:
-        pack = _pack(weights.size)
-        recipe = (rule.rate_factor, rule.momentum, rule.weight_decay)
-        arguments = (*recipe, rate, loss_scale, overflow, gradient, velocity, weights, rounded)
-        self._for_each("sgd.cu:update", {"Real": self.device.dtype, "PACK": pack}, weights.size // pack, *arguments)
+        groups, parts, pitch = weight.gradient.shape
+        pack, bias_pack, width = _pack(pitch, weight.length), gcd(4, bias.length), THREADS // _SUM_LANES
+        constants = {
+            "Real": weight.value.dtype,
+            "Rest": weight.value.dtype if weight.rest is None else weight.rest.dtype,
+            "Part": weight.gradient.dtype,
+            "GROUPS": groups,
+            "PARTS": parts,
+            "PITCH": pitch,
+            "LENGTH": weight.length,
+            "PACK": pack,
+            "BIASES": bias.length,
+            "BIAS_PACK": bias_pack,
+            "LANES": _SUM_LANES,
+        }
+        blocks = ceil_div(bias.length // bias_pack, width) + ceil_div(groups * weight.length // pack, THREADS)
+        controls = (rule.momentum, rule.weight_decay, rule.bias_rate_factor, rate, loss_scale, overflow)
+        weights = (weight.gradient, weight.velocity, weight.value, weight.rest)
+        biases = (bias.gradient.shape[1], bias.gradient, bias.velocity, bias.value)
+        self.launch("sgd.cu:update", constants, (blocks,), (width, _SUM_LANES), *controls, *weights, *biases)
 
     def flag_overflow(self, gradient: Array, flag: Array) -> None:
         pack = _pack(gradient.size)
-        self._for_each("loss_scale.cu:flag_overflow", {"PACK": pack}, gradient.size // pack, gradient, flag)
+        constants = {"Part": gradient.dtype, "PACK": pack}
+        self._for_each("loss_scale.cu:flag_overflow", constants, gradient.size // pack, gradient, flag)
 
     def adjust_loss_scale(self, patience: int, overflow: Array, loss_scale: Array, good_steps: Array) -> None:
         arguments = (patience, overflow, loss_scale, good_steps)
-        self.launch("loss_scale.cu:adjust_loss_scale", {"PACK": 8}, (1,), (1,), *arguments)
+        self.launch("loss_scale.cu:adjust_loss_scale", {"Part": self.device.dtype, "PACK": 8}, (1,), (1,), *arguments)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from math import prod
 from typing import Any
 
 import cupy
@@ -70,8 +71,11 @@ class BareStream:
         submit(Call(self.lane, run, crosses=True))
 
     def borrow(self, tensor: Any) -> Array:
-        with self.lane.card, self.lane.stream:  # DLPack orders the producer before the current stream
-            return cupy.from_dlpack(tensor)
+        """By its address. Through DLPack, letting go of it would set a thread of DALI's spinning on the device."""
+        described = tensor.__cuda_array_interface__
+        shape, dtype = tuple(described["shape"]), np.dtype(described["typestr"])
+        memory = cupy.cuda.UnownedMemory(described["data"][0], prod(shape) * dtype.itemsize, tensor, self.lane.card.id)
+        return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0), described.get("strides"))
 
     def matmul(self, left: Array, right: Array, product: Array) -> None:
         if self._gemm is None:

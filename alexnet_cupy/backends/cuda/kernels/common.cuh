@@ -22,20 +22,26 @@ template <> struct Word<4> { using Type = unsigned; };
 template <> struct Word<2> { using Type = unsigned short; };
 template <> struct Word<1> { using Type = unsigned char; };
 
+// N values as memory holds them.
 template <class T, int N>
-struct Words {
+struct Packed {
     using Type = typename Word<N * sizeof(T)>::Type;
     static constexpr int COUNT = N * sizeof(T) / sizeof(Type);
     Type at[COUNT];
 };
 
 // N is a power of two, and the address a multiple of N values or of 16 bytes.
-template <int N, class As = float, class T>
-__device__ __forceinline__ Values<As, N> load(const T* from) {
-    using W = Words<T, N>;
+template <int N, class T>
+__device__ __forceinline__ Packed<T, N> load_packed(const T* from) {
+    using W = Packed<T, N>;
     W words;
 #pragma unroll
     for (int i = 0; i < W::COUNT; i++) words.at[i] = reinterpret_cast<const typename W::Type*>(from)[i];
+    return words;
+}
+
+template <class As, class T, int N>
+__device__ __forceinline__ Values<As, N> unpack(const Packed<T, N>& words) {
     T stored[N];
     memcpy(stored, &words, sizeof words);
     Values<As, N> values;
@@ -44,9 +50,12 @@ __device__ __forceinline__ Values<As, N> load(const T* from) {
     return values;
 }
 
+template <int N, class As = float, class T>
+__device__ __forceinline__ Values<As, N> load(const T* from) { return unpack<As>(load_packed<N>(from)); }
+
 template <class T, class From, int N>
 __device__ __forceinline__ void store(T* to, const Values<From, N>& values) {
-    using W = Words<T, N>;
+    using W = Packed<T, N>;
     T stored[N];
 #pragma unroll
     for (int i = 0; i < N; i++) stored[i] = T(values[i]);

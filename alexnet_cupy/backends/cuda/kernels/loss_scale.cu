@@ -1,9 +1,9 @@
 // Dynamic loss scaling for fp16, kept on the device so that the host never has to look.
-// Constants: PACK.
+// Constants: Part, PACK.
 
 constexpr float MAX_LOSS_SCALE = 1 << 24;
 
-extern "C" __global__ void flag_overflow(unsigned threads, const float* __restrict__ gradient, int* __restrict__ flag) {
+extern "C" __global__ void flag_overflow(unsigned threads, const Part* __restrict__ gradient, int* __restrict__ flag) {
     if (thread_number() >= threads) return;
     const auto values = load<PACK>(gradient + thread_number() * PACK);
     bool finite = true;

@@ -1,9 +1,5 @@
-// im2col and its adjoint, plain or compact: `backends/lowering.py` draws the layouts.
-// The lowered buffer is (GROUPS, images, ROWS, RUNS, RUN); a run is RUN_STRIPS strips of STRIP values.
-// Constants: Real, PACK; the maps' HEIGHT, WIDTH, CHANNELS; the window's SIZE, STRIDE, TOP, LEFT, ROWS,
-// COLUMNS; GROUPS, STRIP, RUNS, RUN_STRIPS, RUN.
-
-constexpr unsigned GROUP_CHANNELS = CHANNELS / GROUPS;
+// im2col and its adjoint.
+#include "lowering.cuh"
 
 // Each thread writes eight values, gathered PACK at a time.
 extern "C" __global__ void lower(unsigned threads, int images, const Real* __restrict__ maps, Real* __restrict__ lowered) {
@@ -29,26 +25,10 @@ extern "C" __global__ void lower(unsigned threads, int images, const Real* __res
     store(lowered + thread_number() * 8, values);
 }
 
-// Each thread gathers the copies of its own pixel, so nothing is added atomically.
 extern "C" __global__ void fold(unsigned threads, int images, const Real* __restrict__ lowered, Real* __restrict__ maps) {
     unsigned index = thread_number();
     if (index >= threads) return;
-    const int channel = take_axis(index, GROUP_CHANNELS / PACK) * PACK, group = take_axis(index, GROUPS);
-    const int x = take_axis(index, WIDTH) + LEFT, y = take_axis(index, HEIGHT) + TOP, image = index;
-    const Real* own_runs = lowered + (group * images + image) * (ROWS * RUNS * RUN) + channel;
-    constexpr int OVERLAP = (SIZE + STRIDE - 1) / STRIDE;
-
-    Floats<PACK> sum{};
-#pragma unroll
-    for (int up = 0; up < OVERLAP; up++) {
-        const int row = y / STRIDE - up, dy = y - row * STRIDE;
-        if (dy >= SIZE || !within(row, ROWS)) continue;
-#pragma unroll
-        for (int back = 0; back < (RUNS == 1 ? 1 : OVERLAP); back++) {
-            const int run = RUNS == 1 ? 0 : x / STRIDE - back, strip = x - run * STRIDE;
-            if (strip < RUN_STRIPS && within(run, RUNS))
-                sum += load<PACK>(own_runs + (row * RUNS + run) * RUN + strip * STRIP + dy * GROUP_CHANNELS);
-        }
-    }
-    store(maps + thread_number() * PACK, sum);
+    const int channel = take_axis(index, CHANNELS / PACK) * PACK;
+    const int x = take_axis(index, WIDTH), y = take_axis(index, HEIGHT), image = index;
+    store(maps + thread_number() * PACK, sum_of_copies(lowered, images, image, y, x, channel));
 }

@@ -32,17 +32,35 @@ template <int N>
 __device__ __forceinline__ Floats<N> activate(Floats<N> x, const Floats<N>& bias) {
     if (HAS_BIAS) x += bias;
 #pragma unroll
-    for (int i = 0; i < N; i++) x[i] = ACTIVATION == RELU ? (x[i] < 0 ? 0 : x[i]) : ACTIVATION == TANH ? tanhf(x[i]) : x[i];
+    for (int i = 0; i < N; i++) x[i] = ACTIVATION == RELU ? (x[i] <= 0 ? 0 : x[i]) : ACTIVATION == TANH ? tanhf(x[i]) : x[i];
     return x;
 }
 
-// Section 3.3: k + alpha * (sum of a^2 over the channels around `centre`).
+// Section 3.3: each channel's sum over those within RADIUS of it. The halo narrows by that much.
 template <int N>
-__device__ __forceinline__ float denominator(const Floats<N>& a, int centre, float k, float alpha) {
-    float squares = 0;
+__device__ __forceinline__ Floats<N - 2 * RADIUS> neighbour_sums(const Floats<N>& values) {
+    Floats<N - 2 * RADIUS> sums;
 #pragma unroll
-    for (int offset = -RADIUS; offset <= RADIUS; offset++) squares += a[centre + offset] * a[centre + offset];
-    return k + alpha * squares;
+    for (int i = 0; i < N - 2 * RADIUS; i++) {
+        // Taken in pairs from an even channel, most additions serve several sums, and the compiler makes them once.
+        const int pairs_from = i + i % 2, odd_one = i % 2 ? i : i + 2 * RADIUS;
+        float pairs = -0.f;
+#pragma unroll
+        for (int j = 0; j < 2 * RADIUS; j += 2) pairs += values[pairs_from + j] + values[pairs_from + j + 1];
+        sums[i] = pairs + values[odd_one];
+    }
+    return sums;
+}
+
+// d = k + alpha * (sum of a^2 over the neighbouring channels).
+template <int N>
+__device__ __forceinline__ Floats<N - 2 * RADIUS> denominators(Floats<N> a, float k, float alpha) {
+#pragma unroll
+    for (int i = 0; i < N; i++) a[i] *= a[i];
+    auto d = neighbour_sums(a);
+#pragma unroll
+    for (int i = 0; i < N - 2 * RADIUS; i++) d[i] = k + alpha * d[i];
+    return d;
 }
 
 // The pixels of a pooling window that lie on the map.

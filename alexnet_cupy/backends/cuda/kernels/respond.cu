@@ -1,8 +1,9 @@
 // y = pool(lrn(activation(x + bias))), reading x once and writing only what survives pooling.
-#include "neurons.cuh"
+#include "respond.cuh"
 
 extern "C" __global__ void respond(
     unsigned threads,
+    int images,
     float k, float alpha, float beta,
     const Real* __restrict__ x,
     const float* __restrict__ bias,
@@ -25,14 +26,13 @@ extern "C" __global__ void respond(
         const int at_y = row * STRIDE - TOP + place / SIZE, at_x = column * STRIDE - LEFT + place % SIZE;
         if (!within(at_y, HEIGHT) || !within(at_x, WIDTH)) continue;
         const Real* pixel = x + ((image * HEIGHT + at_y) * WIDTH + at_x) * CHANNELS;
-        const auto a = activate(load_with_halo<RADIUS>(pixel, channel), biases);
+        const auto b = normalised(pixel, channel, biases, k, alpha, beta);
 #pragma unroll
         for (int i = 0; i < PACK; i++) {
-            const float b = RADIUS ? a[RADIUS + i] * __powf(denominator(a, RADIUS + i, k, alpha), -beta) : a[i];
             if (POOL != MAX_POOL) {
-                pooled[i] += b;
-            } else if (b > pooled[i] || b != b) {  // strictly greater: the first of equals wins
-                pooled[i] = b;
+                pooled[i] += b[i];
+            } else if (b[i] > pooled[i] || b[i] != b[i]) {  // strictly greater: the first of equals wins
+                pooled[i] = b[i];
                 winner[i] = place;
             }
         }
@@ -42,6 +42,5 @@ extern "C" __global__ void respond(
 #pragma unroll
         for (int i = 0; i < PACK; i++) pooled[i] /= pixels_in_window(row, column);
     }
-    store(y + thread_number() * PACK, pooled);
-    if (POOL == MAX_POOL) store(winners + thread_number() * PACK, winner);
+    store_output(y, winners, images, image, row, column, channel, pooled, winner);
 }

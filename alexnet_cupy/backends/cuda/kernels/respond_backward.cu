@@ -1,10 +1,5 @@
 // The gradient of `respond` in one pass, which recomputes the activations from x and sums the bias's gradient.
-// A block is BLOCK_PACKS packs of channels by LANES pixels, and strides over the pixels.
-// dx is (groups, images, HEIGHT, MARGIN + WIDTH + MARGIN, GROUP_CHANNELS) of type Gradient.
-#include "lanes.cuh"
-#include "neurons.cuh"
-
-constexpr int SPAN = PACK + 2 * RADIUS;
+#include "respond_backward.cuh"
 
 // Section 3.4: pooling windows overlap, so a pixel collects from every window that it lies in.
 __device__ __forceinline__ Floats<SPAN> unpool(
@@ -36,23 +31,18 @@ __device__ __forceinline__ Floats<SPAN> unpool(
 __device__ __forceinline__ Floats<PACK> unnormalise(
     const Floats<SPAN + 2 * RADIUS>& a, const Floats<SPAN>& db, float k, float alpha, float beta
 ) {
-    Floats<SPAN> direct = db, shares{};
-    if (RADIUS) {
+    const auto d = denominators(a, k, alpha);
+    Floats<SPAN> steeper, shares;
 #pragma unroll
-        for (int i = 0; i < SPAN; i++) {
-            const float d = denominator(a, RADIUS + i, k, alpha), steeper = db[i] * __powf(d, -beta - 1);
-            direct[i] = steeper * d;
-            shares[i] = steeper * a[RADIUS + i];
-        }
+    for (int i = 0; i < SPAN; i++) {
+        steeper[i] = db[i] * __powf(d[i], -beta - 1);
+        shares[i] = steeper[i] * a[RADIUS + i];
     }
+    const auto neighbours = neighbour_sums(shares);
     Floats<PACK> da;
 #pragma unroll
-    for (int i = 0; i < PACK; i++) {
-        float neighbours = 0;
-#pragma unroll
-        for (int j = 0; j <= 2 * RADIUS; j++) neighbours += shares[i + j];
-        da[i] = RADIUS ? direct[RADIUS + i] - 2 * alpha * beta * a[2 * RADIUS + i] * neighbours : direct[i];
-    }
+    for (int i = 0; i < PACK; i++)
+        da[i] = RADIUS ? steeper[RADIUS + i] * d[RADIUS + i] - 2 * alpha * beta * a[2 * RADIUS + i] * neighbours[i] : db[i];
     return da;
 }
 
@@ -70,26 +60,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) respond_backward(
     Floats<PACK> bias_gradient{};
     if (channel < CHANNELS) {
         const auto biases = load_bias<2 * RADIUS>(bias, channel);
-        const int group = channel / GROUP_CHANNELS;
         const unsigned pixels = images * (HEIGHT * WIDTH);
         for (unsigned pixel = blockIdx.x * LANES + threadIdx.y; pixel < pixels; pixel += gridDim.x * LANES) {
             unsigned index = pixel;
             const int at_x = take_axis(index, WIDTH), at_y = take_axis(index, HEIGHT), image = index;
             const auto a = activate(load_with_halo<2 * RADIUS>(x + pixel * CHANNELS, channel), biases);
-            auto gradient = unnormalise(a, unpool(dy, winners, image, at_y, at_x, channel), k, alpha, beta);
-#pragma unroll
-            for (int i = 0; i < PACK; i++) {
-                const float own = a[2 * RADIUS + i];
-                if (ACTIVATION == RELU && !(own > 0)) gradient[i] = 0;
-                if (ACTIVATION == TANH) gradient[i] *= 1 - own * own;
-            }
-            const int line = (group * images + image) * HEIGHT + at_y;
-            store(dx + (line * (WIDTH + 2 * MARGIN) + MARGIN + at_x) * GROUP_CHANNELS + channel % GROUP_CHANNELS, gradient);
+            const auto db = unpool(dy, winners, image, at_y, at_x, channel);
+            const auto gradient = deactivate(a, unnormalise(a, db, k, alpha, beta));
+            store(dx + place_in_dx(images, image, at_y, at_x, channel), gradient);
             bias_gradient += gradient;
         }
     }
-    if (HAS_BIAS) {
-        bias_gradient = sum_over_lanes<BLOCK_PACKS, LANES>(bias_gradient);
-        if (channel < CHANNELS && threadIdx.y == 0) store(bias_parts + blockIdx.x * CHANNELS + channel, bias_gradient);
-    }
+    store_bias_part(bias_parts, channel, threadIdx.x, threadIdx.y, bias_gradient);
 }

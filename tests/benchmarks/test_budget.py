@@ -8,7 +8,8 @@ from benchmarks.counts import count_step
 @pytest.mark.parametrize("cached", [True, False], ids=["cached", "uploaded"])
 def test_one_card(cached, machine):
     counts = count_step(machine, [0], cached=cached)
-    assert 4e9 < counts.moved_bytes <= 6e9
+    assert 3.5e9 < counts.traffic.total() <= 4.1e9
+    assert counts.moved_bytes <= 4.4e9
     assert counts.calls_like("Alloc", "Malloc", "Free", "Synchronize", "Create") == 0
     assert counts.host_calls <= 15
     assert counts.calls["cudaGraphLaunch"] == 1

@@ -1,0 +1,31 @@
+// What the forms of the response's backward pass share. A block is BLOCK_PACKS packs of channels by LANES threads,
+// which stride over the maps.
+// dx is (groups, images, HEIGHT, MARGIN + WIDTH + MARGIN, DX_CHANNELS) of type Gradient.
+#include "neurons.cuh"
+#include "sums.cuh"
+
+constexpr int SPAN = PACK + 2 * RADIUS;
+
+// Section 3.1: back through the nonlinearity. `a` may have a halo.
+template <int N>
+__device__ __forceinline__ Floats<PACK> deactivate(const Floats<N>& a, Floats<PACK> gradient) {
+#pragma unroll
+    for (int i = 0; i < PACK; i++) {
+        const float own = a[(N - PACK) / 2 + i];
+        if (ACTIVATION == RELU && own <= 0) gradient[i] = 0;
+        if (ACTIVATION == TANH) gradient[i] *= 1 - own * own;
+    }
+    return gradient;
+}
+
+__device__ __forceinline__ int place_in_dx(int images, int image, int y, int x, int channel) {
+    const int line = (channel / DX_CHANNELS * images + image) * HEIGHT + y;
+    return (line * (WIDTH + 2 * MARGIN) + MARGIN + x) * DX_CHANNELS + channel % DX_CHANNELS;
+}
+
+// The block's part of the bias's gradient. Every thread must call this.
+__device__ __forceinline__ void store_bias_part(float* bias_parts, int channel, int pack, int lane, Floats<PACK> own) {
+    if (!HAS_BIAS) return;
+    own = sum_over_lanes<BLOCK_PACKS, LANES>(own, pack, lane);
+    if (channel < CHANNELS && lane == 0) store(bias_parts + blockIdx.x * CHANNELS + channel, own);
+}

@@ -1,0 +1,104 @@
+// A fast form of `respond_backward`, for the paper's pooling: the maximum of 3x3 pixels, 2 apart, with no padding.
+// There, a pixel lies in one, two or four windows, so a warp's threads disagree on which to read. Here, a thread takes
+// 2x2 pixels. Together they always fill nine places of four windows, and each window is read once.
+// And a thread gets its halos from its neighbours in the warp. So that no column's channels straddle two warps, only
+// the first WARP_THREADS of each have work; the others just take part in the shuffles.
+#include "respond_backward.cuh"
+
+constexpr int QUADS_DOWN = (HEIGHT + 1) / 2, QUADS_ACROSS = (WIDTH + 1) / 2;
+
+__device__ __forceinline__ Floats<SPAN> with_halo(const Floats<PACK>& own, int channel) {
+    const int in_column = channel % COLUMN_CHANNELS;
+    Floats<SPAN> values;
+#pragma unroll
+    for (int i = 0; i < PACK; i++) values[RADIUS + i] = own[i];
+#pragma unroll
+    for (int i = 0; i < RADIUS; i++) {
+        const float before = __shfl_up_sync(0xffffffff, own[PACK - RADIUS + i], 1);
+        const float after = __shfl_down_sync(0xffffffff, own[i], 1);
+        values[i] = in_column > 0 ? before : 0;
+        values[RADIUS + PACK + i] = in_column + PACK < COLUMN_CHANNELS ? after : 0;
+    }
+    return values;
+}
+
+// As in `respond_backward`: da = db d^-beta - 2 alpha beta a * (sum over the neighbours of db b / d).
+__device__ __forceinline__ Floats<PACK> unnormalise(
+    const Floats<PACK>& a, const Floats<PACK>& db, int channel, float k, float alpha, float beta
+) {
+    if (!RADIUS) return db;
+    const auto d = denominators(with_halo(a, channel), k, alpha);
+    Floats<PACK> steeper, shares, da;
+#pragma unroll
+    for (int i = 0; i < PACK; i++) {
+        steeper[i] = db[i] * __powf(d[i], -beta - 1);
+        shares[i] = steeper[i] * a[i];
+    }
+    const auto neighbours = neighbour_sums(with_halo(shares, channel));
+#pragma unroll
+    for (int i = 0; i < PACK; i++) da[i] = steeper[i] * d[i] - 2 * alpha * beta * a[i] * neighbours[i];
+    return da;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 2) respond_backward_quad(
+    int images,
+    float k, float alpha, float beta,
+    const Real* __restrict__ x,
+    const float* __restrict__ bias,
+    const unsigned char* __restrict__ winners,
+    const Real* __restrict__ dy,
+    Gradient* __restrict__ dx,
+    float* __restrict__ bias_parts
+) {
+    const int worker = threadIdx.x / 32 * WARP_THREADS + threadIdx.x % 32, pack = worker % BLOCK_PACKS;
+    const int lane = threadIdx.x % 32 < WARP_THREADS ? worker / BLOCK_PACKS : LANES, channel = pack * PACK;
+    const auto biases = load_bias<0>(bias, channel);
+    Floats<PACK> bias_gradient{};
+
+    const unsigned quads = images * (QUADS_DOWN * QUADS_ACROSS);
+    for (unsigned first = blockIdx.x * LANES; first < quads; first += gridDim.x * LANES) {
+        unsigned index = first + lane;
+        const bool has_work = lane < LANES && index < quads;
+        const int column = take_axis(index, QUADS_ACROSS), row = take_axis(index, QUADS_DOWN), image = index;
+        const auto is_on_map = [&](int pixel) {
+            return has_work && 2 * row + pixel / 2 < HEIGHT && 2 * column + pixel % 2 < WIDTH;
+        };
+
+        // All the loads come first, so that they wait for memory together.
+        Packed<Real, PACK> xs[4]{}, shares[4]{};
+        Packed<unsigned char, PACK> places[4]{};
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            const int pixel = (image * HEIGHT + 2 * row + i / 2) * WIDTH + 2 * column + i % 2;
+            if (is_on_map(i)) xs[i] = load_packed<PACK>(x + pixel * CHANNELS + channel);
+            const int window = (image * ROWS + row - i / 2) * COLUMNS + column - i % 2;
+            if (!has_work || !within(row - i / 2, ROWS) || !within(column - i % 2, COLUMNS)) continue;
+            shares[i] = load_packed<PACK>(dy + window * CHANNELS + channel);
+            places[i] = load_packed<PACK>(winners + window * CHANNELS + channel);
+        }
+
+        Floats<PACK> db[4]{};
+#pragma unroll
+        for (int window = 0; window < 4; window++) {
+            const auto share = unpack<float>(shares[window]);
+            const auto winner = unpack<int>(places[window]);
+#pragma unroll
+            for (int pixel = 0; pixel < 4; pixel++) {
+                const int down = pixel / 2 + window / 2 * 2, across = pixel % 2 + window % 2 * 2;
+#pragma unroll
+                for (int i = 0; i < PACK; i++)
+                    if (down < 3 && across < 3 && winner[i] == 3 * down + across) db[pixel][i] += share[i];
+            }
+        }
+
+#pragma unroll
+        for (int pixel = 0; pixel < 4; pixel++) {
+            const auto a = activate(unpack<float>(xs[pixel]), biases);
+            const auto gradient = deactivate(a, unnormalise(a, db[pixel], channel, k, alpha, beta));
+            if (!is_on_map(pixel)) continue;
+            store(dx + place_in_dx(images, image, 2 * row + pixel / 2, 2 * column + pixel % 2, channel), gradient);
+            bias_gradient += gradient;
+        }
+    }
+    store_bias_part(bias_parts, channel, pack, lane, bias_gradient);
+}

@@ -1,0 +1,59 @@
+// A fast form of `respond`, for the paper's ReLU, normalisation and overlapping maximum, with no padding. There, a pixel
+// is normalised again for every window that it lies in. Here, a block normalises the pixels under TILE_ROWS x
+// TILE_COLUMNS windows once, into shared memory. They stay in float, so that the same pixel wins.
+// A block is BLOCK_PACKS packs of eight channels by LANES pixels.
+#include "respond.cuh"
+
+constexpr int TILE_HEIGHT = (TILE_ROWS - 1) * STRIDE + SIZE, TILE_WIDTH = (TILE_COLUMNS - 1) * STRIDE + SIZE;
+constexpr int TILE_PIXELS = TILE_HEIGHT * TILE_WIDTH;
+
+extern "C" __global__ void __launch_bounds__(THREADS, 3) respond_tile(
+    int images,
+    float k, float alpha, float beta,
+    const Real* __restrict__ x,
+    const float* __restrict__ bias,
+    Real* __restrict__ y,
+    unsigned char* __restrict__ winners
+) {
+    // A pack's halves lie apart, so that neighbouring threads use neighbouring banks.
+    __shared__ float4 tile[2][TILE_PIXELS][BLOCK_PACKS];
+    unsigned index = blockIdx.x;
+    const int channel = (take_axis(index, CHANNELS / PACK / BLOCK_PACKS) * BLOCK_PACKS + threadIdx.x) * PACK;
+    const int first_column = take_axis(index, (COLUMNS + TILE_COLUMNS - 1) / TILE_COLUMNS) * TILE_COLUMNS;
+    const int first_row = take_axis(index, (ROWS + TILE_ROWS - 1) / TILE_ROWS) * TILE_ROWS, image = index;
+    const auto biases = load_bias<RADIUS>(bias, channel);
+
+#pragma unroll
+    for (int turn = 0; turn < TILE_PIXELS; turn += LANES) {
+        const unsigned pixel = turn + threadIdx.y;
+        const int at_y = first_row * STRIDE + pixel / TILE_WIDTH, at_x = first_column * STRIDE + pixel % TILE_WIDTH;
+        if (pixel >= TILE_PIXELS || at_y >= HEIGHT || at_x >= WIDTH) continue;
+        const auto b = normalised(x + ((image * HEIGHT + at_y) * WIDTH + at_x) * CHANNELS, channel, biases, k, alpha, beta);
+        tile[0][pixel][threadIdx.x] = {b[0], b[1], b[2], b[3]};
+        tile[1][pixel][threadIdx.x] = {b[4], b[5], b[6], b[7]};
+    }
+    __syncthreads();
+
+    for (unsigned window = threadIdx.y; window < TILE_ROWS * TILE_COLUMNS; window += LANES) {
+        const int down = window / TILE_COLUMNS, across = window % TILE_COLUMNS;
+        const int row = first_row + down, column = first_column + across;
+        if (row >= ROWS || column >= COLUMNS) continue;
+        Floats<PACK> best{};
+        Values<int, PACK> winner{};
+#pragma unroll
+        for (int place = 0; place < SIZE * SIZE; place++) {
+            const int pixel = (down * STRIDE + place / SIZE) * TILE_WIDTH + across * STRIDE + place % SIZE;
+            const float4 low = tile[0][pixel][threadIdx.x], high = tile[1][pixel][threadIdx.x];
+            const Floats<PACK> b{{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
+#pragma unroll
+            for (int i = 0; i < PACK; i++) {
+                // Nothing is negative, so numbers are ordered as their bits are, and a NaN's bits beat them all.
+                if (place == 0 || __float_as_uint(b[i]) > __float_as_uint(best[i])) {
+                    best[i] = b[i];
+                    winner[i] = place;
+                }
+            }
+        }
+        store_output(y, winners, images, image, row, column, channel, best, winner);
+    }
+}

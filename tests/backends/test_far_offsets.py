@@ -1,0 +1,92 @@
+"""Buffers that reach past 2 and 4 GB, where an offset of 32 bits turns negative and then wraps round."""
+
+from math import prod
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from alexnet_cupy.backends.choice import choose_devices
+from alexnet_cupy.batch import CachedBatch
+from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.layers import response
+from alexnet_cupy.models.reading import read_model
+from alexnet_cupy.network import Network
+from benchmarks.counts import without_trial
+from benchmarks.estimate.cards import CARDS
+from benchmarks.estimate.profile import profile_blocks
+from tests.backends.planting import plant
+from tests.gpusim.records import Launch
+from tests.nets import CLASSES, TINY, build, logits, random_batch, random_mean
+
+IMAGE_BYTES = TINY.input.size**2 * 3
+PAST_2_GB, PAST_4_GB = 2**31 // IMAGE_BYTES + 1, 2**32 // IMAGE_BYTES + 1
+LARGEST_BATCH = 5057
+
+
+def agrees_with_upload(rows, ids, **options):
+    network, batch = build(TINY, choose_devices(ids), **options), random_batch(TINY, CLASSES, len(rows))
+    network.intake.cache(PAST_4_GB + 1, [])
+    for row, pixels in zip(rows, batch.pixels, strict=True):
+        network.devices[0].upload(pixels, network.intake._caches[0][row])
+    return np.array_equal(
+        logits(network, CachedBatch(batch.labels, batch.views, np.array(rows))), logits(network, batch)
+    )
+
+
+@pytest.mark.parametrize("compact", [True, False], ids=["augment_lower", "augment"])
+def test_the_cache(compact, machine, monkeypatch):
+    machine.hardware.poisons_memory = False
+    assert agrees_with_upload([0, PAST_2_GB - 1, PAST_2_GB, PAST_4_GB], [0], compact=compact)
+    planted = plant(monkeypatch, "size_t(view[0])", "unsigned(view[0])")
+    assert not agrees_with_upload([PAST_4_GB], [0], compact=compact)
+    assert planted
+
+
+def short_reaches(machine, batch_size=LARGEST_BATCH):
+    """The kernels whose last blocks, run as machine code, stray or fail to reach the far end of a large operand."""
+    machine.hardware.trace_only, machine.hardware.memory_bytes = True, 2**40
+    model = read_model("alexnet")
+    # With more blocks, the last of a kernel that strides over the maps has less far to go.
+    with without_trial(), mock.patch.object(response, "MAX_BIAS_PARTS", 2**14):
+        network = Network(model, 1000, random_mean(model), choose_devices([0], precision="fp32"), batch_size)
+    network.intake.cache(1, [])
+    one = random_batch(model, 1000, 1)
+    machine.records = records = []
+    network.train(CachedBatch(one.labels, one.views, np.zeros(1, np.int64)), 0, 0.01)
+
+    short, far = set(), set()
+    for record in records:
+        large = {number: region.size for number, region in enumerate(record.regions) if region.size > 2**31}
+        if not (large and isinstance(record.detail, Launch)):
+            continue
+        far.add(record.name)
+        try:
+            reach = profile_blocks(record, CARDS["h100"], [prod(record.detail.grid) - 1]).reach
+        except IndexError:
+            reach = {}
+        if any(reach.get(number, 0) < 0.9 * size for number, size in large.items()):
+            short.add(record.name)
+    return short, far
+
+
+@pytest.mark.parametrize(
+    ("fast", "kernels"),
+    [
+        (True, {"augment_lower", "respond_tile", "respond", "fold", "respond_backward_quad", "fold_respond_backward"}),
+        (False, {"augment", "lower", "respond", "fold", "respond_backward", "fold_respond_backward"}),
+    ],
+)
+def test_the_largest_batch(fast, kernels, machine, monkeypatch):
+    from alexnet_cupy.backends.cuda.operations import CudaStream
+
+    monkeypatch.setattr(CudaStream, "uses_fast_forms", fast)
+    assert short_reaches(machine) == (set(), kernels)
+    with pytest.raises(AlexNetError, match=r"over 2\^31"):
+        short_reaches(machine, batch_size=LARGEST_BATCH + 1)
+
+
+def test_an_offset_in_bytes_of_32_bits_is_found(machine, monkeypatch):
+    offset = "(image * ROWS + first_row + row) * RUN"
+    plant(monkeypatch, f"lowered + {offset}", f"(Real*)((char*)lowered + 4u * {offset})")
+    assert short_reaches(machine)[0] == {"augment_lower"}

@@ -1,0 +1,127 @@
+"""No operation loses a NaN, or a run that diverges could go unnoticed; and none spreads one where NumPy does not."""
+
+import numpy as np
+import pytest
+
+from alexnet_cupy.backends.interface import ARITHMETIC, Learner, Lowered
+from tests.backends.planting import plant
+from tests.nets import CLASSES, TINY
+from tests.zoo import ODD
+
+# The places among each operation's arguments of its floating-point inputs, then of its results.
+# The update's are inside its learners.
+PLACES = {
+    "augment": ((0, 2, 3), (7,)),
+    "lower": ((1,), (2,)),
+    "fold": ((1,), (2,)),
+    "flip": ((0,), (1,)),
+    "matmul": ((0, 1), (2,)),
+    "sum_parts": ((0,), (1,)),
+    "respond": ((1, 2), (3, 5)),
+    "respond_backward": ((1, 2, 4), (5,)),
+    "dropout": ((2,), (3,)),
+    "join": ((0, 1), (2,)),
+    "take_half": ((0, 2), (3,)),
+    "softmax_loss": ((0,), (4, 5, 6)),
+    "update": ((4, 5), (4, 5)),
+    "flag_overflow": ((0,), (1,)),
+}
+
+
+def inputs_in(argument):
+    if isinstance(argument, Learner):
+        return [argument.gradient, argument.velocity]
+    array = argument.values if isinstance(argument, Lowered) else argument
+    return [] if array is None or array.dtype.kind in "iu" else [array]
+
+
+def results_of(name, arguments):
+    results = [arguments[place] for place in PLACES[name][1] if arguments[place] is not None]
+    if name == "respond":  # the lowered form, if there is one
+        results = results[-1:]
+    arrays = [x.value if isinstance(x, Learner) else x.values if isinstance(x, Lowered) else x for x in results]
+    return np.concatenate([np.where(x, np.nan, 0) if x.dtype.kind == "i" else x for x in map(np.ravel, arrays)])
+
+
+def follow_nans(model, ids, precision, fast):
+    """The operations through which a NaN came, and those that lost or spread one."""
+    from alexnet_cupy.checks.kernels import ShadowedDevice, exercise
+
+    passed, wrong, random = set(), set(), np.random.default_rng(0)
+
+    class Device(ShadowedDevice):
+        is_busy = False
+
+        def run_both(self, name, on_card, in_numpy, *arguments):
+            if name in PLACES and not self.is_busy:  # an operation may call another
+                self.is_busy = True
+                for place in PLACES[name][0]:
+                    for array in inputs_in(arguments[place]):
+                        self.follow(name, on_card, in_numpy, arguments, array)
+                self.is_busy = False
+            on_card(*arguments)
+
+        def whole(self, array):
+            span = 1 + sum((n - 1) * step for n, step in zip(array.shape, array.strides, strict=True)) // array.itemsize
+            return self.strided(array, (span,), (1,))
+
+        def follow(self, name, on_card, in_numpy, arguments, array):
+            flat = [x for item in arguments for x in (item if isinstance(item, tuple) else [item])]
+            saved = [(x, self.download(x)) for x in (self.whole(x) for x in flat if hasattr(x, "strides"))]
+            values = self.download(array := self.whole(array))
+            chosen = random.choice(len(values), 3 + len(values) // 500)
+
+            def numpys():
+                in_numpy(*(shadows := self.fetch(arguments)))
+                return results_of(name, shadows)
+
+            clean = numpys()
+            values[chosen] = 1000
+            self.upload(values, array)
+            depends = numpys() != clean
+            values.view(f"u{values.itemsize}")[chosen] = 2 ** (8 * values.itemsize - 1) - 1  # a card's own NaN
+            self.upload(values, array)
+            allowed = np.isnan(numpys())
+            on_card(*arguments)
+            found = np.isnan(results_of(name, self.fetch(arguments)))
+
+            if (allowed & depends & ~found).any() or (found & ~allowed).any():
+                wrong.add(name)
+            if found.any():
+                passed.add(name)
+            for target, before in saved:
+                self.upload(before, target)
+
+    with np.errstate(all="ignore"):
+        exercise(model, CLASSES, [Device(gpu, precision, fast, {}) for gpu in ids], 4)
+    return passed, wrong
+
+
+@pytest.mark.parametrize(
+    ("model", "precision", "fast"),
+    [(TINY, "bf16", True), (TINY, "bf16", False), (TINY, "fp16", True), (ODD, "bf16", True)],
+    ids=lambda x: getattr(x, "name", x),
+)
+def test_through_every_operation(model, precision, fast, gpus):
+    passed, wrong = follow_nans(model, gpus, precision, fast)
+    assert not wrong
+    assert set(PLACES) - passed == (set() if precision == "fp16" else {"flag_overflow"})
+    assert set(ARITHMETIC) - set(PLACES) == {"adjust_loss_scale"}  # which is given no data
+
+
+@pytest.mark.parametrize(
+    ("operation", "right", "wrong"),
+    [
+        ("respond", " || b[i] != b[i]", ""),
+        ("respond", "__float_as_uint(b[i]) > __float_as_uint(best[i])", "b[i] > best[i]"),
+        (
+            "update",
+            "w[i] == w[i] ? __float_as_uint(w[i]) : 0x7fc00000",
+            "__float_as_uint(w[i]) | (w[i] != w[i]) * 0xffff",
+        ),
+    ],
+)
+def test_a_kernel_that_loses_one_is_found(operation, right, wrong, machine, monkeypatch):
+    planted = plant(monkeypatch, right, wrong)
+    assert follow_nans(TINY, [0, 1], "bf16", fast=True)[1] == {operation}
+    assert planted

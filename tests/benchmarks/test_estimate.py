@@ -1,0 +1,50 @@
+"""The model of a step's time. It is arithmetic on counts, so nothing here is timed."""
+
+from collections import defaultdict
+
+import numpy as np
+import pytest
+
+from benchmarks.estimate.__main__ import estimate, show
+from benchmarks.estimate.cards import CARDS
+from benchmarks.estimate.product_time import product_time
+from tests.commands import ROOT
+from tests.gpusim.records import Product
+
+PUBLISHED = ROOT.parent / "shared/prototypes/step_time/published"
+
+
+@pytest.mark.parametrize(("card", "least"), [("h100", 62_000), ("t4", 6_650)])
+def test_the_modelled_rate(card, least, machine, capsys):
+    report = estimate(machine, card)
+    slowest, fastest = report["images_per_second_range"]
+    assert least <= report["images_per_second"] < 1.25 * least
+    assert slowest < report["images_per_second"] < fastest
+
+    # The streams can hide some launches, but no step is quicker than its bytes.
+    own = [launch for launch in report["launches"] if launch["gpu"] == 0]
+    assert report["step_microseconds"] > sum(launch["dram_bytes"] for launch in own) / CARDS[card].dram_rate
+    # fc6's update reads a 16-bit gradient, and reads and writes fp32 momentum and weights. fp16 adds a copy.
+    per_weight = max(launch["dram_bytes"] for launch in own) / (9216 * 4096 / CARDS[card].count)
+    assert per_weight == pytest.approx({"h100": 18, "t4": 20}[card], rel=0.01)
+    show(report)
+    assert "Modelled, not measured" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(not PUBLISHED.exists(), reason="needs the published timings in ../shared")
+def test_products_agree_with_published_timings():
+    import pyarrow.parquet as pq
+
+    times = defaultdict(list)
+    for framework in ("sglang", "vllm", "trt"):
+        for row in pq.read_table(PUBLISHED / f"{framework}.parquet").to_pylist():
+            if row["gemm_dtype"] == "bfloat16" and min(row["m"], row["n"], row["k"]) >= 128 and row["m"] % 128 == 0:
+                times[row["n"], row["m"], row["k"]].append(1000 * row["latency"])
+    shapes = [(shape, np.median(own)) for shape, own in sorted(times.items()) if len(own) == 3]
+    held_out = [(shape, time) for shape, time in shapes if 10 < time < 150][1::4]  # the fit took [::4]
+    ratios = [
+        product_time(Product(m, n, k), CARDS["h100"], 2 * k * (m + n)).microseconds / time
+        for (m, n, k), time in held_out
+    ]
+    assert len(ratios) == 964
+    assert np.percentile(ratios, [10, 90]) == pytest.approx([1, 1], abs=0.1)

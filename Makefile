@@ -9,15 +9,17 @@ CAPABILITY := $(or $(call lowest,compute_cap,^[0-9]\+\.[0-9]),0)
 GPU_EXTRA ?= $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 -a $(CAPABILITY) -ge 75 ] && echo cuda13 || echo cuda12))
 # Where there is no card, the simulated one needs DALI and CuPy 14.3, which is built for CUDA 12.
 TEST_EXTRA := $(or $(GPU_EXTRA),cuda12)
-# PyTorch is the reference. To be timed on the card, it too must be built for a CUDA that runs there.
-TORCH := torch==$(if $(filter cuda12,$(GPU_EXTRA)),2.9.1,2.13.0)
+# PyTorch is the reference. To be timed on a card that takes cuda12, it must be a release built for CUDA 12:
+# for 12.8, or before compute capability 7.0, for 12.6.
+TORCH := $(if $(filter cuda12,$(GPU_EXTRA)),$(shell [ $(CAPABILITY) -ge 70 ] && echo 2.9.1 || echo 2.7.1),2.13.0)
+REFERENCE := .venv/reference/installed-$(TORCH)
 
 .PHONY: demo test test-installs lint types bench gpu-report
 
 demo: .venv/installed
 	$(BIN)/alexnet-cupy demo
 
-test: lint types .venv/installed-reference
+test: lint types $(REFERENCE)
 	$(BIN)/pytest -n 2 --dist worksteal
 
 test-installs: .venv/installed-for-tests
@@ -34,10 +36,10 @@ types: .venv/installed-for-tests
 	$(BIN)/python -m zipfile -e build/dist/*.whl build/wheel
 	cd build/wheel && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p alexnet_cupy
 
-bench: .venv/installed-for-tests .venv/installed-reference
+bench: .venv/installed-for-tests $(REFERENCE)
 	$(BIN)/python -m benchmarks.versus_pytorch
 
-gpu-report: .venv/installed-for-tests .venv/installed-reference
+gpu-report: .venv/installed-for-tests $(REFERENCE)
 	$(BIN)/python -m benchmarks.gpu_report $(if $(PHOTOS),--photos "$(PHOTOS)")
 
 $(BIN)/python:
@@ -53,8 +55,9 @@ $(BIN)/python:
 
 # PyTorch brings CUDA libraries of its own, which the loader would take for the product's if they lay in site-packages.
 # So it gets a folder at the end of Python's path, where pip and `import nvidia` must not see them either.
-.venv/installed-reference: | .venv/installed-for-tests
-	$(BIN)/pip install --quiet --upgrade --target .venv/reference $(TORCH)
+$(REFERENCE): | .venv/installed-for-tests
+	rm -rf .venv/reference
+	$(BIN)/pip install --quiet --target .venv/reference torch==$(TORCH)
 	rm -rf .venv/reference/nvidia_*.dist-info .venv/reference/cuda_*.dist-info .venv/reference/nvidia/__init__.py
 	echo ../../../reference > "$$(echo .venv/lib/python3*/site-packages)/reference.pth"
 	touch $@

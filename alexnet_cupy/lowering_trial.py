@@ -34,6 +34,7 @@ def compact_form_works(compact: CompactConvolution) -> bool:
     image = random.standard_normal(input.shape, np.float32)
     weights = random.standard_normal((filters, input.shape.channels // groups, size, size), np.float32) / 32
     dz = random.standard_normal((groups, 1, *compact.product.shape[:2], filters // groups), np.float32)
+    dz /= input.images  # the weight gradient grows with the batch, and must stay within fp16
     expected = _products(plain, image, weights, dz)
     with suppress(RefusedProductError):
         found = _products(compact, image, weights, dz)

@@ -25,7 +25,7 @@ class JpegBatch:
     inputs: tuple[Any, ...]
     """As `define_graph`'s source gives them."""
     memory: object
-    """What the inputs point into. DALI copies none of it."""
+    """What the inputs point into. DALI reads it later, on a thread of its own."""
 
 
 def jpeg_batches(split: Split, draws: Iterable[Draw], spec: InputSpec, threads: Executor) -> Iterator[JpegBatch]:

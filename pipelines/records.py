@@ -50,6 +50,8 @@ class Records:
         self._ends = np.concatenate([file.offsets[1:] for file in files])
         self._crc32 = np.concatenate([file.crc32 for file in files])
         self._is_checked = np.zeros(len(self._starts), np.bool_)
+        # A map takes a second descriptor, and any slice of it holds that open.
+        self._may_map = len(files) <= min(MAX_OPEN_FILES, os.sysconf("SC_OPEN_MAX") // 4)
         self._page_faults, self._outgrows_memory = inf, False
         self._open = lru_cache(MAX_OPEN_FILES)(lambda number: _OpenFile(files[number].path))
 
@@ -70,14 +72,17 @@ class Records:
 
         Several threads read, because a cold disk or NFS answers many requests as fast as one.
         """
-        is_checked = self._is_checked[numbers]
-        new = numbers[~is_checked].tolist()
-        tasks = [new[first : first + READS_PER_TASK] for first in range(0, len(new), READS_PER_TASK)]
+        is_mapped = self._is_checked[numbers] & self._may_map
+        try:
+            slices = iter(self._slices(numbers[is_mapped]))
+        except OSError:  # some file systems and limits allow no maps; if the file is at fault, reading will say so
+            self._may_map = False
+            return self.fetch(numbers, threads)
+        rest = numbers[~is_mapped].tolist()
+        tasks = [rest[first : first + READS_PER_TASK] for first in range(0, len(rest), READS_PER_TASK)]
         read = (data for task in threads.map(lambda task: [*map(self.read, task)], tasks) for data in task)
-        mapped = iter(self._slices(numbers[is_checked]))
-        records = [next(mapped) if checked else next(read) for checked in is_checked.tolist()]
-        # A slice holds its file open, so beyond the limit nothing is mapped.
-        self._is_checked[numbers] = len(self._files) <= MAX_OPEN_FILES
+        records = [next(slices) if mapped else next(read) for mapped in is_mapped.tolist()]
+        self._is_checked[numbers] = True
         return records
 
     def _slices(self, numbers: NDArray[np.int64]) -> list[memoryview]:
@@ -103,13 +108,10 @@ class Records:
         return [maps[file].bytes[start:end] for _, file, start, end in wanted]
 
     def _map(self, file: int, number: int) -> "_Map":
-        try:
-            opened = self._open(file)
-            if os.fstat(opened.descriptor).st_size < self._files[file].offsets[-1]:
-                raise DamagedRecordError(number, "is in a file that has been cut short")
-            return opened.map
-        except OSError as error:
-            raise DamagedRecordError(number, f"cannot be read ({error.strerror})") from error
+        opened = self._open(file)
+        if os.fstat(opened.descriptor).st_size < self._files[file].offsets[-1]:
+            raise DamagedRecordError(number, "is in a file that has been cut short")
+        return opened.map
 
 
 class _OpenFile:

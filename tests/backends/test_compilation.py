@@ -1,6 +1,7 @@
 """NVRTC compiles AlexNet's kernels for every supported card, with no spills and with wide loads."""
 
 import re
+from collections import defaultdict
 
 import pytest
 
@@ -36,15 +37,26 @@ def alexnet_sources(machine, precision):
     return _sources[precision]
 
 
+def as_one_module(sources):
+    """Most of a small module's time goes on CUDA's headers. The kernels of the n-th get `_n` after their names."""
+    headers = "#include <cuda_bf16.h>\n#include <cuda_fp16.h>\n"
+    renamed = (
+        re.sub(r"(__global__ void (?:__launch_bounds__\(.*?\) )?\w+)", rf"\1_{number}", source.replace(headers, ""))
+        for number, source in enumerate(sources)
+    )
+    return headers + "".join(f"namespace module_{number} {{\n{source}}}\n" for number, source in enumerate(renamed))
+
+
 @pytest.mark.parametrize(
     ("architecture", "precision"),
     [(75, "fp16"), (80, "fp16"), (90, "fp16"), (120, "fp16"), (80, "bf16"), (90, "bf16"), (120, "bf16"), (75, "fp32")],
 )
 def test_no_spills(architecture, precision, machine):
-    for source, file in alexnet_sources(machine, precision).items():
-        log = compile_module(source, architecture).log
-        local_memory = re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", log)
-        assert set(local_memory) == {"0"}, f"{file}: {log}"
+    sources = alexnet_sources(machine, precision)
+    log = compile_module(as_one_module(sources), architecture).log
+    local_memory = dict(re.findall(r"Function properties for (\w+_\d+)\n.*?(\d+ bytes stack.*)", log))
+    assert len(local_memory) >= len(sources)
+    assert {kernel: use for kernel, use in local_memory.items() if re.search("[1-9]", use)} == {}
 
 
 def test_those_are_all_the_kernels(machine):
@@ -54,11 +66,13 @@ def test_those_are_all_the_kernels(machine):
 
 
 def test_maps_and_weights_move_16_bytes_at_a_time(machine):
-    for source, file in alexnet_sources(machine, "bf16").items():
+    sources, listings = alexnet_sources(machine, "bf16"), defaultdict(str)
+    for kernel in disassemble(compile_module(as_one_module(sources), 90).cubin).split("Function : ")[1:]:
+        listings[int(re.match(r"\w+_(\d+)", kernel)[1])] += kernel
+    for number, (source, file) in enumerate(sources.items()):
         if file == "softmax.cu":  # a few hundred kilobytes, in rows of any length
             continue
-        listing = disassemble(compile_module(source, 90).cubin)
-        assert re.search(r"STG\.E\.128", listing), file
+        assert re.search(r"STG\.E\.128", listings[number]), file
         if file != "augment.cu" and "int CHANNELS = 3;" not in source:  # these gather single colours
-            assert re.search(r"LDG\.E\.128", listing), file
-            assert not re.search(r"(LDG|STG)\.E\.[US](8|16)", listing), file
+            assert re.search(r"LDG\.E\.128", listings[number]), file
+            assert not re.search(r"(LDG|STG)\.E\.[US](8|16)", listings[number]), file

@@ -51,7 +51,7 @@ def _entry(source, name):
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             draft = Path(scratch, "draft.so")
             inputs = ("-include", folder / SHIM.name, folder / "races.o", "-xc++", "-")
-            gxx(*flags, *inputs, "-shared", "-lm", "-lstdc++", "-lc", "-o", draft, input=text)
+            gxx(*flags, *inputs, "-shared", "-lm", "-lc", "-o", draft, input=text)
             draft.replace(library)
     return getattr(ctypes.CDLL(library), f"run_{name}")
 
@@ -65,13 +65,14 @@ def _toolchain(finds_races):
         "-fno-strict-aliasing",
         "-fno-math-errno",
         "-fno-threadsafe-statics",
+        "-fno-exceptions",
         "-fvisibility=hidden",
         *(f"-I{folder}" for folder in in_nvidias_wheels("cu*/include")),
     ]
     sanitizers = "-fsanitize=address,alignment,bounds,signed-integer-overflow"
-    flags += ["-O1", "-g1", sanitizers, "-fno-sanitize-recover"] if SANITIZE else ["-O2"]
+    flags += ["-O1", "-g1", sanitizers, "-fno-sanitize-recover"] if SANITIZE else ["-O2", "-nodefaultlibs"]
     if finds_races:  # with the sanitizer's calls, but not its library
-        flags += ["-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0", "-nodefaultlibs"]
+        flags += ["-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0"]
     folder = CACHE / _digest(f"{flags}{gxx('--version')}{SHIM.read_text()}{RACE_FINDER.read_text()}")
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / "lock"):

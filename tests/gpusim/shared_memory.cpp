@@ -1,8 +1,8 @@
 // Finds races in shared memory, whatever the values. With -fsanitize=thread, g++ reports each of a kernel's loads
 // and stores to the functions below, which stand in for that sanitizer's library.
 #include <cstddef>
+#include <cstdlib>
 #include <cstring>
-#include <vector>
 
 // The shim keeps its own variables out of the module's .bss section, which leaves the `__shared__` arrays.
 extern "C" __attribute__((visibility("hidden"))) char __bss_start[], _end[];
@@ -21,23 +21,22 @@ struct Visitors {
 NOT_SHARED unsigned current;
 NOT_SHARED bool has_raced;
 NOT_SHARED static unsigned long phase;
-NOT_SHARED static std::vector<Visitors>* visitors;
+NOT_SHARED static Visitors* visitors;
 
 void pass_barrier() { phase++; }
 
 // A block finds NaNs in its shared memory, and not what the block before it left.
 void start_block() {
-    if (!visitors) visitors = new std::vector<Visitors>(_end - __bss_start);
+    if (!visitors) visitors = static_cast<Visitors*>(calloc(_end - __bss_start, sizeof(Visitors)));
     memset(__bss_start, 0xff, _end - __bss_start);
     pass_barrier();
 }
 
 // Two threads race even within a warp, whose threads need not keep step.
 static inline void visit(const void* address, size_t size, bool writes) {
-    const size_t first = static_cast<const char*>(address) - __bss_start;
-    if (first >= size_t(_end - __bss_start)) return;
-    for (size_t byte = first; byte < first + size && byte < visitors->size(); byte++) {
-        Visitors& earlier = (*visitors)[byte];
+    const size_t first = static_cast<const char*>(address) - __bss_start, shared_bytes = _end - __bss_start;
+    for (size_t byte = first; byte < shared_bytes && byte < first + size; byte++) {
+        Visitors& earlier = visitors[byte];
         if (earlier.phase != phase) earlier = {phase, NOBODY, NOBODY};
         const auto is_other = [](unsigned short thread) { return thread != NOBODY && thread != current; };
         has_raced |= is_other(earlier.writer) || (writes && is_other(earlier.reader));

@@ -93,7 +93,7 @@ def test_the_gpu_graph_serialises():
     assert crops.device == "gpu"
     assert all(word in graph for word in (b"mixed", b"hw_decoder_load", b"CropMirrorNormalize"))
     assert "CropMirrorNormalize" in dali.backend.RegisteredGPUOps()
-    assert crops.source.inputs[0].source.inputs[0].source.spec.name == "ExternalSource"  # no floats in between
+    assert b"Arithmetic" not in graph  # which would turn whole photos into floats
 
 
 def spoil_dali(monkeypatch, spoil):

@@ -1,11 +1,14 @@
 """Reading a prepared set, and refusing one that is not what it should be."""
 
+import errno
+import mmap
 import os
 import shutil
 import subprocess
 import sys
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import h5py
 import numpy as np
@@ -87,6 +90,15 @@ def test_training_checks_an_image_once_and_then_maps_it(folder, monkeypatch):
         os.truncate(folder / SHARD, 100)
         with pytest.raises(AlexNetError, match=f"{SHARD} is damaged: image 6 .*cut short"):
             train.jpegs(rows, threads)
+
+
+def test_where_files_cannot_be_mapped_they_are_read(folder, monkeypatch):
+    monkeypatch.setattr(mmap, "mmap", mock.Mock(side_effect=OSError(errno.ENODEV, "No such device")))
+    train, rows = open_split(folder, "train"), np.arange(12)
+    with ThreadPoolExecutor(2) as threads:
+        for _ in range(3):
+            assert train.jpegs(rows, threads) == [train.jpeg(row) for row in rows]
+    assert mmap.mmap.call_count == 1
 
 
 def test_a_page_that_cannot_be_read_is_an_error_and_no_crash(tmp_path):

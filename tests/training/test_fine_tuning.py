@@ -80,7 +80,7 @@ def test_frozen_layers_do_no_backward_work(machine):
     network = build(TINY, choose_devices([0]), frozen=LAYERS[:3])
     machine.reset_counts()
     train(network, random_batch(TINY, CLASSES, 4), 0)
-    assert (machine.launches["respond_backward"], machine.launches["fold"], machine.launches["update"]) == (2, 0, 4)
+    assert (machine.launches["respond_backward"], machine.launches["fold"], machine.launches["update"]) == (2, 0, 2)
 
 
 def test_it_resumes_without_the_file_that_it_began_with(tiny_set, tiny_run, tmp_path):

@@ -1,15 +1,21 @@
 """Tests that ask for `gpus` run on real cards where there are any, else on the simulated ones."""
 
 import gc
+import os
 
 import pytest
 from cuda import pathfinder
 from hypothesis import settings
+from threadpoolctl import threadpool_limits
 
 from tests import gpusim
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# Tests run side by side, and idle BLAS threads would spin on each other's cores.
+os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
+threadpool_limits(1)
 
 # The loader takes whichever version is in the process already, and PyTorch may bring another.
 for library in ("cudart", "nvrtc", "cublas"):

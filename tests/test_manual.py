@@ -8,12 +8,15 @@ import torch
 from alexnet_cupy import load
 from alexnet_cupy.pipelines.synthetic import draw_photos
 from tests.commands import ROOT, succeed
+from tests.conftest import SIMULATED
 from tests.interchange.test_importing import torchvision_alexnet
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 
 
-def test_the_walk_through(tmp_path, monkeypatch, capsys):
+def test_the_walk_through(tmp_path, monkeypatch, capsys, request):
+    if SIMULATED:  # as on a laptop
+        request.getfixturevalue("machine").hardware.gpus = 0
     monkeypatch.chdir(tmp_path)
     draw_photos(Path("drawn"), 64, train=10, val=0)
     Path("photos").mkdir()

@@ -21,9 +21,10 @@ SHARPNESS = 4
 def sample_profile(record: Record, card: Card) -> Profile:
     blocks = prod(record.detail.grid)
     sample = np.random.default_rng(0).choice(blocks, min(blocks, SAMPLED_BLOCKS), replace=False)
-    # The update's first blocks are few, but the slowest.
-    first = profile_blocks(record, card, [0])
-    return replace(profile_blocks(record, card, sample.tolist()), longest_cycles=first.cycles_alone)
+    profile = profile_blocks(record, card, sample.tolist())
+    if record.name == "update":  # whose first blocks, for the biases, are too few to be sampled but are the slowest
+        return replace(profile, longest_cycles=profile_blocks(record, card, [0]).cycles_alone)
+    return profile
 
 
 def kernel_time(launch: Launch, profile: Profile, card: Card, dram_bytes: int) -> Timing:

@@ -1,7 +1,7 @@
 """From launches to a step: what each finds in L2, and how the streams overlap."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from benchmarks.estimate.cards import Card
 from benchmarks.estimate.kernel_time import kernel_time, sample_profile
@@ -20,8 +20,14 @@ class TimedLaunch:
 
 class StepModel:
     def __init__(self, records: list[Record], card: Card) -> None:
-        self._records = records
-        self._profiles = [sample_profile(r, card) if isinstance(r.detail, Launch) else None for r in records]
+        self._records, self._profiles, known = records, [], {}
+        for record in records:
+            if isinstance(launch := record.detail, Launch):
+                # Launches that differ only in their pointers, as the two columns' do, run alike.
+                numbers = tuple(argument for argument in launch.arguments if len(argument) < 8 or not any(argument))
+                if (key := replace(launch, arguments=numbers)) not in known:
+                    known[key] = sample_profile(record, card)
+            self._profiles.append(known[key] if isinstance(launch, Launch) else None)
 
     def launches(self, card: Card) -> list[TimedLaunch]:
         """`card` may have other rates than the one that the kernels were profiled for."""

@@ -44,7 +44,7 @@ def test_the_three_commands_with_the_full_network(tmp_path):
 
     def train(run, *flags):
         ids = ("0", "1" if SIMULATED else "0")
-        log = command("train", "--gpus", *ids, "--steps", "2", "--batch-size", "8", "--run", run, *flags)
+        log = command("train", "--gpus", *ids, "--steps", "2", "--batch-size", "4", "--run", run, *flags)
         assert "Training alexnet on GPU 0" in log
         assert "Warning" not in log
         return log, read_weights(tmp_path / run / "last.h5", with_momentum=True)

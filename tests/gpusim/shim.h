@@ -21,6 +21,9 @@ using std::isfinite, std::max, std::min;
 #define __powf(base, exponent) exp2f((exponent) * log2f(base))
 
 #define NOT_SHARED __attribute__((section(".data")))
+// The scheduler would spend most of its time telling the race finder about itself.
+#define UNWATCHED __attribute__((no_sanitize("thread")))
+
 NOT_SHARED static uint3 threadIdx, blockIdx;
 NOT_SHARED static dim3 blockDim, gridDim;
 
@@ -47,7 +50,7 @@ __attribute__((naked, noipa, no_sanitize("address", "undefined", "thread"))) sta
         "pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp; ret");
 }
 
-static void make_context(Context* context, char* stack, void (*entry)()) {
+UNWATCHED static void make_context(Context* context, char* stack, void (*entry)()) {
     void** frame = reinterpret_cast<void**>(stack + STACK_BYTES) - 8;
     frame[6] = reinterpret_cast<void*>(entry);  // the return address, above the six saved registers
     *context = frame;
@@ -57,7 +60,7 @@ using Context = ucontext_t;
 
 static void switch_context(Context* from, Context* to) { swapcontext(from, to); }
 
-static void make_context(Context* context, char* stack, void (*entry)()) {
+UNWATCHED static void make_context(Context* context, char* stack, void (*entry)()) {
     getcontext(context);
     context->uc_stack = {stack, 0, STACK_BYTES};
     makecontext(context, entry, 0);
@@ -72,7 +75,8 @@ enum Outcome { FINE, DEADLOCK, RACE };
 struct Fibers {
     Context contexts[MAX_THREADS];
     State states[MAX_THREADS];
-    float shuffled[MAX_THREADS];
+    float shuffled[2][MAX_THREADS];
+    unsigned char shuffles[MAX_THREADS];
     alignas(64) char stacks[MAX_THREADS][STACK_BYTES];
 };
 
@@ -81,43 +85,44 @@ NOT_SHARED static Context scheduler;
 NOT_SHARED static void (*body)(void**);
 NOT_SHARED static void** arguments;
 
-static void select(unsigned thread) {
+UNWATCHED static void select(unsigned thread) {
     current = thread;
     threadIdx = {thread % blockDim.x, thread / blockDim.x % blockDim.y, thread / (blockDim.x * blockDim.y)};
 }
 
-static void pause(State state) {
+UNWATCHED static void pause(State state) {
     fibers->states[current] = state;
     switch_context(&fibers->contexts[current], &scheduler);
 }
 
-static void run_fiber() {
+UNWATCHED static void run_fiber() {
     body(arguments);
     pause(State::FINISHED);
 }
 
 // Stricter than a GPU: a thread that has returned does not count as having arrived.
-static bool release_if_all_arrived(unsigned first, unsigned end, State barrier) {
-    State* states = fibers->states;
-    if (!std::all_of(states + first, states + end, [=](State state) { return state == barrier; })) return false;
-    std::fill(states + first, states + end, State::READY);
+UNWATCHED static bool release_if_all_arrived(unsigned first, unsigned end, State barrier) {
+    for (unsigned thread = first; thread < end; thread++)
+        if (fibers->states[thread] != barrier) return false;
+    for (unsigned thread = first; thread < end; thread++) fibers->states[thread] = State::READY;
     return true;
 }
 
-static bool run_block_as_fibers(unsigned threads, bool reverse) {
+UNWATCHED static bool run_block_as_fibers(unsigned threads, bool reverse) {
     if (!fibers)
         fibers = static_cast<Fibers*>(
             mmap(nullptr, sizeof(Fibers), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
     for (unsigned thread = 0; thread < threads; thread++) {
         make_context(&fibers->contexts[thread], fibers->stacks[thread], run_fiber);
         fibers->states[thread] = State::READY;
+        fibers->shuffles[thread] = 0;
     }
-    // Each warp runs as far as it can before the next starts, so a missing __syncthreads changes the result.
+    // Each warp runs as far as it can before the next starts.
     const unsigned warps = (threads + WARP - 1) / WARP;
     do {
         pass_barrier();
         for (unsigned turn = 0; turn < warps; turn++) {
-            const unsigned first = WARP * (reverse ? warps - 1 - turn : turn), end = min(first + WARP, threads);
+            const unsigned first = WARP * (reverse ? warps - 1 - turn : turn), end = first + WARP < threads ? first + WARP : threads;
             do {
                 for (unsigned lane = first; lane < end; lane++) {
                     select(reverse ? first + end - 1 - lane : lane);
@@ -170,13 +175,12 @@ void call(void (*kernel)(Types...), void** values) {
 static void __syncthreads() { simulator::pause(simulator::State::AT_BLOCK_BARRIER); }
 
 // A lane that names one outside its warp gets its own value back.
-static float shuffle(unsigned, float value, int lane) {
+UNWATCHED static float shuffle(unsigned, float value, int lane) {
     using namespace simulator;
-    fibers->shuffled[current] = value;
+    float* offered = fibers->shuffled[fibers->shuffles[current]++ % 2];  // the last one's may still be being read
+    offered[current] = value;
     pause(State::AT_WARP_BARRIER);
-    if (unsigned(lane) < WARP) value = fibers->shuffled[current / WARP * WARP + lane];
-    pause(State::AT_WARP_BARRIER);
-    return value;
+    return unsigned(lane) < WARP ? offered[current / WARP * WARP + lane] : value;
 }
 
 #define LANE int(simulator::current % simulator::WARP)

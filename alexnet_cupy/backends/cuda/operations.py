@@ -236,20 +236,16 @@ class CudaStream(BareStream):
             "Real": weight.value.dtype,
             "Rest": weight.value.dtype if weight.rest is None else weight.rest.dtype,
             "Part": weight.gradient.dtype,
-            "GROUPS": groups,
-            "PARTS": parts,
-            "PITCH": pitch,
-            "LENGTH": weight.length,
             "PACK": pack,
-            "BIASES": bias.length,
             "BIAS_PACK": bias_pack,
             "LANES": _SUM_LANES,
         }
-        blocks = ceil_div(bias.length // bias_pack, width) + ceil_div(groups * weight.length // pack, THREADS)
+        bias_blocks = ceil_div(bias.length // bias_pack, width)
+        grid = (bias_blocks + ceil_div(weight.length // pack, THREADS), groups)
         controls = (rule.momentum, rule.weight_decay, rule.bias_rate_factor, rate, loss_scale, overflow)
-        weights = (weight.gradient, weight.velocity, weight.value, weight.rest)
-        biases = (bias.gradient.shape[1], bias.gradient, bias.velocity, bias.value)
-        self.launch("sgd.cu:update", constants, (blocks,), (width, _SUM_LANES), *controls, *weights, *biases)
+        weights = (parts, pitch, weight.length, weight.gradient, weight.velocity, weight.value, weight.rest)
+        biases = (bias_blocks, bias.gradient.shape[1], bias.length, bias.gradient, bias.velocity, bias.value)
+        self.launch("sgd.cu:update", constants, grid, (width, _SUM_LANES), *controls, *weights, *biases)
 
     def flag_overflow(self, gradient: Array, flag: Array) -> None:
         pack = _pack(gradient.size)

@@ -57,7 +57,7 @@ $(BIN)/python:
 # So it gets a folder at the end of Python's path, where pip and `import nvidia` must not see them either.
 $(REFERENCE): | .venv/installed-for-tests
 	rm -rf .venv/reference
-	$(BIN)/pip install --quiet --no-compile --target .venv/reference torch==$(TORCH)
+	$(BIN)/pip install --quiet --no-compile --no-warn-conflicts --target .venv/reference torch==$(TORCH)
 	rm -rf .venv/reference/nvidia_*.dist-info .venv/reference/cuda_*.dist-info .venv/reference/nvidia/__init__.py
 	echo ../../../reference > "$$(echo .venv/lib/python3*/site-packages)/reference.pth"
 	touch $@

@@ -8,6 +8,7 @@ little less than the product's step, which also augments.
 
 import argparse
 import json
+import sys
 import time
 from statistics import median
 
@@ -83,6 +84,9 @@ def images_per_second(form: str, model, batch_size: int, on_gpu: bool) -> float:
     has_bf16 = torch.cuda.get_device_capability() >= (8, 0) if on_gpu else form.endswith("bf16")
     dtype = torch.bfloat16 if has_bf16 else torch.float16 if on_gpu else torch.float32
     is_narrow = dtype != torch.float32
+    if is_narrow and not on_gpu and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        batch_size = min(batch_size, 8)
+        print(f"PyTorch emulates bf16 on this CPU, so slowly that the batch is cut to {batch_size}.", file=sys.stderr)
     torch.backends.cudnn.benchmark = True
 
     net = build(model, "matmul-lrn" in form).to(device, memory_format=layout)

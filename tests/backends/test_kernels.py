@@ -37,20 +37,19 @@ def test_every_operation(model, precision, gpus):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "right", "wrong"),
+    ("kernels", "right", "wrong"),
     [
-        ("respond_backward", "- 2 * alpha * beta * a[2", "- 1.5f * alpha * beta * a[2"),
-        ("respond_backward_quad", "- 2 * alpha * beta * a[i]", "- 1.5f * alpha * beta * a[i]"),
+        ("respond_backward respond_backward_quad", "- 2 * alpha * beta", "- 1.5f * alpha * beta"),
         ("respond", "b[i] > pooled[i]", "b[i] >= pooled[i]"),
         ("respond_tile", "(b[i]) > __float", "(b[i]) >= __float"),
         ("augment_lower", "3 * STRIDE * row + place", "3 * STRIDE * (row / 2) + place"),
         ("update", " + difference[i]", ""),
     ],
 )
-def test_a_planted_fault_is_found(kernel, right, wrong, machine, monkeypatch):
+def test_a_planted_fault_is_found(kernels, right, wrong, machine, monkeypatch):
     plant(monkeypatch, right, wrong)
     found = findings(TINY, [0, 1], "bf16")
-    assert [name for name, finding in found.items() if finding.status == "failed"] == [kernel]
+    assert [name for name, finding in found.items() if finding.status == "failed"] == kernels.split()
 
 
 def test_few_windows_may_have_a_few_near_ties(machine):

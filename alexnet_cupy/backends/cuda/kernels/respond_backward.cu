@@ -27,24 +27,10 @@ __device__ __forceinline__ Floats<SPAN> unpool(
     return sum;
 }
 
-// With b = a d^-beta: da = db d^-beta - 2 alpha beta a * (sum over the neighbours of db b / d).
-__device__ __forceinline__ Floats<PACK> unnormalise(
-    const Floats<SPAN + 2 * RADIUS>& a, const Floats<SPAN>& db, float k, float alpha, float beta
-) {
-    const auto d = denominators(a, k, alpha);
-    Floats<SPAN> steeper, shares;
-#pragma unroll
-    for (int i = 0; i < SPAN; i++) {
-        steeper[i] = db[i] * __powf(d[i], -beta - 1);
-        shares[i] = steeper[i] * a[RADIUS + i];
-    }
-    const auto neighbours = neighbour_sums(shares);
-    Floats<PACK> da;
-#pragma unroll
-    for (int i = 0; i < PACK; i++)
-        da[i] = RADIUS ? steeper[RADIUS + i] * d[RADIUS + i] - 2 * alpha * beta * a[2 * RADIUS + i] * neighbours[i] : db[i];
-    return da;
-}
+struct HaloIsLoaded {
+    template <int N>
+    __device__ Floats<N> operator()(const Floats<N>& values) const { return values; }
+};
 
 extern "C" __global__ void __launch_bounds__(THREADS, 3) respond_backward(
     int images,
@@ -66,7 +52,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) respond_backward(
             const int at_x = take_axis(index, WIDTH), at_y = take_axis(index, HEIGHT), image = index;
             const auto a = activate(load_with_halo<2 * RADIUS>(x + pixel * CHANNELS, channel), biases);
             const auto db = unpool(dy, winners, image, at_y, at_x, channel);
-            const auto gradient = deactivate(a, unnormalise(a, db, k, alpha, beta));
+            const auto gradient = deactivate(a, unnormalise(a, db, HaloIsLoaded{}, k, alpha, beta));
             store(dx + place_in_dx(images, image, at_y, at_x, channel), gradient);
             bias_gradient += gradient;
         }

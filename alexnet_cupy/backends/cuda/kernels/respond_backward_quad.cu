@@ -22,24 +22,6 @@ __device__ __forceinline__ Floats<SPAN> with_halo(const Floats<PACK>& own, int c
     return values;
 }
 
-// As in `respond_backward`: da = db d^-beta - 2 alpha beta a * (sum over the neighbours of db b / d).
-__device__ __forceinline__ Floats<PACK> unnormalise(
-    const Floats<PACK>& a, const Floats<PACK>& db, int channel, float k, float alpha, float beta
-) {
-    if (!RADIUS) return db;
-    const auto d = denominators(with_halo(a, channel), k, alpha);
-    Floats<PACK> steeper, shares, da;
-#pragma unroll
-    for (int i = 0; i < PACK; i++) {
-        steeper[i] = db[i] * __powf(d[i], -beta - 1);
-        shares[i] = steeper[i] * a[i];
-    }
-    const auto neighbours = neighbour_sums(with_halo(shares, channel));
-#pragma unroll
-    for (int i = 0; i < PACK; i++) da[i] = steeper[i] * d[i] - 2 * alpha * beta * a[i] * neighbours[i];
-    return da;
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS, 2) respond_backward_quad(
     int images,
     float k, float alpha, float beta,
@@ -53,6 +35,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) respond_backward_quad(
     const int worker = threadIdx.x / 32 * WARP_THREADS + threadIdx.x % 32, pack = worker % BLOCK_PACKS;
     const int lane = threadIdx.x % 32 < WARP_THREADS ? worker / BLOCK_PACKS : LANES, channel = pack * PACK;
     const auto biases = load_bias<0>(bias, channel);
+    const auto widen = [=](const Floats<PACK>& own) { return with_halo(own, channel); };
     Floats<PACK> bias_gradient{};
 
     const unsigned quads = images * (QUADS_DOWN * QUADS_ACROSS);
@@ -94,7 +77,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) respond_backward_quad(
 #pragma unroll
         for (int pixel = 0; pixel < 4; pixel++) {
             const auto a = activate(unpack<float>(xs[pixel]), biases);
-            const auto gradient = deactivate(a, unnormalise(a, db[pixel], channel, k, alpha, beta));
+            const auto gradient = deactivate(a, unnormalise(a, db[pixel], widen, k, alpha, beta));
             if (!is_on_map(pixel)) continue;
             store(dx + place_in_dx(images, image, 2 * row + pixel / 2, 2 * column + pixel % 2, channel), gradient);
             bias_gradient += gradient;

@@ -57,7 +57,8 @@ def bench_network(
     return network
 
 
-def _random_batch(network: Network) -> Batch:
+def resident_batch(network: Network) -> Batch:
+    """Random pixels, in the cache if they fit."""
     pixels = random_batch(network.model, network.loss.probabilities.shape[1], network.batch_size)
     if not network.intake.can_cache(network.batch_size):
         return pixels
@@ -67,7 +68,7 @@ def _random_batch(network: Network) -> Batch:
 
 def step_seconds(network: Network, batches: Iterator[Batch] | None = None) -> float:
     """Augmentation, forward, backward and update. Without `batches`, of pixels already on the device."""
-    batches = batches or repeat(_random_batch(network))
+    batches = batches or repeat(resident_batch(network))
     steps = count()
 
     def step() -> None:
@@ -95,7 +96,7 @@ def layer_times(network: Network, only: Callable[[Layer], bool] = lambda layer: 
     (device,) = network.devices
     # One step fills the buffers with real values. Its rate of 0 stays, since its gradient is then applied
     # thousands of times.
-    network.train(_random_batch(network), step=0, rate=0)
+    network.train(resident_batch(network), step=0, rate=0)
     network.collect(everything=True)
 
     def milliseconds(work: Callable[[], None]) -> float:

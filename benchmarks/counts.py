@@ -8,15 +8,14 @@ from collections import Counter
 from dataclasses import dataclass
 from unittest import mock
 
-import numpy as np
-
 from alexnet_cupy import assembly
 from alexnet_cupy.backends.choice import choose_devices
-from alexnet_cupy.batch import Batch, CachedBatch
+from alexnet_cupy.batch import Batch
 from alexnet_cupy.models.reading import read_model
 from alexnet_cupy.network import Network
 from alexnet_cupy.random_data import random_batch, random_mean
 from alexnet_cupy.replicas.team import ALONE, Team
+from alexnet_cupy.speed import resident_batch
 from tests import gpusim
 
 BATCH_SIZE, CLASSES = 128, 1000
@@ -62,26 +61,16 @@ def without_trial():
 
 
 def ready_step(
-    machine,
-    ids: list[int],
-    precision: str = "bf16",
-    compact: bool = True,
-    cached: bool = True,
-    team: Team = ALONE,
-    batch_size: int = BATCH_SIZE,
+    machine, ids: list[int], precision: str = "bf16", compact: bool = True, cached: bool = True, team: Team = ALONE
 ) -> Step:
     """A step of `alexnet` that has run before, on a simulator that skips the arithmetic."""
     machine.hardware.trace_only = True
     model, devices = read_model("alexnet"), choose_devices(ids, precision=precision)
     with without_trial():
         network = Network(
-            model, CLASSES, random_mean(model), devices, team.size * batch_size, compact=compact, team=team
+            model, CLASSES, random_mean(model), devices, team.size * BATCH_SIZE, compact=compact, team=team
         )
-    batch = random_batch(model, CLASSES, batch_size)
-    if cached:
-        network.intake.cache(batch_size, [batch.pixels])
-        batch = CachedBatch(batch.labels, batch.views, np.arange(batch_size))
-    step = Step(network, batch)
+    step = Step(network, resident_batch(network) if cached else random_batch(model, CLASSES, BATCH_SIZE))
     step.run()
     return step
 

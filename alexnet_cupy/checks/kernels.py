@@ -87,11 +87,15 @@ class ShadowedDevice(CudaDevice):
             return type(value)(*copies) if isinstance(value, Learner | Lowered) else tuple(copies)
         if not isinstance(value, cupy.ndarray):
             return value
-        steps = [stride // value.itemsize for stride in value.strides]
-        span = 1 + sum((length - 1) * step for length, step in zip(value.shape, steps, strict=True))
-        values = self.download(self.strided(value, (span,), (1,)))
+        values = self.download(self.whole(value))
         values = values.astype(np.float32) if value.dtype.name in _LIMITS else values
-        return np.ndarray(value.shape, values.dtype, values, 0, [step * values.itemsize for step in steps])
+        strides = [stride // value.itemsize * values.itemsize for stride in value.strides]
+        return np.ndarray(value.shape, values.dtype, values, 0, strides)
+
+    def whole(self, view: Array) -> Array:
+        """All the memory that it spans."""
+        last = sum((length - 1) * stride for length, stride in zip(view.shape, view.strides, strict=True))
+        return self.strided(view, (last // view.itemsize + 1,), (1,))
 
 
 def _comparable(

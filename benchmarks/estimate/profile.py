@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from alexnet_cupy.geometry import ceil_div
 from benchmarks.estimate.cards import Card
 from benchmarks.estimate.integers import Arithmetic
 from benchmarks.estimate.machine_code import INSTRUCTION_BYTES, Instruction, compile_kernel
@@ -112,7 +113,7 @@ class _Run:
             passes = int(np.bincount(words % BANKS).max())
             if is_global:
                 sectors, numbers = set((own // SECTOR_BYTES).tolist()), self._operands_at(own, width)
-                passes = max(passes, -(-len({sector // 4 for sector in sectors}) // 4))  # four cache lines a pass
+                passes = max(passes, ceil_div(len({sector // 4 for sector in sectors}), 4))  # four cache lines a pass
                 if is_load:
                     if sectors - self.sectors_of_warp[warp] and self.regions[numbers[0]].size > ALWAYS_CACHED_BYTES:
                         latencies[warp] = self.card.miss_cycles

@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 
+from alexnet_cupy.geometry import ceil_div
 from tests.gpusim.records import Launch
 
 WARP = 32
@@ -17,7 +18,7 @@ _NUMBER = re.compile(r"-?0x\w+")
 class Threads:
     def __init__(self, launch: Launch, blocks: list[int], architecture: int) -> None:
         width, height, _ = launch.block
-        self.warps_per_block = -(-width * height // WARP)
+        self.warps_per_block = ceil_div(width * height, WARP)
         thread = np.tile(np.arange(self.warps_per_block * WARP), len(blocks))
         block = np.repeat(blocks, self.warps_per_block * WARP)
         block_z, block_y, block_x = np.unravel_index(block, launch.grid[::-1])

@@ -1,13 +1,13 @@
 """The operations of one step of `alexnet`, as the simulated GPU receives them."""
 
-from benchmarks.counts import BATCH_SIZE, ready_step
+from benchmarks.counts import ready_step
 from benchmarks.estimate.cards import Card
 from tests.gpusim.records import Record
 
 
-def trace_step(machine, card: Card, batch_size: int = BATCH_SIZE) -> list[Record]:
+def trace_step(machine, card: Card) -> list[Record]:
     machine.hardware.compute_capability = divmod(card.architecture, 10)
-    step = ready_step(machine, list(range(card.count)), card.precision, batch_size=batch_size)
+    step = ready_step(machine, list(range(card.count)), card.precision)
     machine.records = records = []
     step.run()
     machine.records = None

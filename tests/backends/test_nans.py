@@ -61,10 +61,6 @@ def follow_nans(model, ids, precision, fast):
                 self.is_busy = False
             on_card(*arguments)
 
-        def whole(self, array):
-            span = 1 + sum((n - 1) * step for n, step in zip(array.shape, array.strides, strict=True)) // array.itemsize
-            return self.strided(array, (span,), (1,))
-
         def follow(self, name, on_card, in_numpy, arguments, array):
             flat = [x for item in arguments for x in (item if isinstance(item, tuple) else [item])]
             saved = [(x, self.download(x)) for x in (self.whole(x) for x in flat if hasattr(x, "strides"))]

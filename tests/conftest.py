@@ -25,6 +25,12 @@ SIMULATED = gpusim.is_needed()
 _machine = gpusim.install() if SIMULATED else None
 
 
+def pytest_collection_finish():
+    """Without this, each of the collections in `gpus` walks all that PyTorch and the tests imported."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture
 def gpus():
     """Two ids, the same one twice on a machine with one card. A simulated fault fails the test."""

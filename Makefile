@@ -14,12 +14,12 @@ TEST_EXTRA := $(or $(GPU_EXTRA),cuda12)
 TORCH := $(if $(filter cuda12,$(GPU_EXTRA)),$(shell [ $(CAPABILITY) -ge 70 ] && echo 2.9.1 || echo 2.7.1),2.13.0)
 REFERENCE := .venv/reference/installed-$(TORCH)
 
-.PHONY: demo test test-installs lint types bench gpu-report
+.PHONY: demo test test-installs lint wheel types imports bench gpu-report
 
 demo: .venv/installed
 	$(BIN)/alexnet-cupy demo
 
-test: lint types $(REFERENCE)
+test: lint types imports $(REFERENCE)
 	$(BIN)/pytest -n 2 --dist worksteal
 
 test-installs: .venv/installed-for-tests
@@ -29,12 +29,17 @@ lint: .venv/installed-for-tests
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 
-# mypy does not follow the package-dir mapping, so it reads the unpacked wheel.
-types: .venv/installed-for-tests
+# mypy and import-linter do not follow the package-dir mapping, so they read the unpacked wheel.
+wheel: .venv/installed-for-tests
 	rm -rf build
 	$(BIN)/python -m build --wheel --no-isolation --outdir build/dist --quiet
 	$(BIN)/python -m zipfile -e build/dist/*.whl build/wheel
+
+types: wheel
 	cd build/wheel && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p alexnet_cupy
+
+imports: wheel
+	cd build/wheel && ../../$(BIN)/lint-imports ../../pyproject.toml --no-cache --no-logo
 
 bench: .venv/installed-for-tests $(REFERENCE)
 	$(BIN)/python -m benchmarks.versus_pytorch

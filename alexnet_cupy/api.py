@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from alexnet_cupy.backends.choice import choose_devices
-from alexnet_cupy.classifier import Classifier
+from alexnet_cupy.checkpoint.weights_file import read_weights
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.images import decode
+from alexnet_cupy.files.images import decode
+from alexnet_cupy.inference.classifier import Classifier
 from alexnet_cupy.models.shapes import hidden_units
-from alexnet_cupy.weights_file import read_weights
 
 _Photo = str | PathLike[str] | Image.Image | NDArray[np.uint8]
 

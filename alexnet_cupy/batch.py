@@ -1,4 +1,4 @@
-"""What a feed hands to the network."""
+"""What a feed hands to the network, and the scores that come back."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -55,3 +55,33 @@ class CropBatch:
 
 
 Batch = PixelBatch | CachedBatch | CropBatch
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Sums over some images."""
+
+    images: int = 0
+    loss: float = 0.0
+    top1_misses: int = 0
+    top5_misses: int = 0
+
+    def __add__(self, other: "Scores") -> "Scores":
+        return Scores(
+            self.images + other.images,
+            self.loss + other.loss,
+            self.top1_misses + other.top1_misses,
+            self.top5_misses + other.top5_misses,
+        )
+
+    @property
+    def mean_loss(self) -> float:
+        return self.loss / self.images
+
+    @property
+    def top1_error(self) -> float:
+        return self.top1_misses / self.images
+
+    @property
+    def top5_error(self) -> float:
+        return self.top5_misses / self.images

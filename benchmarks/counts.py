@@ -8,14 +8,14 @@ from collections import Counter
 from dataclasses import dataclass
 from unittest import mock
 
-from alexnet_cupy import assembly
 from alexnet_cupy.backends.choice import choose_devices
+from alexnet_cupy.backends.team import ALONE, Team
 from alexnet_cupy.batch import Batch
+from alexnet_cupy.checks.random_data import random_batch, random_mean
+from alexnet_cupy.checks.speed import resident_batch
 from alexnet_cupy.models.reading import read_model
-from alexnet_cupy.network import Network
-from alexnet_cupy.random_data import random_batch, random_mean
-from alexnet_cupy.replicas.team import ALONE, Team
-from alexnet_cupy.speed import resident_batch
+from alexnet_cupy.network import assembly
+from alexnet_cupy.network.network import Network
 from tests import gpusim
 
 BATCH_SIZE, CLASSES = 128, 1000

@@ -17,11 +17,12 @@ from nvidia import dali
 
 from alexnet_cupy.backends.cpu.device import CpuDevice
 from alexnet_cupy.models.reading import read_model
-from alexnet_cupy.pipelines import dali_feed, open_split
-from alexnet_cupy.pipelines.pillow_feed import DEFAULT_THREADS
-from alexnet_cupy.pipelines.plan import TrainingPlan
-from alexnet_cupy.pipelines.raw import RawPixels
-from alexnet_cupy.pipelines.read_ahead import read_ahead
+from alexnet_cupy.pipelines import open_split
+from alexnet_cupy.pipelines.feeds import dali_feed
+from alexnet_cupy.pipelines.feeds.pillow_feed import DEFAULT_THREADS
+from alexnet_cupy.pipelines.feeds.plan import TrainingPlan
+from alexnet_cupy.pipelines.feeds.read_ahead import read_ahead
+from alexnet_cupy.pipelines.prepared.raw import RawPixels
 
 BATCH_SIZE, ROUNDS, BATCHES = 128, 7, 100
 MODEL = read_model("alexnet")

@@ -3,7 +3,7 @@
 python -m benchmarks.replica_traffic
 """
 
-from alexnet_cupy.replicas.team import Team
+from alexnet_cupy.backends.team import Team
 from benchmarks.counts import count_step
 from tests import gpusim
 

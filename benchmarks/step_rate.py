@@ -8,8 +8,8 @@ import json
 import resource
 import sys
 
-from alexnet_cupy import speed
 from alexnet_cupy.backends.choice import choose_devices
+from alexnet_cupy.checks import speed
 from alexnet_cupy.models.reading import read_model
 
 if __name__ == "__main__":

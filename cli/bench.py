@@ -15,8 +15,8 @@ from alexnet_cupy.cli.terminal import note, say, say_table
 if TYPE_CHECKING:
     from alexnet_cupy.backends.interface import Device, Precision
     from alexnet_cupy.models.schema import ModelSpec
-    from alexnet_cupy.pipelines.feeds import FeedOptions, Loader
-    from alexnet_cupy.pipelines.packed import Split
+    from alexnet_cupy.pipelines.feeds.choice import FeedOptions, Loader
+    from alexnet_cupy.pipelines.prepared.split import Split
 
 
 @click.command(cls=DeviceCommand)
@@ -47,9 +47,9 @@ def bench(
     """
     from alexnet_cupy.backends.choice import choose_devices, describe
     from alexnet_cupy.models.reading import read_model
-    from alexnet_cupy.pipelines.feeds import FeedOptions, choose_loader
-    from alexnet_cupy.pipelines.packed import open_split, require_fit
-    from alexnet_cupy.pipelines.synthetic import synthetic_set
+    from alexnet_cupy.pipelines.feeds.choice import FeedOptions, choose_loader
+    from alexnet_cupy.pipelines.prepared.split import open_split, require_fit
+    from alexnet_cupy.pipelines.preparing.synthetic import synthetic_set
 
     spec, devices = read_model(model), choose_devices(gpus, cpu, precision)
     batch_size = batch_size or spec.training.batch_size
@@ -69,9 +69,9 @@ def bench(
 def _measure(
     model: "ModelSpec", devices: Sequence["Device"], batch_size: int, split: "Split", feed: "FeedOptions"
 ) -> dict[str, Any]:
-    from alexnet_cupy import speed
+    from alexnet_cupy.checks import speed
     from alexnet_cupy.layers.convolution import Convolution
-    from alexnet_cupy.pipelines.feed_speed import feed_rates, sweep_hardware_share
+    from alexnet_cupy.pipelines.jobs.feed_speed import feed_rates, sweep_hardware_share
 
     flops, bandwidth = speed.matmul_ceiling(devices[0]), speed.bandwidth_ceiling(devices[0])
     cards, classes = len({device.gpu_id for device in devices}), max(speed.CLASSES, len(split.classes))

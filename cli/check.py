@@ -68,8 +68,8 @@ def _findings(
     from alexnet_cupy.backends.cuda.device import compute_capability, driver_version
     from alexnet_cupy.checks.kernels import check_kernels
     from alexnet_cupy.checks.step import check_steps
-    from alexnet_cupy.pipelines.feed_check import check_dali_feed
-    from alexnet_cupy.pipelines.feeds import has_dali
+    from alexnet_cupy.pipelines.feeds.choice import has_dali
+    from alexnet_cupy.pipelines.jobs.feed_check import check_dali_feed
 
     def guarded(part: str, run: Callable[[], Iterable["Finding"]]) -> Iterator["Finding"]:
         try:

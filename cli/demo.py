@@ -26,7 +26,7 @@ def demo(context: click.Context, gpus: list[int], cpu: bool, batch_size: int | N
     Example:
       alexnet-cupy demo
     """
-    from alexnet_cupy.pipelines.synthetic import FIGURES, draw_photos
+    from alexnet_cupy.pipelines.preparing.synthetic import FIGURES, draw_photos
 
     photos, data, run, picture = (FOLDER / name for name in ("synthetic", "prepared", "run", "conv1.png"))
     say(f"The demo's pictures are synthetic, drawn into {photos}: {', '.join(FIGURES)}.")

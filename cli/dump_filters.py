@@ -22,9 +22,9 @@ def dump_filters(layer: str, weights: Path | None, out: Path | None) -> None:
     Example:
       alexnet-cupy dump-filters conv1
     """
+    from alexnet_cupy.checkpoint.weights_file import default_weights_path, read_weights
     from alexnet_cupy.figures.filters import colour_shares, draw_filters
     from alexnet_cupy.figures.saving import save_picture
-    from alexnet_cupy.weights_file import default_weights_path, read_weights
 
     weights, out = weights or default_weights_path(), out or Path(f"{layer}.png")
     file = read_weights(weights)

@@ -38,10 +38,10 @@ def evaluate(
       alexnet-cupy eval --weights a/best.h5 --weights b/best.h5 --per-class errors.csv
     """
     from alexnet_cupy.backends.choice import choose_test_devices
-    from alexnet_cupy.classifier import Ensemble
-    from alexnet_cupy.pipelines.evaluation import score_split
-    from alexnet_cupy.pipelines.packed import open_split
-    from alexnet_cupy.weights_file import default_weights_path
+    from alexnet_cupy.checkpoint.weights_file import default_weights_path
+    from alexnet_cupy.inference.classifier import Ensemble
+    from alexnet_cupy.pipelines.jobs.evaluate import score_split
+    from alexnet_cupy.pipelines.prepared.split import open_split
 
     if per_class and predictions and per_class.resolve() == predictions.resolve():
         raise AlexNetError(f"--per-class and --predictions would both write {per_class}. Give two names.")

@@ -20,8 +20,8 @@ def export(weights: Path | None, out: Path) -> None:
     Example:
       alexnet-cupy export --weights run/best.h5 --out model.onnx
     """
+    from alexnet_cupy.checkpoint.weights_file import default_weights_path, read_weights
     from alexnet_cupy.interchange.exporting import export_weights
-    from alexnet_cupy.weights_file import default_weights_path, read_weights
 
     file = read_weights(weights := weights or default_weights_path())
     export_weights(file, out)

@@ -22,8 +22,8 @@ def import_(file: Path, out: Path, classes: Path | None) -> None:
     Example:
       alexnet-cupy import alexnet-owt-7be5be79.pth --classes LOC_synset_mapping.txt --out imagenet.h5
     """
+    from alexnet_cupy.checkpoint.weights_file import write_weights
     from alexnet_cupy.interchange.importing import import_weights
-    from alexnet_cupy.weights_file import write_weights
 
     if out.exists():
         raise AlexNetError(f"{out} exists, and may hold trained weights. Delete it, or choose another --out.")

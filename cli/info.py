@@ -47,7 +47,7 @@ def info(path: str | None) -> None:
 def _describe_set(folder: Path) -> None:
     import numpy as np
 
-    from alexnet_cupy.pipelines.packed import open_split, split_names
+    from alexnet_cupy.pipelines.prepared.split import open_split, split_names
 
     splits = {name: open_split(folder, name) for name in split_names(folder)}
     train = splits["train"]
@@ -61,7 +61,7 @@ def _describe_set(folder: Path) -> None:
 
 
 def _describe_weights(path: Path) -> None:
-    from alexnet_cupy.weights_file import read_weights
+    from alexnet_cupy.checkpoint.weights_file import read_weights
 
     file = read_weights(path)
     say(f"{path}: weights at step {file.step:,}")

@@ -7,7 +7,7 @@ import click
 
 from alexnet_cupy.cli.terminal import show_log
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.text import printable
+from alexnet_cupy.files.text import printable
 
 # Each command imports NumPy and the rest inside its function, so that `--help` is instant.
 COMMANDS = [

@@ -18,7 +18,7 @@ from alexnet_cupy.cli.options import (
 from alexnet_cupy.cli.terminal import BadFiles, note, progress, say
 
 if TYPE_CHECKING:
-    from alexnet_cupy.pipelines.packed import Split
+    from alexnet_cupy.pipelines.prepared.split import Split
 
 QUERIES_PER_SEARCH = 256
 """Each search reads the whole index, so it is shared by many photos."""
@@ -68,13 +68,13 @@ def neighbours(
       alexnet-cupy neighbours cat.jpg --figure alike.png
     """
     from alexnet_cupy.backends.choice import choose_test_devices
-    from alexnet_cupy.classifier import Classifier
+    from alexnet_cupy.checkpoint.weights_file import default_weights_path, read_weights
     from alexnet_cupy.figures.figure4 import MAX_NEIGHBOURS, MAX_PHOTOS, Titled, draw_neighbours
     from alexnet_cupy.figures.saving import save_picture
-    from alexnet_cupy.pipelines.indexing import Indexer
-    from alexnet_cupy.pipelines.loose_photos import find_photos, read_photos
-    from alexnet_cupy.pipelines.packed import open_split, require_fit
-    from alexnet_cupy.weights_file import default_weights_path, read_weights
+    from alexnet_cupy.inference.classifier import Classifier
+    from alexnet_cupy.pipelines.jobs.loose_photos import find_photos, read_photos
+    from alexnet_cupy.pipelines.jobs.neighbours import Indexer
+    from alexnet_cupy.pipelines.prepared.split import open_split, require_fit
 
     bad_files, weights = BadFiles(), weights or default_weights_path()
     file, split = read_weights(weights), open_split(data, "train")

@@ -43,12 +43,12 @@ def predict(
       alexnet-cupy predict cat.jpg holiday/ --figure guesses.png
     """
     from alexnet_cupy.backends.choice import choose_test_devices
-    from alexnet_cupy.classifier import Ensemble
+    from alexnet_cupy.checkpoint.weights_file import default_weights_path
     from alexnet_cupy.figures.figure4 import BARS, MAX_PHOTOS, Verdict, draw_verdicts
     from alexnet_cupy.figures.saving import save_picture
-    from alexnet_cupy.pipelines.loose_photos import find_photos, label_from_path, read_photos
-    from alexnet_cupy.scoring import best_guesses
-    from alexnet_cupy.weights_file import default_weights_path
+    from alexnet_cupy.inference.classifier import Ensemble
+    from alexnet_cupy.inference.scoring import best_guesses
+    from alexnet_cupy.pipelines.jobs.loose_photos import find_photos, label_from_path, read_photos
 
     ensemble = Ensemble(weights or [default_weights_path()], choose_test_devices(gpus, cpu), batch_size)
     keys, names, bad_files = ensemble.classes, ensemble.class_names, BadFiles()

@@ -52,10 +52,10 @@ def prepare(
     if (imagenet is None) == (download is None):
         raise click.UsageError("Give either --imagenet DIR or --download imagenette.")
 
-    from alexnet_cupy.pipelines.prepare import REPORT_NAME, prepare
+    from alexnet_cupy.pipelines.preparing.prepare import REPORT_NAME, prepare
 
     if imagenet is None:
-        from alexnet_cupy.pipelines.download import download_imagenette, imagenette_folder
+        from alexnet_cupy.pipelines.preparing.download import download_imagenette, imagenette_folder
 
         note(f"Fetching Imagenette into {imagenette_folder()}, unless it is there already.")
         imagenet = download_imagenette()
@@ -85,7 +85,7 @@ def _add_raw(out: Path, workers: int | None) -> None:
         if context.get_parameter_source(name) is not ParameterSource.DEFAULT:
             raise click.UsageError(f"--{name.replace('_', '-')} needs --imagenet or --download: a set is not changed.")
 
-    from alexnet_cupy.pipelines.prepare import add_raw
+    from alexnet_cupy.pipelines.preparing.prepare import add_raw
 
     with progress("Preparing") as show:
         add_raw(out, workers, show, announce=say)

@@ -10,8 +10,8 @@ from datetime import timedelta
 import click
 
 from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.files.text import printable
 from alexnet_cupy.progress import ShowProgress
-from alexnet_cupy.text import printable
 
 SECONDS_BETWEEN_PLAIN_LINES = 15
 

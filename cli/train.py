@@ -19,8 +19,8 @@ from alexnet_cupy.cli.terminal import note, progress, say
 
 if TYPE_CHECKING:
     from alexnet_cupy.backends.interface import Precision
-    from alexnet_cupy.pipelines.feeds import Loader
-    from alexnet_cupy.pipelines.training_run import Outcome
+    from alexnet_cupy.pipelines.feeds.choice import Loader
+    from alexnet_cupy.pipelines.jobs.train import Outcome
 
 
 @click.command(cls=DeviceCommand)
@@ -86,9 +86,9 @@ def train(
       alexnet-cupy train --gpus 0 1 2 3 --batch-size 256 --lr 0.02 --warmup 2
     """
     from alexnet_cupy.backends.choice import choose_devices
-    from alexnet_cupy.pipelines import training_run
-    from alexnet_cupy.pipelines.feeds import FeedOptions
-    from alexnet_cupy.pipelines.starting_point import Request, count_columns
+    from alexnet_cupy.pipelines.feeds.choice import FeedOptions
+    from alexnet_cupy.pipelines.jobs import train as training_run
+    from alexnet_cupy.pipelines.jobs.starting_point import Request, count_columns
     from alexnet_cupy.replicas.launch import join_team, restart_as_replicas
     from alexnet_cupy.replicas.placement import count_replicas, deal_devices
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from click.testing import CliRunner
 
+from alexnet_cupy.checkpoint.weights_file import read_weights
 from alexnet_cupy.cli.main import main
-from alexnet_cupy.weights_file import read_weights
 from tests.nets import TINY_FILE, assert_close
 
 ROOT = Path(__file__).parents[1]

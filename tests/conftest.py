@@ -57,7 +57,7 @@ def machine(gpus):
 @pytest.fixture(scope="session")
 def tiny_set(tmp_path_factory):
     """40 training and 16 validation images in 8 classes, for `tiny.toml`."""
-    from alexnet_cupy.pipelines.synthetic import synthetic_set
+    from alexnet_cupy.pipelines.preparing.synthetic import synthetic_set
 
     return synthetic_set(tmp_path_factory.mktemp("tiny"), size=28, train=5, val=2)
 

@@ -5,13 +5,13 @@ from pathlib import Path
 import numpy as np
 
 from alexnet_cupy.backends.choice import choose_devices
+from alexnet_cupy.backends.comparison import relative_error
 from alexnet_cupy.backends.cpu.device import CpuDevice
-from alexnet_cupy.comparison import relative_error
+from alexnet_cupy.checkpoint.weights_file import WeightsFile, write_weights
+from alexnet_cupy.checks.random_data import random_batch, random_mean  # noqa: F401
 from alexnet_cupy.models.reading import read_model
-from alexnet_cupy.network import Network
-from alexnet_cupy.random_data import random_batch, random_mean  # noqa: F401
-from alexnet_cupy.weights import initial_weights
-from alexnet_cupy.weights_file import WeightsFile, write_weights
+from alexnet_cupy.models.weights import initial_weights
+from alexnet_cupy.network.network import Network
 
 TINY_FILE = Path(__file__).with_name("tiny.toml")
 TINY = read_model(str(TINY_FILE))

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
+from alexnet_cupy.backends.philox import Purpose, philox
 from alexnet_cupy.batch import PixelBatch, Views
-from alexnet_cupy.philox import Purpose, philox
 
 ACTIVATIONS = {"relu": F.relu, "tanh": torch.tanh, "none": lambda x: x}
 

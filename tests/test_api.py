@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from alexnet_cupy import AlexNetError, load
-from alexnet_cupy.classifier import Classifier
+from alexnet_cupy.inference.classifier import Classifier
 from alexnet_cupy.models.reading import validate_model
 from tests.nets import CLASSES, TINY, assert_close, devices_for, save_random_weights
 from tests.pytorch_reference import Reference

@@ -28,7 +28,7 @@ from unittest import mock
 from cupy._core import core
 from cupy.cuda import compiler
 from cuda import pathfinder
-import alexnet_cupy.backends.cuda.device, alexnet_cupy.pipelines.dali_feed
+import alexnet_cupy.backends.cuda.device, alexnet_cupy.pipelines.feeds.dali_feed
 
 class Loaded(Exception):
     pass

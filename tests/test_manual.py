@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from alexnet_cupy import load
-from alexnet_cupy.pipelines.synthetic import draw_photos
+from alexnet_cupy.pipelines.preparing.synthetic import draw_photos
 from tests.commands import ROOT, succeed
 from tests.conftest import SIMULATED
 from tests.interchange.test_importing import torchvision_alexnet

@@ -11,9 +11,9 @@ import alexnet_cupy
 import alexnet_cupy.pipelines
 from alexnet_cupy.backends.choice import choose_devices
 from alexnet_cupy.batch import PixelBatch, Views
+from alexnet_cupy.checkpoint.weights_file import read_weights
 from alexnet_cupy.models.reading import read_model
-from alexnet_cupy.network import Network
-from alexnet_cupy.weights_file import read_weights
+from alexnet_cupy.network.network import Network
 from tests.commands import metrics, succeed
 
 VERSION_1 = Path(__file__).parent / "released" / "v1"

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from alexnet_cupy.backends.lowering import Lowering
-from alexnet_cupy.geometry import Window
+from alexnet_cupy.models.geometry import Window
 from alexnet_cupy.models.schema import Activation, LrnSpec
 
 Array = Any

@@ -13,7 +13,7 @@ can express: one matrix per output column, each starting `stride` strips after t
 from dataclasses import dataclass
 from math import gcd
 
-from alexnet_cupy.geometry import Shape, Window, round_up
+from alexnet_cupy.models.geometry import Shape, Window, round_up
 
 ALIGNMENT = 8
 """Tensor cores want every matrix row to start on 16 bytes: eight 16-bit values."""

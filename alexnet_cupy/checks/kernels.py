@@ -13,16 +13,16 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 from scipy.stats import poisson
 
+from alexnet_cupy.backends.comparison import relative_error
 from alexnet_cupy.backends.cpu.device import CpuDevice
 from alexnet_cupy.backends.cuda.device import CudaDevice
 from alexnet_cupy.backends.interface import ARITHMETIC, Array, Device, Learner, Lowered, Precision
 from alexnet_cupy.backends.master import join_master
 from alexnet_cupy.batch import CropBatch
 from alexnet_cupy.checks.finding import Finding
+from alexnet_cupy.checks.random_data import random_batch
 from alexnet_cupy.checks.step import trial_network
-from alexnet_cupy.comparison import relative_error
 from alexnet_cupy.models.schema import ModelSpec
-from alexnet_cupy.random_data import random_batch
 
 # The worst difference over the largest value: one step of the stored type, or fp32's rounding over a long sum.
 _LIMITS = {"bfloat16": 2.0**-7, "float16": 2.0**-10, "float32": 1e-4}

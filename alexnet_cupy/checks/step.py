@@ -8,14 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from alexnet_cupy.backends.choice import choose_devices
+from alexnet_cupy.backends.comparison import relative_error
 from alexnet_cupy.backends.cpu.device import CpuDevice
 from alexnet_cupy.backends.interface import Device, Precision
 from alexnet_cupy.checks.finding import Finding
-from alexnet_cupy.comparison import relative_error
+from alexnet_cupy.checks.random_data import random_batch, random_mean
 from alexnet_cupy.models.schema import ModelSpec
-from alexnet_cupy.network import Network
-from alexnet_cupy.random_data import random_batch, random_mean
-from alexnet_cupy.weights import Weights, initial_weights
+from alexnet_cupy.models.weights import Weights, initial_weights
+from alexnet_cupy.network.network import Network
 
 # For the logits and for each layer's update. Updates agree less: a rounding that changes a ReLU's sign or a
 # pooling window's winner sends that unit's whole gradient elsewhere. A fault is wrong by 0.7 or more.

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from alexnet_cupy.checkpoint.state import Epoch
 from alexnet_cupy.figures.saving import caption
-from alexnet_cupy.training.state import Epoch
 
 _PANELS = {
     "train_loss": "training loss",

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from alexnet_cupy.text import printable
-from alexnet_cupy.training.state import Epoch
+from alexnet_cupy.checkpoint.state import Epoch
+from alexnet_cupy.files.text import printable
 
 _PANELS = {
     "loss": [("train_loss", "training", "C0-"), ("val_loss", "validation", "C1-")],

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from alexnet_cupy.figures.saving import caption, first_synonym
-from alexnet_cupy.geometry import ceil_div
+from alexnet_cupy.models.geometry import ceil_div
 
 MAX_PHOTOS = 32
 MAX_NEIGHBOURS = 12

@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.geometry import ceil_div
+from alexnet_cupy.models.geometry import ceil_div
 from alexnet_cupy.models.shapes import weighted_layers
-from alexnet_cupy.weights_file import WeightsFile
 
 
 def draw_filters(file: WeightsFile, name: str, width: int = 1200) -> Image.Image:

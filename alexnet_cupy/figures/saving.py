@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from PIL import ExifTags, Image
 
-from alexnet_cupy.atomic import replacing
-from alexnet_cupy.text import printable
+from alexnet_cupy.files.atomic import replacing
+from alexnet_cupy.files.text import printable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import safetensors.numpy
 
-from alexnet_cupy.atomic import replacing
+from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.extras import needing
-from alexnet_cupy.weights_file import WeightsFile
+from alexnet_cupy.files.atomic import replacing
 
 
 def export_weights(file: WeightsFile, path: Path) -> None:

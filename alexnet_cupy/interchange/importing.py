@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, Json, ValidationError
 
+from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.interchange.tensor_files import Tensors, read_tensors
 from alexnet_cupy.models.reading import first_problem, read_model
 from alexnet_cupy.models.schema import ModelSpec
 from alexnet_cupy.models.shapes import weighted_layers
-from alexnet_cupy.weights import LayerArrays, Weights, mean_to_subtract
-from alexnet_cupy.weights_file import WeightsFile
+from alexnet_cupy.models.weights import LayerArrays, Weights, mean_to_subtract
 
 MAX_CLASS_FILE_BYTES = 10_000_000
 

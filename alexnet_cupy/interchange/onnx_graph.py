@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
+from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.models.schema import DropoutSpec, LrnSpec, WeightedSpec
 from alexnet_cupy.models.shapes import ShapedLayer, shape_layers
-from alexnet_cupy.weights_file import WeightsFile
 
 OPSET, IR_VERSION = 13, 7  # old enough for any runtime
 MAX_PARAMETERS = 500_000_000  # a protocol buffer holds 2 GiB

@@ -6,7 +6,7 @@ from typing import Protocol
 from numpy.typing import DTypeLike
 
 from alexnet_cupy.backends.interface import Array, Device, Lowered
-from alexnet_cupy.geometry import Shape
+from alexnet_cupy.models.geometry import Shape
 
 
 @dataclass(eq=False)

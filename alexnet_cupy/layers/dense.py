@@ -7,10 +7,10 @@ from numpy.typing import NDArray
 
 from alexnet_cupy.backends.interface import Array, ResponseRule, Stream
 from alexnet_cupy.backends.lowering import ALIGNMENT
-from alexnet_cupy.geometry import round_up
 from alexnet_cupy.layers.base import Maps
 from alexnet_cupy.layers.parameter import Parameter
 from alexnet_cupy.layers.weighted import WeightedLayer
+from alexnet_cupy.models.geometry import round_up
 
 
 class Dense(WeightedLayer):

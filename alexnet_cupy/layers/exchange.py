@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from alexnet_cupy.backends.link import Link
 from alexnet_cupy.layers.base import Maps
-from alexnet_cupy.link import Link
 
 
 class Exchange:

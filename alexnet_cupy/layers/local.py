@@ -6,11 +6,11 @@ from numpy.typing import NDArray
 
 from alexnet_cupy.backends.interface import Array, ResponseRule, Stream
 from alexnet_cupy.backends.lowering import Lowering
-from alexnet_cupy.geometry import Shape
 from alexnet_cupy.layers.base import Maps
 from alexnet_cupy.layers.convolution import filters_to_patches, patches_to_filters
 from alexnet_cupy.layers.parameter import Parameter
 from alexnet_cupy.layers.weighted import WeightedLayer
+from alexnet_cupy.models.geometry import Shape
 
 
 class LocallyConnected(WeightedLayer):

@@ -7,9 +7,9 @@ and writing the maps costs far more than their arithmetic.
 import numpy as np
 
 from alexnet_cupy.backends.interface import ResponseRule
-from alexnet_cupy.geometry import Shape, ceil_div
 from alexnet_cupy.layers.base import Maps
 from alexnet_cupy.layers.parameter import Parameter
+from alexnet_cupy.models.geometry import Shape, ceil_div
 
 MAX_BIAS_PARTS = 1024
 """Enough partial sums to keep a large GPU busy, and few enough to add up in no time."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import prod
 
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.geometry import Shape, Window, ceil_div
+from alexnet_cupy.models.geometry import Shape, Window, ceil_div
 from alexnet_cupy.models.schema import ConvSpec, DenseSpec, LayerSpec, ModelSpec, SlidingSpec, WeightedSpec
 
 MAX_PARAMETERS = 2_000_000_000

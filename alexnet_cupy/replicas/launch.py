@@ -11,9 +11,9 @@ from importlib import import_module
 from importlib.metadata import distributions
 from typing import NoReturn
 
+from alexnet_cupy.backends.team import ALONE, Team
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.extras import install_advice, needing
-from alexnet_cupy.replicas.team import ALONE, Team
 
 log = logging.getLogger(__name__)
 

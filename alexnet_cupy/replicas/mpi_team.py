@@ -7,8 +7,8 @@ from mpi4py import MPI
 from mpi4py.util import pkl5
 
 from alexnet_cupy.backends.interface import Array, Collectives, Device, Stream
+from alexnet_cupy.backends.team import Team, Value
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.replicas.team import Team, Value
 
 if TYPE_CHECKING:
     from alexnet_cupy.backends.cuda.collectives import NcclCollectives

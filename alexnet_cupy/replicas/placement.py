@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from alexnet_cupy.backends.choice import NoGpuError, choose_devices, count_gpus, require_gpus
 from alexnet_cupy.backends.interface import Device, Precision
+from alexnet_cupy.backends.team import Team
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.replicas.team import Team
 
 log = logging.getLogger(__name__)
 

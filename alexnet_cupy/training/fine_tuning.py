@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from alexnet_cupy.class_lists import class_order
+from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.models.class_lists import class_order
 from alexnet_cupy.models.schema import ModelSpec
 from alexnet_cupy.models.shapes import weighted_layers
-from alexnet_cupy.weights import LayerArrays
-from alexnet_cupy.weights_file import WeightsFile
+from alexnet_cupy.models.weights import LayerArrays
 
 log = logging.getLogger(__name__)
 

@@ -9,15 +9,14 @@ from signal import Signals
 
 import numpy as np
 
-from alexnet_cupy.batch import Batch
-from alexnet_cupy.in_flight import Scores
-from alexnet_cupy.network import Network
+from alexnet_cupy.batch import Batch, Scores
+from alexnet_cupy.checkpoint.state import Epoch, EpochSoFar
+from alexnet_cupy.checkpoint.weights_file import WeightsFile
+from alexnet_cupy.network.network import Network
 from alexnet_cupy.progress import ShowProgress
 from alexnet_cupy.training.health import LossWatch, diverged
 from alexnet_cupy.training.run_folder import RunFolder
 from alexnet_cupy.training.signals import StopRequest
-from alexnet_cupy.training.state import Epoch, EpochSoFar
-from alexnet_cupy.weights_file import WeightsFile
 
 log = logging.getLogger(__name__)
 

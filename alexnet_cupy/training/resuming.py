@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from alexnet_cupy.checkpoint.state import Settings, TrainerState
+from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.models.schema import ModelSpec
-from alexnet_cupy.training.state import Settings, TrainerState
-from alexnet_cupy.weights_file import WeightsFile
 
 log = logging.getLogger(__name__)
 

@@ -10,14 +10,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from alexnet_cupy.atomic import replacing
+from alexnet_cupy.checkpoint.state import Epoch
+from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights, write_weights
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.extras import needing
 from alexnet_cupy.figures.curves import draw_curves
-from alexnet_cupy.hdf5 import DamagedFileError
-from alexnet_cupy.locking import locked_folder
-from alexnet_cupy.training.state import Epoch
-from alexnet_cupy.weights_file import WeightsFile, read_weights, write_weights
+from alexnet_cupy.files.atomic import replacing
+from alexnet_cupy.files.hdf5 import DamagedFileError
+from alexnet_cupy.files.locking import locked_folder
 
 if TYPE_CHECKING:
     from alexnet_cupy.training.tensorboard import Board

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 from tensorboardX import SummaryWriter
 
+from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.figures.filters import draw_filters
-from alexnet_cupy.weights_file import WeightsFile
 
 PICTURE_WIDTH = 600
 

@@ -5,7 +5,7 @@ from math import prod
 
 import numpy as np
 
-from alexnet_cupy.geometry import ceil_div, round_up
+from alexnet_cupy.models.geometry import ceil_div, round_up
 from benchmarks.estimate.cards import Card
 from benchmarks.estimate.machine_code import MachineCode, compile_kernel
 from benchmarks.estimate.profile import SECTOR_BYTES, Profile, profile_blocks

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from alexnet_cupy.geometry import ceil_div
+from alexnet_cupy.models.geometry import ceil_div
 from benchmarks.estimate.cards import Card
 from benchmarks.estimate.integers import Arithmetic
 from benchmarks.estimate.machine_code import INSTRUCTION_BYTES, Instruction, compile_kernel

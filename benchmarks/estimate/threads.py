@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from alexnet_cupy.geometry import ceil_div
+from alexnet_cupy.models.geometry import ceil_div
 from tests.gpusim.records import Launch
 
 WARP = 32

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.images import looks_like_image
+from alexnet_cupy.files.images import looks_like_image
 from alexnet_cupy.pipelines.sources import archives
 from alexnet_cupy.pipelines.sources.files import File, Store
 

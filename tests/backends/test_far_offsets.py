@@ -11,7 +11,7 @@ from alexnet_cupy.batch import CachedBatch
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.layers import response
 from alexnet_cupy.models.reading import read_model
-from alexnet_cupy.network import Network
+from alexnet_cupy.network.network import Network
 from benchmarks.counts import without_trial
 from benchmarks.estimate.cards import CARDS
 from benchmarks.estimate.profile import profile_blocks

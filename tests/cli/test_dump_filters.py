@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.figures.filters import colour_shares, draw_filters
 from alexnet_cupy.models.reading import read_model
-from alexnet_cupy.weights import LayerArrays
-from alexnet_cupy.weights_file import WeightsFile
+from alexnet_cupy.models.weights import LayerArrays
 from tests.commands import refusal, succeed, train_words
 
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from alexnet_cupy import load
+from alexnet_cupy.checkpoint.weights_file import read_weights, write_weights
 from alexnet_cupy.models.reading import read_model
+from alexnet_cupy.models.weights import LayerArrays
 from alexnet_cupy.pipelines import open_split
-from alexnet_cupy.weights import LayerArrays
-from alexnet_cupy.weights_file import read_weights, write_weights
 from tests.commands import metrics, refusal, succeed, train_words
 from tests.nets import TINY, save_random_weights
 

@@ -6,8 +6,8 @@ import pytest
 from PIL import Image
 
 from alexnet_cupy import load
+from alexnet_cupy.inference.retrieval import autoencoder, features
 from alexnet_cupy.pipelines import open_split
-from alexnet_cupy.retrieval import autoencoder, features
 from tests.commands import refusal, run, succeed
 from tests.nets import TINY, save_random_weights
 

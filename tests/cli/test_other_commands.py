@@ -3,10 +3,10 @@ import json
 import pytest
 from PIL import Image
 
-from alexnet_cupy import speed
 from alexnet_cupy.backends.choice import choose_devices
+from alexnet_cupy.checks import speed
 from alexnet_cupy.cli import demo
-from alexnet_cupy.pipelines import feed_speed
+from alexnet_cupy.pipelines.jobs import feed_speed
 from tests.commands import metrics, refusal, run, succeed
 from tests.nets import TINY, TINY_FILE, assert_close
 

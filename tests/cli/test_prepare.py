@@ -13,7 +13,8 @@ from click.testing import CliRunner
 
 from alexnet_cupy import AlexNetError
 from alexnet_cupy.cli.main import main
-from alexnet_cupy.pipelines import download, open_split, packing
+from alexnet_cupy.pipelines import open_split
+from alexnet_cupy.pipelines.preparing import download, packing
 from tests.pipelines.photos import (
     WNIDS,
     assert_labels_match_pixels,
@@ -91,7 +92,7 @@ def start(fault):
     script = f"""
 import os, resource, signal, sys
 from alexnet_cupy.cli.main import main
-from alexnet_cupy.pipelines import packing
+from alexnet_cupy.pipelines.preparing import packing
 packing.IMAGES_PER_SHARD, packing.IMAGES_WORTH_A_WORKER = 5, 1
 {fault}
 main()
@@ -140,7 +141,7 @@ def test_a_full_disk_is_reported_by_name(tmp_path, monkeypatch):
 def test_a_worker_that_dies_ends_the_command():
     command = start("""
 import functools
-from alexnet_cupy.pipelines import convert
+from alexnet_cupy.pipelines.preparing import convert
 convert._start_worker = functools.partial(signal.raise_signal, signal.SIGKILL)
 """)
     assert "A worker process died" in command.communicate(timeout=120)[1]

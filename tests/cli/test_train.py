@@ -10,11 +10,11 @@ from PIL import Image
 
 from alexnet_cupy.backends.choice import choose_devices
 from alexnet_cupy.batch import PixelBatch, Views
-from alexnet_cupy.network import Network
+from alexnet_cupy.checkpoint.weights_file import read_weights
+from alexnet_cupy.models.weights import initial_weights
+from alexnet_cupy.network.network import Network
 from alexnet_cupy.pipelines import open_split
-from alexnet_cupy.pipelines.synthetic import draw_photos
-from alexnet_cupy.weights import initial_weights
-from alexnet_cupy.weights_file import read_weights
+from alexnet_cupy.pipelines.preparing.synthetic import draw_photos
 from tests.commands import ROOT, metrics, refusal, succeed, train_words
 from tests.conftest import SIMULATED
 from tests.nets import TINY, TINY_FILE, assert_close

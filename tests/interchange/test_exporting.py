@@ -7,8 +7,8 @@ import onnxruntime
 import pytest
 
 from alexnet_cupy import load
+from alexnet_cupy.checkpoint.weights_file import read_weights
 from alexnet_cupy.models.reading import read_model
-from alexnet_cupy.weights_file import read_weights
 from tests.commands import refusal, succeed
 from tests.nets import TINY, assert_close, save_random_weights
 from tests.zoo import LOCAL, SMOOTH, ZOO

@@ -11,10 +11,10 @@ from torch import nn
 from alexnet_cupy import load
 from alexnet_cupy.backends.choice import choose_devices
 from alexnet_cupy.batch import PixelBatch, Views
-from alexnet_cupy.network import Network
+from alexnet_cupy.checkpoint.weights_file import read_weights
+from alexnet_cupy.network.network import Network
 from alexnet_cupy.pipelines import open_split
-from alexnet_cupy.pipelines.synthetic import FIGURES, synthetic_set
-from alexnet_cupy.weights_file import read_weights
+from alexnet_cupy.pipelines.preparing.synthetic import FIGURES, synthetic_set
 from tests.commands import refusal, succeed
 from tests.interchange.test_exporting import onnx_probabilities
 from tests.nets import assert_close, logits

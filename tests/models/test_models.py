@@ -9,7 +9,7 @@ from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.models.ablations import ablate
 from alexnet_cupy.models.reading import PRESETS, read_model, validate_model
 from alexnet_cupy.models.shapes import shape_layers, weighted_layers
-from alexnet_cupy.weights import initial_weights, mean_to_subtract
+from alexnet_cupy.models.weights import initial_weights, mean_to_subtract
 from tests.nets import CLASSES, TINY, TINY_FILE, assert_close, build, random_batch, random_mean, train
 from tests.pytorch_reference import Reference
 

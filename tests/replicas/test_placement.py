@@ -1,8 +1,8 @@
 import pytest
 
+from alexnet_cupy.backends.team import Team
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.replicas import placement
-from alexnet_cupy.replicas.team import Team
 
 
 class Rehearsal(Team):

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from alexnet_cupy.weights import initial_weights
-from alexnet_cupy.weights_file import read_weights
+from alexnet_cupy.checkpoint.weights_file import read_weights
+from alexnet_cupy.models.weights import initial_weights
 from benchmarks.replica_traffic import count_traffic
 from tests.commands import MPIEXEC, ROOT, finish, metrics, start, succeed, train_words
 from tests.nets import TINY, assert_close, changes

@@ -24,8 +24,8 @@ from tests import gpusim
 
 
 def on_arrival(place, arrival, action):
-    from alexnet_cupy import atomic, hdf5
-    from alexnet_cupy.network import Network
+    from alexnet_cupy.files import atomic, hdf5
+    from alexnet_cupy.network.network import Network
 
     places = {
         "step": (Network, "train"),
@@ -50,8 +50,8 @@ def hold():
 
 
 def fail_reads_after(count):
-    from alexnet_cupy.intake import Intake
-    from alexnet_cupy.pipelines import records
+    from alexnet_cupy.network.intake import Intake
+    from alexnet_cupy.pipelines.prepared import records
 
     pread, madvise, reads = os.pread, records._madvise, itertools.count()
 

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from alexnet_cupy.backends.choice import choose_devices
+from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights
 from alexnet_cupy.models.reading import read_model
+from alexnet_cupy.models.weights import initial_weights
 from alexnet_cupy.pipelines import open_split
-from alexnet_cupy.pipelines.synthetic import synthetic_set
+from alexnet_cupy.pipelines.preparing.synthetic import synthetic_set
 from alexnet_cupy.training.fine_tuning import take_layers
-from alexnet_cupy.weights import initial_weights
-from alexnet_cupy.weights_file import WeightsFile, read_weights
 from tests.commands import assert_same_run, refusal, succeed, train_words
 from tests.nets import (
     CLASSES,

@@ -7,10 +7,10 @@ import psutil
 import pytest
 
 from alexnet_cupy.backends.choice import choose_devices
-from alexnet_cupy.pipelines.feeds import FeedOptions
-from alexnet_cupy.pipelines.starting_point import Request
-from alexnet_cupy.pipelines.synthetic import synthetic_set
-from alexnet_cupy.pipelines.training_run import train
+from alexnet_cupy.pipelines.feeds.choice import FeedOptions
+from alexnet_cupy.pipelines.jobs.starting_point import Request
+from alexnet_cupy.pipelines.jobs.train import train
+from alexnet_cupy.pipelines.preparing.synthetic import synthetic_set
 from alexnet_cupy.training.health import LossWatch
 from alexnet_cupy.training.run_folder import RunFolder
 from tests.commands import finish, start, train_words

@@ -2,8 +2,8 @@ import shutil
 
 import pytest
 
-from alexnet_cupy.pipelines.synthetic import synthetic_set
-from alexnet_cupy.weights_file import read_weights
+from alexnet_cupy.checkpoint.weights_file import read_weights
+from alexnet_cupy.pipelines.preparing.synthetic import synthetic_set
 from tests.commands import metrics, refusal, succeed, train_words
 from tests.nets import TINY_FILE, assert_close, changes
 

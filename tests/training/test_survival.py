@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from alexnet_cupy.weights_file import read_weights
+from alexnet_cupy.checkpoint.weights_file import read_weights
 from tests.commands import assert_same_run, finish, metrics, refusal, start, succeed, train_words
 
 

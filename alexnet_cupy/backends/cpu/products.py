@@ -6,7 +6,7 @@ from alexnet_cupy.backends.cpu.cores import CORES, in_cached_pieces, in_pieces
 from alexnet_cupy.backends.cpu.windows import pad, unpad
 from alexnet_cupy.backends.interface import Array
 from alexnet_cupy.backends.lowering import Lowering
-from alexnet_cupy.geometry import ceil_div
+from alexnet_cupy.models.geometry import ceil_div
 
 MULTIPLY_ADDS_WORTH_A_THREAD = 4_000_000
 

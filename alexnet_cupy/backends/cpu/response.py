@@ -8,7 +8,7 @@ from alexnet_cupy.backends.cpu.cores import in_cached_pieces
 from alexnet_cupy.backends.cpu.products import fold, lower
 from alexnet_cupy.backends.cpu.windows import pad, taps, unpad
 from alexnet_cupy.backends.interface import Array, Lowered, ResponseRule
-from alexnet_cupy.geometry import Window
+from alexnet_cupy.models.geometry import Window
 from alexnet_cupy.models.schema import LrnSpec
 
 

@@ -6,7 +6,7 @@ from itertools import product
 import numpy as np
 
 from alexnet_cupy.backends.interface import Array
-from alexnet_cupy.geometry import Window
+from alexnet_cupy.models.geometry import Window
 
 
 def pad(maps: Array, window: Window, fill: float = 0) -> Array:

@@ -9,7 +9,7 @@ from math import gcd
 from alexnet_cupy.backends.cuda.launcher import THREADS
 from alexnet_cupy.backends.interface import ResponseRule
 from alexnet_cupy.backends.lowering import Lowering
-from alexnet_cupy.geometry import Shape, ceil_div, round_up
+from alexnet_cupy.models.geometry import Shape, ceil_div, round_up
 
 TILE_BYTES = 32 << 10
 """Of shared memory. Even a T4 then holds two blocks on a multiprocessor."""

@@ -11,8 +11,8 @@ from alexnet_cupy.backends.cuda.launcher import THREADS, Constants
 from alexnet_cupy.backends.cuda.stream import BareStream
 from alexnet_cupy.backends.interface import Array, DropoutRule, Learner, Lowered, ResponseRule, UpdateRule
 from alexnet_cupy.backends.lowering import Lowering
-from alexnet_cupy.geometry import Shape, Window, ceil_div
-from alexnet_cupy.philox import Purpose
+from alexnet_cupy.backends.philox import Purpose
+from alexnet_cupy.models.geometry import Shape, Window, ceil_div
 
 _ACTIVATIONS = ("none", "relu", "tanh")
 _POOLS = (None, "max_pool", "average_pool")

@@ -1,0 +1,35 @@
+"""The processes that train together. One process alone is a team too, and needs no MPI."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from alexnet_cupy.backends.interface import Collectives, Device
+from alexnet_cupy.models.geometry import ceil_div
+
+Value = TypeVar("Value")
+
+
+class Team:
+    """Every member calls the same methods in the same order. The leader, rank 0, alone writes and prints."""
+
+    rank, size = 0, 1
+
+    def places(self, batch_size: int) -> range:
+        """This replica's part of a batch. All parts are equally long, so the last ones may overhang its end."""
+        share = ceil_div(batch_size, self.size)
+        return range(self.rank * share, (self.rank + 1) * share)
+
+    def gather(self, value: Value) -> list[Value]:
+        """Everyone's, in the order of the ranks."""
+        return [value]
+
+    def from_leader(self, make: Callable[[], Value]) -> Value:
+        """Only the leader calls `make`. Everyone gets its result, or its `AlexNetError`."""
+        return make()
+
+    def collectives(self, device: Device) -> Collectives | None:
+        """Joins this device to the one that holds the same column in every other replica, if there are any."""
+        return None
+
+
+ALONE = Team()

@@ -1,0 +1,1 @@
+"""The weights file, and what it keeps of a run."""

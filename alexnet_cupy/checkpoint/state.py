@@ -1,0 +1,77 @@
+"""What a checkpoint remembers besides the weights: how the run was asked for, and how far it has got."""
+
+from pydantic import BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from alexnet_cupy.batch import Scores
+from alexnet_cupy.checkpoint.schedule import RateSchedule
+from alexnet_cupy.models.geometry import ceil_div
+from alexnet_cupy.models.schema import Schedule
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+
+class Settings(_Record):
+    """The flags of `train`, with the model's defaults filled in."""
+
+    data: str
+    """The prepared set's fingerprint."""
+    train_images: PositiveInt
+    epochs: PositiveInt
+    batch_size: PositiveInt
+    lr: PositiveFloat
+    schedule: Schedule
+    seed: NonNegativeInt
+    without: list[str]
+    activation: str | None
+    init: str | None = None
+    freeze: str | None = None
+    warmup: NonNegativeInt = 0
+    devices: str
+    precision: str
+    loader: str
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return ceil_div(self.train_images, self.batch_size)
+
+    def images_at(self, step: int) -> int:
+        """An epoch's last batch is short."""
+        return min(self.batch_size, self.train_images - step % self.steps_per_epoch * self.batch_size)
+
+    @property
+    def total_steps(self) -> int:
+        return self.epochs * self.steps_per_epoch
+
+
+class Epoch(_Record):
+    """A line of `metrics.jsonl`."""
+
+    epoch: int
+    step: int
+    lr: float
+    train_loss: float
+    train_top1_error: float
+    train_top5_error: float
+    val_loss: float
+    val_top1_error: float
+    val_top5_error: float
+    images_per_second: float
+    data_wait_fraction: float
+
+
+class EpochSoFar(_Record):
+    scores: Scores = Scores()
+    seconds: NonNegativeFloat = 0
+    data_wait_seconds: NonNegativeFloat = 0
+
+
+class TrainerState(_Record):
+    schedule: RateSchedule
+    history: list[Epoch] = []
+    current: EpochSoFar = EpochSoFar()
+    best_error: float | None = None
+    best_step: int | None = None
+    loss_scale: PositiveFloat | None = None
+    loss_scale_good_steps: NonNegativeInt = 0

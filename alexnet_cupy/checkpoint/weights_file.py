@@ -1,0 +1,107 @@
+"""The weights file. It is the same whatever devices, precision or inner layout wrote it."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import h5py
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ValidationError
+
+from alexnet_cupy.checkpoint.state import Settings, TrainerState
+from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.files import hdf5
+from alexnet_cupy.models.reading import first_problem, validate_model
+from alexnet_cupy.models.schema import ModelSpec
+from alexnet_cupy.models.shapes import ShapedLayer, weighted_layers
+from alexnet_cupy.models.weights import LayerArrays, Weights
+
+KIND = "weights"
+
+
+@dataclass(frozen=True)
+class WeightsFile:
+    model: ModelSpec
+    classes: list[str]
+    class_names: list[str]
+    mean: NDArray[np.float32]
+    """The image that is subtracted."""
+    weights: Weights
+    step: int = 0
+    settings: Settings | None = None
+    state: TrainerState | None = None
+    momentum: Weights | None = None
+
+
+def write_weights(path: Path, contents: WeightsFile) -> None:
+    with hdf5.create(path, KIND) as file:
+        file.attrs["step"] = contents.step
+        records: dict[str, BaseModel | None] = {
+            "model": contents.model,
+            "settings": contents.settings,
+            "state": contents.state,
+        }
+        for name, record in records.items():
+            file.attrs[name] = hdf5.encode_text(record.model_dump_json() if record else "null")
+        hdf5.write_array(file, "classes", hdf5.encode_text(contents.classes))
+        hdf5.write_array(file, "class_names", hdf5.encode_text(contents.class_names))
+        hdf5.write_array(file, "mean", contents.mean)
+        for group, layers in (("weights", contents.weights), ("momentum", contents.momentum or {})):
+            for layer, arrays in layers.items():
+                for name, array in arrays._asdict().items():
+                    hdf5.write_array(file, f"{group}/{layer}/{name}", np.asarray(array, np.float32))
+
+
+def read_weights(path: Path, with_momentum: bool = False) -> WeightsFile:
+    if path.is_dir():
+        raise AlexNetError(f"{path} is a folder. Give a weights file, such as a run's best.h5 or last.h5.")
+    if path.suffix in (".safetensors", ".pth", ".pt", ".onnx"):
+        raise AlexNetError(f"{path} is not an .h5 weights file. `alexnet-cupy import` converts .safetensors and .pth.")
+    with hdf5.read(path, KIND) as file:
+        model = validate_model(json.loads(hdf5.read_text(file, "model")), str(path))
+        classes = hdf5.read_texts(file, "classes")
+        step, size = int(file.attrs["step"]), model.input.size
+        if step < 0 or not classes:
+            raise ValueError("it has no classes, or a negative step")
+        layers = weighted_layers(model, len(classes))
+        settings, state = (json.loads(hdf5.read_text(file, name)) for name in ("settings", "state"))
+        try:
+            return WeightsFile(
+                model,
+                classes,
+                hdf5.read_texts(file, "class_names", len(classes)),
+                _read_floats(file, "mean", (size, size, 3)),
+                _read_layers(file, "weights", layers),
+                step,
+                None if settings is None else Settings.model_validate(settings),
+                None if state is None else TrainerState.model_validate(state),
+                _read_layers(file, "momentum", layers) if with_momentum and "momentum" in list(file) else None,
+            )
+        except ValidationError as error:
+            raise ValueError(first_problem(error)) from error
+
+
+def default_weights_path(run: Path = Path("run")) -> Path:
+    for name in ("best.h5", "last.h5"):
+        if (run / name).exists():
+            return run / name
+    raise AlexNetError(f"There is no {run}/best.h5 or {run}/last.h5. Run `alexnet-cupy train`, or give --weights.")
+
+
+def _read_layers(file: h5py.File, group: str, layers: Sequence[ShapedLayer]) -> Weights:
+    return {
+        layer.name: LayerArrays(
+            _read_floats(file, f"{group}/{layer.name}/weight", layer.weight_shape),
+            _read_floats(file, f"{group}/{layer.name}/bias", layer.bias_shape),
+        )
+        for layer in layers
+    }
+
+
+def _read_floats(file: h5py.File, name: str, shape: Sequence[int]) -> NDArray[np.float32]:
+    values = np.asarray(hdf5.dataset(file, name, shape, "f")[()], np.float32)
+    if not np.isfinite(values).all():
+        raise ValueError(f"{name} holds values that are not finite")
+    return values

@@ -1,0 +1,1 @@
+"""A trained network at test time (section 6)."""

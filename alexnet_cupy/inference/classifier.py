@@ -1,0 +1,108 @@
+"""A trained network at test time (section 4.1), alone or in an ensemble (section 6)."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from alexnet_cupy.backends.interface import Device
+from alexnet_cupy.batch import PixelBatch, Views
+from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights
+from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.files.images import central_square
+from alexnet_cupy.models.class_lists import class_order, describe_difference
+from alexnet_cupy.network.network import Network
+
+log = logging.getLogger(__name__)
+
+# A short batch costs as much as a full one, which on a CPU would make one photo slow.
+CPU_BATCH_SIZE, GPU_BATCH_SIZE = 16, 128
+
+
+class Classifier:
+    def __init__(self, file: WeightsFile, devices: Sequence[Device], batch_size: int | None = None) -> None:
+        self.model, self.classes, self.class_names = file.model, file.classes, file.class_names
+        self.seed = file.settings.seed if file.settings else None
+        self.batch_size = batch_size or (CPU_BATCH_SIZE if devices[0].gpu_id is None else GPU_BATCH_SIZE)
+        devices = devices[: file.model.columns]  # an ensemble may mix nets of one column and of two
+        self._network = Network(file.model, len(file.classes), file.mean, devices, self.batch_size, learning=False)
+        self._network.assign(file.weights)
+
+    def square(self, photo: Image.Image) -> NDArray[np.uint8]:
+        """The photo at the size of the images that the network was trained on."""
+        size = self.model.input.size
+        if self.model.input.resize == "squash":
+            return np.asarray(photo.resize((size, size), Image.Resampling.BILINEAR))
+        return np.asarray(central_square(photo, size))
+
+    def probabilities(self, squares: NDArray[np.uint8], crops: int) -> NDArray[np.float32]:
+        """The mean of the softmax's outputs over each image's crops."""
+        loss = self._network.loss
+        outputs = [loss.device.download(loss.probabilities)[:count] for count in self._passes(squares, crops)]
+        return np.asarray(np.concatenate(outputs).reshape(len(squares), crops, -1).mean(axis=1), np.float32)
+
+    def features(self, squares: NDArray[np.uint8]) -> NDArray[np.float32]:
+        """The last hidden layer's response to the centre crop."""
+        outputs = [self._network.read_hidden()[:count] for count in self._passes(squares, crops=1)]
+        return np.concatenate(outputs, dtype=np.float32)
+
+    def _passes(self, squares: NDArray[np.uint8], crops: int) -> Iterator[int]:
+        """Run each batch of crops in turn, and yield its length."""
+        places = np.array(crop_places(self.model.input.size, self.model.input.crop, crops), np.int32)
+        for start in range(0, len(squares) * crops, self.batch_size):
+            rows, turns = np.divmod(np.arange(start, min(start + self.batch_size, len(squares) * crops)), crops)
+            top, left, mirror = places[turns].T
+            views = Views(top, left, mirror == 1, np.zeros((len(rows), 3), np.float32))
+            self._network.infer(PixelBatch(np.zeros(len(rows), np.int32), views, squares[rows]))
+            self._network.collect(everything=True)
+            yield len(rows)
+
+
+def crop_places(size: int, crop: int, crops: int) -> list[tuple[int, int, bool]]:
+    """(top, left, mirror) of the centre crop; or of the centre, the four corners and the mirror image of each."""
+    far, middle = size - crop, (size - crop) // 2
+    if crops == 1:
+        return [(middle, middle, False)]
+    corners = [(middle, middle), (0, 0), (0, far), (far, 0), (far, far)]
+    return [(top, left, mirror) for top, left in corners for mirror in (False, True)]
+
+
+class Ensemble:
+    """One network or several, whose probabilities are averaged. The classes are in the first one's order."""
+
+    def __init__(self, paths: Sequence[Path], devices: Sequence[Device], batch_size: int | None) -> None:
+        self.members: list[Classifier] = []
+        self._orders: list[list[int]] = []
+        for path in paths:
+            file = read_weights(path)
+            classes = self.members[0].classes if self.members else file.classes
+            if (order := class_order(file.classes, classes)) is None:
+                raise AlexNetError(
+                    f"{paths[0]} and {path} have different classes ({describe_difference(classes, file.classes)}), "
+                    "so they cannot be averaged. Give weights that were trained on the same classes."
+                )
+            self.members.append(Classifier(file, devices, batch_size))
+            self._orders.append(order)
+        self.classes, self.class_names = self.members[0].classes, self.members[0].class_names
+        self.batch_size = self.members[0].batch_size
+        self._warn_of_shared_seeds(paths)
+
+    def probabilities(self, squares: Sequence[NDArray[np.uint8]], crops: int) -> NDArray[np.float32]:
+        """`squares` holds the images once for each member, at its own size."""
+        members = zip(self.members, squares, self._orders, strict=True)
+        return np.asarray(np.mean([m.probabilities(own, crops)[:, order] for m, own, order in members], axis=0))
+
+    def _warn_of_shared_seeds(self, paths: Sequence[Path]) -> None:
+        seeds = [member.seed for member in self.members]
+        for number, seed in enumerate(seeds):
+            if seed is not None and seed in seeds[:number]:
+                log.warning(
+                    "%s and %s were both trained with seed %d, so they will tend to make the same mistakes. "
+                    "Train each member with a --seed of its own.",
+                    paths[seeds.index(seed)],
+                    paths[number],
+                    seed,
+                )

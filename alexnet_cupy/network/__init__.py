@@ -1,0 +1,1 @@
+"""A model on its devices. Start at `step.py`."""

@@ -1,0 +1,51 @@
+"""Lets the host queue several steps ahead of a GPU, so that the GPU never waits for Python."""
+
+from collections import deque
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from alexnet_cupy.backends.interface import Array, Device
+from alexnet_cupy.batch import Scores
+from alexnet_cupy.network.controls import record_type
+
+STEPS_AHEAD_OF_A_GPU = 8
+
+
+class InFlight:
+    """A ring of pinned slots, each holding one queued step's controls and, once it is done, its scores."""
+
+    def __init__(self, device: Device, batch_size: int) -> None:
+        self._device = device
+        self.slots = 1 if device.gpu_id is None else STEPS_AHEAD_OF_A_GPU
+        self._records = device.pinned((self.slots, 1), record_type(batch_size))
+        self._scores = device.pinned((self.slots, batch_size, 2), device.master_dtype)
+        self._done = [device.main.event() for _ in range(self.slots)]
+        self._queued: deque[tuple[int, int, object]] = deque()
+        self.next_slot = 0
+
+    def next_record(self) -> NDArray[Any]:
+        assert len(self._queued) < self.slots, "collect() makes room"
+        record: NDArray[Any] = self._records[self.next_slot]
+        return record
+
+    def add(self, scores: Array, count: int, keep_alive: object) -> None:
+        """The step that used `next_slot` is queued; queue the return of its scores."""
+        self._device.main.copy(scores, self._scores[self.next_slot])
+        self._done[self.next_slot].record()
+        self._queued.append((self.next_slot, count, keep_alive))
+        self.next_slot = (self.next_slot + 1) % self.slots
+
+    def collect(self, everything: bool) -> list[Scores]:
+        """Once the ring is full, wait for its older half. The newer half keeps the device busy meanwhile."""
+        steps = len(self._queued)
+        if not everything:
+            steps = steps - self.slots // 2 if steps == self.slots else 0
+        if steps:
+            self._done[self._queued[steps - 1][0]].synchronize()
+        return [self._read(*self._queued.popleft()[:2]) for _ in range(steps)]
+
+    def _read(self, slot: int, count: int) -> Scores:
+        losses, ranks = self._scores[slot, :count].T
+        return Scores(count, float(losses.sum(dtype=np.float64)), int((ranks >= 1).sum()), int((ranks >= 5).sum()))

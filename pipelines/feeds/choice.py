@@ -1,0 +1,113 @@
+"""Chooses a feed, and runs it for the splits that a command needs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from importlib.util import find_spec
+from itertools import accumulate, chain
+from typing import Literal
+
+from alexnet_cupy.backends.interface import Device
+from alexnet_cupy.batch import Batch
+from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.extras import install_advice
+from alexnet_cupy.network.network import Network
+from alexnet_cupy.pipelines.feeds.comparison import MAX_GREY_LEVELS, grey_levels_apart
+from alexnet_cupy.pipelines.feeds.pillow_feed import DEFAULT_THREADS, decoder
+from alexnet_cupy.pipelines.feeds.pixel_feed import ReadPixels, cached_batches, in_chunks, pixel_batches
+from alexnet_cupy.pipelines.feeds.plan import Draw
+from alexnet_cupy.pipelines.feeds.read_ahead import BATCHES_AHEAD, read_ahead
+from alexnet_cupy.pipelines.prepared.raw import RawPixels, has_raw
+from alexnet_cupy.pipelines.prepared.split import Split
+
+Loader = Literal["dali", "pillow", "raw"]
+Source = tuple[Split, Iterator[Draw]]
+"""A split, and draws from it without end."""
+
+CACHE_CHUNK = 512
+_NAMES = {"dali": "DALI", "pillow": "Pillow", "raw": "the set's raw pixels"}
+
+
+@dataclass(frozen=True)
+class FeedOptions:
+    loader: Loader | None = None
+    """How a set is streamed. None leaves it to `choose_loader`."""
+    threads: int | None = None
+    hardware_share: float = 0.65
+    """Of the JPEGs, for the card's hardware decoder if it has one."""
+    may_cache: bool = True
+
+
+def has_dali() -> bool:
+    return bool(find_spec("nvidia") and find_spec("nvidia.dali"))
+
+
+def choose_loader(wish: Loader | None, device: Device, splits: Sequence[Split]) -> Loader:
+    if wish == "dali" and not has_dali():
+        raise AlexNetError(f"DALI is not installed. {install_advice('cuda12')} (or cuda13), or use --loader pillow.")
+    return wish or ("raw" if has_raw(splits) else "dali" if device.gpu_id is not None and has_dali() else "pillow")
+
+
+@contextmanager
+def open_feeds(
+    options: FeedOptions, network: Network, sources: Sequence[Source], announce: Callable[[str], None] = lambda _: None
+) -> Iterator[list[Iterator[Batch]]]:
+    """One stream of batches for each source."""
+    splits = [split for split, _ in sources]
+    loader, images = choose_loader(options.loader, network.devices[0], splits), sum(map(len, splits))
+    with ExitStack() as stack:
+        threads = stack.enter_context(ThreadPoolExecutor(options.threads or DEFAULT_THREADS, "alexnet-decode"))
+        readers = [(RawPixels if loader == "raw" else decoder)(split, threads) for split in splits]
+
+        def ahead(batches: Iterator[Batch]) -> Iterator[Batch]:
+            return stack.enter_context(closing(read_ahead(batches)))
+
+        is_cached = options.may_cache and network.intake.can_cache(images)
+        name = _NAMES["pillow" if is_cached and loader == "dali" else loader]
+        announce(f"{'Filling the cache' if is_cached else f'Streaming {images:,} images'}, fed by {name}.")
+        if is_cached:
+            feeds = [ahead(batches) for batches in _cached_feeds(network, sources, readers)]
+            announce(f"All {images:,} images are decoded and in memory; --no-cache would stream them.")
+        elif loader == "dali":
+            feeds = [_dali_feed(options, network, source, threads, stack) for source in sources]
+        else:
+            feeds = [
+                ahead(pixel_batches(split, read, draws, network.intake.pinned_buffers(BATCHES_AHEAD)))
+                for (split, draws), read in zip(sources, readers, strict=True)
+            ]
+        # The device may still be reading a feed's memory.
+        stack.callback(network.collect, everything=True)
+        yield feeds
+
+
+def _cached_feeds(network: Network, sources: Sequence[Source], readers: Sequence[ReadPixels]) -> list[Iterator[Batch]]:
+    splits = [split for split, _ in sources]
+    *first_rows, total = accumulate(map(len, splits), initial=0)
+    chunks = (in_chunks(read, range(len(s)), s.size, CACHE_CHUNK) for s, read in zip(splits, readers, strict=True))
+    network.intake.cache(total, chain.from_iterable(chunks))
+    return [cached_batches(*source, row) for source, row in zip(sources, first_rows, strict=True)]
+
+
+def _dali_feed(
+    options: FeedOptions, network: Network, source: Source, threads: Executor, stack: ExitStack
+) -> Iterator[Batch]:
+    """Its first batch is compared with Pillow's, since a feed that is wrong would train without complaint."""
+    from alexnet_cupy.pipelines.feeds import dali_feed
+
+    (split, draws), spec, device = source, network.model.input, network.devices[0]
+    first_draw = next(draws)
+    jpegs = read_ahead(dali_feed.jpeg_batches(split, chain([first_draw], draws), spec, threads))
+    stack.callback(jpegs.close)
+    batches = dali_feed.crop_batches(
+        jpegs, spec.crop, device, network.batch_size, options.threads or DEFAULT_THREADS, options.hardware_share
+    )
+    stack.callback(batches.close)
+
+    first = next(batches)
+    if (apart := grey_levels_apart(first, first_draw, split, spec.crop, device, threads)) > MAX_GREY_LEVELS:
+        raise AlexNetError(
+            f"DALI's first batch differs from Pillow's by {apart:.1f} grey levels in an image, which is more than "
+            "decoders' rounding. Use --loader pillow, and see what `alexnet-cupy check` says."
+        )
+    return chain([first], batches)

@@ -1,0 +1,90 @@
+"""The sampling plan: which images each step sees, and how (section 4.1).
+
+Everything is a function of the seed, the step and the place in the batch. So the step number alone restores
+the stream of data, and every feed and backend follows the same one.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from alexnet_cupy.backends.philox import Purpose, normal, philox
+from alexnet_cupy.batch import Views
+from alexnet_cupy.models.geometry import ceil_div
+from alexnet_cupy.models.schema import ModelSpec
+
+STEPS_DRAWN_AT_ONCE = 32
+"""For one batch alone, NumPy's overhead would be a sixth of a fast card's step."""
+
+
+@dataclass(frozen=True)
+class Draw:
+    """One batch, as yet without pixels."""
+
+    rows: NDArray[np.int64]
+    views: Views
+
+    def share(self, places: range) -> "Draw":
+        """A replica's part. Where a short batch leaves it nothing it gets one image, which the network ignores."""
+        own = slice(places.start, places.stop) if places.start < len(self.rows) else slice(1)
+        return Draw(self.rows[own], Views(*(values[own] for values in vars(self.views).values())))
+
+
+@dataclass(frozen=True)
+class TrainingPlan:
+    model: ModelSpec
+    images: int
+    batch_size: int
+    seed: int
+    eigenvalues: NDArray[Any]
+    eigenvectors: NDArray[Any]
+    """The principal components of the training set's colours, on the 0..255 scale, one per column."""
+
+    def draws(self, first_step: int = 0) -> Iterator[Draw]:
+        """Without end. An epoch's last batch is short."""
+        steps = ceil_div(self.images, self.batch_size)
+        for epoch in count(first_step // steps):
+            order = self._order(epoch)
+            for start in range(0, steps, STEPS_DRAWN_AT_ONCE):
+                if (first := epoch * steps + start) + STEPS_DRAWN_AT_ONCE <= first_step:
+                    continue
+                rows = order[start * self.batch_size :][: STEPS_DRAWN_AT_ONCE * self.batch_size]
+                later, places = np.divmod(np.arange(len(rows)), self.batch_size)
+                drawn = Draw(rows, self._views(first + later, places))
+                for place in range(max(first_step - first, 0) * self.batch_size, len(rows), self.batch_size):
+                    yield drawn.share(range(place, place + self.batch_size))
+
+    def _order(self, epoch: int) -> NDArray[np.int64]:
+        """Sorting by random keys shuffles alike in every release of NumPy, which its generators do not promise."""
+        words = philox((self.seed, Purpose.ORDER), np.arange(self.images), epoch, 0, 0).astype(np.uint64)
+        return np.argsort(words[:, 0] << np.uint64(32) | words[:, 1], kind="stable")
+
+    def _views(self, steps: NDArray[Any], places: NDArray[Any]) -> Views:
+        size, crop = self.model.input.size, self.model.input.crop
+        lighting = self._lighting(steps, places)
+        if not self.model.training.crops:
+            return replace(Views.central(len(places), size, crop), lighting=lighting)
+        words = philox((self.seed, Purpose.CROP), places, steps, 0, 0)
+        top, left = (words[:, :2] % (size - crop + 1)).astype(np.int32).T
+        return Views(top, left, words[:, 2] % 2 == 1, lighting)
+
+    def _lighting(self, steps: NDArray[Any], places: NDArray[Any]) -> NDArray[np.float32]:
+        """[p1 p2 p3] [a1 l1, a2 l2, a3 l3]^T, each a drawn from N(0, 0.1): a change of the light's colour."""
+        recipe = self.model.training
+        magnitudes = {
+            "sqrt-eigenvalues": np.sqrt(self.eigenvalues),  # the authors' code
+            "eigenvalues": self.eigenvalues / 255,  # as printed, for pixels in 0..1, brought back to 0..255
+            "none": np.zeros(3),
+        }[recipe.lighting]
+        amounts = recipe.lighting_std * normal(philox((self.seed, Purpose.LIGHTING), places, steps, 0, 0))[:, :3]
+        return np.asarray(np.einsum("ck,nk->nc", self.eigenvectors, amounts * magnitudes), np.float32)
+
+
+def validation_draws(model: ModelSpec, images: int, batch_size: int) -> list[Draw]:
+    """The centre crop of every image, exactly once."""
+    batches = np.split(np.arange(images), range(batch_size, images, batch_size))
+    return [Draw(rows, Views.central(len(rows), model.input.size, model.input.crop)) for rows in batches]

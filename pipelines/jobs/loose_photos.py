@@ -1,0 +1,68 @@
+"""The photos that `predict` and `neighbours` are given: files and folders, with no `prepare`."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.files.images import decode
+from alexnet_cupy.inference.classifier import Classifier
+from alexnet_cupy.pipelines.feeds.pillow_feed import DEFAULT_THREADS
+from alexnet_cupy.pipelines.sources.tree import open_folder
+
+Report = Callable[[AlexNetError], None]
+
+
+@dataclass(frozen=True)
+class Photos:
+    paths: list[Path]
+    squares: list[NDArray[np.uint8]]
+    """For each classifier, all the photos at its size."""
+
+
+def find_photos(places: Sequence[Path], report: Report) -> list[Path]:
+    """Files as they are given; a folder's images, at any depth, by name."""
+    found = []
+    for place in places:
+        try:
+            paths = sorted(Path(str(file)) for file in open_folder(place).all_images()) if place.is_dir() else [place]
+            if not paths:
+                raise AlexNetError(f"There are no images in {place}. Check the path.")
+            found += paths
+        except AlexNetError as error:
+            report(error)
+    return found
+
+
+def read_photos(
+    paths: Sequence[Path], classifiers: Sequence[Classifier], report: Report, batch_size: int
+) -> Iterator[Photos]:
+    """A batch at a time. An unreadable file is reported and left out."""
+
+    def read(path: Path) -> list[NDArray[np.uint8]]:
+        photo = decode(path)
+        return [classifier.square(photo) for classifier in classifiers]
+
+    with ThreadPoolExecutor(DEFAULT_THREADS, "alexnet-decode") as threads:
+        for start in range(0, len(paths), batch_size):
+            readable, squares = [], []
+            for path, reading in [(path, threads.submit(read, path)) for path in paths[start : start + batch_size]]:
+                try:
+                    squares.append(reading.result())
+                    readable.append(path)
+                except AlexNetError as error:
+                    report(error)
+            if readable:
+                yield Photos(readable, [np.stack(own) for own in zip(*squares, strict=True)])
+
+
+def label_from_path(path: Path, classes: Sequence[str]) -> int | None:
+    """Known if the photo lies in its class's folder, or is named like ImageNet's n01440764_18.JPEG."""
+    wnid = re.match(r"n\d{8}(?=_)", path.name)
+    key = wnid[0] if wnid else path.absolute().parent.name
+    return classes.index(key) if key in classes else None

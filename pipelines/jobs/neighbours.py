@@ -1,0 +1,97 @@
+"""`neighbours`: makes the indexes of a training set, unless those on disk are of the same weights and data."""
+
+import hashlib
+import logging
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from alexnet_cupy.backends.interface import Device
+from alexnet_cupy.checkpoint.weights_file import WeightsFile
+from alexnet_cupy.files import hdf5
+from alexnet_cupy.inference.classifier import Classifier
+from alexnet_cupy.inference.retrieval import codes, features
+from alexnet_cupy.inference.retrieval.autoencoder import train_encoder
+from alexnet_cupy.inference.retrieval.codes import CodeIndex
+from alexnet_cupy.inference.retrieval.features import FeatureIndex
+from alexnet_cupy.models.shapes import hidden_units
+from alexnet_cupy.pipelines.feeds.pillow_feed import in_order
+from alexnet_cupy.pipelines.prepared.split import Split
+from alexnet_cupy.progress import ShowProgress
+
+log = logging.getLogger(__name__)
+
+SAMPLE_VALUES = 1 << 26
+"""The autoencoder learns from this much of the index: 16,384 of AlexNet's vectors."""
+TRIAL_QUERIES, TRIAL_NEIGHBOURS, SHORTLIST = 200, 10, 100
+
+
+class Indexer:
+    def __init__(self, file: WeightsFile, classifier: Classifier, split: Split, path: Path, show: ShowProgress) -> None:
+        self._classifier, self._split, self._show = classifier, split, show
+        self._exact = FeatureIndex(path, (len(split), hidden_units(file.model)))
+        digest = hashlib.sha256(f"{split.fingerprint} {file.model.model_dump_json()}".encode())
+        for array in (file.mean, *(array for arrays in file.weights.values() for array in arrays)):
+            digest.update(array.data)
+        self._made_from = digest.hexdigest()
+
+    def features(self) -> FeatureIndex:
+        path, shape = self._exact.path, self._exact.shape
+        if not self._is_current(path, features.KIND):
+            log.info("Indexing %s training images into %s, which later searches will use.", f"{shape[0]:,}", path)
+            features.write_features(path, self._made_from, shape, self._batches())
+        return self._exact
+
+    def codes(self, bits: int, device: Device, held_out: Split) -> CodeIndex:
+        path, (images, width) = self._exact.path.with_suffix(f".{bits}-bit.h5"), self._exact.shape
+        if self._is_current(path, codes.KIND):
+            return codes.read_codes(path, (images, width), bits)
+        exact = self.features()
+        log.info("Training an autoencoder for the %d-bit codes in %s.", bits, path)
+        sample = exact.rows(_some_rows(images, max(1, SAMPLE_VALUES // width)))
+        encoder = train_encoder(sample, bits, device, lambda step, steps: self._show(step, steps, "steps"))
+        index = CodeIndex(encoder, np.concatenate([encoder(block) for block in exact.blocks()]))
+        codes.write_codes(path, self._made_from, index)
+
+        squares = np.stack([held_out.image(row) for row in _some_rows(len(held_out), TRIAL_QUERIES)])
+        log.info("%s", _compare_searches(exact, index, self._classifier.features(squares)))
+        return index
+
+    def _batches(self) -> Iterator[NDArray[np.float32]]:
+        done = 0
+        for squares in in_order(self._split, self._classifier.batch_size):
+            yield self._classifier.features(squares)
+            self._show(done := done + len(squares), len(self._split), "images")
+
+    def _is_current(self, path: Path, kind: str) -> bool:
+        """A file of another kind is refused here, and so never replaced."""
+        if not path.exists():
+            return False
+        with hdf5.read(path, kind) as file:
+            return hdf5.read_text(file, "made_from") == self._made_from
+
+
+def _compare_searches(exact: FeatureIndex, short: CodeIndex, queries: NDArray[np.float32]) -> str:
+    truth, found = exact.nearest(queries, TRIAL_NEIGHBOURS)[0], short.nearest(queries, SHORTLIST)[0]
+    strict, lenient = (
+        (truth[:, :, None] == found[:, None, :count]).any(axis=2).mean() for count in (TRIAL_NEIGHBOURS, SHORTLIST)
+    )
+
+    def milliseconds(index: FeatureIndex | CodeIndex) -> float:
+        start = time.perf_counter()
+        index.nearest(queries[:1], TRIAL_NEIGHBOURS)
+        return 1000 * (time.perf_counter() - start)
+
+    return (
+        f"Of the exact {truth.shape[1]} nearest to each of {len(truth)} validation images, the codes put {strict:.0%} "
+        f"in their first {truth.shape[1]} and {lenient:.0%} in their first {found.shape[1]}. They take "
+        f"{short.codes.shape[1]:,} bytes an image against {2 * exact.shape[1]:,}, and {milliseconds(short):,.1f} ms "
+        f"a search against {milliseconds(exact):,.1f}."
+    )
+
+
+def _some_rows(total: int, most: int) -> list[int]:
+    return sorted(np.random.default_rng(0).choice(total, min(total, most), replace=False).tolist())

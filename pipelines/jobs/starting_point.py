@@ -1,0 +1,120 @@
+"""Where a run begins: at its checkpoint, at the weights of `--init`, or at random."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from alexnet_cupy.checkpoint.schedule import RateSchedule
+from alexnet_cupy.checkpoint.state import Settings, TrainerState
+from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights
+from alexnet_cupy.files.text import printable
+from alexnet_cupy.models.ablations import ablate
+from alexnet_cupy.models.reading import read_model
+from alexnet_cupy.models.schema import Activation, ModelSpec, Schedule, TrainingSpec
+from alexnet_cupy.models.weights import initial_weights, mean_to_subtract
+from alexnet_cupy.pipelines.prepared.split import Split, require_fit
+from alexnet_cupy.training import fine_tuning
+from alexnet_cupy.training.resuming import resumed_state
+from alexnet_cupy.training.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Request:
+    """The flags of `train`. None stands for the model's own default."""
+
+    data: Path
+    run: Path
+    model: str | None = None
+    epochs: int | None = None
+    batch_size: int | None = None
+    lr: float | None = None
+    schedule: Schedule | None = None
+    seed: int = 0
+    steps: int | None = None
+    without: Sequence[str] = ()
+    activation: Activation | None = None
+    init: Path | None = None
+    freeze: str | None = None
+    warmup: int = 0
+    tensorboard: bool = False
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """For the record."""
+
+    devices: str
+    precision: str
+    loader: str
+
+
+def starting_point(request: Request, split: Split, folder: RunFolder, hardware: Hardware) -> WeightsFile:
+    saved = folder.checkpoint()
+    # A checkpoint holds all that --init gave it, so that file is not needed again.
+    donor = (saved or read_weights(request.init)) if request.init else None
+    model = _model(request, donor)
+    frozen = fine_tuning.frozen_layers(model, request.freeze)
+    settings = _settings(request, model.training, split, saved.settings if saved else None, hardware)
+    if saved:
+        state = resumed_state(saved, model, settings, request.run)
+        folder.repair(saved)
+        return replace(saved, settings=settings, state=state)
+
+    require_fit(model, split)
+    schedule = RateSchedule.start(
+        model.training, settings.schedule, settings.lr, settings.total_steps, settings.warmup * settings.steps_per_epoch
+    )
+    fresh = WeightsFile(
+        model,
+        split.classes,
+        split.class_names,
+        mean_to_subtract(model.input, split.mean),
+        initial_weights(model, len(split.classes), settings.seed),
+        settings=settings,
+        state=TrainerState(schedule=schedule),
+    )
+    if frozen and not donor:
+        log.warning("Without --init, the frozen layers (%s) keep their random weights.", ", ".join(frozen))
+    return fine_tuning.take_layers(fresh, donor, request.init, frozen) if donor and request.init else fresh
+
+
+def count_columns(request: Request) -> int:
+    """The devices depend on this, and are chosen before the run folder is opened."""
+    if request.model or not request.init:
+        return _model(request, None).columns
+    last = request.run / "last.h5"
+    return read_weights(last if last.exists() and not request.init.exists() else request.init).model.columns
+
+
+def _model(request: Request, donor: WeightsFile | None) -> ModelSpec:
+    model = donor.model if donor and not request.model else read_model(request.model or "alexnet")
+    if donor:
+        model = fine_tuning.with_preprocessing_of(donor, model)
+    return ablate(model, request.without, request.activation)
+
+
+def _settings(
+    request: Request, recipe: TrainingSpec, split: Split, earlier: Settings | None, hardware: Hardware
+) -> Settings:
+    """--epochs and --lr may change in mid-run, so leaving them out keeps what the run has."""
+    usual_rate = recipe.learning_rate / (fine_tuning.RATE_DIVISOR if request.init else 1)
+    return Settings(
+        data=split.fingerprint,
+        train_images=len(split),
+        epochs=request.epochs or (earlier.epochs if earlier else recipe.epochs),
+        batch_size=request.batch_size or recipe.batch_size,
+        lr=request.lr or (earlier.lr if earlier else usual_rate),
+        schedule=request.schedule or recipe.schedule,
+        seed=request.seed,
+        without=sorted(set(request.without)),
+        activation=request.activation,
+        init=printable(str(request.init)) if request.init else None,
+        freeze=request.freeze,
+        warmup=request.warmup,
+        devices=hardware.devices,
+        precision=hardware.precision,
+        loader=hardware.loader,
+    )

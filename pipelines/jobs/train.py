@@ -1,0 +1,101 @@
+"""`train`: puts a prepared set, a model, the devices and a run folder together."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from itertools import cycle
+from pathlib import Path
+from signal import Signals
+
+from alexnet_cupy.backends.choice import describe
+from alexnet_cupy.backends.interface import Device
+from alexnet_cupy.backends.team import ALONE, Team
+from alexnet_cupy.checkpoint.state import Settings, TrainerState
+from alexnet_cupy.checkpoint.weights_file import WeightsFile
+from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.network.network import Network
+from alexnet_cupy.pipelines.feeds.choice import FeedOptions, Source, choose_loader, open_feeds
+from alexnet_cupy.pipelines.feeds.plan import TrainingPlan, validation_draws
+from alexnet_cupy.pipelines.jobs.starting_point import Hardware, Request, starting_point
+from alexnet_cupy.pipelines.prepared.split import Split, open_split
+from alexnet_cupy.progress import ShowProgress
+from alexnet_cupy.training.fine_tuning import frozen_layers
+from alexnet_cupy.training.health import LossWatch
+from alexnet_cupy.training.loop import Trainer
+from alexnet_cupy.training.run_folder import RunFolder, open_run_folder
+from alexnet_cupy.training.signals import stop_on_signals
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    step: int
+    settings: Settings
+    state: TrainerState
+    signal: Signals | None = None
+
+
+def train(
+    request: Request, devices: Sequence[Device], feed: FeedOptions, show_progress: ShowProgress, team: Team = ALONE
+) -> Outcome:
+    training, validation = open_split(request.data, "train"), open_split(request.data, "val")
+    _require_one_job(team, request, training)
+    loader = choose_loader(feed.loader, devices[0], [training, validation])
+    # Replicas on the CPU share one memory, and each would claim half of it.
+    feed = replace(feed, loader=loader, may_cache=feed.may_cache and (team.size == 1 or devices[0].gpu_id is not None))
+    places = " and ".join("CPU" if device.gpu_id is None else f"GPU {device.gpu_id}" for device in devices)
+    replicas = f"{team.size} replicas, the first on " if team.size > 1 else ""
+    hardware = Hardware(replicas + places, devices[0].precision, loader)
+
+    with ExitStack() as stack:
+        folder: RunFolder | None = None
+
+        def open_run() -> WeightsFile:
+            nonlocal folder
+            folder = stack.enter_context(open_run_folder(request.run, request.tensorboard))
+            return starting_point(request, training, folder, hardware)
+
+        start = team.from_leader(open_run)
+        model, settings, state = start.model, start.settings, start.state
+        assert settings and state
+        last_step = settings.total_steps if request.steps is None else min(request.steps, settings.total_steps)
+        is_validated = len(state.history) == start.step // settings.steps_per_epoch
+        if start.momentum and start.step >= last_step and is_validated:
+            log.info("The run in %s has already reached step %s.", request.run, f"{start.step:,}")
+            return Outcome(start.step, settings, state)
+
+        action = f"Continuing from step {start.step:,}: training" if start.momentum else "Training"
+        log.info("%s %s on %s%s.", action, model.name, replicas, describe(devices))
+        classes, frozen = len(start.classes), frozen_layers(model, settings.freeze)
+        network = Network(
+            model, classes, start.mean, devices, settings.batch_size, seed=settings.seed, frozen=frozen, team=team
+        )
+        sources = _sources(network, settings, start.step, training, validation)
+        batches, held_out = stack.enter_context(open_feeds(feed, network, sources, announce=log.info))
+        stop = stack.enter_context(stop_on_signals())
+        trainer = Trainer(network, start, folder, LossWatch(training.labels), stop, show_progress)
+        del start  # half a gigabyte that the devices now hold
+        trainer.run(batches, held_out, len(validation), last_step)
+        if folder:
+            folder.wait()  # while signals are still caught
+        return Outcome(trainer.step, settings, state, trainer.signal)
+
+
+def _sources(network: Network, settings: Settings, step: int, training: Split, validation: Split) -> list[Source]:
+    model, batch_size, own = network.model, settings.batch_size, network.places
+    plan = TrainingPlan(model, len(training), batch_size, settings.seed, training.eigenvalues, training.eigenvectors)
+    centres = validation_draws(model, len(validation), batch_size)
+    return [
+        (training, (draw.share(own) for draw in plan.draws(step))),
+        (validation, cycle([draw.share(own) for draw in centres])),
+    ]
+
+
+def _require_one_job(team: Team, request: Request, split: Split) -> None:
+    """Each machine may keep its copy of the data where it likes."""
+    fingerprints, requests = zip(*team.gather((split.fingerprint, replace(request, data=Path()))), strict=True)
+    for what, values in (("prepared set", fingerprints), ("command", requests)):
+        if others := [rank for rank, value in enumerate(values) if value != values[0]]:
+            raise AlexNetError(f"Ranks 0 and {others[0]} are to train together, but differ in their {what}. Check it.")

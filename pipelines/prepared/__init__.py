@@ -1,0 +1,1 @@
+"""The files of a prepared set (section 2)."""

@@ -1,0 +1,150 @@
+"""Reading a prepared set."""
+
+import io
+import os
+import struct
+from bisect import bisect_right
+from concurrent.futures import Executor
+from functools import cached_property, partial
+from itertools import accumulate
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.files import hdf5
+from alexnet_cupy.models.schema import ModelSpec
+from alexnet_cupy.pipelines.prepared import shard
+from alexnet_cupy.pipelines.prepared.index import read_index
+from alexnet_cupy.pipelines.prepared.records import DamagedRecordError, RecordFile, Records
+
+_REMEDY = "Copy it again, or delete it and run the same `alexnet-cupy prepare` again."
+
+
+def open_split(folder: str | os.PathLike[str], split: str) -> "Split":
+    """One split ("train", "val" or "test") of the set that `alexnet-cupy prepare` wrote to `folder`."""
+    return Split(Path(folder), split)
+
+
+def split_names(folder: str | os.PathLike[str]) -> list[str]:
+    return list(read_index(Path(folder)).shards)
+
+
+def require_fit(model: ModelSpec, split: "Split") -> None:
+    if (size := model.input.size) != split.size:
+        raise AlexNetError(
+            f"{model.name} takes {size}-pixel images, but {split.folder} holds {split.size}-pixel ones. "
+            f"Run prepare with --size {size} and another --out, or choose another model."
+        )
+    if model.input.resize != "shorter-side":
+        raise AlexNetError(
+            f"{model.name} takes squashed photos, but {split.folder} holds central squares. "
+            'Set resize = "shorter-side".'
+        )
+
+
+class Split:
+    """Labelled square images. The public part is `len()`, `classes`, `names`, `labels` and `image`."""
+
+    def __init__(self, folder: Path, split: str) -> None:
+        index = read_index(folder)
+        if split not in index.shards:
+            raise AlexNetError(f"{folder} has no split '{split}'. Choose from: {', '.join(index.shards)}.")
+        self.folder, self.classes, self.class_names = folder, index.classes, index.class_names
+        self.mean, self.eigenvalues, self.eigenvectors = index.mean, index.eigenvalues, index.eigenvectors
+        self.size = len(index.mean)
+        self.fingerprint = index.fingerprint
+
+        self.shards = [
+            _open_shard(folder.absolute() / shard.file_name(split, number), digest, len(self.classes))
+            for number, digest in enumerate(index.shards[split])
+        ]
+        self._firsts = [0, *accumulate(len(part.table.labels) for part in self.shards)]
+        if len(self) == 0:
+            raise AlexNetError(f"The split '{split}' of {folder} has no images. Prepare the set again.")
+        self.labels: NDArray[np.int32] = np.concatenate([part.table.labels for part in self.shards], dtype=np.int32)
+        files = [RecordFile(part.path, part.position + part.table.offsets, part.table.crc32) for part in self.shards]
+        self._jpegs = Records(files, partial(_find_wrong_frame, self.size))
+
+    def __len__(self) -> int:
+        return self._firsts[-1]
+
+    @cached_property
+    def names(self) -> list[str]:
+        """The images' file names in the source. Read on first use, since training never needs them."""
+        return [name for part in self.shards for name in part.names()]
+
+    def image(self, i: int) -> NDArray[np.uint8]:
+        """Image `i` as (size, size, 3) RGB."""
+        try:
+            with Image.open(io.BytesIO(self.jpeg(i)), formats=["JPEG"]) as image:
+                if image.size == (self.size, self.size) and image.mode == "RGB":
+                    return np.array(image)
+        except (OSError, ValueError, Image.DecompressionBombError) as error:
+            raise self._damage(i, "does not decode") from error
+        raise self._damage(i, "has the wrong shape")
+
+    def jpeg(self, i: int) -> bytes:
+        """Image `i` as stored, checked. Any number of threads may call this at once."""
+        self.locate(i)
+        try:
+            return self._jpegs.read(i)
+        except DamagedRecordError as error:
+            raise self._damage(i, error.symptom) from error
+
+    def jpegs(self, rows: NDArray[np.int64], threads: Executor) -> list[bytes | memoryview]:
+        """For training, which comes back to each image many times: it is checked only on the first."""
+        try:
+            return self._jpegs.fetch(rows, threads)
+        except DamagedRecordError as error:
+            raise self._damage(error.number, error.symptom) from error
+
+    def rows_of(self, shard_number: int) -> range:
+        return range(*self._firsts[shard_number : shard_number + 2])
+
+    def locate(self, i: int) -> tuple["Shard", int]:
+        if not -len(self) <= i < len(self):
+            raise IndexError(f"There is no image {i} among {len(self)}.")
+        i = int(i) % len(self)
+        number = bisect_right(self._firsts, i) - 1
+        return self.shards[number], i - self._firsts[number]
+
+    def _damage(self, i: int, symptom: str) -> AlexNetError:
+        part, row = self.locate(i)
+        try:
+            name = f" ({part.names()[row]})"
+        except AlexNetError:
+            name = ""
+        return hdf5.DamagedFileError(f"{part.path} is damaged: image {i}{name} {symptom}. {_REMEDY}")
+
+
+class Shard(NamedTuple):
+    path: Path
+    table: shard.Table
+    position: int
+
+    def names(self) -> list[str]:
+        with hdf5.read(self.path, shard.KIND) as file:
+            return hdf5.read_texts(file, "names", len(self.table.labels))
+
+
+def _open_shard(path: Path, digest: str, class_count: int) -> Shard:
+    if not path.exists():
+        raise AlexNetError(f"{path} is missing. Copy it again, or run the same `alexnet-cupy prepare` again.")
+    with hdf5.read(path, shard.KIND) as file:
+        table = shard.read_table(file)
+        position = shard.jpegs_position(file, table)
+        if ((table.labels < 0) | (table.labels >= class_count)).any():
+            raise ValueError("a label is not one of the classes")
+    if table.digest() != digest:
+        raise AlexNetError(f"{path} does not belong to this prepared set. {_REMEDY}")
+    return Shard(path, table, position)
+
+
+def _find_wrong_frame(size: int, jpeg: bytes) -> str | None:
+    # JPEG's frame header for a baseline, 8-bit, three-channel image of this size.
+    header = struct.pack(">HHBHHB", 0xFFC0, 17, 8, size, size, 3)
+    return None if header in jpeg else f"is not a {size}x{size} baseline RGB JPEG"

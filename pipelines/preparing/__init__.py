@@ -1,0 +1,1 @@
+"""`prepare`: from a source of photos to a prepared set."""

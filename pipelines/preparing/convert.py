@@ -1,0 +1,112 @@
+"""Turning source images into the set's JPEGs, on many processes but in order."""
+
+import gzip
+import io
+import multiprocessing
+import os
+import signal
+import threading
+import zlib
+from collections import deque
+from collections.abc import Generator, Iterable
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+from threadpoolctl import threadpool_limits
+
+from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.files.images import UnreadableImageError, central_square, decode
+from alexnet_cupy.pipelines.preparing.colour import ColourSums
+from alexnet_cupy.pipelines.sources.files import MAX_FILE_BYTES, Content, Extent
+
+# Jobs are handed out this far ahead, so that the workers stay busy while a shard is being written.
+MAX_BYTES_AHEAD = 128 << 20
+
+
+class Job(NamedTuple):
+    contents: list[Content]
+    size: int
+    sum_colours: bool
+
+    def bytes_held(self) -> int:
+        """Roughly, from when it is handed out until its result is taken."""
+        given = sum(len(content) for content in self.contents if isinstance(content, bytes))
+        return given + len(self.contents) * max(self.size, 256) ** 2
+
+
+class Converted(NamedTuple):
+    results: list[bytes | str]
+    """For each image its JPEG, or the reason why there is none."""
+    sums: ColourSums | None
+
+
+def convert_in_order(jobs: Iterable[Job], workers: int) -> Generator[Converted, None, None]:
+    if workers <= 1:
+        yield from map(_convert, jobs)
+        return
+    # Spawned, because forking is unsafe in a process that may hold threads or CUDA.
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker)
+    ahead: deque[tuple[Future[Converted], int]] = deque()
+    try:
+        for job in jobs:
+            ahead.append((pool.submit(_convert, job), job.bytes_held()))
+            while len(ahead) > workers and sum(n for _, n in ahead) > MAX_BYTES_AHEAD:
+                yield ahead.popleft()[0].result()
+        while ahead:
+            yield ahead.popleft()[0].result()
+    except BrokenProcessPool as error:
+        raise AlexNetError(
+            "A worker process died, perhaps for lack of memory. Run the command again with fewer --workers."
+        ) from error
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start_worker() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    threadpool_limits(1)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    """Otherwise the workers of a killed command would wait for jobs for ever."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _convert(job: Job) -> Converted:
+    converted = Converted([], ColourSums.zero(job.size, len(job.contents)) if job.sum_colours else None)
+    for content in job.contents:
+        try:
+            square = central_square(decode(_read(content)), job.size)
+        except UnreadableImageError as error:
+            converted.results.append(error.reason)
+        except (OSError, EOFError, zlib.error) as error:
+            converted.results.append(getattr(error, "strerror", None) or str(error))
+        else:
+            converted.results.append(_encode(square))
+            if converted.sums:
+                converted.sums.add_image(np.asarray(square))
+    return converted
+
+
+def _read(content: Content) -> bytes:
+    if isinstance(content, OSError):
+        raise content
+    data = content.read() if isinstance(content, Extent) else content
+    if not data:
+        raise OSError("it is empty")
+    if data.startswith(b"\x1f\x8b"):  # a few of ILSVRC-2010's images are gzipped
+        return gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_FILE_BYTES)
+    return data
+
+
+def _encode(square: Image.Image) -> bytes:
+    square.info = {}  # Pillow would copy the source's comment
+    stream = io.BytesIO()
+    square.save(stream, "JPEG", quality=90, subsampling="4:4:4")
+    return stream.getvalue()

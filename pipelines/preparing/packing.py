@@ -1,0 +1,137 @@
+"""Cutting a source into shards, and making those that an earlier run has not."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.files import hdf5
+from alexnet_cupy.pipelines.prepared import shard
+from alexnet_cupy.pipelines.preparing.colour import ColourSums
+from alexnet_cupy.pipelines.preparing.convert import Converted, Job, convert_in_order
+from alexnet_cupy.pipelines.sources.source import SPLIT_NAMES, Sample, Source
+
+IMAGES_PER_SHARD = 8192
+IMAGES_PER_JOB = 32
+# Starting a process takes about as long as converting this many photos.
+IMAGES_WORTH_A_WORKER = 100
+
+
+@dataclass
+class Part:
+    """The samples that go into one shard. Which they are never depends on the workers."""
+
+    split: str
+    path: Path
+    samples: list[Sample]
+    size: int
+    label_of: dict[str, int]
+
+    @cached_property
+    def made_from(self) -> str:
+        """Changes when a file or a label does, but not when the source is moved or mounted elsewhere."""
+        rows = [(f.name, f.size, f.modified, f.position, self.label_of[key]) for f, key in self.samples]
+        return hashlib.sha256(ascii((self.split, self.size, rows)).encode()).hexdigest()
+
+    def runs(self) -> Iterator[list[Sample]]:
+        for first in range(0, len(self.samples), IMAGES_PER_JOB):
+            yield self.samples[first : first + IMAGES_PER_JOB]
+
+
+class Packed(NamedTuple):
+    table: shard.Table
+    sums: ColourSums | None
+    skipped: list[tuple[Sample, str]]
+
+
+def cut_into_parts(source: Source, out: Path, size: int) -> list[Part]:
+    label_of = {key: label for label, key in enumerate(source.classes)}
+    # A shard is gathered in memory, so larger images come fewer to a shard.
+    count = min(IMAGES_PER_SHARD, IMAGES_PER_SHARD * 256**2 // size**2)
+    return [
+        Part(split, out / shard.file_name(split, number), samples[first : first + count], size, label_of)
+        for split, samples in source.splits.items()
+        for number, first in enumerate(range(0, len(samples), count))
+    ]
+
+
+def is_packed(part: Part) -> bool:
+    return part.path.exists() and _made_from(part.path) == part.made_from
+
+
+def remove_stale_shards(parts: list[Part], out: Path) -> None:
+    """Those left by an unfinished run on a larger source."""
+    wanted = {part.path for part in parts}
+    for split in SPLIT_NAMES:
+        for path in set(out.glob(shard.name_pattern(split))) - wanted:
+            if _made_from(path):
+                path.unlink()
+
+
+def _made_from(path: Path) -> str:
+    """This refuses a file that is not a shard, so that such a file is never replaced or removed."""
+    try:
+        with hdf5.read(path, shard.KIND) as file:
+            return hdf5.read_text(file, "made_from")
+    except hdf5.DamagedFileError as error:
+        raise AlexNetError(f"{path} is damaged or is not a shard. Remove it and run the command again.") from error
+
+
+def pack(parts: list[Part], workers: int, advance: Callable[[int, str], None]) -> None:
+    """Write each part's shard. `advance` hears how many more images are done, and of which split."""
+    jobs = (
+        Job([sample.file.fetch() for sample in run], part.size, sum_colours=part.split == "train")
+        for part in parts
+        for run in part.runs()
+    )
+    workers = min(workers, sum(len(part.samples) for part in parts) // IMAGES_WORTH_A_WORKER)
+    with closing(convert_in_order(jobs, workers)) as converted:
+        for part in parts:
+            _write(part, _gather(part, converted, advance))
+
+
+def _gather(part: Part, converted: Iterator[Converted], advance: Callable[[int, str], None]) -> Converted:
+    whole = Converted([], ColourSums.zero(part.size) if part.split == "train" else None)
+    while len(whole.results) < len(part.samples):
+        results, sums = next(converted)
+        whole.results.extend(results)
+        if whole.sums and sums:
+            whole.sums.add(sums)
+        advance(len(results), part.split)
+    return whole
+
+
+def _write(part: Part, converted: Converted) -> None:
+    results, sums = converted
+    kept = [sample for sample, result in zip(part.samples, results, strict=True) if isinstance(result, bytes)]
+    with hdf5.create(part.path, shard.KIND) as file:
+        shard.write(
+            file,
+            jpegs=[result for result in results if isinstance(result, bytes)],
+            labels=[part.label_of[sample.key] for sample in kept],
+            names=[sample.file.name for sample in kept],
+        )
+        # The rest lets a later run finish the set without decoding these images again.
+        file.attrs["made_from"] = hdf5.encode_text(part.made_from)
+        reasons = [result[:100] if isinstance(result, str) else "" for result in results]
+        hdf5.write_array(file, "resume/skip_reasons", hdf5.encode_text(reasons))
+        if sums:
+            hdf5.write_array(file, "resume/pixel_sums", sums.pixels)
+            hdf5.write_array(file, "resume/channel_products", sums.products)
+
+
+def read_packed(part: Part) -> Packed:
+    with hdf5.read(part.path, shard.KIND) as file:
+        table, sums = shard.read_table(file), None
+        if part.split == "train":
+            sums = ColourSums(
+                len(table.labels),
+                hdf5.dataset(file, "resume/pixel_sums", (part.size, part.size, 3), "i")[()],
+                hdf5.dataset(file, "resume/channel_products", (3, 3), "i")[()],
+            )
+        reasons = hdf5.read_texts(file, "resume/skip_reasons", len(part.samples))
+    return Packed(table, sums, [pair for pair in zip(part.samples, reasons, strict=True) if pair[1]])

@@ -1,0 +1,134 @@
+import io
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import ExifTags, Image, ImageOps
+
+from alexnet_cupy import AlexNetError
+from alexnet_cupy.files.images import central_square, decode
+from tests.pipelines.photos import encode, unpack_shared
+
+# Four flat quarters, on JPEG's block boundaries.
+QUARTERS = np.array([[[200, 30, 30], [30, 200, 30]], [[30, 30, 200], [220, 220, 40]]], np.uint8)
+PICTURE = Image.fromarray(QUARTERS.repeat(16, axis=0).repeat(32, axis=1))
+
+
+def difference(a, b):
+    assert np.shape(a) == np.shape(b)
+    return np.abs(np.asarray(a, float) - np.asarray(b, float)).mean()
+
+
+@pytest.mark.parametrize(
+    ("mode", "format", "options"),
+    [
+        ("RGB", "JPEG", {"progressive": True, "subsampling": 0}),
+        ("CMYK", "JPEG", {}),
+        ("RGB", "PNG", {}),
+        ("RGBA", "PNG", {}),
+        ("P", "PNG", {}),
+        ("P", "GIF", {}),
+        ("RGB", "WEBP", {"lossless": True}),
+        ("RGB", "BMP", {}),
+        ("RGB", "TIFF", {}),
+    ],
+)
+def test_content_decides_the_format(mode, format, options, tmp_path):
+    path = tmp_path / "photo.JPEG"
+    path.write_bytes(encode(PICTURE.quantize(4) if mode == "P" else PICTURE.convert(mode), format, **options))
+    for source in (path, str(path), path.read_bytes(), Image.open(io.BytesIO(path.read_bytes()))):
+        assert difference(decode(source), PICTURE) < 1
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [(np.uint8, 1), (np.uint16, 257)])
+@pytest.mark.parametrize("format", ["PNG", "TIFF", "PPM"])
+def test_grey_keeps_its_shades(dtype, scale, format):
+    shades = np.arange(256).reshape(16, 16)
+    data = encode(Image.fromarray((shades * scale).astype(dtype)), format)
+    assert difference(decode(data), np.dstack([shades] * 3)) == 0
+
+
+def test_transparent_parts_are_white():
+    rgba = Image.fromarray(np.array([[[0, 0, 0, 0], [0, 0, 0, 128], [9, 9, 9, 255]]], np.uint8))
+    for image in (rgba, rgba.convert("LA")):
+        assert np.asarray(decode(encode(image, "PNG")))[0, :, 0].tolist() == [255, 127, 9]
+    palette = PICTURE.quantize(4)
+    shown = decode(encode(palette, "GIF", transparency=palette.getpixel((0, 0))))
+    assert (shown.getpixel((0, 0)), shown.getpixel((63, 0))) == ((255, 255, 255), (30, 200, 30))
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF"])
+def test_a_photo_is_turned_upright_once(orientation, format):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    data = encode(PICTURE, format, exif=exif)
+    upright = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+    assert upright.size == ((64, 32) if orientation < 5 else (32, 64))
+    assert difference(decode(data), upright) == 0
+    assert difference(decode(decode(data)), upright) == 0
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("exif", [b"Exif\0\0junk", b"Exif\0\0II*\0\x08\0\0\0\xff\xff"])
+def test_damaged_metadata_does_not_spoil_a_photo(exif):
+    assert difference(decode(encode(PICTURE, exif=exif, subsampling=0)), PICTURE) < 1
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (3, 2000), (2000, 3), (33, 100), (16, 16)])
+def test_the_central_square_of_any_shape(shape):
+    side = min(shape)
+    top, left = (shape[0] - side) // 2, (shape[1] - side) // 2
+    pixels = np.zeros((*shape, 3), np.uint8)
+    pixels[max(top - 2, 0) : top + side + 2, max(left - 2, 0) : left + side + 2] = 200
+    assert difference(central_square(Image.fromarray(pixels), 16), np.full((16, 16, 3), 200)) == 0
+
+
+def test_the_central_square_takes_the_whole_shorter_side():
+    square = np.asarray(central_square(PICTURE, 16))
+    assert (square[::15, ::15] == QUARTERS).all()
+    assert difference(central_square(PICTURE, 32), PICTURE.crop((16, 0, 48, 32))) == 0
+
+
+def png_claiming(width, height):
+    data = bytearray(encode(PICTURE, "PNG"))
+    data[16:24] = struct.pack(">II", width, height)
+    data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
+    return bytes(data)
+
+
+@pytest.mark.parametrize(
+    ("data", "reason"),
+    [
+        (b"", "not an image"),
+        (b"<html>Not found</html>", "not an image"),
+        (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "not an image"),
+        (encode(PICTURE)[:-40], "truncated"),
+        (png_claiming(9000, 9000), "more than 80,000,000 pixels"),
+        (png_claiming(10**6, 10**6), "more than 80,000,000 pixels"),
+        (None, "No such file"),
+    ],
+    ids=["empty", "html", "eps", "cut", "large", "absurd", "missing"],
+)
+def test_an_unreadable_file_is_named_with_its_reason(data, reason, tmp_path):
+    if data is not None:
+        (tmp_path / "a.jpg").write_bytes(data)
+    with pytest.raises(AlexNetError, match=rf"a\.jpg: .*{reason}"):
+        decode(tmp_path / "a.jpg")
+
+
+def test_real_odd_images_match_their_references(tmp_path):
+    odd = unpack_shared("odd-images.tar.gz", tmp_path) / "odd-images"
+    references = sorted(odd.rglob("*.png"))
+    assert len(references) == 11
+    for reference in references:
+        expected = Image.open(reference).convert("RGB")
+        assert difference(decode(reference.with_suffix(".jpg")), expected) < 1, reference.name
+    # The same scene with another digit on it, so it is closest to the upright one but not equal to it.
+    upright = decode(odd / "exif/Landscape_1.jpg").reduce(8)
+    for path in (odd / "exif/Landscape_0.jpg", odd / "exif/Landscape_6.jpg"):
+        assert decode(path).tobytes() == ImageOps.exif_transpose(Image.open(path)).tobytes()
+        shown = decode(path).reduce(8)
+        for wrong in (ImageOps.flip(shown), ImageOps.mirror(shown), shown.rotate(180)):
+            assert difference(shown, upright) < difference(wrong, upright)

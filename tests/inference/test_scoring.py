@@ -1,0 +1,23 @@
+import numpy as np
+import pytest
+
+from alexnet_cupy.inference.scoring import Scorecard, best_guesses
+from tests.pipelines.photos import unpack_shared
+
+
+@pytest.mark.parametrize(
+    ("devkit", "published"), [("ILSVRC2010_devkit-1.0", [0.9101, 0.8003]), ("ILSVRC2012_devkit_t12", [0.9990, 0.9950])]
+)
+def test_the_devkits_published_errors(devkit, published, tmp_path):
+    folder = unpack_shared("ilsvrc-labels.tar.xz", tmp_path) / "ilsvrc-labels" / devkit
+    labels = np.loadtxt(next(folder.glob("data/*validation_ground_truth.txt")), int) - 1
+    scorecard = Scorecard(labels, np.loadtxt(folder / "evaluation/demo.val.pred.txt", int) - 1)
+    assert [round(scorecard.error(top), 4) for top in (1, 5)] == published
+
+
+def test_errors_by_class_and_ties():
+    guesses, probabilities = best_guesses(np.array([[0.2, 0.4, 0.4], [0.5, 0.2, 0.3], [0.1, 0.2, 0.7]]), 5)
+    assert (guesses.tolist(), probabilities[1].tolist()) == ([[1, 2, 0], [0, 2, 1], [2, 1, 0]], [0.5, 0.3, 0.2])
+    scorecard = Scorecard(np.array([2, 0, 2]), guesses)
+    assert (scorecard.error(1), scorecard.error(5)) == (pytest.approx(1 / 3), 0)
+    np.testing.assert_equal(scorecard.class_errors(1, 3), [0, np.nan, 0.5])

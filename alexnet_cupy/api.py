@@ -39,7 +39,7 @@ class Model:
     def __init__(self, classifier: Classifier) -> None:
         self._classifier, self._buffers = classifier, Lock()
         self.classes: list[str] = list(classifier.classes)
-        """The class keys, such as folder names, in the order of `predict`'s columns."""
+        """The class keys, such as folder names, in the order of `predict`'s probabilities."""
         self.class_names: list[str] = list(classifier.class_names)
         """Their readable names."""
 

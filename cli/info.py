@@ -31,7 +31,7 @@ def info(path: str | None) -> None:
     from alexnet_cupy.models.reading import PRESETS, read_model
 
     if path is None:
-        say_table([(name, str(file)) for name, file in PRESETS.items()], left_columns=2)
+        say_table([(name, str(file)) for name, file in PRESETS.items()], text_fields=2)
     elif path in PRESETS or path.lower().endswith(".toml"):
         _describe_model(read_model(path), IMAGENET_CLASSES)
     elif (Path(path) / "last.h5").exists():
@@ -92,7 +92,7 @@ def _describe_model(model: "ModelSpec", classes: int) -> None:
     rows.append(("total", "", "", sum(row[3] for row in rows), sum(row[4] for row in rows)))
     cells = [(*row[:3], *(f"{count:,}" if count else "" for count in row[3:])) for row in rows]
     say("")
-    say_table([("layer", "", "output", "parameters", "multiply-adds"), *cells], left_columns=2)
+    say_table([("layer", "", "output", "parameters", "multiply-adds"), *cells], text_fields=2)
 
 
 def _settings(layer: "ShapedLayer") -> str:

@@ -25,11 +25,11 @@ def note(line: str) -> None:
     print(printable(line), file=sys.stderr, flush=True)
 
 
-def say_table(rows: Sequence[Sequence[str]], left_columns: int = 1) -> None:
-    """The other columns are numbers, and align to the right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+def say_table(rows: Sequence[Sequence[str]], text_fields: int = 1) -> None:
+    """The fields after those are numbers, and align to the right."""
+    widths = [max(map(len, field)) for field in zip(*rows, strict=True)]
     for row in rows:
-        cells = [f"{cell:{'<' if i < left_columns else '>'}{widths[i]}}" for i, cell in enumerate(row)]
+        cells = [f"{cell:{'<' if i < text_fields else '>'}{widths[i]}}" for i, cell in enumerate(row)]
         say("  ".join(cells).rstrip())
 
 

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from alexnet_cupy.backends.lowering import Lowering
+from alexnet_cupy.backends.patches import PatchLayout
 from alexnet_cupy.models.geometry import Window
 from alexnet_cupy.models.schema import Activation, LrnSpec
 
@@ -68,14 +68,14 @@ class Learner(NamedTuple):
     """See `master.py`."""
 
 
-class Lowered(NamedTuple):
+class Patches(NamedTuple):
     """A convolution's patches, or their gradient.
 
-    An operation that is given these beside its output maps also does the work of `lower`, into a buffer whose
+    An operation that is given these beside its output maps also does the work of `im2col`, into a buffer whose
     padding is zero already. It need not write the maps themselves.
     """
 
-    layout: Lowering
+    layout: PatchLayout
     values: Array
 
 
@@ -122,7 +122,7 @@ class Stream(Protocol):
         scales: Sequence[float],
         count: int,
         images: Array,
-        lowered: Lowered | None = None,
+        patches: Patches | None = None,
     ) -> None:
         """images = (crop of (pixels - mean) + lighting) * scales for the first `count`, and 0 for the rest.
 
@@ -130,11 +130,11 @@ class Stream(Protocol):
         Pixels that are not uint8 have been cropped, mirrored and lit already; then only the mean is cropped.
         """
 
-    def lower(self, layout: Lowering, maps: Array, lowered: Array) -> None:
-        """im2col."""
+    def im2col(self, layout: PatchLayout, maps: Array, patches: Array) -> None:
+        """Copy out the patch under each position of the window. `patches.py` draws the layout."""
 
-    def fold(self, layout: Lowering, lowered: Array, maps: Array) -> None:
-        """The adjoint of `lower`: each pixel becomes the sum of its copies."""
+    def col2im(self, layout: PatchLayout, patches: Array, maps: Array) -> None:
+        """The adjoint of `im2col`: each pixel becomes the sum of its copies."""
 
     def flip(self, weights: Array, flipped: Array) -> None:
         """(group, strip number, value, filter) to (group, value, strip number reversed, filter)."""
@@ -146,7 +146,7 @@ class Stream(Protocol):
         """total[g, 0] = the sum over p of parts[g, p], in a fixed order."""
 
     def respond(
-        self, rule: ResponseRule, x: Array, bias: Array | None, y: Array, winners: Array | None, lowered: Lowered | None
+        self, rule: ResponseRule, x: Array, bias: Array | None, y: Array, winners: Array | None, patches: Patches | None
     ) -> None:
         """y = pool(lrn(activation(x + bias))). Max pooling notes each winner's place in its window."""
 
@@ -156,14 +156,14 @@ class Stream(Protocol):
         x: Array,
         bias: Array | None,
         winners: Array | None,
-        dy: Array | Lowered,
+        dy: Array | Patches,
         dx: Array,
         bias_parts: Array | None,
     ) -> None:
         """The gradient of `respond`. The rows of `bias_parts` sum to the bias's.
 
         `dx` is (groups, images, height, margin + width + margin, channels of a group), as a convolution wants
-        it. The margins are left alone. Without normalisation or pooling, `dy` may come lowered, still to be folded.
+        it. The margins are left alone. Without normalisation or pooling, `dy` may come as patches, before col2im.
         """
 
     def dropout(self, rule: DropoutRule, step: Array, x: Array, y: Array) -> None: ...
@@ -187,7 +187,7 @@ class Stream(Protocol):
         """Each image's probabilities and scores: its loss, and how many classes outrank its label.
 
         `gradient` is that of the first `count[0]` images' part in the mean loss of `count[1]`, times
-        `loss_scale`. Columns of `logits` beyond those of `probabilities` are padding.
+        `loss_scale`. Where `logits` are wider than `probabilities`, the rest is padding.
         """
 
     def update(

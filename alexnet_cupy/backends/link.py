@@ -43,10 +43,8 @@ class Link:
         first, second = devices
         first.reach(second)
         second.reach(first)
-        for self.staged in (False, True):
-            if self._carries_pattern(first, second) and self._carries_pattern(second, first):
-                break
-        else:
+        self.staged = not _carries_pattern(first, second, staged=False)
+        if self.staged and not _carries_pattern(first, second, staged=True):
             raise AlexNetError(
                 f"Copies between {first.name} and {second.name} arrive corrupted, even through the host. "
                 "Train on one GPU, and have the machine checked."
@@ -62,11 +60,15 @@ class Link:
     def channel(self, sender: Stream, receiver: Stream, inbox: Array) -> Channel:
         return Channel(sender, receiver, inbox, self.staged)
 
-    def _carries_pattern(self, sender: Device, receiver: Device) -> bool:
-        pattern = np.random.default_rng(0).integers(1, 2**32, PATTERN_WORDS, np.uint32)
+
+def _carries_pattern(first: Device, second: Device, staged: bool) -> bool:
+    pattern = np.random.default_rng(0).integers(1, 2**32, PATTERN_WORDS, np.uint32)
+    for sender, receiver in ((first, second), (second, first)):
         outbox, inbox = sender.empty(pattern.shape, np.uint32), receiver.zeros(pattern.shape, np.uint32)
         sender.upload(pattern, outbox)
-        channel = self.channel(sender.main, receiver.main, inbox)
+        channel = Channel(sender.main, receiver.main, inbox, staged)
         channel.send(outbox)
         channel.receive()
-        return np.array_equal(receiver.download(inbox), pattern)
+        if not np.array_equal(receiver.download(inbox), pattern):
+            return False
+    return True

@@ -16,7 +16,7 @@ from scipy.stats import poisson
 from alexnet_cupy.backends.comparison import relative_error
 from alexnet_cupy.backends.cpu.device import CpuDevice
 from alexnet_cupy.backends.cuda.device import CudaDevice
-from alexnet_cupy.backends.interface import ARITHMETIC, Array, Device, Learner, Lowered, Precision
+from alexnet_cupy.backends.interface import ARITHMETIC, Array, Device, Learner, Patches, Precision
 from alexnet_cupy.backends.master import join_master
 from alexnet_cupy.batch import CropBatch
 from alexnet_cupy.checks.finding import Finding
@@ -30,7 +30,7 @@ _TF32_LIMIT = 2.0**-9
 # The chance that a pooling window's winner differs, for two candidates that agree to the last bits.
 _NEAR_TIES = 1e-4
 _FALSE_ALARMS = 1e-6
-# Where an operation is given the maps that it need not write, if it lowers them.
+# Where an operation is given the maps that it need not write, if it writes their patches.
 _MAPS_ARGUMENT = {"augment": 6, "respond": 3}
 
 
@@ -84,7 +84,7 @@ class ShadowedDevice(CudaDevice):
         """A host copy of any view, or of all those in a tuple, with 16-bit floats widened."""
         if isinstance(value, tuple):
             copies = map(self.fetch, value)
-            return type(value)(*copies) if isinstance(value, Learner | Lowered) else tuple(copies)
+            return type(value)(*copies) if isinstance(value, Learner | Patches) else tuple(copies)
         if not isinstance(value, cupy.ndarray):
             return value
         values = self.download(self.whole(value))
@@ -102,13 +102,13 @@ def _comparable(
     name: str, arguments: Sequence[Any], found: Sequence[Any], expected: Sequence[Any]
 ) -> Iterator[tuple[Array, NDArray[Any], NDArray[Any]]]:
     """Each array on the card, for its type, with the two results that must agree."""
-    unwritten = _MAPS_ARGUMENT.get(name) if isinstance(arguments[-1], Lowered) else None
+    unwritten = _MAPS_ARGUMENT.get(name) if isinstance(arguments[-1], Patches) else None
     for number, (array, ours, theirs) in enumerate(zip(arguments, found, expected, strict=True)):
         if isinstance(array, Learner):
             yield array.velocity, ours.velocity, theirs.velocity
             yield array.velocity, join_master(ours.value, ours.rest), join_master(theirs.value, theirs.rest)
             yield array.value, ours.value, theirs.value
-        elif isinstance(array, Lowered):
+        elif isinstance(array, Patches):
             yield array.values, ours.values, theirs.values
         elif not isinstance(array, cupy.ndarray) or number == unwritten:
             continue

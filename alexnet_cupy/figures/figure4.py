@@ -31,8 +31,8 @@ def draw_verdicts(verdicts: Sequence[Verdict], class_names: Sequence[str]) -> Fi
     down = ceil_div(len(verdicts), across)
     figure = Figure(figsize=(2 * across, 3.3 * down), dpi=100)
     for number, verdict in enumerate(verdicts):
-        row, column = divmod(number, across)
-        left, bottom, width = (column + 0.03) / across, 1 - (row + 1) / down, 0.94 / across
+        row, place = divmod(number, across)
+        left, bottom, width = (place + 0.03) / across, 1 - (row + 1) / down, 0.94 / across
         photo = figure.add_axes((left, bottom + 0.41 / down, width, 0.57 / down), xticks=[], yticks=[])
         photo.imshow(verdict.square)
         if verdict.label is not None:
@@ -52,8 +52,8 @@ def draw_neighbours(rows: Sequence[Sequence[Titled]]) -> Figure:
     figure = Figure(figsize=(1.4 * across + 0.2, 1.6 * down), dpi=100)
     width = 1.4 / figure.get_figwidth()
     for row, images in enumerate(rows):
-        for column, (square, title) in enumerate(images):
-            left = 1 - (across - column) * width if column else 0  # the spare width sets the query apart
+        for place, (square, title) in enumerate(images):
+            left = 1 - (across - place) * width if place else 0  # the spare width sets the query apart
             axes = figure.add_axes((left + 0.02 * width, 1 - (row + 0.98) / down, 0.96 * width, 0.84 / down))
             axes.imshow(square)
             axes.set_title(caption(first_synonym(title), 20), size=8, pad=3)

@@ -94,7 +94,7 @@ def _add_normalisation(graph: _Graph, x: str, spec: LrnSpec, channels: int, colu
 def _window(layer: ShapedLayer) -> dict[str, list[int]]:
     """Rounding up becomes padding, which every runtime reads alike."""
     window = layer.window
-    bottom = max(window.span(window.rows) - window.top - layer.input.height, 0)
-    right = max(window.span(window.columns) - window.left - layer.input.width, 0)
+    bottom = max(window.span(window.out_height) - window.top - layer.input.height, 0)
+    right = max(window.span(window.out_width) - window.left - layer.input.width, 0)
     pads = [window.top, window.left, bottom, right]
     return {"kernel_shape": [window.size] * 2, "strides": [window.stride] * 2, "pads": pads}

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from numpy.typing import DTypeLike
 
-from alexnet_cupy.backends.interface import Array, Device, Lowered
+from alexnet_cupy.backends.interface import Array, Device, Patches
 from alexnet_cupy.models.geometry import Shape
 
 
@@ -17,11 +17,11 @@ class Maps:
     value: Array
     gradient: Array | None
     """None where nothing earlier learns."""
-    writer_lowers: bool = False
-    writer_folds: bool = False
+    writer_does_im2col: bool = False
+    writer_does_col2im: bool = False
     """Whether whoever writes these maps also does that for a convolution, which saves a pass over them each way."""
-    lowered: Lowered | None = None
-    lowered_gradient: Lowered | None = None
+    patches: Patches | None = None
+    patch_gradient: Patches | None = None
     """Set by a convolution that reads them. Where the writer uses these, `value` or `gradient` may stay unwritten."""
 
     @staticmethod

@@ -1,6 +1,6 @@
 """Convolution as matrix products: z = patches W, for each group of filters.
 
-`backends/lowering.py` draws the two ways in which the patches are laid out.
+`backends/patches.py` draws the two ways in which the patches are laid out.
 """
 
 from typing import Any
@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from alexnet_cupy.backends.interface import Array, Lowered, ResponseRule, Stream
-from alexnet_cupy.backends.lowering import Lowering
+from alexnet_cupy.backends.interface import Array, Patches, ResponseRule, Stream
+from alexnet_cupy.backends.patches import PatchLayout
 from alexnet_cupy.layers.base import Maps
 from alexnet_cupy.layers.parameter import Parameter
 from alexnet_cupy.layers.weighted import WeightedLayer
@@ -19,75 +19,75 @@ class Convolution(WeightedLayer):
     """Plain im2col: one row per output pixel. Weights are (group, value in the patch, filter)."""
 
     def __init__(
-        self, name: str, input: Maps, layout: Lowering, filters: int, rule: ResponseRule, learning: bool
+        self, name: str, input: Maps, layout: PatchLayout, filters: int, rule: ResponseRule, learning: bool
     ) -> None:
         device, images, groups, window = input.device, input.images, layout.groups, layout.window
         self.input, self.layout, self.group_filters = input, layout, filters // groups
         shape, length = (groups, layout.patch, self.group_filters), layout.patch_values * self.group_filters
         weight = Parameter(
-            device, shape, learning, enters_products=True, parts=window.columns, groups=groups, length=length
+            device, shape, learning, enters_products=True, parts=window.out_width, groups=groups, length=length
         )
-        z = device.empty((images, window.rows, window.columns, filters))
-        dz_shape = (groups, images, window.rows, window.columns + 2 * self.margin, self.group_filters)
+        z = device.empty((images, window.out_height, window.out_width, filters))
+        dz_shape = (groups, images, window.out_height, window.out_width + 2 * self.margin, self.group_filters)
         super().__init__(name, input, weight, Maps(device, z, device.zeros(dz_shape) if learning else None), rule)
 
-        self._lowered = device.zeros(layout.shape(images))
-        input.lowered = Lowered(layout, self._lowered)
+        self._patches = device.zeros(layout.shape(images))
+        input.patches = Patches(layout, self._patches)
         if input.gradient is not None:
-            self._lowered_gradient = device.empty(layout.shape(images))
-            input.lowered_gradient = Lowered(layout, self._lowered_gradient)
+            self._patch_gradient = device.empty(layout.shape(images))
+            input.patch_gradient = Patches(layout, self._patch_gradient)
 
     @property
     def margin(self) -> int:
-        """Columns of zeros on either side of dz."""
+        """Pixels of zeros on either side of dz."""
         return 0
 
     def forward(self, training: bool) -> None:
-        if not self.input.writer_lowers:
-            self.lower(self.device.main)
+        if not self.input.writer_does_im2col:
+            self.im2col(self.device.main)
         super().forward(training)
 
     def backward(self) -> None:
         super().backward()
-        if self.input.gradient is not None and not self.input.writer_folds:
-            self.fold(self.device.main)
+        if self.input.gradient is not None and not self.input.writer_does_col2im:
+            self.col2im(self.device.main)
 
-    def lower(self, stream: Stream) -> None:
-        stream.lower(self.layout, self.input.value, self._lowered)
+    def im2col(self, stream: Stream) -> None:
+        stream.im2col(self.layout, self.input.value, self._patches)
 
-    def fold(self, stream: Stream) -> None:
+    def col2im(self, stream: Stream) -> None:
         """Each pixel collects from the patches that it was copied to."""
-        stream.fold(self.layout, self._lowered_gradient, self.input.gradient)
+        stream.col2im(self.layout, self._patch_gradient, self.input.gradient)
 
     def multiply(self, stream: Stream) -> None:
         z = self.product.value.reshape(-1, self.layout.groups, self.group_filters)
         for group in range(self.layout.groups):
-            patches = self._lowered[group].reshape(-1, self.layout.patch)
+            patches = self._patches[group].reshape(-1, self.layout.patch)
             stream.matmul(patches, self.weight.value[group], z[:, group])
 
     def input_gradient(self, stream: Stream) -> None:
         """d(patches) = dz W^T."""
         for group in range(self.layout.groups):
             dz = self._dz[group].reshape(-1, self.group_filters)
-            stream.matmul(dz, self.weight.value[group].T, self._lowered_gradient[group].reshape(len(dz), -1))
+            stream.matmul(dz, self.weight.value[group].T, self._patch_gradient[group].reshape(len(dz), -1))
 
     def weight_gradient(self, stream: Stream) -> None:
-        """dW = patches^T dz: a small result of a very long sum. One part per output column fills a GPU."""
-        groups, columns = self.layout.groups, self.layout.window.columns
+        """dW = patches^T dz: a small result of a very long sum. One part for each x of the output fills a GPU."""
+        groups, width = self.layout.groups, self.layout.window.out_width
         for group in range(groups):
-            dz = by_column(self._dz[group])[self.margin : self.margin + columns]
-            parts = self.weight.parts[group].reshape(columns, -1, self.group_filters)
-            stream.matmul(self._patches(group).transpose(0, 2, 1), dz, parts)
+            dz = by_x(self._dz[group])[self.margin : self.margin + width]
+            parts = self.weight.parts[group].reshape(width, -1, self.group_filters)
+            stream.matmul(self._matrices(group).transpose(0, 2, 1), dz, parts)
 
     @property
     def _dz(self) -> Array:
         return self.product.gradient
 
-    def _patches(self, group: int) -> Array:
-        """(output column, image and output row, value in the patch)."""
+    def _matrices(self, group: int) -> Array:
+        """(output x, image and output y, value in the patch)."""
         layout = self.layout
-        shape = (layout.window.columns, self.input.images * layout.window.rows, layout.patch)
-        return self.device.strided(self._lowered[group], shape, (layout.patch_step, layout.runs * layout.run, 1))
+        shape = (layout.window.out_width, self.input.images * layout.window.out_height, layout.patch)
+        return self.device.strided(self._patches[group], shape, (layout.patch_step, layout.runs * layout.run, 1))
 
     def weight_from_file(self, weights: NDArray[Any]) -> NDArray[Any]:
         return filters_to_patches(self.layout, weights.reshape(self.layout.groups, -1, *weights.shape[1:]))
@@ -97,17 +97,17 @@ class Convolution(WeightedLayer):
 
 
 class CompactConvolution(Convolution):
-    """Overlapping patches: one product per output column, all with the same weights."""
+    """Overlapping patches: one product for each x of the output, all with the same weights."""
 
     def __init__(
-        self, name: str, input: Maps, layout: Lowering, filters: int, rule: ResponseRule, learning: bool
+        self, name: str, input: Maps, layout: PatchLayout, filters: int, rule: ResponseRule, learning: bool
     ) -> None:
         super().__init__(name, input, layout, filters, rule, learning)
         if input.gradient is not None:
             self._flipped = self.device.empty((layout.groups, layout.strip, layout.window.size, self.group_filters))
 
     @staticmethod
-    def suits(layout: Lowering, input: Maps) -> bool:
+    def suits(layout: PatchLayout, input: Maps) -> bool:
         """Patches must overlap for there to be a saving, and `input_gradient` needs a stride of 1."""
         window = layout.window
         return window.size > window.stride and (window.stride == 1 or input.gradient is None)
@@ -115,39 +115,39 @@ class CompactConvolution(Convolution):
     @property
     def margin(self) -> int:
         window = self.layout.window
-        left, right = window.size - 1 - window.left, self.input.shape.width + window.left - window.columns
+        left, right = window.size - 1 - window.left, self.input.shape.width + window.left - window.out_width
         return 0 if self.input.gradient is None else max(left, right)
 
     def multiply(self, stream: Stream) -> None:
-        z, filters = by_column(self.product.value), self.group_filters
+        z, filters = by_x(self.product.value), self.group_filters
         for group in range(self.layout.groups):
             own_z = z[..., group * filters : (group + 1) * filters]
-            stream.matmul(self._patches(group), self.weight.value[group], own_z)
+            stream.matmul(self._matrices(group), self.weight.value[group], own_z)
 
     def input_gradient(self, stream: Stream) -> None:
         """A strip lies in `size` neighbouring patches, so its gradient is dz convolved along the row.
 
-        Those neighbours are adjacent in dz already, so dz needs no lowering, only the weights mirrored.
+        Those neighbours are adjacent in dz already, so dz needs no im2col, only the weights mirrored.
         """
         layout, window, filters = self.layout, self.layout.window, self.group_filters
-        width, rows, depth = self.input.shape.width, self.input.images * window.rows, window.size * filters
+        width, rows, depth = self.input.shape.width, self.input.images * window.out_height, window.size * filters
         stream.flip(self.weight.value.reshape(layout.groups, window.size, layout.strip, filters), self._flipped)
         first = self.margin + window.left - (window.size - 1)
         for group in range(layout.groups):
-            dz, strips = self._dz[group], self._lowered_gradient[group]
+            dz, strips = self._dz[group], self._patch_gradient[group]
             stream.matmul(
                 self.device.strided(dz, (width, rows, depth), (filters, dz.shape[2] * filters, 1), first * filters),
                 self._flipped[group].reshape(layout.strip, depth).T,
-                by_column(strips.reshape(rows, -1, layout.strip))[window.left : window.left + width],
+                by_x(strips.reshape(rows, -1, layout.strip))[window.left : window.left + width],
             )
 
 
-def by_column(maps: Array) -> Array:
+def by_x(maps: Array) -> Array:
     """(..., width, channels) as a (width, everything before it, channels) view."""
     return maps.reshape(-1, *maps.shape[-2:]).transpose(1, 0, 2)
 
 
-def filters_to_patches(layout: Lowering, filters: NDArray[Any]) -> NDArray[Any]:
+def filters_to_patches(layout: PatchLayout, filters: NDArray[Any]) -> NDArray[Any]:
     """(set, filter, channel, y, x) to (set, value in the padded patch, filter)."""
     sets, count, _, _, size = filters.shape
     strips = filters.transpose(0, 4, 3, 2, 1).reshape(sets, size, layout.strip_values, count)
@@ -155,7 +155,7 @@ def filters_to_patches(layout: Lowering, filters: NDArray[Any]) -> NDArray[Any]:
     return np.pad(strips.reshape(sets, -1, count), ((0, 0), (0, layout.patch - layout.patch_values), (0, 0)))
 
 
-def patches_to_filters(layout: Lowering, patches: NDArray[Any]) -> NDArray[Any]:
+def patches_to_filters(layout: PatchLayout, patches: NDArray[Any]) -> NDArray[Any]:
     (sets, _, count), size = patches.shape, layout.window.size
     strips = patches[:, : layout.patch_values].reshape(sets, size, layout.strip, count)
     return strips[:, :, : layout.strip_values].reshape(sets, size, size, -1, count).transpose(0, 4, 3, 2, 1)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from alexnet_cupy.backends.interface import Array, ResponseRule, Stream
-from alexnet_cupy.backends.lowering import ALIGNMENT
+from alexnet_cupy.backends.patches import ALIGNMENT
 from alexnet_cupy.layers.base import Maps
 from alexnet_cupy.layers.parameter import Parameter
 from alexnet_cupy.layers.weighted import WeightedLayer

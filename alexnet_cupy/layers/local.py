@@ -5,7 +5,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from alexnet_cupy.backends.interface import Array, ResponseRule, Stream
-from alexnet_cupy.backends.lowering import Lowering
+from alexnet_cupy.backends.patches import PatchLayout
 from alexnet_cupy.layers.base import Maps
 from alexnet_cupy.layers.convolution import filters_to_patches, patches_to_filters
 from alexnet_cupy.layers.parameter import Parameter
@@ -17,10 +17,10 @@ class LocallyConnected(WeightedLayer):
     """One product per position. Weights are (position, group, value in the patch, filter)."""
 
     def __init__(
-        self, name: str, input: Maps, layout: Lowering, filters: int, rule: ResponseRule, learning: bool
+        self, name: str, input: Maps, layout: PatchLayout, filters: int, rule: ResponseRule, learning: bool
     ) -> None:
         device, images, window = input.device, input.images, layout.window
-        self.layout, self.shape = layout, Shape(window.rows, window.columns, filters)
+        self.layout, self.shape = layout, Shape(window.out_height, window.out_width, filters)
         weight_shape = (window.positions, layout.groups, layout.patch, filters // layout.groups)
         weight = Parameter(device, weight_shape, learning, enters_products=True)
         # To the bias and the nonlinearity the maps are one long row of units, as in a dense layer.
@@ -28,30 +28,30 @@ class LocallyConnected(WeightedLayer):
         y, dy = self.output.value, self.output.gradient
         self.output = Maps(device, y.reshape(-1, *self.shape), None if dy is None else dy.reshape(-1, *self.shape))
 
-        self._lowered = device.zeros(layout.shape(images))
+        self._patches = device.zeros(layout.shape(images))
         if input.gradient is not None:
-            self._lowered_gradient = device.empty(layout.shape(images))
+            self._patch_gradient = device.empty(layout.shape(images))
 
     def multiply(self, stream: Stream) -> None:
-        stream.lower(self.layout, self.input.value, self._lowered)
+        stream.im2col(self.layout, self.input.value, self._patches)
         for group in range(self.layout.groups):
-            patches = self._patches(self._lowered, group)
+            patches = self._matrices(self._patches, group)
             stream.matmul(patches, self.weight.value[:, group], self._units(self.product.value, group))
 
     def input_gradient(self, stream: Stream) -> None:
         for group in range(self.layout.groups):
             dz, weights = self._units(self.product.gradient, group), self.weight.value[:, group]
-            stream.matmul(dz, weights.transpose(0, 2, 1), self._patches(self._lowered_gradient, group))
-        stream.fold(self.layout, self._lowered_gradient, self.input.gradient)
+            stream.matmul(dz, weights.transpose(0, 2, 1), self._matrices(self._patch_gradient, group))
+        stream.col2im(self.layout, self._patch_gradient, self.input.gradient)
 
     def weight_gradient(self, stream: Stream) -> None:
         for group in range(self.layout.groups):
-            patches, dz = self._patches(self._lowered, group), self._units(self.product.gradient, group)
+            patches, dz = self._matrices(self._patches, group), self._units(self.product.gradient, group)
             stream.matmul(patches.transpose(0, 2, 1), dz, self.weight.only_part[:, group])
 
-    def _patches(self, lowered: Array, group: int) -> Array:
+    def _matrices(self, patches: Array, group: int) -> Array:
         """(position, image, value in the patch)."""
-        return lowered[group].reshape(self.input.images, -1, self.layout.patch).transpose(1, 0, 2)
+        return patches[group].reshape(self.input.images, -1, self.layout.patch).transpose(1, 0, 2)
 
     def _units(self, z: Array, group: int) -> Array:
         """(position, image, filter)."""

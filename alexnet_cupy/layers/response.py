@@ -24,14 +24,14 @@ class Response:
         """`input.gradient` may be grouped, with margins: see `Stream.respond_backward`."""
         self.name, self.rule, self.input, self.bias = name, rule, input, bias
         device, learning, channels = input.device, input.gradient is not None, input.shape.channels
-        shape = Shape(rule.window.rows, rule.window.columns, channels)
+        shape = Shape(rule.window.out_height, rule.window.out_width, channels)
         self.output = Maps.new(device, input.images, shape, learning, input.value.dtype)
-        self.output.writer_lowers, self.output.writer_folds = True, not (rule.lrn or rule.pool)
+        self.output.writer_does_im2col, self.output.writer_does_col2im = True, not (rule.lrn or rule.pool)
         self._winners = device.empty(self.output.value.shape, np.uint8) if rule.pool == "max_pool" else None
 
     def forward(self, training: bool) -> None:
         bias, output = self.bias and self.bias.value, self.output
-        self.input.device.main.respond(self.rule, self.input.value, bias, output.value, self._winners, output.lowered)
+        self.input.device.main.respond(self.rule, self.input.value, bias, output.value, self._winners, output.patches)
 
     def backward(self) -> None:
         if (dx := self.input.gradient) is None:
@@ -42,7 +42,7 @@ class Response:
             self.input.value,
             self.bias and self.bias.value,
             self._winners,
-            output.lowered_gradient if output.writer_folds and output.lowered_gradient else output.gradient,
+            output.patch_gradient if output.writer_does_col2im and output.patch_gradient else output.gradient,
             dx if dx.ndim == 5 else dx[None],
             self.bias and self.bias.parts[0],
         )

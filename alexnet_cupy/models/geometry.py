@@ -30,12 +30,12 @@ class Window:
     stride: int
     top: int
     left: int
-    rows: int
-    columns: int
+    out_height: int
+    out_width: int
 
     @property
     def positions(self) -> int:
-        return self.rows * self.columns
+        return self.out_height * self.out_width
 
     def span(self, count: int) -> int:
         """The pixels that `count` windows in a line cover, padding included."""

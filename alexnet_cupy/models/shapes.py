@@ -55,7 +55,7 @@ def shape_layers(model: ModelSpec, classes: int) -> list[ShapedLayer]:
     maps = Shape(model.input.crop, model.input.crop, 3)
     for number, spec in enumerate(model.layers, 1):
         window = _slide(spec, maps) if isinstance(spec, SlidingSpec) else Window(1, 1, 0, 0, *maps[:2])
-        if min(window.rows, window.columns) < 1:
+        if min(window.out_height, window.out_width) < 1:
             raise AlexNetError(
                 f"Layer {number} of {model.name} has a {window.size}-pixel kernel, but its input is only "
                 f"{maps.height}x{maps.width}. Use a larger crop, more padding or fewer strides."
@@ -63,7 +63,7 @@ def shape_layers(model: ModelSpec, classes: int) -> list[ShapedLayer]:
         if isinstance(spec, DenseSpec):
             output = Shape(1, 1, spec.units or classes)
         else:
-            output = Shape(window.rows, window.columns, spec.filters if isinstance(spec, ConvSpec) else maps[2])
+            output = Shape(window.out_height, window.out_width, spec.filters if isinstance(spec, ConvSpec) else maps[2])
         groups = model.columns if isinstance(spec, ConvSpec) and spec.reads == "own" else 1
         layers.append(ShapedLayer(spec, maps, output, window, groups))
         maps = output
@@ -95,5 +95,5 @@ def _slide(spec: SlidingSpec, maps: Shape) -> Window:
         return min(ceil_div(room, spec.stride) + 1, ceil_div(before + length, spec.stride))
 
     top, bottom, left, right = spec.edges
-    rows, columns = count(maps.height, top, bottom), count(maps.width, left, right)
-    return Window(spec.kernel, spec.stride, top, left, rows, columns)
+    out_height, out_width = count(maps.height, top, bottom), count(maps.width, left, right)
+    return Window(spec.kernel, spec.stride, top, left, out_height, out_width)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from alexnet_cupy.backends.interface import Device, ResponseRule
 from alexnet_cupy.backends.link import Link
-from alexnet_cupy.backends.lowering import Lowering
+from alexnet_cupy.backends.patches import PatchLayout
 from alexnet_cupy.layers.base import Layer, Maps
 from alexnet_cupy.layers.convolution import CompactConvolution, Convolution
 from alexnet_cupy.layers.dense import Dense
@@ -17,8 +17,8 @@ from alexnet_cupy.layers.weighted import WeightedLayer
 from alexnet_cupy.models.geometry import Window
 from alexnet_cupy.models.schema import DenseSpec, DropoutSpec, LrnSpec, ModelSpec, PoolSpec, WeightedSpec
 from alexnet_cupy.models.shapes import ShapedLayer, shape_layers
+from alexnet_cupy.network.compact_trial import compact_form_works
 from alexnet_cupy.network.controls import Controls
-from alexnet_cupy.network.lowering_trial import compact_form_works
 
 
 def assemble(
@@ -94,7 +94,7 @@ def _weighted(
     outputs = layer.output.channels // devices
     if isinstance(layer.spec, DenseSpec):
         return Dense(layer.name, input, outputs, rule, learning, is_last)
-    plain = Lowering(input.shape, layer.window, groups=max(layer.groups // devices, 1), compact=False)
+    plain = PatchLayout(input.shape, layer.window, groups=max(layer.groups // devices, 1), compact=False)
     if layer.spec.type == "local":
         return LocallyConnected(layer.name, input, plain, outputs, rule, learning)
     if compact and CompactConvolution.suits(plain, input):

@@ -36,7 +36,7 @@ class Intake:
         self._photos_shape = (batch_size, spec.size, spec.size, 3)
         self.images = [Maps.new(d, batch_size, Shape(spec.crop, spec.crop, 3), learning=False) for d in devices]
         for maps in self.images:
-            maps.writer_lowers = True
+            maps.writer_does_im2col = True
         self._means = [device.empty(mean.shape, np.float32) for device in devices]
         for device, array in zip(devices, self._means, strict=True):
             device.upload(mean, array)
@@ -94,7 +94,7 @@ class Intake:
     def _augment(self, pixels: Sequence[Array], count: int) -> None:
         for source, controls, mean, images in zip(pixels, self._controls, self._means, self.images, strict=True):
             inputs = (source, controls.views, controls.lighting, mean, self._spec.channel_scales, count)
-            images.device.main.augment(*inputs, images.value, images.lowered)
+            images.device.main.augment(*inputs, images.value, images.patches)
 
 
 class _PixelUpload:

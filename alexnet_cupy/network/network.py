@@ -133,7 +133,7 @@ class Network:
         return self._in_flight.collect(everything)
 
     def read_hidden(self) -> NDArray[Any]:
-        """The last batch's last hidden layer, before its dropout, ordered by channel, row and column."""
+        """The last batch's last hidden layer, before its dropout, ordered by channel, y and x."""
         earlier = self.layers[: self.layers.index(self.weighted[-1])]
         hidden = [layer for layer in earlier if isinstance(layer, WeightedLayer | Response)][-len(self.devices) :]
         maps = np.concatenate([layer.output.device.download(layer.output.value) for layer in hidden], axis=3)

@@ -51,8 +51,8 @@ def _report(team: MpiTeam, error: BaseException) -> None:
 
 
 def _everyone_arrives(meeting_place: MPI.Comm) -> bool:
-    request, deadline = meeting_place.Ibarrier(), time.monotonic() + SECONDS_TO_FAIL_TOO
-    while not request.Test():
+    barrier, deadline = meeting_place.Ibarrier(), time.monotonic() + SECONDS_TO_FAIL_TOO
+    while not barrier.Test():
         if time.monotonic() > deadline:
             return False
         time.sleep(0.01)

@@ -16,7 +16,7 @@ from alexnet_cupy.network.network import Network
 from alexnet_cupy.progress import ShowProgress
 from alexnet_cupy.training.health import LossWatch, diverged
 from alexnet_cupy.training.run_folder import RunFolder
-from alexnet_cupy.training.signals import StopRequest
+from alexnet_cupy.training.signals import Interruption
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class Trainer:
         start: WeightsFile,
         folder: RunFolder | None,
         watch: LossWatch,
-        stop: StopRequest,
+        stop: Interruption,
         show_progress: ShowProgress,
     ) -> None:
         """`start` is a checkpoint, or the initial weights with the state of a new run. Only the leader has a folder."""

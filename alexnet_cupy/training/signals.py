@@ -10,20 +10,20 @@ _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") i
 
 
 @dataclass
-class StopRequest:
+class Interruption:
     signal: Signals | None = None
 
 
 @contextmanager
-def stop_on_signals() -> Iterator[StopRequest]:
-    request = StopRequest()
+def stop_on_signals() -> Iterator[Interruption]:
+    interruption = Interruption()
 
     def note(number: int, frame: object) -> None:
-        request.signal = request.signal or Signals(number)
+        interruption.signal = interruption.signal or Signals(number)
 
     before = {number: signal.signal(number, note) for number in _SIGNALS}
     try:
-        yield request
+        yield interruption
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)

@@ -22,7 +22,7 @@ from alexnet_cupy.pipelines.prepared.raw import RawPixels, has_raw
 from alexnet_cupy.pipelines.prepared.split import Split
 
 Loader = Literal["dali", "pillow", "raw"]
-Source = tuple[Split, Iterator[Draw]]
+Sampling = tuple[Split, Iterator[Draw]]
 """A split, and draws from it without end."""
 
 CACHE_CHUNK = 512
@@ -51,10 +51,13 @@ def choose_loader(wish: Loader | None, device: Device, splits: Sequence[Split]) 
 
 @contextmanager
 def open_feeds(
-    options: FeedOptions, network: Network, sources: Sequence[Source], announce: Callable[[str], None] = lambda _: None
+    options: FeedOptions,
+    network: Network,
+    samplings: Sequence[Sampling],
+    announce: Callable[[str], None] = lambda _: None,
 ) -> Iterator[list[Iterator[Batch]]]:
-    """One stream of batches for each source."""
-    splits = [split for split, _ in sources]
+    """One stream of batches for each sampling."""
+    splits = [split for split, _ in samplings]
     loader, images = choose_loader(options.loader, network.devices[0], splits), sum(map(len, splits))
     with ExitStack() as stack:
         threads = stack.enter_context(ThreadPoolExecutor(options.threads or DEFAULT_THREADS, "alexnet-decode"))
@@ -67,35 +70,37 @@ def open_feeds(
         name = _NAMES["pillow" if is_cached and loader == "dali" else loader]
         announce(f"{'Filling the cache' if is_cached else f'Streaming {images:,} images'}, fed by {name}.")
         if is_cached:
-            feeds = [ahead(batches) for batches in _cached_feeds(network, sources, readers)]
+            feeds = [ahead(batches) for batches in _cached_feeds(network, samplings, readers)]
             announce(f"All {images:,} images are decoded and in memory; --no-cache would stream them.")
         elif loader == "dali":
-            feeds = [_dali_feed(options, network, source, threads, stack) for source in sources]
+            feeds = [_dali_feed(options, network, sampling, threads, stack) for sampling in samplings]
         else:
             feeds = [
                 ahead(pixel_batches(split, read, draws, network.intake.pinned_buffers(BATCHES_AHEAD)))
-                for (split, draws), read in zip(sources, readers, strict=True)
+                for (split, draws), read in zip(samplings, readers, strict=True)
             ]
         # The device may still be reading a feed's memory.
         stack.callback(network.collect, everything=True)
         yield feeds
 
 
-def _cached_feeds(network: Network, sources: Sequence[Source], readers: Sequence[ReadPixels]) -> list[Iterator[Batch]]:
-    splits = [split for split, _ in sources]
+def _cached_feeds(
+    network: Network, samplings: Sequence[Sampling], readers: Sequence[ReadPixels]
+) -> list[Iterator[Batch]]:
+    splits = [split for split, _ in samplings]
     *first_rows, total = accumulate(map(len, splits), initial=0)
     chunks = (in_chunks(read, range(len(s)), s.size, CACHE_CHUNK) for s, read in zip(splits, readers, strict=True))
     network.intake.cache(total, chain.from_iterable(chunks))
-    return [cached_batches(*source, row) for source, row in zip(sources, first_rows, strict=True)]
+    return [cached_batches(*sampling, row) for sampling, row in zip(samplings, first_rows, strict=True)]
 
 
 def _dali_feed(
-    options: FeedOptions, network: Network, source: Source, threads: Executor, stack: ExitStack
+    options: FeedOptions, network: Network, sampling: Sampling, threads: Executor, stack: ExitStack
 ) -> Iterator[Batch]:
     """Its first batch is compared with Pillow's, since a feed that is wrong would train without complaint."""
     from alexnet_cupy.pipelines.feeds import dali_feed
 
-    (split, draws), spec, device = source, network.model.input, network.devices[0]
+    (split, draws), spec, device = sampling, network.model.input, network.devices[0]
     first_draw = next(draws)
     jpegs = read_ahead(dali_feed.jpeg_batches(split, chain([first_draw], draws), spec, threads))
     stack.callback(jpegs.close)

@@ -42,7 +42,7 @@ class TrainingPlan:
     seed: int
     eigenvalues: NDArray[Any]
     eigenvectors: NDArray[Any]
-    """The principal components of the training set's colours, on the 0..255 scale, one per column."""
+    """The principal components of the training set's colours, on the 0..255 scale. The i-th is `[:, i]`."""
 
     def draws(self, first_step: int = 0) -> Iterator[Draw]:
         """Without end. An epoch's last batch is short."""

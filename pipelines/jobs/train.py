@@ -15,7 +15,7 @@ from alexnet_cupy.checkpoint.state import Settings, TrainerState
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.network.network import Network
-from alexnet_cupy.pipelines.feeds.choice import FeedOptions, Source, choose_loader, open_feeds
+from alexnet_cupy.pipelines.feeds.choice import FeedOptions, Sampling, choose_loader, open_feeds
 from alexnet_cupy.pipelines.feeds.plan import TrainingPlan, validation_draws
 from alexnet_cupy.pipelines.jobs.starting_point import Hardware, Request, starting_point
 from alexnet_cupy.pipelines.prepared.split import Split, open_split
@@ -72,8 +72,8 @@ def train(
         network = Network(
             model, classes, start.mean, devices, settings.batch_size, seed=settings.seed, frozen=frozen, team=team
         )
-        sources = _sources(network, settings, start.step, training, validation)
-        batches, held_out = stack.enter_context(open_feeds(feed, network, sources, announce=log.info))
+        samplings = _samplings(network, settings, start.step, training, validation)
+        batches, held_out = stack.enter_context(open_feeds(feed, network, samplings, announce=log.info))
         stop = stack.enter_context(stop_on_signals())
         trainer = Trainer(network, start, folder, LossWatch(training.labels), stop, show_progress)
         del start  # half a gigabyte that the devices now hold
@@ -83,7 +83,7 @@ def train(
         return Outcome(trainer.step, settings, state, trainer.signal)
 
 
-def _sources(network: Network, settings: Settings, step: int, training: Split, validation: Split) -> list[Source]:
+def _samplings(network: Network, settings: Settings, step: int, training: Split, validation: Split) -> list[Sampling]:
     model, batch_size, own = network.model, settings.batch_size, network.places
     plan = TrainingPlan(model, len(training), batch_size, settings.seed, training.eigenvalues, training.eigenvectors)
     centres = validation_draws(model, len(validation), batch_size)

@@ -18,7 +18,7 @@ from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files import hdf5
 from alexnet_cupy.models.schema import ModelSpec
 from alexnet_cupy.pipelines.prepared import shard
-from alexnet_cupy.pipelines.prepared.index import read_index
+from alexnet_cupy.pipelines.prepared.manifest import read_manifest
 from alexnet_cupy.pipelines.prepared.records import DamagedRecordError, RecordFile, Records
 
 _REMEDY = "Copy it again, or delete it and run the same `alexnet-cupy prepare` again."
@@ -30,7 +30,7 @@ def open_split(folder: str | os.PathLike[str], split: str) -> "Split":
 
 
 def split_names(folder: str | os.PathLike[str]) -> list[str]:
-    return list(read_index(Path(folder)).shards)
+    return list(read_manifest(Path(folder)).shards)
 
 
 def require_fit(model: ModelSpec, split: "Split") -> None:
@@ -50,17 +50,17 @@ class Split:
     """Labelled square images. The public part is `len()`, `classes`, `names`, `labels` and `image`."""
 
     def __init__(self, folder: Path, split: str) -> None:
-        index = read_index(folder)
-        if split not in index.shards:
-            raise AlexNetError(f"{folder} has no split '{split}'. Choose from: {', '.join(index.shards)}.")
-        self.folder, self.classes, self.class_names = folder, index.classes, index.class_names
-        self.mean, self.eigenvalues, self.eigenvectors = index.mean, index.eigenvalues, index.eigenvectors
-        self.size = len(index.mean)
-        self.fingerprint = index.fingerprint
+        manifest = read_manifest(folder)
+        if split not in manifest.shards:
+            raise AlexNetError(f"{folder} has no split '{split}'. Choose from: {', '.join(manifest.shards)}.")
+        self.folder, self.classes, self.class_names = folder, manifest.classes, manifest.class_names
+        self.mean, self.eigenvalues, self.eigenvectors = manifest.mean, manifest.eigenvalues, manifest.eigenvectors
+        self.size = len(manifest.mean)
+        self.fingerprint = manifest.fingerprint
 
         self.shards = [
             _open_shard(folder.absolute() / shard.file_name(split, number), digest, len(self.classes))
-            for number, digest in enumerate(index.shards[split])
+            for number, digest in enumerate(manifest.shards[split])
         ]
         self._firsts = [0, *accumulate(len(part.table.labels) for part in self.shards)]
         if len(self) == 0:

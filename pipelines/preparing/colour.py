@@ -36,7 +36,7 @@ class ColourSums:
         return np.asarray(self.pixels / self.count, np.float32)
 
     def principal_components(self) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-        """Eigenvalues, largest first, and eigenvectors in columns, each with its largest entry positive."""
+        """Eigenvalues, largest first, and eigenvectors (`[:, i]`), each with its largest entry positive."""
         pixel_count = self.count * len(self.pixels) ** 2
         mean = self.pixels.sum(axis=(0, 1)) / pixel_count
         values, vectors = np.linalg.eigh(self.products / pixel_count - np.outer(mean, mean))

@@ -12,7 +12,7 @@ from alexnet_cupy.backends.cpu.cores import CORES
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.locking import locked_folder
 from alexnet_cupy.files.text import write_csv
-from alexnet_cupy.pipelines.prepared import index
+from alexnet_cupy.pipelines.prepared import manifest
 from alexnet_cupy.pipelines.prepared.raw import SPLITS as RAW_SPLITS
 from alexnet_cupy.pipelines.preparing.colour import ColourSums
 from alexnet_cupy.pipelines.preparing.packing import (
@@ -67,8 +67,8 @@ def prepare(
     made_from = _digest([found.classes, found.class_names, [part.made_from for part in parts]])
 
     with _writing_to(out):
-        finished = (out / index.FILE_NAME).exists()
-        if finished and index.read_index(out).made_from != made_from:
+        finished = (out / manifest.FILE_NAME).exists()
+        if finished and manifest.read_manifest(out).made_from != made_from:
             raise AlexNetError(
                 f"{out} already holds a set made from other files or settings. "
                 "Delete it, or choose another folder with --out."
@@ -88,7 +88,7 @@ def prepare(
         images, skipped = _account_for_files(parts, out)
         if remaining or not finished:
             remove_stale_shards(parts, out)
-            _make_index(found, parts, made_from).write(out)
+            _make_manifest(found, parts, made_from).write(out)
         if raw:
             unpack(out, workers or CORES, show_progress, announce=lambda line: None)
     return Summary(found.layout, len(found.classes), images, skipped, reused)
@@ -96,7 +96,7 @@ def prepare(
 
 def add_raw(out: Path, workers: int | None, show_progress: ShowProgress, announce: Callable[[str], None]) -> None:
     """To a finished set, whose source is not needed."""
-    index.read_index(out)  # locking would make a folder that is missing
+    manifest.read_manifest(out)  # locking would make a folder that is missing
     with _writing_to(out):
         unpack(out, workers or CORES, show_progress, announce)
 
@@ -141,7 +141,7 @@ def _write_report(path: Path, rows: list[tuple[str, str, str, str]]) -> None:
     write_csv(path, ["split", "class", "file", "reason"], rows)
 
 
-def _make_index(source: Source, parts: list[Part], made_from: str) -> index.Index:
+def _make_manifest(source: Source, parts: list[Part], made_from: str) -> manifest.Manifest:
     classes, size = source.classes, parts[0].size
     sums = ColourSums.zero(size)
     shards: defaultdict[str, list[str]] = defaultdict(list)
@@ -154,7 +154,7 @@ def _make_index(source: Source, parts: list[Part], made_from: str) -> index.Inde
             sums.add(packed.sums)
     identity = [size, classes, {split: digest.hexdigest() for split, digest in contents.items()}]
     eigenvalues, eigenvectors = sums.principal_components()
-    return index.Index(
+    return manifest.Manifest(
         classes=classes,
         class_names=source.class_names,
         mean=sums.mean_image(),

@@ -4,15 +4,15 @@ from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.pipelines.sources.files import File
 from alexnet_cupy.pipelines.sources.label_file import find_val_labels, label_images
 from alexnet_cupy.pipelines.sources.nearby import Nearby, is_devkit
-from alexnet_cupy.pipelines.sources.source import SPLIT_NAMES, Request, Sample, Source, in_class_order
+from alexnet_cupy.pipelines.sources.source import SPLIT_NAMES, Hints, Sample, Source, in_class_order
 from alexnet_cupy.pipelines.sources.tree import Folder
 
 
-def read(root: Folder, request: Request) -> Source | None:
+def read(root: Folder, hints: Hints) -> Source | None:
     train, val, test = (split_folder(root, split) for split in SPLIT_NAMES)
     if not train or not (train.folders or val or test):  # "train" alone may be a class, beside "bus"
         return None
-    return read_splits("class folders", train, val or test, test if val else None, request)
+    return read_splits("class folders", train, val or test, test if val else None, hints)
 
 
 def read_bare(root: Folder) -> Source:
@@ -35,10 +35,10 @@ def unwrapped(folder: Folder, split: str) -> Folder:
     return unwrapped(inner, split) if inner and len(folder.folders) == 1 else folder
 
 
-def read_splits(layout: str, train: Folder, val: Folder | None, test: Folder | None, request: Request) -> Source:
+def read_splits(layout: str, train: Folder, val: Folder | None, test: Folder | None, hints: Hints) -> Source:
     source = _read_train(layout, train)
-    if val and request.wants_val:
-        source.splits["val"] = _read_val(val, source, request)
+    if val and hints.wants_val:
+        source.splits["val"] = _read_val(val, source, hints)
     if test and set(source.classes) & {folder.name for folder in test.folders}:
         source.splits["test"] = by_name(_in_class_folders(test))
     elif test:
@@ -71,9 +71,9 @@ def _in_class_folders(split: Folder) -> list[Sample]:
     ]
 
 
-def _read_val(val: Folder, source: Source, request: Request) -> list[Sample]:
+def _read_val(val: Folder, source: Source, hints: Hints) -> list[Sample]:
     """Images in a training class's folder have that class, unless the user names a label file."""
-    classes = set() if request.labels else set(source.classes)
+    classes = set() if hints.labels else set(source.classes)
     in_folders = _in_class_folders(val)
     samples = [sample for sample in in_folders if sample.key in classes]
     strangers = [sample for sample in in_folders if sample.key not in classes]
@@ -81,8 +81,8 @@ def _read_val(val: Folder, source: Source, request: Request) -> list[Sample]:
     if not samples and not unlabelled:
         raise AlexNetError(f"{val} holds no images. Fill it, or validate with --val-fraction 0.1.")
     if unlabelled:
-        nearby = Nearby([*request.nearby.folders, val])
-        if file := request.labels or find_val_labels(nearby, unlabelled):
+        nearby = Nearby([*hints.nearby.folders, val])
+        if file := hints.labels or find_val_labels(nearby, unlabelled):
             samples += label_images(unlabelled, file, source.classes, nearby)
             source.labelled_by = file
         elif len(strangers) == len(unlabelled) and {sample.key for sample in strangers} != {"images"}:

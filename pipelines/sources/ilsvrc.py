@@ -3,11 +3,11 @@
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.pipelines.sources.class_folders import by_name, read_splits, split_folder, unwrapped
 from alexnet_cupy.pipelines.sources.label_file import find_val_labels, label_images
-from alexnet_cupy.pipelines.sources.source import SPLIT_NAMES, Request, Sample, Source
+from alexnet_cupy.pipelines.sources.source import SPLIT_NAMES, Hints, Sample, Source
 from alexnet_cupy.pipelines.sources.tree import Folder
 
 
-def read(root: Folder, request: Request) -> Source | None:
+def read(root: Folder, hints: Hints) -> Source | None:
     for edition in ("ILSVRC2012", "ILSVRC2010"):
         train, val = _official(root, edition, "train"), _official(root, edition, "val")
         if train or val:
@@ -17,16 +17,16 @@ def read(root: Folder, request: Request) -> Source | None:
 
     if not (train := train or split_folder(root, "train")):
         raise AlexNetError(f"{root} has {edition}'s validation images but no training archive. Put it there.")
-    if not (val and (request.labels or find_val_labels(request.nearby, val.images()))):
+    if not (val and (hints.labels or find_val_labels(hints.nearby, val.images()))):
         val = split_folder(root, "val") or val  # it may have been sorted into classes, and need no labels
-    if not val and request.wants_val:
+    if not val and hints.wants_val:
         raise AlexNetError(
             f"{root} has {edition}'s training images but no validation archive. "
             "Put it there, or validate with --val-fraction 0.04."
         )
-    source = read_splits(f"the official {edition} archives", train, val, None, request)
+    source = read_splits(f"the official {edition} archives", train, val, None, hints)
     if edition == "ILSVRC2010":
-        _add_test_split(root, source, request)
+        _add_test_split(root, source, hints)
         _apply_patch(root, source)
     return source
 
@@ -39,12 +39,12 @@ def _official(root: Folder, edition: str, split: str) -> Folder | None:
     return None
 
 
-def _add_test_split(root: Folder, source: Source, request: Request) -> None:
+def _add_test_split(root: Folder, source: Source, hints: Hints) -> None:
     if not (test := _official(root, "ILSVRC2010", "test") or split_folder(root, "test")):
         return
-    if labels := request.nearby.file(r"ILSVRC2010_test_ground_truth\.txt"):
+    if labels := hints.nearby.file(r"ILSVRC2010_test_ground_truth\.txt"):
         images = list(test.all_images())
-        source.splits["test"] = by_name(label_images(images, labels, source.classes, request.nearby))
+        source.splits["test"] = by_name(label_images(images, labels, source.classes, hints.nearby))
     else:
         source.remarks.append(f"Left out {test}: ILSVRC2010_test_ground_truth.txt is not beside it.")
 

@@ -3,19 +3,19 @@
 from pathlib import Path
 
 from alexnet_cupy.pipelines.sources.class_folders import read_splits
-from alexnet_cupy.pipelines.sources.source import Request, Source
+from alexnet_cupy.pipelines.sources.source import Hints, Source
 from alexnet_cupy.pipelines.sources.tree import Folder
 
 _STEPS = ("ILSVRC", "Data", "CLS-LOC")
 
 
-def read(root: Folder, request: Request) -> Source | None:
+def read(root: Folder, hints: Hints) -> Source | None:
     images: Folder | None = root
     for step in _STEPS:
         images = images and images.folder(step)
     if not (images and (train := images.folder("train"))):
         return None
-    return read_splits("Kaggle's ImageNet tree", train, images.folder("val"), None, request)
+    return read_splits("Kaggle's ImageNet tree", train, images.folder("val"), None, hints)
 
 
 def top_of_tree(path: Path) -> Path:

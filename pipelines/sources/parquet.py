@@ -13,13 +13,13 @@ from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.extras import needing
 from alexnet_cupy.pipelines.sources.files import Content, File, Store
 from alexnet_cupy.pipelines.sources.sharded import NO_LABEL, make_source
-from alexnet_cupy.pipelines.sources.source import Request, Sample, Source, split_named_in
+from alexnet_cupy.pipelines.sources.source import Hints, Sample, Source, split_named_in
 from alexnet_cupy.pipelines.sources.tree import Folder
 
 _LABEL_COLUMNS = ("label", "labels", "fine_label")
 
 
-def read(root: Folder, request: Request) -> Source | None:
+def read(root: Folder, hints: Hints) -> Source | None:
     inner = [f for f in root.folders if not f.is_archive and (f.name == "data" or split_named_in(f.name))]
     files = [
         (split_named_in(file.name, "" if place is root else place.name) or "train", file)
@@ -36,7 +36,7 @@ def read(root: Folder, request: Request) -> Source | None:
             raise AlexNetError(f"{file} numbers its classes unlike the other shards. Keep one data set's only.")
         names = names or shard.class_names
         splits.setdefault(split, []).extend(shard.samples())
-    return make_source("Hugging Face parquet shards", splits, request, names)
+    return make_source("Hugging Face parquet shards", splits, hints, names)
 
 
 class _Shard(Store):

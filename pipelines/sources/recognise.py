@@ -8,7 +8,7 @@ from alexnet_cupy.pipelines.sources.archives import SUFFIX
 from alexnet_cupy.pipelines.sources.files import File
 from alexnet_cupy.pipelines.sources.hold_out import DEFAULT_FRACTION, hold_out
 from alexnet_cupy.pipelines.sources.nearby import Nearby, is_devkit
-from alexnet_cupy.pipelines.sources.source import SPLIT_NAMES, Request, Source
+from alexnet_cupy.pipelines.sources.source import SPLIT_NAMES, Hints, Source
 from alexnet_cupy.pipelines.sources.tree import Folder, OnListing, file_at, open_folder
 
 # The most particular first. Each returns None for a folder that is not of its kind.
@@ -30,9 +30,9 @@ def read_source(
         raise AlexNetError("--labels and --val-fraction are two ways to get a validation split. Give one.")
     root = open_folder(kaggle.top_of_tree(path), on_listing)
     label_file, beside_labels = _open_labels(labels) if labels else (None, [])
-    request = Request(Nearby([*beside_labels, root]), label_file, wants_val=val_fraction is None)
-    source = _read_layout(root, request, ignore)
-    source.readable_names |= request.nearby.readable_names()
+    hints = Hints(Nearby([*beside_labels, root]), label_file, wants_val=val_fraction is None)
+    source = _read_layout(root, hints, ignore)
+    source.readable_names |= hints.nearby.readable_names()
 
     if source.labelled_by:
         source.remarks.append(f"Validation labels come from {source.labelled_by}.")
@@ -51,15 +51,15 @@ def read_source(
     return source
 
 
-def _read_layout(root: Folder, request: Request, ignore: Path | None) -> Source:
+def _read_layout(root: Folder, hints: Hints, ignore: Path | None) -> Source:
     for read in _LAYOUTS:
-        if source := read(root, request):
+        if source := read(root, hints):
             return source
     ignored = ignore and ignore.resolve()
     inner = [f for f in root.folders if not is_devkit(f) and Path(f.path).resolve() != ignored]
     if len(inner) == 1 and not root.folder(SPLIT_NAMES["val"]):  # a wrapper, as most archives have
-        request.nearby.folders.append(inner[0])
-        return _read_layout(inner[0], request, ignore)
+        hints.nearby.folders.append(inner[0])
+        return _read_layout(inner[0], hints, ignore)
     return class_folders.read_bare(root)
 
 

@@ -17,7 +17,7 @@ class Sample(NamedTuple):
     key: str
 
 
-class Request(NamedTuple):
+class Hints(NamedTuple):
     nearby: Nearby
     labels: File | None
     """The validation labels, if the user named a file."""

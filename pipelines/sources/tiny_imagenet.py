@@ -1,12 +1,12 @@
 """Tiny ImageNet: `train/<wnid>/images/`, and `val/images/` with `val/val_annotations.txt`."""
 
 from alexnet_cupy.pipelines.sources.class_folders import read_splits
-from alexnet_cupy.pipelines.sources.source import Request, Source
+from alexnet_cupy.pipelines.sources.source import Hints, Source
 from alexnet_cupy.pipelines.sources.tree import Folder
 
 
-def read(root: Folder, request: Request) -> Source | None:
+def read(root: Folder, hints: Hints) -> Source | None:
     train, val = root.folder("train"), root.folder("val")
     if not (train and val and val.files_named(r"val_annotations\.txt")):
         return None
-    return read_splits("Tiny ImageNet", train, val, None, request)
+    return read_splits("Tiny ImageNet", train, val, None, hints)

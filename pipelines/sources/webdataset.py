@@ -5,11 +5,11 @@ import sys
 from collections.abc import Iterator
 
 from alexnet_cupy.pipelines.sources.sharded import NO_LABEL, make_source
-from alexnet_cupy.pipelines.sources.source import Request, Sample, Source, split_named_in
+from alexnet_cupy.pipelines.sources.source import Hints, Sample, Source, split_named_in
 from alexnet_cupy.pipelines.sources.tree import Folder
 
 
-def read(root: Folder, request: Request) -> Source | None:
+def read(root: Folder, hints: Hints) -> Source | None:
     places = [f for f in root.folders if not f.is_archive and split_named_in(f.name)] or [root]
     shards = [
         (split_named_in(tar.name, "" if place is root else place.name) or "train", tar)
@@ -24,7 +24,7 @@ def read(root: Folder, request: Request) -> Source | None:
     for split, tar in shards:
         splits.setdefault(split, []).extend(_samples(tar))
         tar.forget()  # the listings of the .cls and .json files would triple the memory
-    return make_source("WebDataset shards", splits, request)
+    return make_source("WebDataset shards", splits, hints)
 
 
 def _samples(folder: Folder) -> Iterator[Sample]:

@@ -34,7 +34,7 @@ def agrees_with_upload(rows, ids, **options):
     )
 
 
-@pytest.mark.parametrize("compact", [True, False], ids=["augment_lower", "augment"])
+@pytest.mark.parametrize("compact", [True, False], ids=["augment_im2col", "augment"])
 def test_the_cache(compact, machine, monkeypatch):
     machine.hardware.poisons_memory = False
     assert agrees_with_upload([0, PAST_2_GB - 1, PAST_2_GB, PAST_4_GB], [0], compact=compact)
@@ -73,20 +73,20 @@ def short_reaches(machine, batch_size=LARGEST_BATCH):
 @pytest.mark.parametrize(
     ("fast", "kernels"),
     [
-        (True, {"augment_lower", "respond_tile", "respond", "fold", "respond_backward_quad", "fold_respond_backward"}),
-        (False, {"augment", "lower", "respond", "fold", "respond_backward", "fold_respond_backward"}),
+        (True, {"augment_im2col", "respond_tile", "respond_backward_quad"}),
+        (False, {"augment", "im2col", "respond_backward"}),
     ],
 )
 def test_the_largest_batch(fast, kernels, machine, monkeypatch):
     from alexnet_cupy.backends.cuda.operations import CudaStream
 
     monkeypatch.setattr(CudaStream, "uses_fast_forms", fast)
-    assert short_reaches(machine) == (set(), kernels)
+    assert short_reaches(machine) == (set(), kernels | {"respond", "col2im", "col2im_respond_backward"})
     with pytest.raises(AlexNetError, match=r"over 2\^31"):
         short_reaches(machine, batch_size=LARGEST_BATCH + 1)
 
 
 def test_an_offset_in_bytes_of_32_bits_is_found(machine, monkeypatch):
-    offset = "(image * ROWS + first_row + row) * RUN"
-    plant(monkeypatch, f"lowered + {offset}", f"(Real*)((char*)lowered + 4u * {offset})")
-    assert short_reaches(machine)[0] == {"augment_lower"}
+    offset = "(image * OUT_HEIGHT + first_y + row) * RUN"
+    plant(monkeypatch, f"patches + {offset}", f"(Real*)((char*)patches + 4u * {offset})")
+    assert short_reaches(machine)[0] == {"augment_im2col"}

@@ -18,7 +18,7 @@ def findings(model, ids, precision):
     return {f.part.split()[0]: f for f in check_kernels(model, CLASSES, ids, precision, 4)}
 
 
-FAST_FORMS = {"augment_lower", "respond_tile", "respond_backward_quad", "fold_respond_backward"}
+FAST_FORMS = {"augment_im2col", "respond_tile", "respond_backward_quad", "col2im_respond_backward"}
 
 
 @pytest.mark.parametrize(
@@ -30,7 +30,7 @@ def test_every_operation(model, precision, gpus):
     found = findings(model, gpus[: 1 if model is TILED else 2], precision)
     assert [finding for finding in found.values() if finding.status != "passed"] == []
     if model is TILED:
-        assert set(found) >= FAST_FORMS | {"augment", "lower", "respond", "respond_backward"}
+        assert set(found) >= FAST_FORMS | {"augment", "im2col", "respond", "respond_backward"}
     else:
         unused = set() if precision == "fp16" else {"flag_overflow", "adjust_loss_scale"}
         assert set(ARITHMETIC) - set(found) == unused
@@ -42,7 +42,7 @@ def test_every_operation(model, precision, gpus):
         ("respond_backward respond_backward_quad", "- 2 * alpha * beta", "- 1.5f * alpha * beta"),
         ("respond", "b[i] > pooled[i]", "b[i] >= pooled[i]"),
         ("respond_tile", "(b[i]) > __float", "(b[i]) >= __float"),
-        ("augment_lower", "3 * STRIDE * row + place", "3 * STRIDE * (row / 2) + place"),
+        ("augment_im2col", "3 * STRIDE * row + place", "3 * STRIDE * (row / 2) + place"),
         ("update", " + difference[i]", ""),
     ],
 )
@@ -89,8 +89,8 @@ def test_sanitizers_are_silent(name, machine):
 @pytest.mark.parametrize(
     ("right", "wrong", "report"),
     [
-        ("store(lowered + thread_number() * 8,", "store(lowered + 8 + thread_number() * 8,", "heap-buffer-overflow"),
-        ("store(lowered + thread_number() * 8,", "store(lowered + 1 + thread_number() * 8,", "misaligned"),
+        ("store(patches + thread_number() * 8,", "store(patches + 8 + thread_number() * 8,", "heap-buffer-overflow"),
+        ("store(patches + thread_number() * 8,", "store(patches + 1 + thread_number() * 8,", "misaligned"),
     ],
 )
 def test_sanitizers_find_a_planted_fault(right, wrong, report, machine):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from alexnet_cupy.backends.interface import ARITHMETIC, Learner, Lowered
+from alexnet_cupy.backends.interface import ARITHMETIC, Learner, Patches
 from tests.backends.planting import plant
 from tests.nets import CLASSES, TINY
 from tests.zoo import ODD
@@ -12,8 +12,8 @@ from tests.zoo import ODD
 # The update's are inside its learners.
 PLACES = {
     "augment": ((0, 2, 3), (7,)),
-    "lower": ((1,), (2,)),
-    "fold": ((1,), (2,)),
+    "im2col": ((1,), (2,)),
+    "col2im": ((1,), (2,)),
     "flip": ((0,), (1,)),
     "matmul": ((0, 1), (2,)),
     "sum_parts": ((0,), (1,)),
@@ -31,15 +31,15 @@ PLACES = {
 def inputs_in(argument):
     if isinstance(argument, Learner):
         return [argument.gradient, argument.velocity]
-    array = argument.values if isinstance(argument, Lowered) else argument
+    array = argument.values if isinstance(argument, Patches) else argument
     return [] if array is None or array.dtype.kind in "iu" else [array]
 
 
 def results_of(name, arguments):
     results = [arguments[place] for place in PLACES[name][1] if arguments[place] is not None]
-    if name == "respond":  # the lowered form, if there is one
+    if name == "respond":  # the patches form, if there is one
         results = results[-1:]
-    arrays = [x.value if isinstance(x, Learner) else x.values if isinstance(x, Lowered) else x for x in results]
+    arrays = [x.value if isinstance(x, Learner) else x.values if isinstance(x, Patches) else x for x in results]
     return np.concatenate([np.where(x, np.nan, 0) if x.dtype.kind == "i" else x for x in map(np.ravel, arrays)])
 
 

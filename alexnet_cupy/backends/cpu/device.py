@@ -32,8 +32,8 @@ class CpuEvent:
 
 class CpuStream:
     augment = staticmethod(inputs.augment)
-    lower = staticmethod(products.lower)
-    fold = staticmethod(products.fold)
+    im2col = staticmethod(products.im2col)
+    col2im = staticmethod(products.col2im)
     flip = staticmethod(products.flip)
     matmul = staticmethod(products.matmul)
     sum_parts = staticmethod(products.sum_parts)

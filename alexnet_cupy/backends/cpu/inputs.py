@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from alexnet_cupy.backends.cpu.cores import in_cached_pieces
-from alexnet_cupy.backends.cpu.products import lower
-from alexnet_cupy.backends.interface import Array, Lowered
+from alexnet_cupy.backends.cpu.products import im2col
+from alexnet_cupy.backends.interface import Array, Patches
 
 
 def augment(
@@ -17,7 +17,7 @@ def augment(
     scales: Sequence[float],
     count: int,
     images: Array,
-    lowered: Lowered | None = None,
+    patches: Patches | None = None,
 ) -> None:
     crop = images.shape[1]
     row_scales = np.tile(np.array(scales, images.dtype), (crop, 1))
@@ -34,5 +34,5 @@ def augment(
 
     in_cached_pieces(augment_images, count, images[0].size)
     images[count:] = 0
-    if lowered:
-        lower(lowered.layout, images, lowered.values)
+    if patches:
+        im2col(patches.layout, images, patches.values)

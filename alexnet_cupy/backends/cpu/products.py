@@ -5,51 +5,51 @@ import numpy as np
 from alexnet_cupy.backends.cpu.cores import CORES, in_cached_pieces, in_pieces
 from alexnet_cupy.backends.cpu.windows import pad, unpad
 from alexnet_cupy.backends.interface import Array
-from alexnet_cupy.backends.lowering import Lowering
+from alexnet_cupy.backends.patches import PatchLayout
 from alexnet_cupy.models.geometry import ceil_div
 
 MULTIPLY_ADDS_WORTH_A_THREAD = 4_000_000
 
 
-def lower(layout: Lowering, maps: Array, lowered: Array) -> None:
-    def lower_images(piece: slice) -> None:
+def im2col(layout: PatchLayout, maps: Array, patches: Array) -> None:
+    def copy_images(piece: slice) -> None:
         padded = np.ascontiguousarray(pad(maps[piece], layout.window))
-        _as_pixels(_strips(layout, lowered[:, piece]))[...] = _as_pixels(_sources(layout, padded))
+        _as_pixels(_strips(layout, patches[:, piece]))[...] = _as_pixels(_originals(layout, padded))
 
-    in_cached_pieces(lower_images, len(maps), maps[0].size)
+    in_cached_pieces(copy_images, len(maps), maps[0].size)
 
 
-def fold(layout: Lowering, lowered: Array, maps: Array) -> None:
+def col2im(layout: PatchLayout, patches: Array, maps: Array) -> None:
     _, height, width, _ = maps.shape
     window = layout.window
     # A compact run's padding strips are never written; a plain run's strips overlap the next run's.
     strips = [slice(window.left, window.left + width)] if layout.compact else range(window.size)
 
-    def fold_images(piece: slice) -> None:
+    def sum_images(piece: slice) -> None:
         padded = pad(np.zeros_like(maps[piece]), window)
-        sums, copies = _sources(layout, padded), _strips(layout, lowered[:, piece])
+        sums, copies = _originals(layout, padded), _strips(layout, patches[:, piece])
         for strip in strips:
             for y in range(window.size):
                 sums[..., strip, y, :] += copies[..., strip, y, :]
         maps[piece] = unpad(padded, window, height, width)
 
-    in_cached_pieces(fold_images, len(maps), maps[0].size)
+    in_cached_pieces(sum_images, len(maps), maps[0].size)
 
 
-def _strips(layout: Lowering, lowered: Array) -> Array:
+def _strips(layout: PatchLayout, patches: Array) -> Array:
     """(group, image, output row, run, strip, y, channel): the buffer without its padding."""
-    strips = lowered[..., : layout.run_strips * layout.strip].reshape(*lowered.shape[:4], -1, layout.strip)
+    strips = patches[..., : layout.run_strips * layout.strip].reshape(*patches.shape[:4], -1, layout.strip)
     return strips[..., : layout.strip_values].reshape(*strips.shape[:5], layout.window.size, -1)
 
 
-def _sources(layout: Lowering, padded: Array) -> Array:
+def _originals(layout: PatchLayout, padded: Array) -> Array:
     """The same axes as `_strips`, as a view of the pixels that they copy."""
     window, channels = layout.window, layout.group_channels
-    image, row, column, value = padded.strides
+    image, y, x, value = padded.strides
     return np.lib.stride_tricks.as_strided(
         padded,
-        (layout.groups, len(padded), window.rows, layout.runs, layout.run_strips, window.size, channels),
-        (channels * value, image, window.stride * row, window.stride * column, column, row, value),
+        (layout.groups, len(padded), window.out_height, layout.runs, layout.run_strips, window.size, channels),
+        (channels * value, image, window.stride * y, window.stride * x, x, y, value),
     )
 
 
@@ -66,15 +66,15 @@ def matmul(left: Array, right: Array, product: Array) -> None:
     def multiply_matrices(piece: slice) -> None:
         np.matmul(left[piece], right[piece] if right.ndim == 3 else right, out=product[piece])
 
-    def multiply_columns(piece: slice) -> None:
+    def multiply_bands(piece: slice) -> None:
         np.matmul(left, right[:, piece], out=product[:, piece])
 
-    by_columns = product.ndim == 2 and product.shape[1] > len(product)
-    count = product.shape[1] if by_columns else len(product)
+    is_wide = product.ndim == 2 and product.shape[1] > len(product)
+    count = product.shape[1] if is_wide else len(product)
     worthwhile = ceil_div(MULTIPLY_ADDS_WORTH_A_THREAD * count, product.size * left.shape[-1])
     # BLAS repacks the shared operand for each piece, so a lone matrix is cut no finer than it must be.
     piece = worthwhile if product.ndim == 3 else max(worthwhile, ceil_div(count, CORES))
-    in_pieces(multiply_columns if by_columns else multiply_matrices, count, piece)
+    in_pieces(multiply_bands if is_wide else multiply_matrices, count, piece)
 
 
 def sum_parts(parts: Array, total: Array) -> None:

@@ -1,7 +1,4 @@
-"""Padding maps so that every window lies inside, and reading one pixel of every window at once."""
-
-from collections.abc import Iterator
-from itertools import product
+"""Padding maps so that every window lies inside."""
 
 import numpy as np
 
@@ -12,8 +9,8 @@ from alexnet_cupy.models.geometry import Window
 def pad(maps: Array, window: Window, fill: float = 0) -> Array:
     """`maps` itself, if no window overhangs."""
     images, height, width, channels = maps.shape
-    padded_height = max(window.span(window.rows), window.top + height)
-    padded_width = max(window.span(window.columns), window.left + width)
+    padded_height = max(window.span(window.out_height), window.top + height)
+    padded_width = max(window.span(window.out_width), window.left + width)
     if (padded_height, padded_width) == (height, width):
         return maps
     padded = np.full((images, padded_height, padded_width, channels), fill, maps.dtype)
@@ -23,9 +20,3 @@ def pad(maps: Array, window: Window, fill: float = 0) -> Array:
 
 def unpad(padded: Array, window: Window, height: int, width: int) -> Array:
     return padded[:, window.top : window.top + height, window.left : window.left + width]
-
-
-def taps(padded: Array, window: Window) -> Iterator[Array]:
-    """For each place in the window, in row order, a view of that pixel of every window."""
-    for y, x in product(range(window.size), repeat=2):
-        yield padded[:, y :: window.stride, x :: window.stride][:, : window.rows, : window.columns]

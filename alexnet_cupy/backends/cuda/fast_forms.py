@@ -8,7 +8,7 @@ from math import gcd
 
 from alexnet_cupy.backends.cuda.launcher import THREADS
 from alexnet_cupy.backends.interface import ResponseRule
-from alexnet_cupy.backends.lowering import Lowering
+from alexnet_cupy.backends.patches import PatchLayout
 from alexnet_cupy.models.geometry import Shape, ceil_div, round_up
 
 TILE_BYTES = 32 << 10
@@ -17,8 +17,8 @@ MAX_BAND = 4
 WARP = 32
 
 
-def augment_band(layout: Lowering, itemsize: int) -> dict[str, int] | None:
-    """For `augment_lower`: as many output rows to a block as fit in the tile."""
+def augment_band(layout: PatchLayout, itemsize: int) -> dict[str, int] | None:
+    """For `augment_im2col`: as many output rows to a block as fit in the tile."""
     window = layout.window
     if not layout.compact:
         return None
@@ -31,14 +31,14 @@ def augment_band(layout: Lowering, itemsize: int) -> dict[str, int] | None:
     return None
 
 
-def response_can_lower(layout: Lowering) -> bool:
+def response_writes_patches(layout: PatchLayout) -> bool:
     return layout.compact and layout.window.stride == 1
 
 
 def response_tile(rule: ResponseRule, input: Shape, pack: int) -> dict[str, int] | None:
     """For `respond_tile`: the tile that covers the output with the fewest turns of a block's threads."""
     window = rule.window
-    overhangs = window.span(window.rows) > input.height or window.span(window.columns) > input.width
+    overhangs = window.span(window.out_height) > input.height or window.span(window.out_width) > input.width
     is_the_papers = rule.activation == "relu" and rule.lrn and rule.pool == "max_pool" and window.size > window.stride
     if not is_the_papers or pack != 8 or window.top or window.left or overhangs:
         return None
@@ -49,14 +49,14 @@ def response_tile(rule: ResponseRule, input: Shape, pack: int) -> dict[str, int]
         return window.span(tile[0]) * window.span(tile[1])
 
     def cost(tile: tuple[int, int]) -> int:
-        tiles = ceil_div(window.rows, tile[0]) * ceil_div(window.columns, tile[1])
+        tiles = ceil_div(window.out_height, tile[0]) * ceil_div(window.out_width, tile[1])
         return tiles * (round_up(pixels(tile), lanes) + round_up(tile[0] * tile[1], lanes))
 
-    tiles = [t for t in product(range(1, window.rows + 1), range(1, window.columns + 1)) if pixels(t) <= max_pixels]
-    if not tiles:
+    sizes = product(range(1, window.out_height + 1), range(1, window.out_width + 1))
+    if not (tiles := [tile for tile in sizes if pixels(tile) <= max_pixels]):
         return None
-    rows, columns = min(tiles, key=cost)
-    return {"TILE_ROWS": rows, "TILE_COLUMNS": columns, "BLOCK_PACKS": packs, "LANES": lanes}
+    down, across = min(tiles, key=cost)
+    return {"WINDOWS_DOWN": down, "WINDOWS_ACROSS": across, "BLOCK_PACKS": packs, "LANES": lanes}
 
 
 def backward_quads(rule: ResponseRule, channels: int, pack: int) -> dict[str, int] | None:

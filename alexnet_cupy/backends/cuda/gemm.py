@@ -44,9 +44,9 @@ class Gemm:
 
     def bind(self, left: Array, right: Array, product: Array) -> Callable[[], None]:
         """cuBLAS is column-major, so it sees every matrix transposed: ask it for right^T left^T."""
-        *batch, rows, columns = product.shape
+        *batch, height, width = product.shape
         depth = left.shape[-1]
-        if left.shape != (*batch, rows, depth) or right.shape not in ((depth, columns), (*batch, depth, columns)):
+        if left.shape != (*batch, height, depth) or right.shape not in ((depth, width), (*batch, depth, width)):
             raise ValueError(f"cannot multiply {left.shape} by {right.shape} into {product.shape}")
         a, b, c = _describe(right), _describe(left), _describe(product)
         if c.transposed:
@@ -56,7 +56,7 @@ class Gemm:
         end = None if batch else -1
         call = cublas.gemm_strided_batched_ex if batch else cublas.gemm_ex
         arguments = (
-            *(self._handle, int(a.transposed), int(b.transposed), columns, rows, depth),
+            *(self._handle, int(a.transposed), int(b.transposed), width, height, depth),
             *(_ONE.ctypes.data, *a[1:end], *b[1:end], _ZERO.ctypes.data, *c[1:end]),
             *(*batch, self._compute, _DEFAULT_ALGORITHM),
         )
@@ -71,13 +71,13 @@ class Gemm:
 
 
 def _describe(matrix: Array) -> _Operand:
-    *_, rows, columns = matrix.shape
-    *batch_step, row_step, column_step = (stride // matrix.itemsize for stride in matrix.strides)
+    *_, height, width = matrix.shape
+    *batch_step, y_step, x_step = (stride // matrix.itemsize for stride in matrix.strides)
     # The stride of an axis of length 1 is arbitrary.
-    if columns == 1 or column_step == 1:
-        transposed, pitch = False, row_step if rows > 1 else columns
-    elif rows == 1 or row_step == 1:
-        transposed, pitch = True, column_step
+    if width == 1 or x_step == 1:
+        transposed, pitch = False, y_step if height > 1 else width
+    elif height == 1 or y_step == 1:
+        transposed, pitch = True, x_step
     else:
         raise ValueError(f"a matrix with strides {matrix.strides} is contiguous along neither axis")
     return _Operand(transposed, matrix.data.ptr, _DATA_TYPES[matrix.dtype.name], pitch, sum(batch_step))

@@ -9,8 +9,8 @@ import numpy as np
 from alexnet_cupy.backends.cuda import fast_forms
 from alexnet_cupy.backends.cuda.launcher import THREADS, Constants
 from alexnet_cupy.backends.cuda.stream import BareStream
-from alexnet_cupy.backends.interface import Array, DropoutRule, Learner, Lowered, ResponseRule, UpdateRule
-from alexnet_cupy.backends.lowering import Lowering
+from alexnet_cupy.backends.interface import Array, DropoutRule, Learner, Patches, ResponseRule, UpdateRule
+from alexnet_cupy.backends.patches import PatchLayout
 from alexnet_cupy.backends.philox import Purpose
 from alexnet_cupy.models.geometry import Shape, Window, ceil_div
 
@@ -31,8 +31,8 @@ def _window_constants(window: Window) -> Constants:
         "STRIDE": window.stride,
         "TOP": window.top,
         "LEFT": window.left,
-        "ROWS": window.rows,
-        "COLUMNS": window.columns,
+        "OUT_HEIGHT": window.out_height,
+        "OUT_WIDTH": window.out_width,
     }
 
 
@@ -40,7 +40,7 @@ def _map_constants(maps: Array) -> Constants:
     return dict(zip(("HEIGHT", "WIDTH", "CHANNELS"), maps.shape[1:], strict=True))
 
 
-def _lowering_constants(layout: Lowering, maps: Array) -> Constants:
+def _patch_constants(layout: PatchLayout, maps: Array) -> Constants:
     return {
         "Real": maps.dtype,
         **_map_constants(maps),
@@ -67,13 +67,13 @@ def _response_constants(rule: ResponseRule, x: Array, bias: Array | None) -> dic
     }
 
 
-def _next_layer_constants(layout: Lowering | None) -> Constants:
+def _next_layer_constants(layout: PatchLayout | None) -> Constants:
     """With no layout, `respond` writes plain maps."""
-    names = ("NEXT_SIZE", "NEXT_TOP", "NEXT_LEFT", "NEXT_ROWS", "NEXT_CHANNELS", "NEXT_STRIP", "NEXT_RUN")
+    names = ("NEXT_SIZE", "NEXT_TOP", "NEXT_LEFT", "NEXT_OUT_HEIGHT", "NEXT_CHANNELS", "NEXT_STRIP", "NEXT_RUN")
     if layout is None:
         return dict.fromkeys(names, 1) | {"NEXT_SIZE": 0}
     window = layout.window
-    values = (window.size, window.top, window.left, window.rows, layout.group_channels, layout.strip, layout.run)
+    values = (window.size, window.top, window.left, window.out_height, layout.group_channels, layout.strip, layout.run)
     return dict(zip(names, values, strict=True))
 
 
@@ -98,31 +98,31 @@ class CudaStream(BareStream):
         scales: Sequence[float],
         count: int,
         images: Array,
-        lowered: Lowered | None = None,
+        patches: Patches | None = None,
     ) -> None:
         is_cropped, crop = pixels.dtype != np.uint8, images.shape[1]
         if pixels.shape[1:] != (images.shape[1:] if is_cropped else mean.shape) or (is_cropped and len(pixels) < count):
             raise ValueError(f"{count} images cannot be made from pixels of shape {pixels.shape}")
-        source = {"Source": pixels.dtype, "IS_CROPPED": is_cropped, "SIDE": len(mean), "CROP": crop}
+        source = {"Pixel": pixels.dtype, "IS_CROPPED": is_cropped, "SIDE": len(mean), "CROP": crop}
         inputs = (pixels, views, lighting, mean, *scales, count)
-        if lowered and self.uses_fast_forms and (band := fast_forms.augment_band(lowered.layout, images.itemsize)):
-            constants = {**source, **_lowering_constants(lowered.layout, images), **band}
-            grid = (len(images) * ceil_div(lowered.layout.window.rows, constants["BAND"]),)
-            self.launch("augment_lower.cu:augment_lower", constants, grid, (THREADS,), *inputs, lowered.values)
+        if patches and self.uses_fast_forms and (band := fast_forms.augment_band(patches.layout, images.itemsize)):
+            constants = {**source, **_patch_constants(patches.layout, images), **band}
+            grid = (len(images) * ceil_div(patches.layout.window.out_height, constants["BAND"]),)
+            self.launch("augment_im2col.cu:augment_im2col", constants, grid, (THREADS,), *inputs, patches.values)
             return
         pack = _pack(crop * 3)
         constants = {**source, "Real": images.dtype, "PACK": pack}
         self._for_each("augment.cu:augment", constants, images.size // pack, *inputs, images)
-        if lowered:
-            self.lower(lowered.layout, images, lowered.values)
+        if patches:
+            self.im2col(patches.layout, images, patches.values)
 
-    def lower(self, layout: Lowering, maps: Array, lowered: Array) -> None:
-        constants = _lowering_constants(layout, maps)
-        self._for_each("lowering.cu:lower", constants, lowered.size // 8, len(maps), maps, lowered)
+    def im2col(self, layout: PatchLayout, maps: Array, patches: Array) -> None:
+        constants = _patch_constants(layout, maps)
+        self._for_each("im2col.cu:im2col", constants, patches.size // 8, len(maps), maps, patches)
 
-    def fold(self, layout: Lowering, lowered: Array, maps: Array) -> None:
-        constants, threads = _lowering_constants(layout, maps), maps.size // _pack(layout.group_channels)
-        self._for_each("lowering.cu:fold", constants, threads, len(maps), lowered, maps)
+    def col2im(self, layout: PatchLayout, patches: Array, maps: Array) -> None:
+        constants, threads = _patch_constants(layout, maps), maps.size // _pack(layout.group_channels)
+        self._for_each("im2col.cu:col2im", constants, threads, len(maps), patches, maps)
 
     def flip(self, weights: Array, flipped: Array) -> None:
         _, size, strip, filters = weights.shape
@@ -139,25 +139,23 @@ class CudaStream(BareStream):
         self.launch("sum_parts.cu:sum_parts", constants, grid, (width, lanes), count, pitch, parts, total)
 
     def respond(
-        self, rule: ResponseRule, x: Array, bias: Array | None, y: Array, winners: Array | None, lowered: Lowered | None
+        self, rule: ResponseRule, x: Array, bias: Array | None, y: Array, winners: Array | None, patches: Patches | None
     ) -> None:
-        fused = lowered if lowered and self.uses_fast_forms and fast_forms.response_can_lower(lowered.layout) else None
-        images, rows, columns, channels = y.shape
+        may_fuse = patches and self.uses_fast_forms and fast_forms.response_writes_patches(patches.layout)
+        fused = patches if may_fuse else None
+        images, height, width, channels = y.shape
         pack = _pack(channels // rule.columns, fused.layout.group_channels if fused else channels)
         constants = _response_constants(rule, x, bias) | {"PACK": pack}
         constants |= _next_layer_constants(fused.layout if fused else None)
         arguments = (images, *_lrn_arguments(rule), x, bias, fused.values if fused else y, winners)
         if self.uses_fast_forms and (tile := fast_forms.response_tile(rule, Shape(*x.shape[1:]), pack)):
-            tiles = ceil_div(rows, tile["TILE_ROWS"]) * ceil_div(columns, tile["TILE_COLUMNS"])
-            grid, block = (
-                (images * tiles * channels // pack // tile["BLOCK_PACKS"],),
-                (tile["BLOCK_PACKS"], tile["LANES"]),
-            )
+            tiles = images * ceil_div(height, tile["WINDOWS_DOWN"]) * ceil_div(width, tile["WINDOWS_ACROSS"])
+            grid, block = (tiles * channels // pack // tile["BLOCK_PACKS"],), (tile["BLOCK_PACKS"], tile["LANES"])
             self.launch("respond_tile.cu:respond_tile", constants | tile, grid, block, *arguments)
         else:
             self._for_each("respond.cu:respond", constants, y.size // pack, *arguments)
-        if lowered and not fused:
-            self.lower(lowered.layout, y, lowered.values)
+        if patches and not fused:
+            self.im2col(patches.layout, y, patches.values)
 
     def respond_backward(
         self,
@@ -165,12 +163,12 @@ class CudaStream(BareStream):
         x: Array,
         bias: Array | None,
         winners: Array | None,
-        dy: Array | Lowered,
+        dy: Array | Patches,
         dx: Array,
         bias_parts: Array | None,
     ) -> None:
         images, height, width, channels = x.shape
-        pack = _pack(channels // rule.columns, dx.shape[4], dy.layout.group_channels if isinstance(dy, Lowered) else 0)
+        pack = _pack(channels // rule.columns, dx.shape[4], dy.layout.group_channels if isinstance(dy, Patches) else 0)
         packs = min(channels // pack, 64)
         lanes = THREADS // packs
         constants = _response_constants(rule, x, bias) | {
@@ -183,9 +181,9 @@ class CudaStream(BareStream):
         }
         blocks = ceil_div(images * height * width, lanes) if bias_parts is None else len(bias_parts)
         grid, block = (blocks, ceil_div(channels // pack, packs)), (packs, lanes)
-        if isinstance(dy, Lowered):
-            constants |= {**_lowering_constants(dy.layout, x), "PACK": pack}
-            kernel = "fold_respond_backward.cu:fold_respond_backward"
+        if isinstance(dy, Patches):
+            constants |= {**_patch_constants(dy.layout, x), "PACK": pack}
+            kernel = "col2im_respond_backward.cu:col2im_respond_backward"
             self.launch(kernel, constants, grid, block, images, x, bias, dy.values, dx, bias_parts)
             return
         arguments = (images, *_lrn_arguments(rule), x, bias, winners, dy, dx, bias_parts)

@@ -64,12 +64,12 @@ class FeatureIndex:
 
 
 def smallest(blocks: Iterable[NDArray[Any]], count: int) -> Found:
-    """Each row's smallest values and their columns, over blocks that stand side by side. The first of equals wins."""
+    """Each row's smallest values and their places, over blocks that stand side by side. The first of equals wins."""
     kept: list[Found] = []
     start = 0
     for block in blocks:
-        columns = np.broadcast_to(np.arange(start, start := start + block.shape[1]), block.shape)
-        columns, values = (np.concatenate(parts, axis=1) for parts in zip(*kept, (columns, block), strict=True))
+        places = np.broadcast_to(np.arange(start, start := start + block.shape[1]), block.shape)
+        places, values = (np.concatenate(parts, axis=1) for parts in zip(*kept, (places, block), strict=True))
         order = np.argsort(values, axis=1, kind="stable")[:, :count]
-        kept = [(np.take_along_axis(columns, order, axis=1), np.take_along_axis(values, order, axis=1))]
+        kept = [(np.take_along_axis(places, order, axis=1), np.take_along_axis(values, order, axis=1))]
     return kept[0]

@@ -33,7 +33,7 @@ def inputs_seen(options, devices, split, model=TINY):
         for batch in islice(batches, 5):
             network.infer(batch)
             network.collect(everything=True)
-            patches = [maps.device.download(maps.lowered.values[0]) for maps in network.intake.images]
+            patches = [maps.device.download(maps.patches.values[0]) for maps in network.intake.images]
             seen.append(np.float32(patches))
             labels += list(batch.labels)
     return np.array(seen) / model.input.scale, labels

@@ -4,7 +4,7 @@
 
 extern "C" __global__ void augment(
     unsigned threads,
-    const Source* __restrict__ pixels,
+    const Pixel* __restrict__ pixels,
     const int* __restrict__ views,
     const float* __restrict__ lighting,
     const float* __restrict__ mean,
@@ -12,10 +12,10 @@ extern "C" __global__ void augment(
     int count,
     Real* __restrict__ images
 ) {
-    unsigned index = thread_number();
-    if (index >= threads) return;
-    const unsigned first = take_axis(index, CROP * 3 / PACK) * PACK;
-    const int y = take_axis(index, CROP), image = index;
+    unsigned flat = thread_number();
+    if (flat >= threads) return;
+    const unsigned first = take_axis(flat, CROP * 3 / PACK) * PACK;
+    const int y = take_axis(flat, CROP), image = flat;
     const Augmentation input{pixels, views, lighting, mean, red_scale, green_scale, blue_scale};
 
     Floats<PACK> values{};

@@ -1,12 +1,12 @@
 // Section 4.1: subtract the mean image, crop, mirror and shift the colours.
 // The source is either whole photos, or crops that DALI has already cut, mirrored and lit.
-// Constants: Source, IS_CROPPED, SIDE, CROP.
+// Constants: Pixel, IS_CROPPED, SIDE, CROP.
 
 constexpr int SOURCE_SIDE = IS_CROPPED ? CROP : SIDE;
 
 // One colour of the network's input at one x, from the top down.
 struct Stripe {
-    const Source* pixel;
+    const Pixel* pixel;
     const float* mean;
     float shift, scale;
 
@@ -18,14 +18,14 @@ struct Stripe {
 };
 
 struct Augmentation {
-    const Source* pixels;
+    const Pixel* pixels;
     const int* views;  // per image: its row in `pixels`, top, left, mirror
     const float *lighting, *mean;
     float red_scale, green_scale, blue_scale;
 
     __device__ Stripe stripe(int image, int x, int colour) const {
         const int* view = views + 4 * image;
-        const Source* source = pixels + size_t(view[0]) * (SOURCE_SIDE * SOURCE_SIDE * 3);
+        const Pixel* source = pixels + size_t(view[0]) * (SOURCE_SIDE * SOURCE_SIDE * 3);
         const int in_photo = (view[1] * SIDE + view[2] + (view[3] ? CROP - 1 - x : x)) * 3 + colour;
         const float scale = colour == 0 ? red_scale : colour == 1 ? green_scale : blue_scale;
         if (IS_CROPPED) return {source + x * 3 + colour, mean + in_photo, 0, scale};

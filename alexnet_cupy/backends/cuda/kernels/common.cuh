@@ -74,9 +74,9 @@ __device__ __forceinline__ void operator+=(Floats<N>& sum, const Floats<N>& more
 __device__ __forceinline__ unsigned thread_number() { return blockIdx.x * blockDim.x + threadIdx.x; }
 
 // Peels the fastest axis off a flat index.
-__device__ __forceinline__ int take_axis(unsigned& index, unsigned length) {
-    const unsigned place = index % length;
-    index /= length;
+__device__ __forceinline__ int take_axis(unsigned& flat, unsigned length) {
+    const unsigned place = flat % length;
+    flat /= length;
     return place;
 }
 

@@ -24,10 +24,10 @@ extern "C" __global__ void dropout(
     const Real* __restrict__ x,
     Real* __restrict__ y
 ) {
-    unsigned index = thread_number();
-    if (index >= threads) return;
-    const int channel = take_axis(index, CHANNELS / PACK) * PACK, pixel = take_axis(index, PIXELS);
-    const unsigned image = first_image + index, first_unit = pixel * all_channels + first_channel + channel;
+    unsigned flat = thread_number();
+    if (flat >= threads) return;
+    const int channel = take_axis(flat, CHANNELS / PACK) * PACK, pixel = take_axis(flat, PIXELS);
+    const unsigned image = first_image + flat, first_unit = pixel * all_channels + first_channel + channel;
 
     auto values = load<PACK>(x + thread_number() * PACK);
     Values<unsigned, 4> words{};

@@ -4,18 +4,18 @@
 extern "C" __global__ void join(
     unsigned threads, const Real* __restrict__ first, const Real* __restrict__ second, Real* __restrict__ whole
 ) {
-    unsigned index = thread_number();
-    if (index >= threads) return;
-    const int channel = take_axis(index, HALF / PACK) * PACK, column = take_axis(index, 2), pixel = index;
+    unsigned flat = thread_number();
+    if (flat >= threads) return;
+    const int channel = take_axis(flat, HALF / PACK) * PACK, column = take_axis(flat, 2), pixel = flat;
     store(whole + thread_number() * PACK, load<PACK, Real>((column ? second : first) + pixel * HALF + channel));
 }
 
 extern "C" __global__ void take_half(
     unsigned threads, const Real* __restrict__ whole, int column, const Real* __restrict__ addend, Real* __restrict__ out
 ) {
-    unsigned index = thread_number();
-    if (index >= threads) return;
-    const int channel = take_axis(index, HALF / PACK) * PACK, pixel = index;
+    unsigned flat = thread_number();
+    if (flat >= threads) return;
+    const int channel = take_axis(flat, HALF / PACK) * PACK, pixel = flat;
     auto values = load<PACK>(whole + (2 * pixel + column) * HALF + channel);
     if (addend) values += load<PACK>(addend + thread_number() * PACK);
     store(out + thread_number() * PACK, values);

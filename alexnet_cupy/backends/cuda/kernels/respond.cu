@@ -10,10 +10,10 @@ extern "C" __global__ void respond(
     Real* __restrict__ y,
     unsigned char* __restrict__ winners
 ) {
-    unsigned index = thread_number();
-    if (index >= threads) return;
-    const int channel = take_axis(index, CHANNELS / PACK) * PACK;
-    const int column = take_axis(index, COLUMNS), row = take_axis(index, ROWS), image = index;
+    unsigned flat = thread_number();
+    if (flat >= threads) return;
+    const int channel = take_axis(flat, CHANNELS / PACK) * PACK;
+    const int out_x = take_axis(flat, OUT_WIDTH), out_y = take_axis(flat, OUT_HEIGHT), image = flat;
     const auto biases = load_bias<RADIUS>(bias, channel);
 
     Floats<PACK> pooled;
@@ -23,10 +23,10 @@ extern "C" __global__ void respond(
 
 #pragma unroll
     for (int place = 0; place < SIZE * SIZE; place++) {
-        const int at_y = row * STRIDE - TOP + place / SIZE, at_x = column * STRIDE - LEFT + place % SIZE;
+        const int at_y = out_y * STRIDE - TOP + place / SIZE, at_x = out_x * STRIDE - LEFT + place % SIZE;
         if (!within(at_y, HEIGHT) || !within(at_x, WIDTH)) continue;
         const Real* pixel = x + ((image * HEIGHT + at_y) * WIDTH + at_x) * CHANNELS;
-        const auto b = normalised(pixel, channel, biases, k, alpha, beta);
+        const auto b = lrn(activate(load_with_halo<RADIUS>(pixel, channel), biases), k, alpha, beta);
 #pragma unroll
         for (int i = 0; i < PACK; i++) {
             if (POOL != MAX_POOL) {
@@ -40,7 +40,7 @@ extern "C" __global__ void respond(
 
     if (POOL == AVERAGE_POOL) {
 #pragma unroll
-        for (int i = 0; i < PACK; i++) pooled[i] /= pixels_in_window(row, column);
+        for (int i = 0; i < PACK; i++) pooled[i] /= pixels_in_window(out_y, out_x);
     }
-    store_output(y, winners, images, image, row, column, channel, pooled, winner);
+    store_output(y, winners, images, image, out_y, out_x, channel, pooled, winner);
 }

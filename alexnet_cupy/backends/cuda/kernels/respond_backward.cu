@@ -2,17 +2,17 @@
 #include "respond_backward.cuh"
 
 // Section 3.4: pooling windows overlap, so a pixel collects from every window that it lies in.
-__device__ __forceinline__ Floats<SPAN> unpool(
+__device__ __forceinline__ Floats<SPAN> pool_backward(
     const Real* dy, const unsigned char* winners, int image, int y, int x, int channel
 ) {
     constexpr int OVERLAP = (SIZE + STRIDE - 1) / STRIDE;
     Floats<SPAN> sum{};
 #pragma unroll
     for (int window = 0; window < OVERLAP * OVERLAP; window++) {
-        const int row = (y + TOP) / STRIDE - window / OVERLAP, column = (x + LEFT) / STRIDE - window % OVERLAP;
-        const int down = y + TOP - row * STRIDE, across = x + LEFT - column * STRIDE;
-        if (down >= SIZE || across >= SIZE || !within(row, ROWS) || !within(column, COLUMNS)) continue;
-        const int pixel = ((image * ROWS + row) * COLUMNS + column) * CHANNELS;
+        const int out_y = (y + TOP) / STRIDE - window / OVERLAP, out_x = (x + LEFT) / STRIDE - window % OVERLAP;
+        const int down = y + TOP - out_y * STRIDE, across = x + LEFT - out_x * STRIDE;
+        if (down >= SIZE || across >= SIZE || !within(out_y, OUT_HEIGHT) || !within(out_x, OUT_WIDTH)) continue;
+        const int pixel = ((image * OUT_HEIGHT + out_y) * OUT_WIDTH + out_x) * CHANNELS;
         const auto share = load_with_halo<RADIUS>(dy + pixel, channel);
         if (POOL == MAX_POOL) {
             const auto winner = load_with_halo<RADIUS, int>(winners + pixel, channel);
@@ -21,7 +21,7 @@ __device__ __forceinline__ Floats<SPAN> unpool(
                 if (winner[i] == down * SIZE + across) sum[i] += share[i];
         } else {
 #pragma unroll
-            for (int i = 0; i < SPAN; i++) sum[i] += POOL ? share[i] / pixels_in_window(row, column) : share[i];
+            for (int i = 0; i < SPAN; i++) sum[i] += POOL ? share[i] / pixels_in_window(out_y, out_x) : share[i];
         }
     }
     return sum;
@@ -48,11 +48,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) respond_backward(
         const auto biases = load_bias<2 * RADIUS>(bias, channel);
         const unsigned pixels = images * (HEIGHT * WIDTH);
         for (unsigned pixel = blockIdx.x * LANES + threadIdx.y; pixel < pixels; pixel += gridDim.x * LANES) {
-            unsigned index = pixel;
-            const int at_x = take_axis(index, WIDTH), at_y = take_axis(index, HEIGHT), image = index;
+            unsigned flat = pixel;
+            const int at_x = take_axis(flat, WIDTH), at_y = take_axis(flat, HEIGHT), image = flat;
             const auto a = activate(load_with_halo<2 * RADIUS>(x + pixel * CHANNELS, channel), biases);
-            const auto db = unpool(dy, winners, image, at_y, at_x, channel);
-            const auto gradient = deactivate(a, unnormalise(a, db, HaloIsLoaded{}, k, alpha, beta));
+            const auto db = pool_backward(dy, winners, image, at_y, at_x, channel);
+            const auto gradient = activate_backward(a, lrn_backward(a, db, HaloIsLoaded{}, k, alpha, beta));
             store(dx + place_in_dx(images, image, at_y, at_x, channel), gradient);
             bias_gradient += gradient;
         }

@@ -40,11 +40,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) respond_backward_quad(
 
     const unsigned quads = images * (QUADS_DOWN * QUADS_ACROSS);
     for (unsigned first = blockIdx.x * LANES; first < quads; first += gridDim.x * LANES) {
-        unsigned index = first + lane;
-        const bool has_work = lane < LANES && index < quads;
-        const int column = take_axis(index, QUADS_ACROSS), row = take_axis(index, QUADS_DOWN), image = index;
+        unsigned flat = first + lane;
+        const bool has_work = lane < LANES && flat < quads;
+        const int quad_x = take_axis(flat, QUADS_ACROSS), quad_y = take_axis(flat, QUADS_DOWN), image = flat;
         const auto is_on_map = [&](int pixel) {
-            return has_work && 2 * row + pixel / 2 < HEIGHT && 2 * column + pixel % 2 < WIDTH;
+            return has_work && 2 * quad_y + pixel / 2 < HEIGHT && 2 * quad_x + pixel % 2 < WIDTH;
         };
 
         // All the loads come first, so that they wait for memory together.
@@ -52,10 +52,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) respond_backward_quad(
         Packed<unsigned char, PACK> places[4]{};
 #pragma unroll
         for (int i = 0; i < 4; i++) {
-            const int pixel = (image * HEIGHT + 2 * row + i / 2) * WIDTH + 2 * column + i % 2;
+            const int pixel = (image * HEIGHT + 2 * quad_y + i / 2) * WIDTH + 2 * quad_x + i % 2;
             if (is_on_map(i)) xs[i] = load_packed<PACK>(x + pixel * CHANNELS + channel);
-            const int window = (image * ROWS + row - i / 2) * COLUMNS + column - i % 2;
-            if (!has_work || !within(row - i / 2, ROWS) || !within(column - i % 2, COLUMNS)) continue;
+            const int window = (image * OUT_HEIGHT + quad_y - i / 2) * OUT_WIDTH + quad_x - i % 2;
+            if (!has_work || !within(quad_y - i / 2, OUT_HEIGHT) || !within(quad_x - i % 2, OUT_WIDTH)) continue;
             shares[i] = load_packed<PACK>(dy + window * CHANNELS + channel);
             places[i] = load_packed<PACK>(winners + window * CHANNELS + channel);
         }
@@ -77,9 +77,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) respond_backward_quad(
 #pragma unroll
         for (int pixel = 0; pixel < 4; pixel++) {
             const auto a = activate(unpack<float>(xs[pixel]), biases);
-            const auto gradient = deactivate(a, unnormalise(a, db[pixel], widen, k, alpha, beta));
+            const auto gradient = activate_backward(a, lrn_backward(a, db[pixel], widen, k, alpha, beta));
             if (!is_on_map(pixel)) continue;
-            store(dx + place_in_dx(images, image, 2 * row + pixel / 2, 2 * column + pixel % 2, channel), gradient);
+            store(dx + place_in_dx(images, image, 2 * quad_y + pixel / 2, 2 * quad_x + pixel % 2, channel), gradient);
             bias_gradient += gradient;
         }
     }

@@ -1,10 +1,10 @@
 // A fast form of `respond`, for the paper's ReLU, normalisation and overlapping maximum, with no padding. There, a pixel
-// is normalised again for every window that it lies in. Here, a block normalises the pixels under TILE_ROWS x
-// TILE_COLUMNS windows once, into shared memory. They stay in float, so that the same pixel wins.
+// is normalised again for every window that it lies in. Here, a block normalises the pixels under WINDOWS_DOWN x
+// WINDOWS_ACROSS windows once, into shared memory. They stay in float, so that the same pixel wins.
 // A block is BLOCK_PACKS packs of eight channels by LANES pixels.
 #include "respond.cuh"
 
-constexpr int TILE_HEIGHT = (TILE_ROWS - 1) * STRIDE + SIZE, TILE_WIDTH = (TILE_COLUMNS - 1) * STRIDE + SIZE;
+constexpr int TILE_HEIGHT = (WINDOWS_DOWN - 1) * STRIDE + SIZE, TILE_WIDTH = (WINDOWS_ACROSS - 1) * STRIDE + SIZE;
 constexpr int TILE_PIXELS = TILE_HEIGHT * TILE_WIDTH;
 
 extern "C" __global__ void __launch_bounds__(THREADS, 3) respond_tile(
@@ -17,27 +17,28 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) respond_tile(
 ) {
     // A pack's halves lie apart, so that neighbouring threads use neighbouring banks.
     __shared__ float4 tile[2][TILE_PIXELS][BLOCK_PACKS];
-    unsigned index = blockIdx.x;
-    const int channel = (take_axis(index, CHANNELS / PACK / BLOCK_PACKS) * BLOCK_PACKS + threadIdx.x) * PACK;
-    const int first_column = take_axis(index, (COLUMNS + TILE_COLUMNS - 1) / TILE_COLUMNS) * TILE_COLUMNS;
-    const int first_row = take_axis(index, (ROWS + TILE_ROWS - 1) / TILE_ROWS) * TILE_ROWS, image = index;
+    unsigned flat = blockIdx.x;
+    const int channel = (take_axis(flat, CHANNELS / PACK / BLOCK_PACKS) * BLOCK_PACKS + threadIdx.x) * PACK;
+    const int first_x = take_axis(flat, (OUT_WIDTH + WINDOWS_ACROSS - 1) / WINDOWS_ACROSS) * WINDOWS_ACROSS;
+    const int first_y = take_axis(flat, (OUT_HEIGHT + WINDOWS_DOWN - 1) / WINDOWS_DOWN) * WINDOWS_DOWN, image = flat;
     const auto biases = load_bias<RADIUS>(bias, channel);
 
 #pragma unroll
     for (int turn = 0; turn < TILE_PIXELS; turn += LANES) {
         const unsigned pixel = turn + threadIdx.y;
-        const int at_y = first_row * STRIDE + pixel / TILE_WIDTH, at_x = first_column * STRIDE + pixel % TILE_WIDTH;
+        const int at_y = first_y * STRIDE + pixel / TILE_WIDTH, at_x = first_x * STRIDE + pixel % TILE_WIDTH;
         if (pixel >= TILE_PIXELS || at_y >= HEIGHT || at_x >= WIDTH) continue;
-        const auto b = normalised(x + ((image * HEIGHT + at_y) * WIDTH + at_x) * CHANNELS, channel, biases, k, alpha, beta);
+        const Real* own = x + ((image * HEIGHT + at_y) * WIDTH + at_x) * CHANNELS;
+        const auto b = lrn(activate(load_with_halo<RADIUS>(own, channel), biases), k, alpha, beta);
         tile[0][pixel][threadIdx.x] = {b[0], b[1], b[2], b[3]};
         tile[1][pixel][threadIdx.x] = {b[4], b[5], b[6], b[7]};
     }
     __syncthreads();
 
-    for (unsigned window = threadIdx.y; window < TILE_ROWS * TILE_COLUMNS; window += LANES) {
-        const int down = window / TILE_COLUMNS, across = window % TILE_COLUMNS;
-        const int row = first_row + down, column = first_column + across;
-        if (row >= ROWS || column >= COLUMNS) continue;
+    for (unsigned window = threadIdx.y; window < WINDOWS_DOWN * WINDOWS_ACROSS; window += LANES) {
+        const int down = window / WINDOWS_ACROSS, across = window % WINDOWS_ACROSS;
+        const int out_y = first_y + down, out_x = first_x + across;
+        if (out_y >= OUT_HEIGHT || out_x >= OUT_WIDTH) continue;
         Floats<PACK> best{};
         Values<int, PACK> winner{};
 #pragma unroll
@@ -54,6 +55,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) respond_tile(
                 }
             }
         }
-        store_output(y, winners, images, image, row, column, channel, best, winner);
+        store_output(y, winners, images, image, out_y, out_x, channel, best, winner);
     }
 }

@@ -1,13 +1,13 @@
-// A fast form of the next convolution's `fold` followed by `respond_backward`, with no gradient written between them.
+// A fast form of the next convolution's `col2im` followed by `respond_backward`, with no gradient written between them.
 // It is for a response that is only a bias and a nonlinearity, so the window's constants are that convolution's.
-#include "lowering.cuh"
+#include "im2col.cuh"
 #include "respond_backward.cuh"
 
-extern "C" __global__ void __launch_bounds__(THREADS, 3) fold_respond_backward(
+extern "C" __global__ void __launch_bounds__(THREADS, 3) col2im_respond_backward(
     int images,
     const Real* __restrict__ x,
     const float* __restrict__ bias,
-    const Real* __restrict__ lowered,
+    const Real* __restrict__ patches,
     Gradient* __restrict__ dx,
     float* __restrict__ bias_parts
 ) {
@@ -17,10 +17,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) fold_respond_backward(
         const auto biases = load_bias<0>(bias, channel);
         const unsigned pixels = images * (HEIGHT * WIDTH);
         for (unsigned pixel = blockIdx.x * LANES + threadIdx.y; pixel < pixels; pixel += gridDim.x * LANES) {
-            unsigned index = pixel;
-            const int at_x = take_axis(index, WIDTH), at_y = take_axis(index, HEIGHT), image = index;
+            unsigned flat = pixel;
+            const int at_x = take_axis(flat, WIDTH), at_y = take_axis(flat, HEIGHT), image = flat;
             const auto a = activate(load<PACK>(x + pixel * CHANNELS + channel), biases);
-            const auto gradient = deactivate(a, sum_of_copies(lowered, images, image, at_y, at_x, channel));
+            const auto gradient = activate_backward(a, sum_of_copies(patches, images, image, at_y, at_x, channel));
             store(dx + place_in_dx(images, image, at_y, at_x, channel), gradient);
             bias_gradient += gradient;
         }

@@ -57,7 +57,7 @@ def _products(layer: Convolution, image: NDArray[Any], weights: NDArray[Any], dz
 
     repeat(image, input.value)
     layer.weight.assign(layer.weight_from_file(weights))
-    layer.lower(device.main)
+    layer.im2col(device.main)
     layer.multiply(device.main)
     results = [device.download(layer.product.value[end]) for end in (0, -1)]
     if layer.learning:
@@ -66,6 +66,6 @@ def _products(layer: Convolution, image: NDArray[Any], weights: NDArray[Any], dz
         results.append(layer.weight_to_file(layer.weight.read("gradient")) / input.images)
     if input.gradient is not None:
         layer.input_gradient(device.main)
-        layer.fold(device.main)
+        layer.col2im(device.main)
         results += [device.download(input.gradient[end]) for end in (0, -1)]
     return results

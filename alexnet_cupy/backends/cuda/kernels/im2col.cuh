@@ -1,23 +1,23 @@
-// The layout of im2col, plain or compact, which `backends/lowering.py` draws.
-// The lowered buffer is (GROUPS, images, ROWS, RUNS, RUN); a run is RUN_STRIPS strips of STRIP values.
-// Constants: Real, PACK; the maps' HEIGHT, WIDTH, CHANNELS; the window's SIZE, STRIDE, TOP, LEFT, ROWS,
-// COLUMNS; GROUPS, STRIP, RUNS, RUN_STRIPS, RUN.
+// The layout of im2col, plain or compact, which `backends/patches.py` draws.
+// The patches are (GROUPS, images, OUT_HEIGHT, RUNS, RUN); a run is RUN_STRIPS strips of STRIP values.
+// Constants: Real, PACK; the maps' HEIGHT, WIDTH, CHANNELS; the window's SIZE, STRIDE, TOP, LEFT, OUT_HEIGHT,
+// OUT_WIDTH; GROUPS, STRIP, RUNS, RUN_STRIPS, RUN.
 
 constexpr unsigned GROUP_CHANNELS = CHANNELS / GROUPS;
 
 // Of one pixel's PACK channels. Each thread gathers its own, so nothing is added atomically.
 __device__ __forceinline__ Floats<PACK> sum_of_copies(
-    const Real* lowered, int images, int image, int pixel_y, int pixel_x, unsigned channel
+    const Real* patches, int images, int image, int pixel_y, int pixel_x, unsigned channel
 ) {
     constexpr int OVERLAP = (SIZE + STRIDE - 1) / STRIDE;
     const int y = pixel_y + TOP, x = pixel_x + LEFT, group = channel / GROUP_CHANNELS;
-    const Real* own_runs = lowered + (group * images + image) * (ROWS * RUNS * RUN) + channel % GROUP_CHANNELS;
+    const Real* own_runs = patches + (group * images + image) * (OUT_HEIGHT * RUNS * RUN) + channel % GROUP_CHANNELS;
 
     Floats<PACK> sum{};
 #pragma unroll
     for (int up = 0; up < OVERLAP; up++) {
         const int row = y / STRIDE - up, dy = y - row * STRIDE;
-        if (dy >= SIZE || !within(row, ROWS)) continue;
+        if (dy >= SIZE || !within(row, OUT_HEIGHT)) continue;
 #pragma unroll
         for (int back = 0; back < (RUNS == 1 ? 1 : OVERLAP); back++) {
             const int run = RUNS == 1 ? 0 : x / STRIDE - back, strip = x - run * STRIDE;

@@ -1,4 +1,4 @@
-"""The index of a prepared set. It is written last, so a folder without one is not a set."""
+"""What a prepared set holds, kept in `index.h5`. It is written last, so a folder without one is not a set."""
 
 import re
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ KIND = "prepared set"
 
 
 @dataclass(frozen=True)
-class Index:
+class Manifest:
     classes: list[str]
     class_names: list[str]
     mean: NDArray[np.float32]
@@ -44,9 +44,9 @@ class Index:
                 hdf5.write_array(file, f"shards/{split}", hdf5.encode_text(digests))
 
 
-def read_index(folder: Path) -> Index:
+def read_manifest(folder: Path) -> Manifest:
     if not (folder / FILE_NAME).exists():
-        raise AlexNetError(_why_no_index(folder))
+        raise AlexNetError(_why_no_manifest(folder))
     with hdf5.read(folder / FILE_NAME, KIND) as file:
         size = int(file.attrs["size"])
         classes, splits = hdf5.read_texts(file, "classes"), hdf5.read_texts(file, "splits")
@@ -54,7 +54,7 @@ def read_index(folder: Path) -> Index:
             raise ValueError("its image size or its classes make no sense")
         if not all(re.fullmatch("[a-z0-9_]+", split) for split in splits):  # they become file names
             raise ValueError("a split has an odd name")
-        return Index(
+        return Manifest(
             classes=classes,
             class_names=hdf5.read_texts(file, "class_names", len(classes)),
             mean=_floats(file, "mean", (size, size, 3), 0, 255),
@@ -73,7 +73,7 @@ def _floats(file: h5py.File, name: str, shape: tuple[int, ...], low: int, high: 
     return np.asarray(values, np.float32)
 
 
-def _why_no_index(folder: Path) -> str:
+def _why_no_manifest(folder: Path) -> str:
     if folder.is_file():
         return f"{folder} is a file, and a prepared set is a folder. Give the folder that `prepare` wrote."
     if any(folder.glob(shard.name_pattern("*"))):

@@ -1,13 +1,13 @@
 """How a convolution's input is laid out so that the convolution becomes a matrix product.
 
-A *strip* is the `size` pixels of one input column that one output row sees, with all their channels. A patch
-is `size` neighbouring strips. Plain im2col writes every patch out, so it copies the input size^2 times:
+A *strip* is the `size` pixels that one output row sees at one x, with all their channels. A patch is `size`
+neighbouring strips. Plain im2col writes every patch out, so it copies the input size^2 times:
 
     plain      | s0 s1 s2 | s1 s2 s3 | s2 s3 s4 |        one run of strips per output pixel
     compact    | s0 s1 s2 s3 s4 |                        one run per output row
 
 The compact form copies it only `size` times. Its patches overlap in memory, which a strided-batched product
-can express: one matrix per output column, each starting `stride` strips after the last.
+can express: one matrix for each x of the output, each starting `stride` strips after the last.
 """
 
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ ALIGNMENT = 8
 
 
 @dataclass(frozen=True)
-class Lowering:
+class PatchLayout:
     input: Shape
     window: Window
     groups: int
@@ -55,15 +55,15 @@ class Lowering:
 
     @property
     def runs(self) -> int:
-        return 1 if self.compact else self.window.columns
+        return 1 if self.compact else self.window.out_width
 
     @property
     def run_strips(self) -> int:
-        return self.window.span(self.window.columns if self.compact else 1)
+        return self.window.span(self.window.out_width if self.compact else 1)
 
     @property
     def run(self) -> int:
         return round_up(self.run_strips * self.strip, ALIGNMENT)
 
     def shape(self, images: int) -> tuple[int, int, int, int, int]:
-        return self.groups, images, self.window.rows, self.runs, self.run
+        return self.groups, images, self.window.out_height, self.runs, self.run

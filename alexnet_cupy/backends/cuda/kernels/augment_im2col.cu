@@ -1,22 +1,22 @@
-// A fast form of `augment` followed by the first layer's compact `lower`, with no images written between them.
+// A fast form of `augment` followed by the first layer's compact `im2col`, with no images written between them.
 // A block makes BAND output rows of one image. It keeps the pixels that they see in shared memory, turned on their
 // side, so that every strip is contiguous there.
-// Constants: those of augment.cuh and lowering.cuh; BAND; PITCH, from one x to the next in the tile.
+// Constants: those of augment.cuh and im2col.cuh; BAND; PITCH, from one x to the next in the tile.
 #include "augment.cuh"
 
-constexpr int BANDS = (ROWS + BAND - 1) / BAND, LINES = (BAND - 1) * STRIDE + SIZE;
+constexpr int BANDS = (OUT_HEIGHT + BAND - 1) / BAND, LINES = (BAND - 1) * STRIDE + SIZE;
 
-extern "C" __global__ void __launch_bounds__(THREADS, 3) augment_lower(
-    const Source* __restrict__ pixels,
+extern "C" __global__ void __launch_bounds__(THREADS, 3) augment_im2col(
+    const Pixel* __restrict__ pixels,
     const int* __restrict__ views,
     const float* __restrict__ lighting,
     const float* __restrict__ mean,
     float red_scale, float green_scale, float blue_scale,
     int count,
-    Real* __restrict__ lowered
+    Real* __restrict__ patches
 ) {
     __shared__ __align__(16) Real tile[CROP][PITCH];
-    const int image = blockIdx.x / BANDS, first_row = blockIdx.x % BANDS * BAND, top = first_row * STRIDE - TOP;
+    const int image = blockIdx.x / BANDS, first_y = blockIdx.x % BANDS * BAND, top = first_y * STRIDE - TOP;
     const Augmentation input{pixels, views, lighting, mean, red_scale, green_scale, blue_scale};
 
     for (unsigned value = threadIdx.x; value < CROP * 3 && image < count; value += THREADS) {
@@ -27,7 +27,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) augment_lower(
     }
     __syncthreads();
 
-    // As in `lower`, each thread writes eight values, gathered PACK at a time.
+    // As in `im2col`, each thread writes eight values, gathered PACK at a time.
     for (unsigned first = threadIdx.x * 8; first < RUN; first += THREADS * 8) {
         Values<Real, 8> values[BAND];
 #pragma unroll
@@ -44,6 +44,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) augment_lower(
         }
 #pragma unroll
         for (int row = 0; row < BAND; row++)
-            if (first_row + row < ROWS) store(lowered + (image * ROWS + first_row + row) * RUN + first, values[row]);
+            if (first_y + row < OUT_HEIGHT) store(patches + (image * OUT_HEIGHT + first_y + row) * RUN + first, values[row]);
     }
 }

@@ -54,10 +54,7 @@ class Model:
         return self._in_batches(images, self._classifier.features, hidden_units(self._classifier.model))
 
     def _in_batches(
-        self,
-        images: Iterable[_Photo] | _Photo,
-        compute: Callable[[NDArray[np.uint8]], NDArray[np.float32]],
-        width: int,
+        self, images: Iterable[_Photo] | _Photo, compute: Callable[[NDArray[np.uint8]], NDArray[np.float32]], width: int
     ) -> NDArray[np.float32]:
         squares = (self._classifier.square(_as_photo(image)) for image in _as_many(images))
         results = [np.empty((0, width), np.float32)]

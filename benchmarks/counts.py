@@ -82,7 +82,7 @@ def count_step(machine, ids: list[int], precision: str = "bf16", **options) -> C
     machine.reset_counts()
     step.run()
     buffers = max(machine.memory.used(gpu) - used for gpu, used in zip(ids, before, strict=True))
-    rewritten = sum(2 * p.velocity.nbytes for layer in step.network.weighted for p in (layer.weight, layer.bias))
+    rewritten = sum(2 * velocity.nbytes for velocity in step.network.sgd.velocity.values())
     return Counts(+machine.traffic, +machine.launches, +machine.calls, machine.crossed_bytes, buffers, rewritten)
 
 

@@ -1,6 +1,7 @@
 """`alexnet-cupy demo`"""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -17,7 +18,7 @@ SIZE, TRAIN_PER_CLASS, VAL_PER_CLASS, EPOCHS, RATE = 64, 400, 50, 15, 0.01
 @click.command(cls=DeviceCommand)
 @device_options
 @click.pass_context
-def demo(context: click.Context, gpus: list[int], cpu: bool, batch_size: int | None) -> None:
+def demo(context: click.Context, /, **devices: Any) -> None:
     """Draw some pictures, train `mini` on them and show its filters.
 
     Everything goes into ./demo. It takes about two minutes on two cores.
@@ -35,18 +36,7 @@ def demo(context: click.Context, gpus: list[int], cpu: bool, batch_size: int | N
     note(f"$ alexnet-cupy prepare --imagenet {photos} --out {data} --size {SIZE}")
     context.invoke(prepare, imagenet=photos, out=data, size=SIZE)
     note(f"$ alexnet-cupy train --data {data} --run {run} --model mini --epochs {EPOCHS} --lr {RATE}")
-    context.invoke(
-        train,
-        data=data,
-        run=run,
-        model="mini",
-        epochs=EPOCHS,
-        lr=RATE,
-        without=(),
-        gpus=gpus,
-        cpu=cpu,
-        batch_size=batch_size,
-    )
+    context.invoke(train, data=data, run=run, model="mini", epochs=EPOCHS, lr=RATE, without=(), **devices)
     note(f"$ alexnet-cupy dump-filters conv1 --weights {run / 'best.h5'} --out {picture}")
     context.invoke(dump_filters, layer="conv1", weights=run / "best.h5", out=picture)
     say(f"Look at {picture} and {run / 'curves.png'}.")

@@ -29,8 +29,8 @@ def dump_filters(layer: str, weights: Path | None, out: Path | None) -> None:
     weights, out = weights or default_weights_path(), out or Path(f"{layer}.png")
     file = read_weights(weights)
     save_picture(draw_filters(file, layer), out)
-    say(f"{out}: the {len(file.weights[layer].weight)} filters of {layer} in {weights}, at step {file.step:,}.")
+    say(f"{out}: the {len(file.weights[layer]['weight'])} filters of {layer} in {weights}, at step {file.step:,}.")
     if layer == next(iter(file.weights)):
-        shares = colour_shares(file.weights[layer].weight, file.model.columns)
+        shares = colour_shares(file.weights[layer]["weight"], file.model.columns)
         by_column = ", ".join(f"{share:.0%} in column {column}" for column, share in enumerate(shares))
         say(f"Colour's share of their energy: {by_column}. Grey filters have 0%, and random ones 67%.")

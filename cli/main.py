@@ -32,15 +32,13 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except AlexNetError as error:
-            raise click.ClickException(printable(str(error))) from error
         except MemoryError as error:
             raise click.ClickException(
                 f"Out of memory ({error}). Lower --batch-size or choose a smaller model."
             ) from error
         except BrokenPipeError:
             raise  # click ends quietly when the reader of the output has gone
-        except OSError as error:
+        except (AlexNetError, OSError) as error:
             raise click.ClickException(printable(str(error))) from error
 
 

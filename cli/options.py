@@ -59,66 +59,6 @@ def _all_of(*options: Callable[[Function], Function]) -> Callable[[Function], Fu
     return decorate
 
 
-def device_options(function: Function) -> Function:
-    return _all_of(
-        click.option(
-            "--gpus",
-            metavar="ID...",
-            callback=_parse_ids,
-            help="One GPU, or two with a column each. `train` takes more.",
-        ),
-        click.option("--cpu", is_flag=True, help="Use the CPU even if there is a GPU."),
-        click.option(
-            "--batch-size",
-            type=click.IntRange(1, 65536),
-            metavar="N",
-            help="Images in a step, on all devices together.",
-        ),
-    )(function)
-
-
-def feed_options(function: Function) -> Function:
-    return _all_of(
-        click.option(
-            "--loader",
-            type=click.Choice(["dali", "pillow"]),
-            help="What streams the images.  [default: the set's raw pixels if any, else dali on a GPU]",
-        ),
-        click.option(
-            "--workers",
-            type=click.IntRange(1, 1024),
-            metavar="N",
-            help="Decoding threads.  [default: one per core, up to 16]",
-        ),
-        click.option(
-            "--hw-decoder-load",
-            type=click.FloatRange(0, 1),
-            callback=finite,
-            default=0.65,
-            metavar="F",
-            help="DALI's share of JPEGs for the card's hardware decoder.",
-        ),
-    )(function)
-
-
-def ensemble_options(function: Function) -> Function:
-    return _all_of(
-        click.option(
-            "--weights",
-            type=PATH,
-            multiple=True,
-            metavar="FILE",
-            help="Repeat it to average several nets.  [default: run/best.h5, else run/last.h5]",
-        ),
-        click.option(
-            "--crops",
-            type=click.Choice([1, 10]),
-            default=1,
-            help="The centre crop; or it and the corners, each also mirrored.",
-        ),
-    )(function)
-
-
 def output_option(name: str, endings: Sequence[str], help: str, **settings: Any) -> Callable[[Function], Function]:
     """Checked before the work begins. The ending keeps a slip such as `--out run/best.h5` from destroying anything."""
 
@@ -164,4 +104,49 @@ precision_option = click.option(
     "--precision",
     type=click.Choice(["fp32", "tf32", "bf16", "fp16"]),
     help="[default: bf16; fp16 on older GPUs; fp32 on the CPU]",
+)
+device_options = _all_of(
+    click.option(
+        "--gpus", metavar="ID...", callback=_parse_ids, help="One GPU, or two with a column each. `train` takes more."
+    ),
+    click.option("--cpu", is_flag=True, help="Use the CPU even if there is a GPU."),
+    click.option(
+        "--batch-size", type=click.IntRange(1, 65536), metavar="N", help="Images in a step, on all devices together."
+    ),
+)
+feed_options = _all_of(
+    click.option(
+        "--loader",
+        type=click.Choice(["dali", "pillow"]),
+        help="What streams the images.  [default: the set's raw pixels if any, else dali on a GPU]",
+    ),
+    click.option(
+        "--workers",
+        type=click.IntRange(1, 1024),
+        metavar="N",
+        help="Decoding threads.  [default: one per core, up to 16]",
+    ),
+    click.option(
+        "--hw-decoder-load",
+        type=click.FloatRange(0, 1),
+        callback=finite,
+        default=0.65,
+        metavar="F",
+        help="DALI's share of JPEGs for the card's hardware decoder.",
+    ),
+)
+ensemble_options = _all_of(
+    click.option(
+        "--weights",
+        type=PATH,
+        multiple=True,
+        metavar="FILE",
+        help="Repeat it to average several nets.  [default: run/best.h5, else run/last.h5]",
+    ),
+    click.option(
+        "--crops",
+        type=click.Choice([1, 10]),
+        default=1,
+        help="The centre crop; or it and the corners, each also mirrored.",
+    ),
 )

@@ -1,6 +1,7 @@
 """`alexnet-cupy prepare`"""
 
 from pathlib import Path
+from typing import Any
 
 import click
 from click.core import ParameterSource
@@ -25,16 +26,7 @@ from alexnet_cupy.cli.terminal import note, progress, say
     "--raw", is_flag=True, help="Also store the decoded pixels, for a card that outruns the decoder. Alone, add them."
 )
 @click.option("--workers", type=click.IntRange(1), metavar="N", help="Processes.  [default: one per core]")
-def prepare(
-    imagenet: Path | None,
-    download: str | None,
-    out: Path,
-    size: int,
-    labels: Path | None,
-    val_fraction: float | None,
-    raw: bool,
-    workers: int | None,
-) -> None:
+def prepare(imagenet: Path | None, download: str | None, out: Path, size: int, **flags: Any) -> None:
     """Resize and pack photos for training.
 
     The layout is recognised and archives are read in place. If the command is interrupted, run it again
@@ -46,8 +38,8 @@ def prepare(
       alexnet-cupy prepare --download imagenette
       alexnet-cupy prepare --raw
     """
-    if raw and imagenet is None and download is None:
-        _add_raw(out, workers)
+    if flags["raw"] and imagenet is None and download is None:
+        _add_raw(out, flags["workers"])
         return
     if (imagenet is None) == (download is None):
         raise click.UsageError("Give either --imagenet DIR or --download imagenette.")
@@ -60,17 +52,7 @@ def prepare(
         note(f"Fetching Imagenette into {imagenette_folder()}, unless it is there already.")
         imagenet = download_imagenette()
     with progress("Preparing") as show:
-        summary = prepare(
-            imagenet,
-            out,
-            size,
-            labels=labels,
-            val_fraction=val_fraction,
-            raw=raw,
-            workers=workers,
-            show_progress=show,
-            announce=say,
-        )
+        summary = prepare(imagenet, out, size, **flags, show_progress=show, announce=say)
     if summary.reused:
         note(f"Kept the work of an earlier run on {summary.reused:,} files.")
     if summary.skipped:

@@ -61,10 +61,10 @@ def show_log() -> None:
 
 
 @contextmanager
-def progress(title: str, is_shown: bool = True) -> Iterator[ShowProgress]:
+def progress(title: str) -> Iterator[ShowProgress]:
     """A progress bar on a terminal; in a log file, a plain line now and then."""
-    if not (is_shown and sys.stderr.isatty()):
-        yield _PlainProgress(title) if is_shown else lambda done, total, status: None
+    if not sys.stderr.isatty():
+        yield _PlainProgress(title)
         return
 
     from rich import progress as bars

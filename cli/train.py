@@ -1,5 +1,6 @@
 """`alexnet-cupy train`"""
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,8 +19,6 @@ from alexnet_cupy.cli.options import (
 from alexnet_cupy.cli.terminal import note, progress, say
 
 if TYPE_CHECKING:
-    from alexnet_cupy.backends.interface import Precision
-    from alexnet_cupy.pipelines.feeds.choice import Loader
     from alexnet_cupy.pipelines.jobs.train import Outcome
 
 
@@ -62,17 +61,7 @@ if TYPE_CHECKING:
 @precision_option
 @feed_options
 @click.option("--no-cache", is_flag=True, help="Stream the images, even if they would all fit on the device.")
-def train(
-    gpus: list[int],
-    cpu: bool,
-    gpus_per_replica: int | None,
-    precision: "Precision | None",
-    loader: "Loader | None",
-    workers: int | None,
-    hw_decoder_load: float,
-    no_cache: bool,
-    **flags: Any,
-) -> None:
+def train(no_cache: bool, **flags: Any) -> None:
     """Train a network, or continue the run in the run folder.
 
     The batch size, epochs, rate and schedule default to the model's own; for alexnet, 128, 90, 0.01 and steps.
@@ -85,29 +74,15 @@ def train(
       alexnet-cupy train --init imagenet.h5 --freeze fc7 --epochs 10 --run tuned
       alexnet-cupy train --gpus 0 1 2 3 --batch-size 256 --lr 0.02 --warmup 2
     """
-    from alexnet_cupy.backends.choice import choose_devices
     from alexnet_cupy.pipelines.feeds.choice import FeedOptions
-    from alexnet_cupy.pipelines.jobs import train as training_run
-    from alexnet_cupy.pipelines.jobs.starting_point import Request, count_columns
-    from alexnet_cupy.replicas.launch import join_team, restart_as_replicas
-    from alexnet_cupy.replicas.placement import count_replicas, deal_devices
+    from alexnet_cupy.pipelines.jobs.starting_point import Request
+    from alexnet_cupy.pipelines.jobs.train import train
+    from alexnet_cupy.replicas.placement import Placement
 
+    placement = Placement(*(flags.pop(name) for name in Placement._fields))
+    feed = FeedOptions(flags.pop("loader"), flags.pop("workers"), flags.pop("hw_decoder_load"), may_cache=not no_cache)
     request = Request(**flags)
-    with join_team() as team:
-        if team.size > 1:
-            columns = team.from_leader(lambda: count_columns(request))
-            devices = deal_devices(team, gpus, cpu, precision, columns, gpus_per_replica)
-        elif (
-            len(gpus) > 1 and not cpu and (count := count_replicas(gpus, count_columns(request), gpus_per_replica)) > 1
-        ):
-            restart_as_replicas(count)
-        else:
-            devices = choose_devices(gpus, cpu, precision)
-        feed = FeedOptions(loader, workers, hw_decoder_load, may_cache=not no_cache)
-        with progress("Step", is_shown=team.rank == 0) as show:
-            outcome = training_run.train(request, devices, feed, show, team)
-        if team.rank == 0:
-            _report(outcome, request.run)
+    outcome = train(request, placement, feed, partial(progress, "Step"), partial(_report, run=request.run))
     if outcome.signal:
         raise SystemExit(128 + outcome.signal)
 

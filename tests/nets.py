@@ -10,7 +10,7 @@ from alexnet_cupy.backends.cpu.device import CpuDevice
 from alexnet_cupy.checkpoint.weights_file import WeightsFile, write_weights
 from alexnet_cupy.checks.random_data import random_batch, random_mean  # noqa: F401
 from alexnet_cupy.models.reading import read_model
-from alexnet_cupy.models.weights import initial_weights
+from alexnet_cupy.models.weights import by_full_name, initial_weights
 from alexnet_cupy.network.network import Network
 
 TINY_FILE = Path(__file__).with_name("tiny.toml")
@@ -51,15 +51,22 @@ def logits(network, batch):
     return padded[: len(batch.labels), 0, 0, : network.loss.probabilities.shape[1]]
 
 
+def mapped(function, weights, *more):
+    """`function` of each array, and of its namesakes in `more`."""
+    return {
+        layer: {name: function(array, *(other[layer][name] for other in more)) for name, array in arrays.items()}
+        for layer, arrays in weights.items()
+    }
+
+
 def changes(after, before):
     """Weights hardly move in a few steps, so comparing them whole would pass with no update at all."""
-    return {name: [np.float64(a) - b for a, b in zip(after[name], before[name], strict=True)] for name in before}
+    return mapped(lambda old, new: np.float64(new) - old, before, after)
 
 
 def assert_close(found, expected, tolerance):
     """For arrays, or for weights by layer."""
-    if not isinstance(expected, dict):
-        found, expected = {"": [found]}, {"": [expected]}
+    found, expected = (by_full_name(own) if isinstance(own, dict) else {"": own} for own in (found, expected))
     assert found.keys() == expected.keys()
-    errors = {name: max(map(relative_error, found[name], expected[name])) for name in expected}
+    errors = {name: relative_error(found[name], expected[name]) for name in expected}
     assert max(errors.values()) <= tolerance, errors

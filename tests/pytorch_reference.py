@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from alexnet_cupy.backends.philox import Purpose, philox
 from alexnet_cupy.batch import PixelBatch, Views
+from tests.nets import mapped
 
 ACTIVATIONS = {"relu": F.relu, "tanh": torch.tanh, "none": lambda x: x}
 
@@ -17,11 +18,8 @@ ACTIVATIONS = {"relu": F.relu, "tanh": torch.tanh, "none": lambda x: x}
 class Reference:
     def __init__(self, model, weights, mean, seed=0):
         self.model, self.mean, self.seed = model, mean, seed
-        self.weights = {
-            name: [torch.tensor(array, dtype=torch.float64, requires_grad=True) for array in arrays]
-            for name, arrays in weights.items()
-        }
-        self.velocity = {name: [torch.zeros_like(t) for t in pair] for name, pair in self.weights.items()}
+        self.weights = mapped(lambda array: torch.tensor(array, dtype=torch.float64, requires_grad=True), weights)
+        self.velocity = mapped(torch.zeros_like, self.weights)
 
     def inputs(self, batch):
         crop, views, crops = self.model.input.crop, batch.views, []
@@ -30,7 +28,8 @@ class Reference:
         ):
             region = (image - self.mean.astype(np.float64))[top : top + crop, left : left + crop]
             crops.append(((np.fliplr(region) if mirror else region) + shift) * self.model.input.scale)
-        return torch.tensor(np.array(crops)).permute(0, 3, 1, 2)
+        self.crops = torch.tensor(np.array(crops), requires_grad=True)
+        return self.crops.permute(0, 3, 1, 2)
 
     def logits(self, batch, step=None):
         """With a step, as in training."""
@@ -39,10 +38,10 @@ class Reference:
             if layer.type in ("conv", "local"):
                 groups = columns if layer.reads == "own" else 1
                 product = F.conv2d if layer.type == "conv" else _locally_connected
-                x = product(_pad(x, layer, 0), *self.weights[layer.name], stride=layer.stride, groups=groups)
+                x = product(_pad(x, layer, 0), **self.weights[layer.name], stride=layer.stride, groups=groups)
             elif layer.type == "dense":
                 self.last_dense_input = x.flatten(1)
-                x = F.linear(x.flatten(1), *self.weights[layer.name])[..., None, None]
+                x = F.linear(x.flatten(1), **self.weights[layer.name])[..., None, None]
             elif layer.type == "lrn":
                 constants = (layer.n, layer.alpha * layer.n, layer.beta, layer.k)
                 x = torch.cat([F.local_response_norm(half, *constants) for half in x.chunk(columns, 1)], 1)
@@ -79,11 +78,11 @@ class Reference:
         recipe = self.model.training
         loss = F.cross_entropy(self.logits(batch, step), torch.tensor(batch.labels, dtype=torch.int64))
         loss.backward()
-        gradients = {name: [t.grad.numpy() for t in pair] for name, pair in self.weights.items()}
+        gradients = mapped(lambda tensor: tensor.grad.numpy(), self.weights)
         with torch.no_grad():
             for layer in self.model.layers:
                 if name := getattr(layer, "name", None):
-                    (w, b), (v, u) = self.weights[name], self.velocity[name]
+                    (w, b), (v, u) = self.weights[name].values(), self.velocity[name].values()
                     decay = recipe.weight_decay if layer.weight_decay is None else layer.weight_decay
                     w += v.mul_(recipe.momentum).sub_(w, alpha=rate * decay).sub_(w.grad, alpha=rate)
                     b += u.mul_(recipe.momentum).sub_(b.grad, alpha=rate * recipe.bias_rate_factor)
@@ -91,7 +90,7 @@ class Reference:
         return loss.item(), gradients
 
     def read(self):
-        return {name: [t.detach().numpy() for t in pair] for name, pair in self.weights.items()}
+        return mapped(lambda tensor: tensor.detach().numpy(), self.weights)
 
 
 def _pad(x, layer, value):

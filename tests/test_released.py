@@ -13,6 +13,7 @@ from alexnet_cupy.backends.choice import choose_devices
 from alexnet_cupy.batch import PixelBatch, Views
 from alexnet_cupy.checkpoint.weights_file import read_weights
 from alexnet_cupy.models.reading import read_model
+from alexnet_cupy.models.weights import by_full_name
 from alexnet_cupy.network.network import Network
 from tests.commands import metrics, succeed
 
@@ -43,7 +44,7 @@ def test_version_1_weights_open_whole():
     assert (file.step, file.model) == (4, read_model(str(VERSION_1 / "model.toml")))
     assert (file.classes[1], file.class_names[1]) == ("n01751748", "sea snake")
     assert (file.settings.epochs, file.state.schedule.milestones, file.state.best_step) == (3, [4], 4)
-    arrays = b"".join(a.tobytes() for group in (file.weights, file.momentum) for pair in group.values() for a in pair)
+    arrays = b"".join(a.tobytes() for group in (file.weights, file.momentum) for a in by_full_name(group).values())
     assert hashlib.sha256(arrays).hexdigest() == "31fc24a9b661803de2cf2749abdc920cdd5a346b9d76b2e1043a189cea5164b4"
 
 

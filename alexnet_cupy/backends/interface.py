@@ -99,8 +99,7 @@ class Event(Protocol):
 class Stream(Protocol):
     """A queue of operations on one device. They run in order; two streams are ordered only by `wait`."""
 
-    @property
-    def device(self) -> "Device": ...
+    device: "Device"
 
     def event(self, timed: bool = False) -> Event: ...
 
@@ -202,9 +201,7 @@ class Stream(Protocol):
         """Halve the scale after an overflow, double it after `patience` steps without; clear the first flag."""
 
 
-ARITHMETIC = [
-    name for name in vars(Stream) if name[0] != "_" and name not in ("device", "event", "wait", "copy", "borrow")
-]
+ARITHMETIC = [name for name in vars(Stream) if name[0] != "_" and name not in ("event", "wait", "copy", "borrow")]
 """The operations that compute something."""
 
 
@@ -218,22 +215,13 @@ class Collectives(Protocol):
 class Device(Protocol):
     """Memory and three streams. The methods themselves block until they are done."""
 
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def gpu_id(self) -> int | None: ...
-
-    @property
-    def precision(self) -> Precision: ...
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        """Of feature maps, the weights that enter products, and the gradients of both."""
-
-    @property
-    def master_dtype(self) -> np.dtype[Any]:
-        """Of the weights that are updated, their momentum, the biases and the logits."""
+    name: str
+    gpu_id: int | None
+    precision: Precision
+    dtype: np.dtype[Any]
+    """Of feature maps, the weights that enter products, and the gradients of both."""
+    master_dtype: np.dtype[Any]
+    """Of the weights that are updated, their momentum, the biases and the logits."""
 
     @property
     def main(self) -> Stream:

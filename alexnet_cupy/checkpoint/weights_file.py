@@ -15,8 +15,8 @@ from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files import hdf5
 from alexnet_cupy.models.reading import first_problem, validate_model
 from alexnet_cupy.models.schema import ModelSpec
-from alexnet_cupy.models.shapes import ShapedLayer, weighted_layers
-from alexnet_cupy.models.weights import LayerArrays, Weights
+from alexnet_cupy.models.shapes import ArraySpec, declared_arrays
+from alexnet_cupy.models.weights import Weights, by_full_name
 
 KIND = "weights"
 
@@ -49,9 +49,8 @@ def write_weights(path: Path, contents: WeightsFile) -> None:
         hdf5.write_array(file, "class_names", hdf5.encode_text(contents.class_names))
         hdf5.write_array(file, "mean", contents.mean)
         for group, layers in (("weights", contents.weights), ("momentum", contents.momentum or {})):
-            for layer, arrays in layers.items():
-                for name, array in arrays._asdict().items():
-                    hdf5.write_array(file, f"{group}/{layer}/{name}", np.asarray(array, np.float32))
+            for name, array in by_full_name(layers, "/").items():
+                hdf5.write_array(file, f"{group}/{name}", np.asarray(array, np.float32))
 
 
 def read_weights(path: Path, with_momentum: bool = False) -> WeightsFile:
@@ -65,7 +64,7 @@ def read_weights(path: Path, with_momentum: bool = False) -> WeightsFile:
         step, size = int(file.attrs["step"]), model.input.size
         if step < 0 or not classes:
             raise ValueError("it has no classes, or a negative step")
-        layers = weighted_layers(model, len(classes))
+        layers = declared_arrays(model, len(classes))
         settings, state = (json.loads(hdf5.read_text(file, name)) for name in ("settings", "state"))
         try:
             return WeightsFile(
@@ -90,13 +89,14 @@ def default_weights_path(run: Path = Path("run")) -> Path:
     raise AlexNetError(f"There is no {run}/best.h5 or {run}/last.h5. Run `alexnet-cupy train`, or give --weights.")
 
 
-def _read_layers(file: h5py.File, group: str, layers: Sequence[ShapedLayer]) -> Weights:
+def _read_layers(file: h5py.File, group: str, layers: dict[str, dict[str, ArraySpec]]) -> Weights:
     return {
-        layer.name: LayerArrays(
-            _read_floats(file, f"{group}/{layer.name}/weight", layer.weight_shape),
-            _read_floats(file, f"{group}/{layer.name}/bias", layer.bias_shape),
-        )
-        for layer in layers
+        layer: {
+            name: _read_floats(file, f"{group}/{layer}/{name}", spec.shape)
+            for name, spec in specs.items()
+            if spec.learns or group == "weights"
+        }
+        for layer, specs in layers.items()
     }
 
 

@@ -128,10 +128,10 @@ def exercise(model: ModelSpec, classes: int, devices: Sequence[Device], batch_si
     crops = short_batch.pixels[:, : model.input.crop, : model.input.crop]
     tensor = devices[0].empty(crops.shape, np.float16 if devices[0].dtype.itemsize == 2 else np.float32)
     devices[0].upload(crops, tensor)
-    network.intake.load(CropBatch(short_batch.labels, short_batch.views, tensor), slot=0)
+    network.intake.load(CropBatch(short_batch.labels, short_batch.views, tensor))
 
     first = network.weighted[0]
-    for parameter in (first.weight, first.bias):
+    for parameter in first.parameters:
         parameter.keep_total()
         parameter.add_up(first.device.main)
 

@@ -1,21 +1,18 @@
 """`bench`'s measurements: medians between events on the device, after a warm-up, on random data."""
 
 import gc
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import count, repeat
 from statistics import median
-from typing import Any
 
 import numpy as np
 
-from alexnet_cupy.backends.interface import ARITHMETIC, Device, Learner
+from alexnet_cupy.backends.interface import Device
 from alexnet_cupy.batch import Batch, CachedBatch
 from alexnet_cupy.checks.random_data import random_batch, random_mean
 from alexnet_cupy.layers.base import Layer
-from alexnet_cupy.layers.weighted import WeightedLayer
 from alexnet_cupy.models.schema import ModelSpec
 from alexnet_cupy.models.shapes import weighted_layers
 from alexnet_cupy.models.weights import initial_weights
@@ -94,35 +91,31 @@ class LayerTime:
 def layer_times(network: Network, only: Callable[[Layer], bool] = lambda layer: True) -> list[LayerTime]:
     """For a new network on one device. Its weights stay as they are."""
     (device,) = network.devices
+    main, update = device.main, network.step.update
     # One step fills the buffers with real values. Its rate of 0 stays, since its gradient is then applied
     # thousands of times.
     network.train(resident_batch(network), step=0, rate=0)
     network.collect(everything=True)
 
-    def milliseconds(work: Callable[[], None]) -> float:
+    def milliseconds(*parts: Callable[[], None]) -> float:
         # A graph's launch takes as long as a small kernel, so each graph holds the work several times.
         times = 1 if device.gpu_id is None else 10
-        return 1000 * seconds_each(device, device.compile(partial(_repeat, work, times))) / times
+
+        def work() -> None:
+            for part in parts * times:
+                part()
+
+        return 1000 * seconds_each(device, device.compile(work)) / times
 
     return [
         LayerTime(
             layer.name,
             milliseconds(partial(layer.forward, True)),
             0 if layer is network.loss else milliseconds(layer.backward),
-            milliseconds(partial(_learn, network, layer)) if isinstance(layer, WeightedLayer) else 0,
+            milliseconds(partial(layer.weight_gradient, main), partial(update, main, layer)) if layer.parameters else 0,
         )
         for layer in filter(only, network.layers)
     ]
-
-
-def _repeat(work: Callable[[], None], times: int) -> None:
-    for _ in range(times):
-        work()
-
-
-def _learn(network: Network, layer: WeightedLayer) -> None:
-    layer.weight_gradient(layer.device.main)
-    network.sgd.update(layer.device.main, layer)
 
 
 def step_flops(model: ModelSpec, classes: int, batch_size: int) -> int:
@@ -131,31 +124,13 @@ def step_flops(model: ModelSpec, classes: int, batch_size: int) -> int:
     return 2 * batch_size * (3 * sum(multiply_adds) - multiply_adds[0])
 
 
-def step_bytes(network: Network) -> int:
-    """The arrays that a step's operations are given, summed. The network must be on one device."""
-    (device,), total = network.devices, Counter[str]()
-
-    def add(name: str, *arguments: Any) -> None:
-        arrays = [
-            x for item in arguments for x in (item if isinstance(item, tuple) else [item]) if hasattr(x, "strides")
-        ]
-        # An update writes the momentum and the master weights that it reads.
-        arrays += 2 * [item.velocity for item in arguments if isinstance(item, Learner)]
-        # Patches overlap, so such a view holds no more than its span.
-        total[name] += sum(min(x.nbytes, x.itemsize + int(np.dot(np.subtract(x.shape, 1), x.strides))) for x in arrays)
-
-    for name in ARITHMETIC:
-        setattr(device.main, name, partial(add, name))
-    try:
-        for layer in network.layers:
-            layer.forward(True)
-            layer.backward()
-            if isinstance(layer, WeightedLayer):
-                _learn(network, layer)
-    finally:
-        for name in ARITHMETIC:
-            delattr(device.main, name)
-    return total.total()
+def step_bytes(model: ModelSpec, classes: int, batch_size: int, itemsize: int) -> int:
+    """What the products and updates must move, from the shapes. The copies that im2col makes come on top."""
+    layers = weighted_layers(model, classes)
+    # Each is written once each way. The input is read by two products and its gradient once; the output, twice each.
+    maps = batch_size * sum(5 * layer.input.units + 6 * layer.output.units for layer in layers)
+    # Two products read a weight; its gradient is written and read; so are its fp32 master and momentum.
+    return maps * itemsize + sum(layer.parameters for layer in layers) * (4 * itemsize + 16)
 
 
 def matmul_ceiling(device: Device) -> float:

@@ -12,9 +12,10 @@ from alexnet_cupy.backends.comparison import relative_error
 from alexnet_cupy.backends.cpu.device import CpuDevice
 from alexnet_cupy.backends.interface import Device, Precision
 from alexnet_cupy.checks.finding import Finding
-from alexnet_cupy.checks.random_data import random_batch, random_mean
+from alexnet_cupy.checks.random_data import random_batch
+from alexnet_cupy.checks.speed import bench_network
 from alexnet_cupy.models.schema import ModelSpec
-from alexnet_cupy.models.weights import Weights, initial_weights
+from alexnet_cupy.models.weights import Arrays, by_full_name
 from alexnet_cupy.network.network import Network
 
 # For the logits and for each layer's update. Updates agree less: a rounding that changes a ReLU's sign or a
@@ -25,13 +26,12 @@ _LIMITS = {"fp32": (1e-4, 2e-2), "tf32": (5e-3, 0.25), "fp16": (5e-3, 0.25), "bf
 @dataclass(frozen=True)
 class _Step:
     logits: NDArray[Any]
-    updates: Weights
+    updates: Arrays
     staged: bool
 
     def against(self, expected: "_Step", part: str, precision: Precision) -> Finding:
         logits = relative_error(self.logits, expected.logits)
-        pairs = [pair for name in self.updates for pair in zip(self.updates[name], expected.updates[name], strict=True)]
-        updates = max(relative_error(*pair) for pair in pairs)
+        updates = max(relative_error(self.updates[name], expected.updates[name]) for name in self.updates)
         findings = [Finding.within(part, logits, _LIMITS[precision][0], "logits")]
         findings.append(Finding.within(part, updates, _LIMITS[precision][1], "updates"))
         status = min(finding.status for finding in findings)  # "failed" sorts first
@@ -39,10 +39,8 @@ class _Step:
 
 
 def trial_network(model: ModelSpec, classes: int, devices: Sequence[Device], batch_size: int) -> Network:
-    network = Network(model, classes, random_mean(model), devices, batch_size)
-    network.assign(initial_weights(model, classes, seed=0))
-    for scale in network.loss_scales.values():
-        scale.assign(256 if scale.dynamic else 1, 0)  # low enough that the one step is not skipped
+    network = bench_network(model, devices, batch_size, classes)
+    network.loss_scale.assign(256, 0)  # low enough that the one step is not skipped
     return network
 
 
@@ -54,14 +52,13 @@ def check_steps(
         network.train(random_batch(model, classes, batch_size), step=0, rate=0.01)
         network.collect(everything=True)
         logits = np.asarray(devices[0].download(network.loss.logits.value))
-        return _Step(logits, network.read("velocity"), bool(network.link and network.link.staged))
+        return _Step(logits, by_full_name(network.read("velocity")), bool(network.link and network.link.staged))
 
     numpy, one = step_on([CpuDevice()]), step_on(choose_devices(gpu_ids[:1], precision="fp32"))
     yield one.against(numpy, "whole step in fp32", "fp32")
     if precision != "fp32":
-        yield step_on(choose_devices(gpu_ids, precision=precision)).against(
-            numpy, f"whole step in {precision}", precision
-        )
+        narrow = step_on(choose_devices(gpu_ids, precision=precision))
+        yield narrow.against(numpy, f"whole step in {precision}", precision)
 
     part = "two-device exchange"
     if len(gpu_ids) == 1:

@@ -22,7 +22,7 @@ def draw_filters(file: WeightsFile, name: str, width: int = 1200) -> Image.Image
         raise AlexNetError(f"{file.model.name} has no convolution called {name}. {remedy}")
 
     # Each filter has a scale of its own, with 0 as mid-grey, so that faint ones show their pattern too.
-    filters = file.weights[name].weight
+    filters = file.weights[name]["weight"]
     largest = np.abs(filters).max(axis=(1, 2, 3), keepdims=True)
     shades = np.rint(127.5 + 127.5 * filters / np.where(largest > 0, largest, 1)).astype(np.uint8)
 

@@ -8,6 +8,7 @@ import safetensors.numpy
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.extras import needing
 from alexnet_cupy.files.atomic import replacing
+from alexnet_cupy.models.weights import by_full_name
 
 
 def export_weights(file: WeightsFile, path: Path) -> None:
@@ -22,7 +23,6 @@ def export_weights(file: WeightsFile, path: Path) -> None:
             from alexnet_cupy.interchange.onnx_graph import serialise
         contents = serialise(file, metadata)
     else:
-        arrays = {f"{layer}.{k}": array for layer, pair in file.weights.items() for k, array in pair._asdict().items()}
-        contents = safetensors.numpy.save(arrays | {"mean": file.mean}, metadata)
+        contents = safetensors.numpy.save(by_full_name(file.weights) | {"mean": file.mean}, metadata)
     with replacing(path) as draft:
         draft.write_bytes(contents)

@@ -15,8 +15,8 @@ from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.interchange.tensor_files import Tensors, read_tensors
 from alexnet_cupy.models.reading import first_problem, read_model
 from alexnet_cupy.models.schema import ModelSpec
-from alexnet_cupy.models.shapes import weighted_layers
-from alexnet_cupy.models.weights import LayerArrays, Weights, mean_to_subtract
+from alexnet_cupy.models.shapes import declared_arrays
+from alexnet_cupy.models.weights import Weights, mean_to_subtract
 
 MAX_CLASS_FILE_BYTES = 10_000_000
 
@@ -72,7 +72,7 @@ def _exported(tensors: Tensors, metadata: dict[str, str]) -> WeightsFile:
     model, count, size = header.model, len(header.classes), header.model.input.size
     if len(header.class_names) != count:
         raise ValueError("its classes and their names differ in number")
-    weights = _layers(tensors, model, count, [layer.name for layer in weighted_layers(model, count)])
+    weights = _layers(tensors, model, count, list(declared_arrays(model, count)))
     return WeightsFile(model, header.classes, header.class_names, _floats(tensors, "mean", (size, size, 3)), weights)
 
 
@@ -80,10 +80,8 @@ def _layers(tensors: Tensors, model: ModelSpec, classes: int, their_names: Seque
     if not classes:
         raise ValueError("it has no outputs")
     weights = {
-        layer.name: LayerArrays(
-            _floats(tensors, f"{name}.weight", layer.weight_shape), _floats(tensors, f"{name}.bias", layer.bias_shape)
-        )
-        for layer, name in zip(weighted_layers(model, classes), their_names, strict=True)
+        layer: {name: _floats(tensors, f"{theirs}.{name}", spec.shape) for name, spec in specs.items()}
+        for (layer, specs), theirs in zip(declared_arrays(model, classes).items(), their_names, strict=True)
     }
     if strays := [name for name in tensors if "." in name and name.rpartition(".")[0] not in their_names]:
         raise ValueError(f"it also has {strays[0]}")

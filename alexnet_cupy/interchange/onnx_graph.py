@@ -47,7 +47,8 @@ def serialise(file: WeightsFile, metadata: dict[str, str]) -> bytes:
     x = graph.add("Mul", x, graph.constant(np.reshape(model.input.channel_scales, (3, 1, 1)), "scale"))
     is_flat = False
     for layer in layers:
-        if layer.spec.type != "dropout" and is_flat != (is_flat := layer.spec.type == "dense"):
+        if layer.spec.type != "dropout" and is_flat != (layer.spec.type == "dense"):
+            is_flat = not is_flat
             x = graph.add("Flatten", x) if is_flat else graph.add("Unsqueeze", x, graph.integers(2, 3))
         x = _add_layer(graph, x, layer, file)
     graph.nodes.append(helper.make_node("Softmax", [x], ["probabilities"], "softmax", axis=1))
@@ -67,7 +68,7 @@ def serialise(file: WeightsFile, metadata: dict[str, str]) -> bytes:
 def _add_layer(graph: _Graph, x: str, layer: ShapedLayer, file: WeightsFile) -> str:
     spec = layer.spec
     if isinstance(spec, WeightedSpec):
-        arrays = [graph.constant(a, f"{spec.name}.{part}") for part, a in file.weights[spec.name]._asdict().items()]
+        arrays = [graph.constant(a, f"{spec.name}.{part}") for part, a in file.weights[spec.name].items()]
         if spec.type == "dense":
             x = graph.add("Gemm", x, *arrays, transB=1)
         else:

@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 
 from alexnet_cupy.backends.interface import Array, Patches, ResponseRule, Stream
 from alexnet_cupy.backends.patches import PatchLayout
+from alexnet_cupy.layers.arrays import LayerArray
 from alexnet_cupy.layers.base import Maps
-from alexnet_cupy.layers.parameter import Parameter
 from alexnet_cupy.layers.weighted import WeightedLayer
+from alexnet_cupy.models.weights import Arrays
 
 
 class Convolution(WeightedLayer):
@@ -24,18 +25,20 @@ class Convolution(WeightedLayer):
         device, images, groups, window = input.device, input.images, layout.groups, layout.window
         self.input, self.layout, self.group_filters = input, layout, filters // groups
         shape, length = (groups, layout.patch, self.group_filters), layout.patch_values * self.group_filters
-        weight = Parameter(
-            device, shape, learning, enters_products=True, parts=window.out_width, groups=groups, length=length
-        )
+        parts = window.out_width
+        weight = LayerArray(device, shape, learning, is_weight=True, parts=parts, groups=groups, length=length)
         z = device.empty((images, window.out_height, window.out_width, filters))
         dz_shape = (groups, images, window.out_height, window.out_width + 2 * self.margin, self.group_filters)
-        super().__init__(name, input, weight, Maps(device, z, device.zeros(dz_shape) if learning else None), rule)
+        self._dz: Array = device.zeros(dz_shape) if learning or input.gradient is not None else None
+        super().__init__(name, input, weight, Maps(device, z, self._dz), rule)
 
         self._patches = device.zeros(layout.shape(images))
-        input.patches = Patches(layout, self._patches)
+        if input.writer_does_im2col:
+            input.patches = Patches(layout, self._patches)
         if input.gradient is not None:
             self._patch_gradient = device.empty(layout.shape(images))
-            input.patch_gradient = Patches(layout, self._patch_gradient)
+            if input.writer_does_col2im:
+                input.patch_gradient = Patches(layout, self._patch_gradient)
 
     @property
     def margin(self) -> int:
@@ -79,21 +82,18 @@ class Convolution(WeightedLayer):
             parts = self.weight.parts[group].reshape(width, -1, self.group_filters)
             stream.matmul(self._matrices(group).transpose(0, 2, 1), dz, parts)
 
-    @property
-    def _dz(self) -> Array:
-        return self.product.gradient
-
     def _matrices(self, group: int) -> Array:
         """(output x, image and output y, value in the patch)."""
         layout = self.layout
         shape = (layout.window.out_width, self.input.images * layout.window.out_height, layout.patch)
         return self.device.strided(self._patches[group], shape, (layout.patch_step, layout.runs * layout.run, 1))
 
-    def weight_from_file(self, weights: NDArray[Any]) -> NDArray[Any]:
-        return filters_to_patches(self.layout, weights.reshape(self.layout.groups, -1, *weights.shape[1:]))
+    def from_file(self, arrays: Arrays) -> Arrays:
+        by_group = np.stack(np.split(arrays["weight"], self.layout.groups))
+        return arrays | {"weight": filters_to_patches(self.layout, by_group)}
 
-    def weight_to_file(self, weights: NDArray[Any]) -> NDArray[Any]:
-        return np.concatenate(patches_to_filters(self.layout, weights))
+    def to_file(self, arrays: Arrays) -> Arrays:
+        return arrays | {"weight": np.concatenate(patches_to_filters(self.layout, arrays["weight"]))}
 
 
 class CompactConvolution(Convolution):

@@ -1,55 +1,59 @@
-"""Where the two columns meet (section 3.2): the arrows that cross the middle of Figure 2."""
+"""Where the two GPUs meet (section 3.2): the arrows that cross the middle of Figure 2.
+
+Each GPU computes one column: half of a layer's maps. Before a layer that reads both (conv3 and the dense layers), each
+borrows a copy of the other's half. On the way back, it returns the gradient of what it borrowed.
+
+    GPU 0    half 0 --+--> [half 0, copy of half 1] --> its half of the next layer
+                      X
+    GPU 1    half 1 --+--> [copy of half 0, half 1] --> its half of the next layer
+"""
 
 from collections.abc import Sequence
 
 from alexnet_cupy.backends.link import Link
-from alexnet_cupy.layers.base import Maps
+from alexnet_cupy.layers.base import Layer, Maps
 
 
-class Exchange:
-    """Gives each reading device both columns' maps, and returns each column's gradient to its owner.
+class _Reader:
+    """A device that reads both columns."""
 
-    Both devices read, except before the last layer, which the first device holds alone.
-    """
+    def __init__(self, column: int, own: Maps, other: Maps, link: Link, other_reads: bool) -> None:
+        self.column, self.own, self.other, self.stream = column, own, other, own.device.main
+        self.whole = own.followed_by(own.shape._replace(channels=2 * own.shape.channels))
+        self.borrowed = own.followed_by(own.shape)
+        self.borrowing = link.channel(other.device.main, self.stream, self.borrowed.value)
+        if own.gradient is not None:
+            # If the other device reads too, this is only part of its gradient, and must wait there to be added.
+            self.returned = other.device.empty(other.value.shape) if other_reads else other.gradient
+            self.returning = link.channel(self.stream, other.device.main, self.returned)
 
+
+class Exchange(Layer):
     name = "exchange"
 
-    def __init__(self, halves: Sequence[Maps], readers: int, link: Link) -> None:
-        self.halves = halves
-        whole = halves[0].shape._replace(channels=2 * halves[0].shape.channels)
-        self.outputs = [half.followed_by(whole) for half in halves[:readers]]
-        # For each reader: the other column's values, and later that column's share of the gradient.
-        self._borrowed = [half.followed_by(half.shape) for half in halves[:readers]]
-        self._forward = [
-            link.channel(halves[1 - reader].device.main, borrowed.device.main, borrowed.value)
-            for reader, borrowed in enumerate(self._borrowed)
-        ]
-        if halves[0].gradient is not None:
-            # A device that does not read has no gradient of its own to add, so what arrives is all of it.
-            inboxes = [half.device.empty(half.value.shape) for half in halves] if readers == 2 else []
-            inboxes = inboxes or [None, halves[1].gradient]
-            self._backward = [
-                link.channel(halves[reader].device.main, halves[1 - reader].device.main, inboxes[1 - reader])
-                for reader in range(readers)
-            ]
-            self._inboxes = inboxes
+    def __init__(self, halves: Sequence[Maps], link: Link, both_read: bool) -> None:
+        """The last layer is the first device's alone, so before it only that one reads."""
+        columns = (0, 1) if both_read else (0,)
+        self._readers = [_Reader(column, halves[column], halves[1 - column], link, both_read) for column in columns]
+        self.outputs, self.has_gradient = [reader.whole for reader in self._readers], halves[0].gradient is not None
 
     def forward(self, training: bool) -> None:
-        for reader, channel in enumerate(self._forward):
-            channel.send(self.halves[1 - reader].value)
-        for reader, (channel, whole) in enumerate(zip(self._forward, self.outputs, strict=True)):
-            channel.receive()
-            own, other = self.halves[reader].value, self._borrowed[reader].value
-            whole.device.main.join(*((own, other) if reader == 0 else (other, own)), whole.value)
+        for reader in self._readers:
+            reader.borrowing.send(reader.other.value)
+        for reader in self._readers:
+            reader.borrowing.receive()
+            first, second = (reader.own, reader.borrowed) if reader.column == 0 else (reader.borrowed, reader.own)
+            reader.stream.join(first.value, second.value, reader.whole.value)
 
     def backward(self) -> None:
-        if self.halves[0].gradient is None:
+        if not self.has_gradient:
             return
-        for reader, (channel, whole) in enumerate(zip(self._backward, self.outputs, strict=True)):
-            whole.device.main.take_half(whole.gradient, 1 - reader, None, self._borrowed[reader].gradient)
-            channel.send(self._borrowed[reader].gradient)
-        for channel in self._backward:
-            channel.receive()
+        for reader in self._readers:
+            reader.stream.take_half(reader.whole.gradient, 1 - reader.column, None, reader.borrowed.gradient)
+            reader.returning.send(reader.borrowed.gradient)
+        for reader in self._readers:
+            reader.returning.receive()
         # A column's maps fed both devices' filters, so their gradient is the sum of the two.
-        for reader, whole in enumerate(self.outputs):
-            whole.device.main.take_half(whole.gradient, reader, self._inboxes[reader], self.halves[reader].gradient)
+        for reader, other in zip(self._readers, reversed(self._readers), strict=True):
+            theirs = None if other is reader else other.returned
+            reader.stream.take_half(reader.whole.gradient, reader.column, theirs, reader.own.gradient)

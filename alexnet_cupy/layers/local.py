@@ -1,16 +1,15 @@
 """A locally connected layer: a convolution with weights and biases of its own at every position."""
 
-from typing import Any
-
-from numpy.typing import NDArray
+import numpy as np
 
 from alexnet_cupy.backends.interface import Array, ResponseRule, Stream
 from alexnet_cupy.backends.patches import PatchLayout
+from alexnet_cupy.layers.arrays import LayerArray
 from alexnet_cupy.layers.base import Maps
 from alexnet_cupy.layers.convolution import filters_to_patches, patches_to_filters
-from alexnet_cupy.layers.parameter import Parameter
 from alexnet_cupy.layers.weighted import WeightedLayer
 from alexnet_cupy.models.geometry import Shape
+from alexnet_cupy.models.weights import Arrays
 
 
 class LocallyConnected(WeightedLayer):
@@ -22,9 +21,9 @@ class LocallyConnected(WeightedLayer):
         device, images, window = input.device, input.images, layout.window
         self.layout, self.shape = layout, Shape(window.out_height, window.out_width, filters)
         weight_shape = (window.positions, layout.groups, layout.patch, filters // layout.groups)
-        weight = Parameter(device, weight_shape, learning, enters_products=True)
+        weight = LayerArray(device, weight_shape, learning, is_weight=True)
         # To the bias and the nonlinearity the maps are one long row of units, as in a dense layer.
-        super().__init__(name, input, weight, Maps.new(device, images, Shape(1, 1, self.shape.units), learning), rule)
+        super().__init__(name, input, weight, input.followed_by(Shape(1, 1, self.shape.units), learning), rule)
         y, dy = self.output.value, self.output.gradient
         self.output = Maps(device, y.reshape(-1, *self.shape), None if dy is None else dy.reshape(-1, *self.shape))
 
@@ -58,13 +57,11 @@ class LocallyConnected(WeightedLayer):
         grouped = z.reshape(len(z), self.layout.window.positions, self.layout.groups, -1)
         return grouped[:, :, group].transpose(1, 0, 2)
 
-    def weight_from_file(self, weights: NDArray[Any]) -> NDArray[Any]:
-        sets = self.layout.window.positions * self.layout.groups
-        return filters_to_patches(self.layout, weights.reshape(sets, -1, *weights.shape[3:]))
+    def from_file(self, arrays: Arrays) -> Arrays:
+        weights, sets = arrays["weight"], self.layout.window.positions * self.layout.groups
+        return arrays | {"weight": filters_to_patches(self.layout, weights.reshape(sets, -1, *weights.shape[3:]))}
 
-    def weight_to_file(self, weights: NDArray[Any]) -> NDArray[Any]:
-        filters = patches_to_filters(self.layout, weights.reshape(-1, *weights.shape[2:]))
-        return filters.reshape(*self.shape, *filters.shape[2:])
-
-    def bias_to_file(self, bias: NDArray[Any]) -> NDArray[Any]:
-        return bias.reshape(self.shape)
+    def to_file(self, arrays: Arrays) -> Arrays:
+        filters = patches_to_filters(self.layout, np.concatenate(arrays["weight"]))
+        weights = filters.reshape(*self.shape, *filters.shape[2:])
+        return arrays | {"weight": weights, "bias": arrays["bias"].reshape(self.shape)}

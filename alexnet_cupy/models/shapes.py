@@ -1,7 +1,8 @@
 """Follows an image through a model, to find each layer's shapes and cost."""
 
 from dataclasses import dataclass
-from math import prod
+from math import prod, sqrt
+from typing import NamedTuple
 
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.models.geometry import Shape, Window, ceil_div
@@ -10,9 +11,20 @@ from alexnet_cupy.models.schema import ConvSpec, DenseSpec, LayerSpec, ModelSpec
 MAX_PARAMETERS = 2_000_000_000
 
 
+class ArraySpec(NamedTuple):
+    """One of a layer's arrays, as the weights file holds it. It starts Gaussian if it has a deviation."""
+
+    shape: tuple[int, ...]
+    constant: float = 0
+    deviation: float = 0
+    column_axis: int = 0
+    learns: bool = True
+    """A parameter does, and so has momentum. A buffer is only saved."""
+
+
 @dataclass(frozen=True)
 class ShapedLayer:
-    """A layer of the whole network, both columns together. The weight shapes are the file's."""
+    """A layer of the whole network, both columns together."""
 
     spec: LayerSpec
     input: Shape
@@ -32,18 +44,22 @@ class ShapedLayer:
         return self.input.units if isinstance(self.spec, DenseSpec) else 0
 
     @property
-    def bias_shape(self) -> tuple[int, ...]:
-        return tuple(self.output) if self.spec.type == "local" else (self.output.channels,)
-
-    @property
-    def weight_shape(self) -> tuple[int, ...]:
-        if isinstance(self.spec, ConvSpec):
-            return (*self.bias_shape, self.input.channels // self.groups, self.window.size, self.window.size)
-        return (*self.bias_shape, self.fan_in)
+    def arrays(self) -> dict[str, ArraySpec]:
+        """All that the layer keeps. Initialising, saving, loading and exporting follow this."""
+        spec, size = self.spec, self.window.size
+        if not isinstance(spec, WeightedSpec):
+            return {}
+        units = tuple(self.output) if spec.type == "local" else (self.output.channels,)
+        inputs = (self.fan_in // size**2, size, size) if isinstance(spec, ConvSpec) else (self.fan_in,)
+        deviation = sqrt(2 / self.fan_in) if spec.weight_std == "he" else spec.weight_std
+        return {
+            "weight": ArraySpec((*units, *inputs), deviation=deviation, column_axis=len(units) - 1),
+            "bias": ArraySpec(units, constant=spec.bias, column_axis=len(units) - 1),
+        }
 
     @property
     def parameters(self) -> int:
-        return prod(self.bias_shape) * (self.fan_in + 1) if self.fan_in else 0
+        return sum(prod(array.shape) for array in self.arrays.values() if array.learns)
 
     @property
     def multiply_adds(self) -> int:
@@ -75,7 +91,11 @@ def shape_layers(model: ModelSpec, classes: int) -> list[ShapedLayer]:
 
 
 def weighted_layers(model: ModelSpec, classes: int) -> list[ShapedLayer]:
-    return [layer for layer in shape_layers(model, classes) if layer.parameters]
+    return [layer for layer in shape_layers(model, classes) if layer.fan_in]
+
+
+def declared_arrays(model: ModelSpec, classes: int) -> dict[str, dict[str, ArraySpec]]:
+    return {layer.name: layer.arrays for layer in shape_layers(model, classes) if layer.arrays}
 
 
 def hidden_units(model: ModelSpec) -> int:

@@ -1,33 +1,32 @@
 """A network's weights on the host, in the layout of the weights file, and where they start."""
 
-from math import sqrt
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from alexnet_cupy.models.schema import InputSpec, ModelSpec, WeightedSpec
-from alexnet_cupy.models.shapes import weighted_layers
+from alexnet_cupy.models.schema import InputSpec, ModelSpec
+from alexnet_cupy.models.shapes import declared_arrays
+
+Arrays = dict[str, NDArray[Any]]
+Weights = dict[str, Arrays]
+"""`weights["conv1"]["bias"]`. Momentum and gradients take the same form, without the buffers."""
 
 
-class LayerArrays(NamedTuple):
-    weight: NDArray[Any]
-    bias: NDArray[Any]
-
-
-Weights = dict[str, LayerArrays]
-"""By layer name. Momentum and gradients take the same form."""
+def by_full_name(weights: Weights, separator: str = ".") -> Arrays:
+    return {f"{layer}{separator}{name}": array for layer, own in weights.items() for name, array in own.items()}
 
 
 def initial_weights(model: ModelSpec, classes: int, seed: int) -> Weights:
     """Section 5: small Gaussian weights. Biases of 1 give the ReLUs positive inputs, and so gradients."""
-    weights = {}
-    for number, layer in enumerate(weighted_layers(model, classes)):
-        spec = layer.spec
-        assert isinstance(spec, WeightedSpec)
-        weight = np.random.default_rng([seed, number]).standard_normal(layer.weight_shape, np.float32)
-        weight *= sqrt(2 / layer.fan_in) if spec.weight_std == "he" else spec.weight_std
-        weights[layer.name] = LayerArrays(weight, np.full(layer.bias_shape, spec.bias, np.float32))
+    weights: Weights = {}
+    for number, (layer, specs) in enumerate(declared_arrays(model, classes).items()):
+        random, weights[layer] = np.random.default_rng([seed, number]), {}
+        for name, spec in specs.items():
+            if spec.deviation:
+                weights[layer][name] = random.standard_normal(spec.shape, np.float32) * spec.deviation
+            else:
+                weights[layer][name] = np.full(spec.shape, spec.constant, np.float32)
     return weights
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from alexnet_cupy.backends.interface import Device, ResponseRule
 from alexnet_cupy.backends.link import Link
@@ -21,38 +22,43 @@ from alexnet_cupy.network.compact_trial import compact_form_works
 from alexnet_cupy.network.controls import Controls
 
 
+class Options(NamedTuple):
+    learners: Collection[str]
+    compact: bool
+    fused: bool
+    seed: int
+    first_image: int
+
+
 def assemble(
     model: ModelSpec,
     classes: int,
-    images: Sequence[Maps],
+    maps: Sequence[Maps],
     controls: Mapping[Device, Controls],
     link: Link | None,
-    *,
-    seed: int,
-    first_image: int,
-    learners: Collection[str],
-    compact: bool,
+    options: Options,
 ) -> tuple[list[Layer], Maps]:
-    """The layers in the order of the forward pass, the devices' turns interleaved, and the logits."""
+    """From each device's input maps: the layers in forward order, the devices' turns interleaved, and the logits."""
     layers: list[Layer] = []
-    maps, dropouts = list(images), 0
-    passes = _passes(shape_layers(model, classes))
-    for fused in passes:
-        head, is_last = fused[0], fused is passes[-1]
-        if link and layers and isinstance(head.spec, WeightedSpec) and head.groups == 1:
-            exchange = Exchange(maps, 1 if is_last else 2, link)
-            layers.append(exchange)
+    shaped, columns, dropouts = shape_layers(model, classes), model.columns // len(maps), 0
+    for together in _passes(shaped) if options.fused else [[layer] for layer in shaped]:
+        head, is_last = together[0], together[0] is shaped[-1]
+        if link and layers and isinstance(head.spec, WeightedSpec) and head.groups == 1:  # it reads both columns
+            layers.append(exchange := Exchange(maps, link, both_read=not is_last))
             maps = exchange.outputs
+        if not options.fused:
+            for input in maps:
+                input.writer_does_im2col = input.writer_does_col2im = False
 
-        rule = _response_rule(fused, columns=model.columns // len(images))
+        rule = _response_rule(together, columns)
         built: Sequence[WeightedLayer | Dropout | Response]
         if isinstance(head.spec, WeightedSpec):
-            learning = head.name in learners
-            built = [_weighted(head, input, len(maps), rule, learning, compact, is_last) for input in maps]
+            built = [_weighted(head, input, len(maps), rule, options, is_last) for input in maps]
         elif isinstance(head.spec, DropoutSpec):
+            seed, first = options.seed, options.first_image
             built = [
-                Dropout(head.spec, input, controls[input.device].step, seed, dropouts, number, len(maps), first_image)
-                for number, input in enumerate(maps)
+                Dropout(head.spec, input, controls[input.device].step, seed, dropouts, share, len(maps), first)
+                for share, input in enumerate(maps)
             ]
             dropouts += 1
         else:
@@ -74,11 +80,11 @@ def _passes(layers: Sequence[ShapedLayer]) -> list[list[ShapedLayer]]:
     return passes
 
 
-def _response_rule(fused: Sequence[ShapedLayer], columns: int) -> ResponseRule:
-    head = fused[0]
+def _response_rule(together: Sequence[ShapedLayer], columns: int) -> ResponseRule:
+    head = together[0]
     height, width = (1, 1) if head.spec.type == "local" else head.output[:2]
     rule = ResponseRule(Window(1, 1, 0, 0, height, width))
-    for layer in fused:
+    for layer in together:
         if isinstance(layer.spec, WeightedSpec):
             rule = replace(rule, activation=layer.spec.activation)
         elif isinstance(layer.spec, LrnSpec):
@@ -89,15 +95,15 @@ def _response_rule(fused: Sequence[ShapedLayer], columns: int) -> ResponseRule:
 
 
 def _weighted(
-    layer: ShapedLayer, input: Maps, devices: int, rule: ResponseRule, learning: bool, compact: bool, is_last: bool
+    layer: ShapedLayer, input: Maps, devices: int, rule: ResponseRule, options: Options, is_last: bool
 ) -> WeightedLayer:
-    outputs = layer.output.channels // devices
+    outputs, learning = layer.output.channels // devices, layer.name in options.learners
     if isinstance(layer.spec, DenseSpec):
         return Dense(layer.name, input, outputs, rule, learning, is_last)
     plain = PatchLayout(input.shape, layer.window, groups=max(layer.groups // devices, 1), compact=False)
     if layer.spec.type == "local":
         return LocallyConnected(layer.name, input, plain, outputs, rule, learning)
-    if compact and CompactConvolution.suits(plain, input):
+    if options.compact and CompactConvolution.suits(plain, input):
         convolution = CompactConvolution(layer.name, input, replace(plain, compact=True), outputs, rule, learning)
         if input.device.gpu_id is None or compact_form_works(convolution):
             return convolution

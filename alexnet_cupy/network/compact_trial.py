@@ -28,7 +28,7 @@ def compact_form_works(compact: CompactConvolution) -> bool:
     device, input, groups = compact.device, compact.input, compact.layout.groups
     single = Maps.new(device, 1, input.shape, input.gradient is not None)
     filters, layout = compact.product.shape.channels, replace(compact.layout, compact=False)
-    plain = Convolution(compact.name, single, layout, filters, compact.response.rule, compact.learning)
+    plain = Convolution(compact.name, single, layout, filters, compact.response.rule, bool(compact.parameters))
 
     random, size = np.random.default_rng(0), layout.window.size
     image = random.standard_normal(input.shape, np.float32)
@@ -56,14 +56,15 @@ def _products(layer: Convolution, image: NDArray[Any], weights: NDArray[Any], dz
         device.upload(np.broadcast_to(values.astype(array.dtype), array.shape), array)
 
     repeat(image, input.value)
-    layer.weight.assign(layer.weight_from_file(weights))
+    layer.weight.assign(layer.from_file({"weight": weights})["weight"])
     layer.im2col(device.main)
     layer.multiply(device.main)
     results = [device.download(layer.product.value[end]) for end in (0, -1)]
-    if layer.learning:
+    if layer.product.gradient is not None:
         repeat(np.pad(dz, [(0, 0)] * 3 + [(layer.margin,) * 2, (0, 0)]), layer.product.gradient)
+    if layer.parameters:
         layer.weight_gradient(device.main)
-        results.append(layer.weight_to_file(layer.weight.read("gradient")) / input.images)
+        results.append(layer.to_file({"weight": layer.weight.read_gradient()})["weight"] / input.images)
     if input.gradient is not None:
         layer.input_gradient(device.main)
         layer.col2im(device.main)

@@ -4,42 +4,41 @@ A convolution's gradient is small, so the replicas add theirs up. A dense layer'
 product dz^T x of two thin matrices: the replicas exchange those, and each multiplies them for itself.
 """
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Sequence
 
-from alexnet_cupy.backends.interface import Array, Collectives, Stream
+from alexnet_cupy.backends.interface import Array, Device, Stream
+from alexnet_cupy.backends.team import Team
+from alexnet_cupy.layers.base import Layer
 from alexnet_cupy.layers.dense import Dense
-from alexnet_cupy.layers.weighted import WeightedLayer
 
 
-def whole_gradient(layer: WeightedLayer, collectives: Collectives | None, replicas: int) -> Callable[[Stream], None]:
-    if collectives is None:
-        return layer.weight_gradient
-    layer.bias.keep_total()
-    if isinstance(layer, Dense):
-        # Gathering passes every replica's factors round a ring once; summing passes the gradient round twice.
-        factors = layer.input.value.nbytes + layer.output.value.size * layer.input.value.itemsize
-        if replicas * factors < 2 * layer.weight.velocity.nbytes:
-            return _FromFactors(layer, collectives, replicas)
-    layer.weight.keep_total()
-    return partial(_sum, layer, collectives)
+class Replicas:
+    """For a team of one, both methods do nothing."""
 
+    def __init__(self, team: Team, devices: Sequence[Device], learners: Sequence[Layer]) -> None:
+        self._collectives = {device: team.collectives(device) for device in devices}
+        self._summed = {layer: layer.parameters for layer in learners if team.size > 1}
+        self._gathered: dict[Layer, list[tuple[Array, Array]]] = {}
+        for layer, parameters in self._summed.items():
+            # Gathering passes every replica's factors round a ring once; summing passes an fp32 gradient round twice.
+            if isinstance(layer, Dense) and team.size * sum(x.nbytes for x in layer.factors) < 8 * layer.weight.length:
+                everyones = [layer.device.empty((team.size * len(own), own.shape[1])) for own in layer.factors]
+                self._gathered[layer], layer.factors = list(zip(layer.factors, everyones, strict=True)), everyones
+                parameters.remove(layer.weight)
+            for parameter in parameters:
+                parameter.keep_total()
 
-def _sum(layer: WeightedLayer, collectives: Collectives, stream: Stream) -> None:
-    layer.weight_gradient(stream)
-    layer.weight.add_up(stream)
-    layer.bias.add_up(stream)
-    collectives.combine(stream, [layer.weight.gradient, layer.bias.gradient])
+    def gather_factors(self, stream: Stream, layer: Layer) -> None:
+        """The bias's gradient is ready by now, and is summed in the same launch."""
+        if layer in self._gathered:
+            self._combine(stream, layer)
 
+    def sum_gradients(self, stream: Stream, layer: Layer) -> None:
+        if layer not in self._gathered:
+            self._combine(stream, layer)
 
-class _FromFactors:
-    def __init__(self, layer: Dense, collectives: Collectives, replicas: int) -> None:
-        self._layer, self._collectives = layer, collectives
-        factors: list[Array] = [layer.input.value, layer.product.gradient]
-        self._gathers = [(own, layer.device.empty((replicas * len(own), own.size // len(own)))) for own in factors]
-
-    def __call__(self, stream: Stream) -> None:
-        layer, ((_, x), (_, dz)) = self._layer, self._gathers
-        layer.bias.add_up(stream)
-        self._collectives.combine(stream, [layer.bias.gradient], self._gathers)
-        stream.matmul(dz.T, x, layer.weight.only_part)
+    def _combine(self, stream: Stream, layer: Layer) -> None:
+        if collectives := self._collectives[layer.device]:
+            for parameter in self._summed[layer]:
+                parameter.add_up(stream)
+            collectives.combine(stream, [p.gradient for p in self._summed[layer]], self._gathered.get(layer, ()))

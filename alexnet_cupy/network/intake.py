@@ -4,7 +4,7 @@ The batch's address changes from step to step, so this is the one part of a step
 Transfers run on the feed streams, while the step before is still computing.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import cycle
 from typing import Any
@@ -19,22 +19,24 @@ from alexnet_cupy.layers.base import Maps
 from alexnet_cupy.models.geometry import Shape
 from alexnet_cupy.models.schema import InputSpec
 from alexnet_cupy.network.controls import Controls
+from alexnet_cupy.network.in_flight import InFlight
 
 
 class Intake:
     def __init__(
         self,
-        devices: Sequence[Device],
+        controls: Mapping[Device, Controls],
         link: Link | None,
-        controls: Sequence[Controls],
         spec: InputSpec,
         mean: NDArray[np.float32],
-        slots: int,
+        in_flight: InFlight,
+        has_gradient: bool,
     ) -> None:
-        self._devices, self._link, self._controls, self._spec, self._slots = (devices, link, controls, spec, slots)
-        batch_size = len(controls[0].labels)
-        self._photos_shape = (batch_size, spec.size, spec.size, 3)
-        self.images = [Maps.new(d, batch_size, Shape(spec.crop, spec.crop, 3), learning=False) for d in devices]
+        self._devices = devices = list(controls)
+        self._controls, self._link, self._in_flight = controls.values(), link, in_flight
+        self.device, self.spec, self.batch_size = devices[0], spec, len(controls[devices[0]].labels)
+        self._photos_shape = (self.batch_size, spec.size, spec.size, 3)
+        self.images = [Maps.new(d, self.batch_size, Shape(spec.crop, spec.crop, 3), has_gradient) for d in devices]
         for maps in self.images:
             maps.writer_does_im2col = True
         self._means = [device.empty(mean.shape, np.float32) for device in devices]
@@ -48,7 +50,7 @@ class Intake:
     def can_cache(self, count: int) -> bool:
         """Whether that many decoded images fit easily on every device."""
         sharing = len(self._devices) // len({device.gpu_id for device in self._devices})
-        return all(count * self._spec.size**2 * 3 * sharing <= device.free_bytes() // 2 for device in self._devices)
+        return all(count * self.spec.size**2 * 3 * sharing <= device.free_bytes() // 2 for device in self._devices)
 
     def cache(self, count: int, chunks: Iterable[NDArray[np.uint8]]) -> None:
         self._caches = [device.empty((count, *self._photos_shape[1:]), np.uint8) for device in self._devices]
@@ -63,37 +65,40 @@ class Intake:
 
         A buffer comes round again only when the step that read it has been collected.
         """
-        return cycle(self._devices[0].pinned((self._slots + batches_ahead, *self._photos_shape), np.uint8))
+        return cycle(self.device.pinned((self._in_flight.slots + batches_ahead, *self._photos_shape), np.uint8))
 
-    def load(self, batch: Batch, slot: int) -> None:
+    def drain(self) -> None:
+        self._in_flight.collect(everything=True)
+
+    def load(self, batch: Batch) -> None:
         """Queue the work. The batch must be kept alive until the step has finished."""
         count = len(batch.labels)
         if isinstance(batch, CachedBatch):
             self._augment(self._caches, count)
         elif isinstance(batch, CropBatch):
-            crops = self._devices[0].feed.borrow(batch.crops)
+            crops = self.device.feed.borrow(batch.crops)
             self._hand_off = self._hand_off or _CropHandOff(self.images, self._link, crops.dtype)
             self._augment(self._hand_off.start(crops), count)
             self._hand_off.release()
         else:
             self._upload = self._upload or _PixelUpload(self._devices, self._photos_shape)
-            self._augment(self._upload.start(self._pin(batch, slot)), count)
+            self._augment(self._upload.start(self._pin(batch)), count)
             self._upload.release()
 
-    def _pin(self, batch: PixelBatch, slot: int) -> NDArray[np.uint8]:
+    def _pin(self, batch: PixelBatch) -> NDArray[np.uint8]:
         if batch.is_pinned:
             return batch.pixels
-        pinned = self._pinned_slots[slot, : len(batch.pixels)]
+        pinned = self._pinned_slots[self._in_flight.next_slot, : len(batch.pixels)]
         pinned[...] = batch.pixels
         return pinned
 
     @cached_property
     def _pinned_slots(self) -> NDArray[np.uint8]:
-        return self._devices[0].pinned((self._slots, *self._photos_shape), np.uint8)
+        return self.device.pinned((self._in_flight.slots, *self._photos_shape), np.uint8)
 
     def _augment(self, pixels: Sequence[Array], count: int) -> None:
-        for source, controls, mean, images in zip(pixels, self._controls, self._means, self.images, strict=True):
-            inputs = (source, controls.views, controls.lighting, mean, self._spec.channel_scales, count)
+        for own, controls, mean, images in zip(pixels, self._controls, self._means, self.images, strict=True):
+            inputs = (own, controls.views, controls.lighting, mean, self.spec.channel_scales, count)
             images.device.main.augment(*inputs, images.value, images.patches)
 
 

@@ -1,6 +1,7 @@
 """A model on its devices: queue a batch, and collect its scores later."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -11,18 +12,21 @@ from alexnet_cupy.backends.link import Link
 from alexnet_cupy.backends.team import ALONE, Team
 from alexnet_cupy.batch import Batch, Scores
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.layers.exchange import Exchange
+from alexnet_cupy.layers.arrays import LayerArray
+from alexnet_cupy.layers.base import Layer
 from alexnet_cupy.layers.response import Response
 from alexnet_cupy.layers.softmax import SoftmaxLoss
 from alexnet_cupy.layers.weighted import WeightedLayer
-from alexnet_cupy.models.schema import ModelSpec
-from alexnet_cupy.models.shapes import weighted_layers
-from alexnet_cupy.models.weights import LayerArrays, Weights
-from alexnet_cupy.network.assembly import assemble
+from alexnet_cupy.models.schema import ModelSpec, WeightedSpec
+from alexnet_cupy.models.shapes import declared_arrays
+from alexnet_cupy.models.weights import Weights
+from alexnet_cupy.network.assembly import Options, assemble
 from alexnet_cupy.network.controls import Controls, fill_record
 from alexnet_cupy.network.in_flight import InFlight
 from alexnet_cupy.network.intake import Intake
-from alexnet_cupy.network.sgd import LossScale, Sgd
+from alexnet_cupy.network.loss_scale import LossScale
+from alexnet_cupy.network.sgd import Sgd
+from alexnet_cupy.network.step import Step
 
 
 class Network:
@@ -38,73 +42,39 @@ class Network:
         learning: bool = True,
         frozen: Collection[str] = (),
         compact: bool = True,
+        fused: bool = True,
+        input_gradient: bool = False,
         team: Team = ALONE,
     ) -> None:
-        """The weights start at zero: `assign` them. Of each batch, this replica takes its `places`."""
+        """The weights start at zero: `assign` them. Of each batch, this replica takes its `places`.
+
+        Unfused, every layer of the model writes its own maps. With `input_gradient`, `infer` also runs backward.
+        """
         if len(devices) > model.columns:
             raise AlexNetError(f"{model.name} has one column, so it runs on one GPU. Give --gpus one id.")
         self.model, self.devices, self.team, self.places = model, devices, team, team.places(batch_size)
-        self.batch_size = len(self.places)
+        self.batch_size, self._declared = len(self.places), declared_arrays(model, classes)
         self.link = link = Link(devices) if len(devices) == 2 else None
         self._controls = {device: Controls(device, self.batch_size) for device in devices}
-        self.loss_scales = {device: LossScale(device) for device in devices}
+        self.loss_scale = LossScale(devices, link)
         self._in_flight = InFlight(devices[0], self.batch_size)
-        self.intake = Intake(devices, link, [*self._controls.values()], model.input, mean, self._in_flight.slots)
+        self.intake = Intake(self._controls, link, model.input, mean, self._in_flight, input_gradient)
 
-        learners = {layer.name for layer in weighted_layers(model, classes) if learning and layer.name not in frozen}
-        self.layers, logits = assemble(
-            model,
-            classes,
-            self.intake.images,
-            self._controls,
-            link,
-            seed=seed,
-            first_image=self.places.start,
-            learners=learners,
-            compact=compact,
-        )
+        learners = [name for name in self._declared if learning and name not in frozen]
+        options = Options(learners, compact, fused, seed, self.places.start)
+        self.layers, logits = assemble(model, classes, self.intake.images, self._controls, link, options)
         first = self._controls[devices[0]]
-        self.loss = SoftmaxLoss(logits, classes, first.labels, first.count, self.loss_scales[devices[0]].value)
+        self.loss = SoftmaxLoss(logits, classes, first.labels, first.count, self.loss_scale.value[devices[0]])
         self.layers.append(self.loss)
         self.weighted = [layer for layer in self.layers if isinstance(layer, WeightedLayer)]
 
-        # Exchanges normally keep the second device from starting a batch while the first is still reading
-        # what it was sent for the last. If no gradient crosses back, it takes three to do so.
-        exchanges = [layer for layer in self.layers if isinstance(layer, Exchange)]
-        self._batch_done = devices[0].main.event() if 0 < len(exchanges) < 3 else None
-        self._gradient_crosses = any(exchange.halves[0].gradient is not None for exchange in exchanges)
-        self._inference = devices[0].compile(self._infer)
+        own_decay = {spec.name: spec.weight_decay for spec in model.layers if isinstance(spec, WeightedSpec)}
+        self.sgd = Sgd(self.layers, model.training, own_decay)
+        rates = {device: controls.rate for device, controls in self._controls.items()}
+        self.step = Step(self.layers, self.sgd, rates, self.loss_scale, team)
+        self._inference = devices[0].compile(partial(self.step.infer, input_gradient))
         if learning:
-            self.sgd = Sgd(
-                model,
-                [layer for layer in self.weighted if layer.learning],
-                self._controls,
-                self.loss_scales,
-                link,
-                team,
-            )
-            self._training = devices[0].compile(self._train)
-
-    def _train(self) -> None:
-        for layer in self.layers:
-            layer.forward(training=True)
-        for layer in reversed(self.layers):
-            layer.backward()
-            if isinstance(layer, WeightedLayer) and layer.learning:
-                self.sgd.learn(layer)
-        self.sgd.finish()
-        if not self._gradient_crosses:
-            self._hold_second_device()
-
-    def _infer(self) -> None:
-        for layer in self.layers:
-            layer.forward(training=False)
-        self._hold_second_device()
-
-    def _hold_second_device(self) -> None:
-        if self._batch_done:
-            self._batch_done.record()
-            self.devices[1].main.wait(self._batch_done)
+            self._training = devices[0].compile(self.step.train)
 
     def train(self, batch: Batch, step: int, rate: float, images: int | None = None) -> None:
         """Queue one step: forward, backward and update. Call `collect` after each.
@@ -124,7 +94,7 @@ class Network:
         fill_record(record, batch, step, rate, (own, images))
         for controls in self._controls.values():
             controls.load(record)
-        self.intake.load(batch, self._in_flight.next_slot)
+        self.intake.load(batch)
         work()
         self._in_flight.add(self.loss.scores, own, keep_alive=batch)
 
@@ -139,31 +109,42 @@ class Network:
         maps = np.concatenate([layer.output.device.download(layer.output.value) for layer in hidden], axis=3)
         return maps.transpose(0, 3, 1, 2).reshape(self.batch_size, -1)
 
-    def assign(self, weights: Weights, momentum: Weights | None = None) -> None:
-        for layer, weight, bias in self._shares(weights):
-            layer.weight.assign(weight)
-            layer.bias.assign(bias)
-        for layer, weight, bias in self._shares(momentum or {}):
-            if layer.learning:
-                layer.device.upload(weight, layer.weight.velocity)
-                layer.device.upload(bias, layer.bias.velocity)
+    def read_input_gradient(self) -> NDArray[Any]:
+        """Of the last batch's mean loss. Both columns read the image, so it is the sum of theirs."""
+        shares = [maps.device.download(maps.gradient).astype(maps.device.master_dtype) for maps in self.intake.images]
+        return np.asarray(np.sum(shares, axis=0) / self.loss_scale.read(self.devices[0])[0])
 
-    def _shares(self, arrays: Weights) -> Iterator[tuple[WeightedLayer, NDArray[Any], NDArray[Any]]]:
-        for name, whole in arrays.items():
-            layers = [layer for layer in self.weighted if layer.name == name]
-            weights, biases = (np.split(array, len(layers), axis=whole.bias.ndim - 1) for array in whole)
-            for layer, weight, bias in zip(layers, weights, biases, strict=True):
-                yield layer, layer.weight_from_file(weight), layer.bias_from_file(bias)
+    def assign(self, weights: Weights, momentum: Weights | None = None) -> None:
+        for array, values in self._shares(weights):
+            array.assign(values)
+        for array, values in self._shares(momentum or {}):
+            if array in self.sgd.velocity:
+                array.device.upload(values, self.sgd.velocity[array])
+
+    def _shares(self, weights: Weights) -> Iterator[tuple[LayerArray, NDArray[Any]]]:
+        for name, whole in weights.items():
+            layers, specs = self._holders(name), self._declared[name]
+            for number, layer in enumerate(layers):
+                own = {key: np.split(whole[key], len(layers), specs[key].column_axis)[number] for key in whole}
+                yield from ((layer.arrays[key], values) for key, values in layer.from_file(own).items())
 
     def read(self, what: Literal["master", "velocity", "gradient"] = "master") -> Weights:
         """The weights, their momentum or their last gradient, once everything queued has run."""
-        shares: dict[str, list[LayerArrays]] = {}
-        for layer in self.weighted:
-            weight, bias = (parameter.read(what) for parameter in (layer.weight, layer.bias))
-            shares.setdefault(layer.name, []).append(
-                LayerArrays(layer.weight_to_file(weight), layer.bias_to_file(bias))
-            )
-        return {
-            name: LayerArrays(*(np.concatenate(parts, axis=own[0].bias.ndim - 1) for parts in zip(*own, strict=True)))
-            for name, own in shares.items()
-        }
+
+        def fetch(array: LayerArray) -> NDArray[Any]:
+            if what == "master":
+                return array.read()
+            if array.gradient is None:  # it is frozen
+                return np.zeros(array.value.shape, array.device.master_dtype)
+            return array.read_gradient() if what == "gradient" else array.device.download(self.sgd.velocity[array])
+
+        weights = {}
+        for name, specs in self._declared.items():
+            keys = [key for key, spec in specs.items() if spec.learns or what == "master"]
+            shares = [layer.to_file({key: fetch(layer.arrays[key]) for key in keys}) for layer in self._holders(name)]
+            weights[name] = {key: np.concatenate([own[key] for own in shares], specs[key].column_axis) for key in keys}
+        return weights
+
+    def _holders(self, name: str) -> list[Layer]:
+        """The layer of that name, once for each device that has a share of it."""
+        return [layer for layer in self.layers if layer.arrays and layer.name == name]

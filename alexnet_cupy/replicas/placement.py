@@ -2,7 +2,8 @@
 
 import logging
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from alexnet_cupy.backends.choice import NoGpuError, choose_devices, count_gpus, require_gpus
 from alexnet_cupy.backends.interface import Device, Precision
@@ -12,9 +13,21 @@ from alexnet_cupy.errors import AlexNetError
 log = logging.getLogger(__name__)
 
 
-def count_replicas(gpus: Sequence[int], columns: int, gpus_each: int | None) -> int:
+class Placement(NamedTuple):
+    """What the user asked for."""
+
+    gpus: Sequence[int] = ()
+    cpu: bool = False
+    precision: Precision | None = None
+    gpus_per_replica: int | None = None
+
+
+def count_replicas(placement: Placement, count_columns: Callable[[], int]) -> int:
     """For `--gpus` with no launcher."""
-    _require_columns(gpus_each, columns)
+    gpus, cpu, _, gpus_each = placement
+    if cpu or len(gpus) <= 1:
+        return 1
+    _require_columns(gpus_each, columns := count_columns())
     gpus_each = gpus_each or columns
     if len(gpus) <= gpus_each:
         return 1
@@ -24,10 +37,9 @@ def count_replicas(gpus: Sequence[int], columns: int, gpus_each: int | None) -> 
     return len(gpus) // gpus_each
 
 
-def deal_devices(
-    team: Team, gpus: Sequence[int], cpu: bool, precision: Precision | None, columns: int, gpus_each: int | None
-) -> list[Device]:
+def deal_devices(team: Team, placement: Placement, columns: int) -> list[Device]:
     """Ranks that see the same cards share them out in order: a card for each column, if they suffice."""
+    gpus, cpu, precision, gpus_each = placement
     _require_columns(gpus_each, columns)
     ids = [] if cpu else _usable(gpus)
     offers = team.gather((socket.gethostname(), _bus_ids(ids)))

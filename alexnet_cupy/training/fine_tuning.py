@@ -12,7 +12,7 @@ from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.models.class_lists import class_order
 from alexnet_cupy.models.schema import ModelSpec
 from alexnet_cupy.models.shapes import weighted_layers
-from alexnet_cupy.models.weights import LayerArrays
+from alexnet_cupy.models.weights import Arrays
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ def frozen_layers(model: ModelSpec, last: str | None) -> list[str]:
 def with_preprocessing_of(donor: WeightsFile, model: ModelSpec) -> ModelSpec:
     """A first layer only works on pixels that are centred and scaled like those it learnt from."""
     ours, theirs = (weighted_layers(own, len(donor.classes))[0] for own in (model, donor.model))
-    if (ours.name, ours.weight_shape) != (theirs.name, theirs.weight_shape):
+    if (ours.name, ours.arrays["weight"].shape) != (theirs.name, theirs.arrays["weight"].shape):
         return model
     preprocessing = donor.model.input.model_dump(include={"mean", "scale"})
     return model.model_copy(update={"input": model.input.model_copy(update=preprocessing)})
@@ -42,12 +42,8 @@ def take_layers(fresh: WeightsFile, donor: WeightsFile, origin: Path, frozen: Se
     offered, last = dict(donor.weights), list(donor.weights)[-1]
     outputs = offered.pop(last)
     if order := class_order(donor.classes, fresh.classes):
-        offered[last] = LayerArrays(outputs.weight[order], outputs.bias[order])
-    taken = {
-        name: offered[name]
-        for name, own in fresh.weights.items()
-        if name in offered and offered[name].weight.shape == own.weight.shape
-    }
+        offered[last] = {name: array[order] for name, array in outputs.items()}
+    taken = {name: offered[name] for name, own in fresh.weights.items() if _fits(offered.get(name, {}), own)}
     if not taken:
         raise AlexNetError(
             f"No layer of {origin} ({donor.model.name}) has the name and shape of one in {fresh.model.name}. "
@@ -69,3 +65,7 @@ def take_layers(fresh: WeightsFile, donor: WeightsFile, origin: Path, frozen: Se
         colour = donor.mean.mean(axis=(0, 1), dtype=np.float64)
         mean = donor.mean if donor.mean.shape == mean.shape else np.full(mean.shape, colour, np.float32)
     return replace(fresh, weights=fresh.weights | taken, mean=mean)
+
+
+def _fits(offered: Arrays, own: Arrays) -> bool:
+    return all(name in offered and offered[name].shape == array.shape for name, array in own.items())

@@ -5,22 +5,20 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 from math import isfinite
-from signal import Signals
 
 import numpy as np
 
 from alexnet_cupy.batch import Batch, Scores
 from alexnet_cupy.checkpoint.state import Epoch, EpochSoFar
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
+from alexnet_cupy.models.weights import by_full_name
 from alexnet_cupy.network.network import Network
 from alexnet_cupy.progress import ShowProgress
 from alexnet_cupy.training.health import LossWatch, diverged
+from alexnet_cupy.training.lockstep import Lockstep
 from alexnet_cupy.training.run_folder import RunFolder
-from alexnet_cupy.training.signals import Interruption
 
 log = logging.getLogger(__name__)
-
-SECONDS_BETWEEN_SAVES = 300.0
 
 
 class Trainer:
@@ -30,28 +28,25 @@ class Trainer:
         start: WeightsFile,
         folder: RunFolder | None,
         watch: LossWatch,
-        stop: Interruption,
+        lockstep: Lockstep,
         show_progress: ShowProgress,
     ) -> None:
         """`start` is a checkpoint, or the initial weights with the state of a new run. Only the leader has a folder."""
         assert start.settings and start.state
         self.step, self.settings, self.state = start.step, start.settings, start.state
-        self._network, self._folder, self._watch, self._stop, self._show = (network, folder, watch, stop, show_progress)
+        self._network, self._lockstep, self._folder = network, lockstep, folder
+        self._watch, self._show = watch, show_progress
         self._header = replace(start, weights={}, momentum=None)
         self._scored_step = self.step
         self._has_news = start.momentum is None
-        self._saved_at, self._save_is_due = time.monotonic(), False
-        self.signal: Signals | None = None
 
         network.assign(start.weights, start.momentum)
-        for scale in network.loss_scales.values():
-            if scale.dynamic and self.state.loss_scale:
-                scale.assign(self.state.loss_scale, self.state.loss_scale_good_steps)
+        if self.state.loss_scale:
+            network.loss_scale.assign(self.state.loss_scale, self.state.loss_scale_good_steps)
 
     def run(self, batches: Iterator[Batch], held_out: Iterator[Batch], held_out_images: int, last_step: int) -> None:
         """`batches` starts at the current step. Both streams run on through the epochs."""
-        self._meet([])
-        while not self.signal:
+        while self._lockstep.may_go_on():
             epoch_end = (len(self.state.history) + 1) * self.settings.steps_per_epoch
             if self.step >= epoch_end:
                 self._finish_epoch(held_out, held_out_images)
@@ -61,39 +56,31 @@ class Trainer:
                     self._save()
             else:
                 break
-            self._meet([])
         self._save()
-
-    def _meet(self, finished: list[Scores]) -> list[Scores]:
-        """The replicas pool their scores, and settle whether to stop or save, so that all do so at one step."""
-        is_due = time.monotonic() - self._saved_at > SECONDS_BETWEEN_SAVES
-        scores, signals, dues = zip(*self._network.team.gather((finished, self._stop.signal, is_due)), strict=True)
-        self.signal, self._save_is_due = next(filter(None, signals), None), dues[0]
-        return [sum(shares, Scores()) for shares in zip(*scores, strict=True)]
 
     def _train(self, batches: Iterator[Batch], until: int, last_step: int) -> None:
         """Up to step `until`, a signal, or the time to save."""
         current, clock = self.state.current, time.perf_counter()
         started = clock - current.seconds
-        while self.step < until and not self.signal:
+        while self.step < until and not self._lockstep.signal:
             batch = next(batches)
             current.data_wait_seconds += time.perf_counter() - clock
             self._network.train(batch, self.step, self._rate(self.step), self.settings.images_at(self.step))
             self.step += 1
             self._has_news = True
-            if self._score(self._network.collect()):
+            if self._score(self._lockstep.collect()):
                 current.seconds = time.perf_counter() - started
                 self._show(self.step, last_step, self._status())
             if self._folder:
                 self._folder.wait(block=False)
-            if self._save_is_due:
+            if self._lockstep.save_is_due:
                 break
             clock = time.perf_counter()
-        self._score(self._network.collect(everything=True))
+        self._score(self._lockstep.collect(everything=True))
         current.seconds = time.perf_counter() - started
 
     def _score(self, finished: list[Scores]) -> bool:
-        for scores in self._meet(finished):
+        for scores in finished:
             self._scored_step += 1
             if not self._watch.is_finite(self._scored_step, scores.mean_loss):
                 raise self._diverged("the loss is", self._scored_step)
@@ -104,10 +91,10 @@ class Trainer:
         validation, batch_size = Scores(), self.settings.batch_size
         for start in range(0, images, batch_size):
             self._network.infer(next(batches), min(batch_size, images - start))
-            validation = sum(self._meet(self._network.collect()), validation)
-            if self.signal:  # the next run will validate
+            validation = sum(self._lockstep.collect(), validation)
+            if self._lockstep.signal:  # the next run will validate
                 return
-        validation = sum(self._meet(self._network.collect(everything=True)), validation)
+        validation = sum(self._lockstep.collect(everything=True), validation)
         if not isfinite(validation.loss):
             raise self._diverged("the validation loss is", self.step)
 
@@ -139,14 +126,13 @@ class Trainer:
             return
         self._folder.wait()  # so that only one copy of the weights is ever waiting for the disk
         weights, momentum = self._network.read("master"), self._network.read("velocity")
-        if not all(np.isfinite(array).all() for arrays in weights.values() for array in arrays):
+        if not all(np.isfinite(array).all() for array in by_full_name(weights).values()):
             raise self._diverged("the weights are", self.step)
-        scale = self._network.loss_scales[self._network.devices[0]]
-        if scale.dynamic:
-            self.state.loss_scale, self.state.loss_scale_good_steps = scale.read()
+        if (scale := self._network.loss_scale).dynamic:
+            self.state.loss_scale, self.state.loss_scale_good_steps = scale.read(self._network.devices[0])
         state = self.state.model_copy(deep=True)
         self._folder.save(replace(self._header, weights=weights, momentum=momentum, step=self.step, state=state))
-        self._has_news, self._saved_at = False, time.monotonic()
+        self._has_news, self._lockstep.saved_at = False, time.monotonic()
 
     def _rate(self, step: int) -> float:
         return self.state.schedule.at(step, self._network.model.training)

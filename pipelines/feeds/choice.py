@@ -1,18 +1,21 @@
 """Chooses a feed, and runs it for the splits that a command needs."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from itertools import accumulate, chain
-from typing import Literal
+from typing import Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from alexnet_cupy.backends.interface import Device
 from alexnet_cupy.batch import Batch
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.extras import install_advice
-from alexnet_cupy.network.network import Network
+from alexnet_cupy.models.schema import InputSpec
 from alexnet_cupy.pipelines.feeds.comparison import MAX_GREY_LEVELS, grey_levels_apart
 from alexnet_cupy.pipelines.feeds.pillow_feed import DEFAULT_THREADS, decoder
 from alexnet_cupy.pipelines.feeds.pixel_feed import ReadPixels, cached_batches, in_chunks, pixel_batches
@@ -33,10 +36,23 @@ _NAMES = {"dali": "DALI", "pillow": "Pillow", "raw": "the set's raw pixels"}
 class FeedOptions:
     loader: Loader | None = None
     """How a set is streamed. None leaves it to `choose_loader`."""
-    threads: int | None = None
-    hardware_share: float = 0.65
-    """Of the JPEGs, for the card's hardware decoder if it has one."""
+    workers: int | None = None
+    hw_decoder_load: float = 0.65
+    """The share of the JPEGs that is for the card's hardware decoder if it has one."""
     may_cache: bool = True
+
+
+class Receiver(Protocol):
+    """All that a feed knows of where its batches go. A network's `Intake` is one."""
+
+    device: Device
+    spec: InputSpec
+    batch_size: int
+
+    def can_cache(self, count: int) -> bool: ...
+    def cache(self, count: int, chunks: Iterable[NDArray[np.uint8]]) -> None: ...
+    def pinned_buffers(self, batches_ahead: int) -> Iterator[NDArray[np.uint8]]: ...
+    def drain(self) -> None: ...
 
 
 def has_dali() -> bool:
@@ -51,61 +67,55 @@ def choose_loader(wish: Loader | None, device: Device, splits: Sequence[Split]) 
 
 @contextmanager
 def open_feeds(
-    options: FeedOptions,
-    network: Network,
-    samplings: Sequence[Sampling],
-    announce: Callable[[str], None] = lambda _: None,
+    options: FeedOptions, to: Receiver, samplings: Sequence[Sampling], announce: Callable[[str], None] = lambda _: None
 ) -> Iterator[list[Iterator[Batch]]]:
     """One stream of batches for each sampling."""
     splits = [split for split, _ in samplings]
-    loader, images = choose_loader(options.loader, network.devices[0], splits), sum(map(len, splits))
+    loader, images = choose_loader(options.loader, to.device, splits), sum(map(len, splits))
     with ExitStack() as stack:
-        threads = stack.enter_context(ThreadPoolExecutor(options.threads or DEFAULT_THREADS, "alexnet-decode"))
+        threads = stack.enter_context(ThreadPoolExecutor(options.workers or DEFAULT_THREADS, "alexnet-decode"))
         readers = [(RawPixels if loader == "raw" else decoder)(split, threads) for split in splits]
 
         def ahead(batches: Iterator[Batch]) -> Iterator[Batch]:
             return stack.enter_context(closing(read_ahead(batches)))
 
-        is_cached = options.may_cache and network.intake.can_cache(images)
+        is_cached = options.may_cache and to.can_cache(images)
         name = _NAMES["pillow" if is_cached and loader == "dali" else loader]
         announce(f"{'Filling the cache' if is_cached else f'Streaming {images:,} images'}, fed by {name}.")
         if is_cached:
-            feeds = [ahead(batches) for batches in _cached_feeds(network, samplings, readers)]
+            feeds = [ahead(batches) for batches in _cached_feeds(to, samplings, readers)]
             announce(f"All {images:,} images are decoded and in memory; --no-cache would stream them.")
         elif loader == "dali":
-            feeds = [_dali_feed(options, network, sampling, threads, stack) for sampling in samplings]
+            feeds = [_dali_feed(options, to, sampling, threads, stack) for sampling in samplings]
         else:
             feeds = [
-                ahead(pixel_batches(split, read, draws, network.intake.pinned_buffers(BATCHES_AHEAD)))
+                ahead(pixel_batches(split, read, draws, to.pinned_buffers(BATCHES_AHEAD)))
                 for (split, draws), read in zip(samplings, readers, strict=True)
             ]
-        # The device may still be reading a feed's memory.
-        stack.callback(network.collect, everything=True)
+        stack.callback(to.drain)  # the device may still be reading a feed's memory
         yield feeds
 
 
-def _cached_feeds(
-    network: Network, samplings: Sequence[Sampling], readers: Sequence[ReadPixels]
-) -> list[Iterator[Batch]]:
+def _cached_feeds(to: Receiver, samplings: Sequence[Sampling], readers: Sequence[ReadPixels]) -> list[Iterator[Batch]]:
     splits = [split for split, _ in samplings]
     *first_rows, total = accumulate(map(len, splits), initial=0)
     chunks = (in_chunks(read, range(len(s)), s.size, CACHE_CHUNK) for s, read in zip(splits, readers, strict=True))
-    network.intake.cache(total, chain.from_iterable(chunks))
-    return [cached_batches(*sampling, row) for sampling, row in zip(samplings, first_rows, strict=True)]
+    to.cache(total, chain.from_iterable(chunks))
+    return [cached_batches(*own, row) for own, row in zip(samplings, first_rows, strict=True)]
 
 
 def _dali_feed(
-    options: FeedOptions, network: Network, sampling: Sampling, threads: Executor, stack: ExitStack
+    options: FeedOptions, to: Receiver, sampling: Sampling, threads: Executor, stack: ExitStack
 ) -> Iterator[Batch]:
     """Its first batch is compared with Pillow's, since a feed that is wrong would train without complaint."""
     from alexnet_cupy.pipelines.feeds import dali_feed
 
-    (split, draws), spec, device = sampling, network.model.input, network.devices[0]
+    (split, draws), spec, device = sampling, to.spec, to.device
     first_draw = next(draws)
     jpegs = read_ahead(dali_feed.jpeg_batches(split, chain([first_draw], draws), spec, threads))
     stack.callback(jpegs.close)
     batches = dali_feed.crop_batches(
-        jpegs, spec.crop, device, network.batch_size, options.threads or DEFAULT_THREADS, options.hardware_share
+        jpegs, spec.crop, device, to.batch_size, options.workers or DEFAULT_THREADS, options.hw_decoder_load
     )
     stack.callback(batches.close)
 

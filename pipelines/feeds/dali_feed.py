@@ -41,7 +41,7 @@ def jpeg_batches(split: Split, draws: Iterable[Draw], spec: InputSpec, threads: 
         )
 
 
-def define_graph(source: Iterator[tuple[Any, ...]], crop: int, on_gpu: bool, half: bool, hardware_share: float) -> Any:
+def define_graph(source: Iterator[tuple[Any, ...]], crop: int, on_gpu: bool, half: bool, decoder_load: float) -> Any:
     """Section 4.1, inside a current pipeline. DALI draws nothing itself: the plan comes through `source`.
 
     The mean image is left to the network's `augment`. Subtracting it here would turn whole photos into floats,
@@ -50,7 +50,7 @@ def define_graph(source: Iterator[tuple[Any, ...]], crop: int, on_gpu: bool, hal
     fn, types = dali.fn, dali.types
     jpegs, top, left, mirror, minus_lighting = fn.external_source(source=source, num_outputs=5, no_copy=True)
     # Two pipelines run at once, so neither may pin its threads to cores.
-    decoder = {"device": "mixed", "hw_decoder_load": hardware_share, "affine": False} if on_gpu else {}
+    decoder = {"device": "mixed", "hw_decoder_load": decoder_load, "affine": False} if on_gpu else {}
     return fn.crop_mirror_normalize(
         fn.decoders.image(jpegs, output_type=types.RGB, **decoder),
         crop=(crop, crop),
@@ -64,7 +64,7 @@ def define_graph(source: Iterator[tuple[Any, ...]], crop: int, on_gpu: bool, hal
 
 
 def crop_batches(
-    jpegs: Iterator[JpegBatch], crop: int, device: Device, batch_size: int, threads: int, hardware_share: float
+    jpegs: Iterator[JpegBatch], crop: int, device: Device, batch_size: int, threads: int, decoder_load: float
 ) -> Generator[CropBatch, None, None]:
     """`jpegs` must not end: DALI reads ahead of what is asked of it."""
     given: deque[JpegBatch] = deque()
@@ -80,7 +80,7 @@ def crop_batches(
         pipeline = dali.Pipeline(batch_size=batch_size, num_threads=threads, device_id=device.gpu_id, exec_dynamic=True)
         with pipeline:
             # DALI has no bfloat16. float16 holds a lit pixel to an eighth of a grey level.
-            pipeline.set_outputs(define_graph(source(), crop, on_gpu, device.dtype.itemsize == 2, hardware_share))
+            pipeline.set_outputs(define_graph(source(), crop, on_gpu, device.dtype.itemsize == 2, decoder_load))
         while True:
             (crops,) = pipeline.run(device.feed if on_gpu else None)
             batch = given.popleft()

@@ -18,6 +18,7 @@ from alexnet_cupy.inference.retrieval.autoencoder import train_encoder
 from alexnet_cupy.inference.retrieval.codes import CodeIndex
 from alexnet_cupy.inference.retrieval.features import FeatureIndex
 from alexnet_cupy.models.shapes import hidden_units
+from alexnet_cupy.models.weights import by_full_name
 from alexnet_cupy.pipelines.feeds.pillow_feed import in_order
 from alexnet_cupy.pipelines.prepared.split import Split
 from alexnet_cupy.progress import ShowProgress
@@ -34,7 +35,7 @@ class Indexer:
         self._classifier, self._split, self._show = classifier, split, show
         self._exact = FeatureIndex(path, (len(split), hidden_units(file.model)))
         digest = hashlib.sha256(f"{split.fingerprint} {file.model.model_dump_json()}".encode())
-        for array in (file.mean, *(array for arrays in file.weights.values() for array in arrays)):
+        for array in (file.mean, *by_full_name(file.weights).values()):
             digest.update(array.data)
         self._made_from = digest.hexdigest()
 

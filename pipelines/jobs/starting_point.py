@@ -42,16 +42,7 @@ class Request:
     tensorboard: bool = False
 
 
-@dataclass(frozen=True)
-class Hardware:
-    """For the record."""
-
-    devices: str
-    precision: str
-    loader: str
-
-
-def starting_point(request: Request, split: Split, folder: RunFolder, hardware: Hardware) -> WeightsFile:
+def starting_point(request: Request, split: Split, folder: RunFolder, hardware: dict[str, str]) -> WeightsFile:
     saved = folder.checkpoint()
     # A checkpoint holds all that --init gave it, so that file is not needed again.
     donor = (saved or read_weights(request.init)) if request.init else None
@@ -97,7 +88,7 @@ def _model(request: Request, donor: WeightsFile | None) -> ModelSpec:
 
 
 def _settings(
-    request: Request, recipe: TrainingSpec, split: Split, earlier: Settings | None, hardware: Hardware
+    request: Request, recipe: TrainingSpec, split: Split, earlier: Settings | None, hardware: dict[str, str]
 ) -> Settings:
     """--epochs and --lr may change in mid-run, so leaving them out keeps what the run has."""
     usual_rate = recipe.learning_rate / (fine_tuning.RATE_DIVISOR if request.init else 1)
@@ -114,7 +105,5 @@ def _settings(
         init=printable(str(request.init)) if request.init else None,
         freeze=request.freeze,
         warmup=request.warmup,
-        devices=hardware.devices,
-        precision=hardware.precision,
-        loader=hardware.loader,
+        **hardware,  # only for the record
     )

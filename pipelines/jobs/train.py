@@ -1,14 +1,14 @@
 """`train`: puts a prepared set, a model, the devices and a run folder together."""
 
 import logging
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
 from itertools import cycle
 from pathlib import Path
 from signal import Signals
 
-from alexnet_cupy.backends.choice import describe
+from alexnet_cupy.backends.choice import choose_devices, describe
 from alexnet_cupy.backends.interface import Device
 from alexnet_cupy.backends.team import ALONE, Team
 from alexnet_cupy.checkpoint.state import Settings, TrainerState
@@ -17,11 +17,14 @@ from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.network.network import Network
 from alexnet_cupy.pipelines.feeds.choice import FeedOptions, Sampling, choose_loader, open_feeds
 from alexnet_cupy.pipelines.feeds.plan import TrainingPlan, validation_draws
-from alexnet_cupy.pipelines.jobs.starting_point import Hardware, Request, starting_point
+from alexnet_cupy.pipelines.jobs.starting_point import Request, count_columns, starting_point
 from alexnet_cupy.pipelines.prepared.split import Split, open_split
 from alexnet_cupy.progress import ShowProgress
+from alexnet_cupy.replicas.launch import join_team, restart_as_replicas
+from alexnet_cupy.replicas.placement import Placement, count_replicas, deal_devices
 from alexnet_cupy.training.fine_tuning import frozen_layers
 from alexnet_cupy.training.health import LossWatch
+from alexnet_cupy.training.lockstep import Lockstep
 from alexnet_cupy.training.loop import Trainer
 from alexnet_cupy.training.run_folder import RunFolder, open_run_folder
 from alexnet_cupy.training.signals import stop_on_signals
@@ -38,6 +41,29 @@ class Outcome:
 
 
 def train(
+    request: Request,
+    placement: Placement,
+    feed: FeedOptions,
+    progress: Callable[[], AbstractContextManager[ShowProgress]],
+    report: Callable[[Outcome], None],
+) -> Outcome:
+    """Only the leader shows progress and reports. Given GPUs for several replicas, it becomes their launcher."""
+    with join_team() as team:
+        if team.size > 1:
+            devices = deal_devices(team, placement, team.from_leader(lambda: count_columns(request)))
+        elif (count := count_replicas(placement, lambda: count_columns(request))) > 1:
+            restart_as_replicas(count)
+        else:
+            devices = choose_devices(placement.gpus, placement.cpu, placement.precision)
+        if team.rank:
+            return train_on(request, devices, feed, lambda *_: None, team)
+        with progress() as show_progress:
+            outcome = train_on(request, devices, feed, show_progress, team)
+        report(outcome)  # before the others leave, since a launcher may then end this one
+        return outcome
+
+
+def train_on(
     request: Request, devices: Sequence[Device], feed: FeedOptions, show_progress: ShowProgress, team: Team = ALONE
 ) -> Outcome:
     training, validation = open_split(request.data, "train"), open_split(request.data, "val")
@@ -47,7 +73,7 @@ def train(
     feed = replace(feed, loader=loader, may_cache=feed.may_cache and (team.size == 1 or devices[0].gpu_id is not None))
     places = " and ".join("CPU" if device.gpu_id is None else f"GPU {device.gpu_id}" for device in devices)
     replicas = f"{team.size} replicas, the first on " if team.size > 1 else ""
-    hardware = Hardware(replicas + places, devices[0].precision, loader)
+    hardware = {"devices": replicas + places, "precision": devices[0].precision, "loader": loader}
 
     with ExitStack() as stack:
         folder: RunFolder | None = None
@@ -73,14 +99,14 @@ def train(
             model, classes, start.mean, devices, settings.batch_size, seed=settings.seed, frozen=frozen, team=team
         )
         samplings = _samplings(network, settings, start.step, training, validation)
-        batches, held_out = stack.enter_context(open_feeds(feed, network, samplings, announce=log.info))
-        stop = stack.enter_context(stop_on_signals())
-        trainer = Trainer(network, start, folder, LossWatch(training.labels), stop, show_progress)
+        batches, held_out = stack.enter_context(open_feeds(feed, network.intake, samplings, announce=log.info))
+        lockstep = Lockstep(network, stack.enter_context(stop_on_signals()))
+        trainer = Trainer(network, start, folder, LossWatch(training.labels), lockstep, show_progress)
         del start  # half a gigabyte that the devices now hold
         trainer.run(batches, held_out, len(validation), last_step)
         if folder:
             folder.wait()  # while signals are still caught
-        return Outcome(trainer.step, settings, state, trainer.signal)
+        return Outcome(trainer.step, settings, state, lockstep.signal)
 
 
 def _samplings(network: Network, settings: Settings, step: int, training: Split, validation: Split) -> list[Sampling]:

@@ -12,7 +12,7 @@ def test_a_value_that_is_not_finite_fails_every_comparison(bad):
     for pair in ((spoilt, good), (good, spoilt), (spoilt, spoilt)):
         assert Finding.within("", relative_error(*pair), 1e9).status == "failed"
         with pytest.raises(AssertionError):
-            assert_close({"a": [good], "b": [good, pair[0]]}, {"a": [good], "b": [good, pair[1]]}, 1e9)
+            assert_close(*({"a": {"weight": good}, "b": {"weight": good, "bias": bias}} for bias in pair), 1e9)
 
 
 def test_shapes_do_not_broadcast_and_zero_matches_only_zero():

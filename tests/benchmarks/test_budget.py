@@ -2,7 +2,9 @@
 
 import pytest
 
-from benchmarks.counts import count_step
+from alexnet_cupy.checks.speed import step_bytes
+from alexnet_cupy.models.reading import read_model
+from benchmarks.counts import BATCH_SIZE, CLASSES, count_step
 
 
 @pytest.mark.parametrize("cached", [True, False], ids=["cached", "uploaded"])
@@ -10,6 +12,7 @@ def test_one_card(cached, machine):
     counts = count_step(machine, [0], cached=cached)
     assert 3.5e9 < counts.traffic.total() <= 4.1e9
     assert counts.moved_bytes <= 4.4e9
+    assert 0.6 < step_bytes(read_model("alexnet"), CLASSES, BATCH_SIZE, itemsize=2) / counts.moved_bytes <= 1
     assert counts.calls_like("Alloc", "Malloc", "Free", "Synchronize", "Create") == 0
     assert counts.host_calls <= 15
     assert counts.calls["cudaGraphLaunch"] == 1

@@ -8,10 +8,8 @@ import pytest
 from benchmarks.estimate.__main__ import estimate, show
 from benchmarks.estimate.cards import CARDS
 from benchmarks.estimate.product_time import product_time
-from tests.commands import ROOT
 from tests.gpusim.records import Product
-
-PUBLISHED = ROOT.parent / "shared/prototypes/step_time/published"
+from tests.outside_data import require_outside
 
 
 @pytest.mark.parametrize(("card", "least"), [("h100", 62_000), ("t4", 6_650)])
@@ -31,13 +29,12 @@ def test_the_modelled_rate(card, least, machine, capsys):
     assert "Modelled, not measured" in capsys.readouterr().out
 
 
-@pytest.mark.skipif(not PUBLISHED.exists(), reason="needs the published timings in ../shared")
 def test_products_agree_with_published_timings():
     import pyarrow.parquet as pq
 
-    times = defaultdict(list)
+    published, times = require_outside("../prototypes/step_time/published"), defaultdict(list)
     for framework in ("sglang", "vllm", "trt"):
-        for row in pq.read_table(PUBLISHED / f"{framework}.parquet").to_pylist():
+        for row in pq.read_table(published / f"{framework}.parquet").to_pylist():
             if row["gemm_dtype"] == "bfloat16" and min(row["m"], row["n"], row["k"]) >= 128 and row["m"] % 128 == 0:
                 times[row["n"], row["m"], row["k"]].append(1000 * row["latency"])
     shapes = [(shape, np.median(own)) for shape, own in sorted(times.items()) if len(own) == 3]

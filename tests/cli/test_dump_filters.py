@@ -5,12 +5,11 @@ from PIL import Image
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.figures.filters import colour_shares, draw_filters
 from alexnet_cupy.models.reading import read_model
-from alexnet_cupy.models.weights import LayerArrays
 from tests.commands import refusal, succeed, train_words
 
 
 def picture(name, filters):
-    file = WeightsFile(read_model("alexnet"), ["a"], ["a"], None, {name: LayerArrays(filters, None)})
+    file = WeightsFile(read_model("alexnet"), ["a"], ["a"], None, {name: {"weight": filters}})
     return np.asarray(draw_filters(file, name))
 
 

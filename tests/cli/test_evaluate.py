@@ -8,7 +8,6 @@ import pytest
 from alexnet_cupy import load
 from alexnet_cupy.checkpoint.weights_file import read_weights, write_weights
 from alexnet_cupy.models.reading import read_model
-from alexnet_cupy.models.weights import LayerArrays
 from alexnet_cupy.pipelines import open_split
 from tests.commands import metrics, refusal, succeed, train_words
 from tests.nets import TINY, save_random_weights
@@ -58,7 +57,7 @@ def test_an_ensemble_averages_probabilities(tiny_set, tiny_run, tmp_path):
 
 def test_the_same_classes_in_another_order_score_the_same(tiny_set, tiny_run, tmp_path):
     file, turn = read_weights(tiny_run / "last.h5"), np.roll(np.arange(8), 3)
-    turned = file.weights | {"fc8": LayerArrays(*(array[turn] for array in file.weights["fc8"]))}
+    turned = file.weights | {"fc8": {name: array[turn] for name, array in file.weights["fc8"].items()}}
     write_weights(tmp_path / "w.h5", replace(file, weights=turned, classes=[file.classes[i] for i in turn]))
 
     def errors(*paths):

@@ -6,7 +6,7 @@ from PIL import Image
 from alexnet_cupy.backends.choice import choose_devices
 from alexnet_cupy.checks import speed
 from alexnet_cupy.cli import demo
-from alexnet_cupy.pipelines.jobs import feed_speed
+from alexnet_cupy.pipelines.jobs import bench
 from tests.commands import metrics, refusal, run, succeed
 from tests.nets import TINY, TINY_FILE, assert_close
 
@@ -66,7 +66,7 @@ def test_bench_reports_every_figure(place, request, monkeypatch):
     for module, name, value in (
         (speed, "SECONDS_PER_ROUND", 1e-4),
         (speed, "CEILING_SIDE", 256),
-        (feed_speed, "FEED_SECONDS", 0.01),
+        (bench, "FEED_SECONDS", 0.01),
     ):
         monkeypatch.setattr(module, name, value)
     words = [
@@ -90,7 +90,7 @@ def test_bench_reports_every_figure(place, request, monkeypatch):
         "fc8",
         "softmax",
     ]
-    assert [row["load"] for row in report["hw_decoder_loads"]] == list(feed_speed.HARDWARE_SHARES)
+    assert [row["load"] for row in report["hw_decoder_loads"]] == list(bench.DECODER_LOADS)
     assert all(row["images_per_second"] > 0 for row in report["hw_decoder_loads"])
     assert [layer["layer"] for layer in report["plain_im2col_layers_ms"]] == ["conv1", "conv2", "conv3"]
 
@@ -100,7 +100,7 @@ def test_timing_the_layers_leaves_the_weights_alone(monkeypatch):
     network = speed.bench_network(TINY, choose_devices(cpu=True), 4)
     before = network.read()
     speed.layer_times(network)
-    assert all(arrays.weight.any() for arrays in network.read("gradient").values())
+    assert all(arrays["weight"].any() for arrays in network.read("gradient").values())
     assert_close(network.read(), before, 0)
 
 

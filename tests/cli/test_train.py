@@ -18,8 +18,9 @@ from alexnet_cupy.pipelines.preparing.synthetic import draw_photos
 from tests.commands import ROOT, metrics, refusal, succeed, train_words
 from tests.conftest import SIMULATED
 from tests.nets import TINY, TINY_FILE, assert_close
+from tests.outside_data import OUTSIDE_DATA
 
-IMAGENETTE = ROOT.parent / "shared/data/imagenette.tar.gz"
+IMAGENETTE = OUTSIDE_DATA / "imagenette.tar.gz"
 
 
 def test_the_three_commands_with_the_full_network(tmp_path):
@@ -55,7 +56,7 @@ def test_the_three_commands_with_the_full_network(tmp_path):
     assert "decoded and in memory" in log
     assert (cached.step, cached.settings.precision) == (2, "bf16")
     assert 1 < cached.state.current.scores.mean_loss < 10
-    assert all(arrays.weight.any() for arrays in cached.momentum.values())
+    assert all(arrays["weight"].any() for arrays in cached.momentum.values())
     assert Image.open(tmp_path / "conv1.png").mode == "RGB"
 
     log, raw = train("raw", "--no-cache")

@@ -8,7 +8,8 @@ from PIL import ExifTags, Image, ImageOps
 
 from alexnet_cupy import AlexNetError
 from alexnet_cupy.files.images import central_square, decode
-from tests.pipelines.photos import encode, unpack_shared
+from tests.outside_data import unpack_outside
+from tests.pipelines.photos import encode
 
 # Four flat quarters, on JPEG's block boundaries.
 QUARTERS = np.array([[[200, 30, 30], [30, 200, 30]], [[30, 30, 200], [220, 220, 40]]], np.uint8)
@@ -119,7 +120,7 @@ def test_an_unreadable_file_is_named_with_its_reason(data, reason, tmp_path):
 
 
 def test_real_odd_images_match_their_references(tmp_path):
-    odd = unpack_shared("odd-images.tar.gz", tmp_path) / "odd-images"
+    odd = unpack_outside("odd-images.tar.gz", tmp_path) / "odd-images"
     references = sorted(odd.rglob("*.png"))
     assert len(references) == 11
     for reference in references:

@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 
 from alexnet_cupy.inference.scoring import Scorecard, best_guesses
-from tests.pipelines.photos import unpack_shared
+from tests.outside_data import unpack_outside
 
 
 @pytest.mark.parametrize(
     ("devkit", "published"), [("ILSVRC2010_devkit-1.0", [0.9101, 0.8003]), ("ILSVRC2012_devkit_t12", [0.9990, 0.9950])]
 )
 def test_the_devkits_published_errors(devkit, published, tmp_path):
-    folder = unpack_shared("ilsvrc-labels.tar.xz", tmp_path) / "ilsvrc-labels" / devkit
+    folder = unpack_outside("ilsvrc-labels.tar.xz", tmp_path) / "ilsvrc-labels" / devkit
     labels = np.loadtxt(next(folder.glob("data/*validation_ground_truth.txt")), int) - 1
     scorecard = Scorecard(labels, np.loadtxt(folder / "evaluation/demo.val.pred.txt", int) - 1)
     assert [round(scorecard.error(top), 4) for top in (1, 5)] == published

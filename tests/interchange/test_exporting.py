@@ -45,7 +45,8 @@ def test_safetensors_holds_everything_and_comes_back(tmp_path):
     succeed("import", tmp_path / "w.safetensors", "--out", tmp_path / "back.h5")
     back = read_weights(tmp_path / "back.h5")
     assert (back.model, back.classes) == (file.model, file.classes)
-    assert_close(back.weights | {"": [back.mean]}, file.weights | {"": [file.mean]}, 0)
+    assert_close(back.weights, file.weights, 0)
+    assert_close(back.mean, file.mean, 0)
 
 
 def test_bad_input(tmp_path, monkeypatch):

@@ -34,8 +34,8 @@ def test_the_papers_geometry(preset):
 def test_the_presets_constants(preset, middle_std, alpha, recipe):
     model = read_model(preset)
     weights, training = initial_weights(model, 1000, 0).values(), model.training
-    assert [w.weight.std() for w in weights] == pytest.approx([0.01] * 2 + [middle_std] * 3 + [0.01] * 3, rel=0.02)
-    assert [set(w.bias) for w in weights] == [{0}, {1}, {0}, {1}, {1}, {1}, {1}, {0}]
+    assert [w["weight"].std() for w in weights] == pytest.approx([0.01] * 2 + [middle_std] * 3 + [0.01] * 3, rel=0.02)
+    assert [set(w["bias"]) for w in weights] == [{0}, {1}, {0}, {1}, {1}, {1}, {1}, {0}]
     assert [(n.k, n.n, n.alpha, n.beta) for n in model.layers if n.type == "lrn"] == [(2, 5, alpha, 0.75)] * 2
     assert (training.bias_rate_factor, training.schedule, training.lighting) == recipe
     assert (training.batch_size, training.epochs, training.learning_rate) == (128, 90, 0.01)

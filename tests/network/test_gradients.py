@@ -5,25 +5,25 @@ import pytest
 
 from alexnet_cupy.backends.cpu.device import CpuDevice
 from alexnet_cupy.models.reading import read_model
-from alexnet_cupy.models.weights import LayerArrays, initial_weights
-from tests.nets import CLASSES, build, random_batch, train
+from alexnet_cupy.models.weights import initial_weights
+from tests.nets import CLASSES, build, mapped, random_batch, train
 from tests.zoo import ZOO
 
 NUDGE = 1e-6
 
 
 def check_gradients(model, devices, **options):
-    weights = {name: LayerArrays(*map(np.float64, pair)) for name, pair in initial_weights(model, CLASSES, 0).items()}
+    weights = mapped(np.float64, initial_weights(model, CLASSES, 0))
     network = build(model, [CpuDevice("fp64") for _ in range(devices)], 3, weights=weights, **options)
     batch, random = random_batch(model, CLASSES, 2), np.random.default_rng(1)
 
     def loss(name, part, nudge):
-        network.assign({name: weights[name]._replace(**{part: getattr(weights[name], part) + nudge})})
+        network.assign({name: weights[name] | {part: weights[name][part] + nudge}})
         return train(network, batch, step=5, rate=0).mean_loss
 
     train(network, batch, step=5, rate=0)
     for name, gradients in network.read("gradient").items():
-        for part, gradient in gradients._asdict().items():
+        for part, gradient in gradients.items():
             direction = random.standard_normal(gradient.shape)
             direction *= NUDGE / np.linalg.norm(direction)
             slope = (loss(name, part, direction) - loss(name, part, -direction)) / 2

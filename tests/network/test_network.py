@@ -7,7 +7,7 @@ from alexnet_cupy.backends.choice import choose_devices
 from alexnet_cupy.batch import CachedBatch, PixelBatch, Views
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.layers.convolution import CompactConvolution
-from alexnet_cupy.models.weights import LayerArrays, initial_weights
+from alexnet_cupy.models.weights import initial_weights
 from tests.nets import CLASSES, TINY, assert_close, build, changes, devices_for, random_batch, train
 from tests.zoo import ONE_COLUMN, ZOO
 
@@ -49,9 +49,9 @@ def test_padding_weights_stay_at_zero(place, request):
     for step in range(3):
         train(network, random_batch(TINY, CLASSES, 4, step), step)
     for layer in (network.weighted[0], network.weighted[-1]):
-        inner = layer.weight.read("master")
-        assert inner.size > START[layer.name].weight.size
-        assert np.count_nonzero(inner) == START[layer.name].weight.size
+        inner = layer.weight.read()
+        assert inner.size > START[layer.name]["weight"].size
+        assert np.count_nonzero(inner) == START[layer.name]["weight"].size
 
 
 @pytest.mark.parametrize("place", ["cpu", "two gpus"])
@@ -94,7 +94,7 @@ def test_scores_come_back_in_order_while_the_host_runs_ahead(gpus):
     ids=["ranked", "tied", "nan"],
 )
 def test_misses(biases, top1, top5, place, request):
-    weights = START | {"fc8": LayerArrays(0 * START["fc8"].weight, np.float32(biases))}
+    weights = START | {"fc8": {"weight": 0 * START["fc8"]["weight"], "bias": np.float32(biases)}}
     network = build(TINY, devices_for(place, request), batch_size=8, weights=weights)
     network.infer(replace(random_batch(TINY, CLASSES, 7), labels=np.arange(7, dtype=np.int32)))
     (scores,) = network.collect(everything=True)
@@ -103,9 +103,9 @@ def test_misses(biases, top1, top5, place, request):
 
 @pytest.mark.parametrize("place", ["cpu", "one gpu"])
 def test_a_nan_in_the_first_layer_reaches_the_loss(place, request):
-    bias = START["conv1"].bias.copy()
+    bias = START["conv1"]["bias"].copy()
     bias[3] = np.nan
-    network = build(TINY, devices_for(place, request), weights=START | {"conv1": START["conv1"]._replace(bias=bias)})
+    network = build(TINY, devices_for(place, request), weights=START | {"conv1": START["conv1"] | {"bias": bias}})
     assert np.isnan(train(network, random_batch(TINY, CLASSES, 4), 0).loss)
 
 

@@ -4,11 +4,13 @@ from functools import lru_cache
 
 import numpy as np
 import pytest
+import torch
+from torch.nn.functional import cross_entropy
 
 from alexnet_cupy.models.ablations import ablate
 from alexnet_cupy.models.reading import read_model
-from alexnet_cupy.models.weights import LayerArrays, initial_weights
-from tests.nets import CLASSES, TINY, assert_close, build, devices_for, logits, random_batch, random_mean, train
+from alexnet_cupy.models.weights import by_full_name, initial_weights
+from tests.nets import CLASSES, TINY, assert_close, build, devices_for, logits, mapped, random_batch, random_mean, train
 from tests.pytorch_reference import Reference
 from tests.zoo import SMOOTH, ZOO
 
@@ -37,22 +39,21 @@ def compare(model, devices, close, gradients_close, classes=CLASSES, size=4, **o
     start, first_logits, losses, gradients, reference = expected_run(model, classes, size)
     network = build(model, devices, size, classes, start, seed=SEED, **options)
     first, *rest = steps_for(model, classes, size)
-    scale, _ = network.loss_scales[devices[0]].read()
+    scale, _ = network.loss_scale.read(devices[0])
 
     assert_close(logits(network, first[0]), first_logits, close)
     found_losses = [train(network, *first).mean_loss]
-    unscaled = {name: [array / scale for array in pair] for name, pair in network.read("gradient").items()}
-    assert_close(unscaled, gradients, gradients_close)
+    assert_close(mapped(lambda array: array / scale, network.read("gradient")), gradients, gradients_close)
     found_losses += [train(network, *step).mean_loss for step in rest]
     assert_close(found_losses, losses, close)
     assert_close(network.read("velocity"), reference.velocity, gradients_close)
 
     # Weights hardly move, so they are judged by how far they did, and by the last bit that stores them.
     last_bit = np.finfo(devices[0].master_dtype).eps
-    for name, arrays in network.read().items():
-        for found, expected, initial in zip(arrays, reference.read()[name], start[name], strict=True):
-            allowed = gradients_close * np.linalg.norm(expected - initial) + last_bit * np.linalg.norm(initial)
-            assert np.linalg.norm(found - expected) <= allowed, name
+    found, expected, initial = map(by_full_name, (network.read(), reference.read(), start))
+    for name in initial:
+        moved, size = np.linalg.norm(expected[name] - initial[name]), np.linalg.norm(initial[name])
+        assert np.linalg.norm(found[name] - expected[name]) <= gradients_close * moved + last_bit * size, name
 
 
 @pytest.mark.parametrize("place", PLACES)
@@ -64,6 +65,28 @@ def test_every_kind_of_layer(name, place, request):
 @pytest.mark.parametrize("place", PLACES)
 def test_plain_im2col(place, request):
     compare(TINY, devices_for(place, request), 1e-5, 1e-4, compact=False)
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_unfused(place, request):
+    compare(TINY, devices_for(place, request), 1e-5, 1e-4, fused=False)
+    assert len(build(TINY, devices_for("cpu", request), fused=False).layers) == len(TINY.layers) + 1  # and the loss
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("fused", [True, False], ids=["fused", "unfused"])
+def test_the_gradient_by_the_input_though_nothing_learns(fused, place, request):
+    start, batch = initial_weights(TINY, CLASSES, 0), random_batch(TINY, CLASSES, 4)
+    network = build(TINY, devices_for(place, request), learning=False, fused=fused, input_gradient=True)
+    reference = Reference(TINY, start, random_mean(TINY))
+    cross_entropy(reference.logits(batch), torch.tensor(batch.labels).long()).backward()
+    for _ in range(2):  # the second pass must not race with the first, or add to it
+        network.infer(batch)
+        network.collect()
+    network.collect(everything=True)
+    assert_close(network.read_input_gradient(), reference.crops.grad.numpy(), 1e-4)
+    assert not any(layer.parameters for layer in network.layers)
+    assert_close(network.read(), start, 0)
 
 
 @pytest.mark.parametrize("place", ["cpu in fp64", *PLACES])
@@ -89,7 +112,7 @@ def test_ablations(without, request):
 def test_the_first_of_tied_maxima_takes_the_gradient(place, request):
     """With no weights conv1's maps are its biases, so every window is one tie. PyTorch also picks the first."""
     start, batch = initial_weights(TINY, CLASSES, 0), random_batch(TINY, CLASSES, 4)
-    start["conv1"] = LayerArrays(0 * start["conv1"].weight, np.linspace(0.5, 1, 16, dtype=np.float32))
+    start["conv1"] = {"weight": 0 * start["conv1"]["weight"], "bias": np.linspace(0.5, 1, 16, dtype=np.float32)}
     network = build(TINY, devices_for(place, request), weights=start)
     train(network, batch, 0)
     assert_close(network.read("gradient"), Reference(TINY, start, random_mean(TINY)).train(batch, 0, 0)[1], 1e-4)

@@ -9,7 +9,7 @@ from alexnet_cupy.backends.choice import choose_devices
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.pipelines.feeds.choice import FeedOptions
 from alexnet_cupy.pipelines.jobs.starting_point import Request
-from alexnet_cupy.pipelines.jobs.train import train
+from alexnet_cupy.pipelines.jobs.train import train_on
 from alexnet_cupy.training import run_folder
 from tests.nets import CLASSES, TINY, TINY_FILE, build, random_batch
 from tests.zoo import LATE_MEETING, ZOO
@@ -36,7 +36,7 @@ def test_a_run_needs_exactly_its_waits(name, machine, tiny_set, tmp_path, monkey
         machine.reset(ignored_wait=ignored_wait, **hardware)
         shutil.rmtree(tmp_path / "run", ignore_errors=True)
         request = Request(tiny_set, tmp_path / "run", str(TINY_FILE), epochs=1, batch_size=14)
-        return train(request, choose_devices(ids, precision=precision), feed, lambda *_: None)
+        return train_on(request, choose_devices(ids, precision=precision), feed, lambda *_: None)
 
     outcome = run(None)
     assert (outcome.step, len(outcome.state.history), machine.faults) == (3, 1, [])

@@ -3,16 +3,12 @@
 import io
 import tarfile
 import zipfile
-from pathlib import Path
 
 import numpy as np
-import pytest
 from PIL import Image
 from scipy.io import savemat
 
 from alexnet_cupy.pipelines import open_split
-
-SHARED_DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
 
 WNIDS = ["n01440764", "n01751748", "n02119789"]
 WORDS = ["tench, Tinca tinca", "sea snake", "kit fox, Vulpes macrotis"]
@@ -116,11 +112,3 @@ def assert_labels_match_pixels(folder, split, count):
     images = open_split(folder, split)
     assert len(images) == count
     assert [class_of(images.image(i)) for i in range(count)] == images.labels.tolist()
-
-
-def unpack_shared(name, folder):
-    if not (SHARED_DATA / name).exists():
-        pytest.skip(f"needs ../shared/data/{name}, which is third parties' data")
-    with tarfile.open(SHARED_DATA / name) as archive:
-        archive.extractall(folder, filter="data")
-    return folder

@@ -13,6 +13,7 @@ machine = gpusim.install(with_dali=False, with_nccl=True)
 
 from alexnet_cupy.backends.choice import choose_devices  # noqa: E402
 from alexnet_cupy.errors import AlexNetError  # noqa: E402
+from alexnet_cupy.models.weights import by_full_name  # noqa: E402
 from alexnet_cupy.replicas.launch import join_team  # noqa: E402
 from tests.gpusim import nccl_api  # noqa: E402
 from tests.nets import CLASSES, TINY, assert_close, build, random_batch  # noqa: E402
@@ -43,8 +44,8 @@ def replicas_stay_identical(team):
 def an_overflow_in_one_replica_skips_the_step_in_all(team):
     network = three_steps(team, "fp16", pixels_overflow=team.rank == 1)
     assert not machine.faults, machine.faults
-    assert [scale.read() for scale in network.loss_scales.values()] == [(2**11, 0)] * 2
-    assert not any(np.any(array) for arrays in network.read("velocity").values() for array in arrays)
+    assert [network.loss_scale.read(device) for device in network.devices] == [(2**11, 0)] * 2
+    assert not any(np.any(array) for array in by_full_name(network.read("velocity")).values())
 
 
 def the_race_checker_sees_the_collectives(team):

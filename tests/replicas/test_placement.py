@@ -29,14 +29,20 @@ def test_ranks_share_out_their_machines_cards(hosts, cards, columns, gpus_each, 
     offers, found = [(host, list(own)) for host, own in zip(hosts, cards, strict=True)], []
     for rank, own in enumerate(cards):
         machine.hardware.gpus = len(own)
-        devices = placement.deal_devices(Rehearsal(rank, offers), [], False, None, columns, gpus_each)
+        devices = placement.deal_devices(
+            Rehearsal(rank, offers), placement.Placement(gpus_per_replica=gpus_each), columns
+        )
         found.append([device.gpu_id for device in devices])
     assert found == expected
 
 
 def test_how_many_replicas_a_list_of_gpus_makes(machine):
     machine.hardware.gpus = 8
+
+    def count(gpus, columns, gpus_each):
+        return placement.count_replicas(placement.Placement(range(gpus), gpus_per_replica=gpus_each), lambda: columns)
+
     cases = {(2, 2, None): 1, (4, 2, None): 2, (2, 1, None): 2, (3, 2, 1): 3, (8, 2, 2): 4}
-    assert {case: placement.count_replicas(range(case[0]), *case[1:]) for case in cases} == cases
+    assert {case: count(*case) for case in cases} == cases
     with pytest.raises(AlexNetError, match="one column"):
-        placement.count_replicas(range(4), 1, 2)
+        count(4, 1, 2)

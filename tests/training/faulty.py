@@ -83,9 +83,9 @@ if __name__ == "__main__":
         if machine:
             machine.hardware.gpus = 4
     from alexnet_cupy.cli.main import main
-    from alexnet_cupy.training import loop
+    from alexnet_cupy.training import lockstep
 
-    loop.SECONDS_BETWEEN_SAVES = faults.get("save_seconds", loop.SECONDS_BETWEEN_SAVES)
+    lockstep.SECONDS_BETWEEN_SAVES = faults.get("save_seconds", lockstep.SECONDS_BETWEEN_SAVES)
     if "kill_at" in faults:
         on_arrival(*faults["kill_at"], lambda: os.kill(os.getpid(), signal.SIGKILL))
     if "signal_at" in faults:

@@ -18,6 +18,7 @@ from tests.nets import (
     assert_close,
     build,
     devices_for,
+    mapped,
     random_batch,
     random_mean,
     save_random_weights,
@@ -37,7 +38,7 @@ def test_the_same_classes_keep_every_layer(tiny_set, tiny_run, tmp_path):
     assert "Took conv1, conv2, conv3, fc6, fc8" in log
     tuned = read_weights(tmp_path / "last.h5", with_momentum=True)
     assert_close(tuned.weights, read_weights(tiny_run / "last.h5").weights, 0)
-    assert (tuned.step, tuned.settings.lr, tuned.momentum["fc8"].weight.any()) == (0, 0.001, False)
+    assert (tuned.step, tuned.settings.lr, tuned.momentum["fc8"]["weight"].any()) == (0, 0.001, False)
 
 
 @pytest.mark.parametrize("classes", [3, 8])
@@ -72,7 +73,7 @@ def test_the_layers_after_frozen_ones_learn_as_in_pytorch(frozen, place, request
     expected, found = Reference(TINY, start, random_mean(TINY)).train(batch, 0, 0)[1], network.read("gradient")
     for name in LAYERS[frozen:]:
         assert_close({name: found[name]}, {name: expected[name]}, 1e-5)
-    moved = [name for name, arrays in network.read().items() if not all(map(np.array_equal, arrays, start[name]))]
+    moved = [name for name, same in mapped(np.array_equal, network.read(), start).items() if not all(same.values())]
     assert moved == LAYERS[frozen:]
 
 
@@ -80,7 +81,8 @@ def test_frozen_layers_do_no_backward_work(machine):
     network = build(TINY, choose_devices([0]), frozen=LAYERS[:3])
     machine.reset_counts()
     train(network, random_batch(TINY, CLASSES, 4), 0)
-    assert (machine.launches["respond_backward"], machine.launches["fold"], machine.launches["update"]) == (2, 0, 2)
+    assert (machine.launches["respond_backward"], machine.launches["update"]) == (2, 2)
+    assert not any("col2im" in name for name in +machine.launches)
 
 
 def test_it_resumes_without_the_file_that_it_began_with(tiny_set, tiny_run, tmp_path):
@@ -118,7 +120,7 @@ def test_conv6_trains_with_21843_classes_and_fine_tunes_to_1000(tmp_path):
     pretrained = step(initial_weights(model, 21_843, 0), 21_843)
     start = take_layers(file(initial_weights(model, 1000, 1), 1000), file(pretrained, 21_843), tmp_path, []).weights
     assert [name for name in start if start[name] is not pretrained[name]] == ["fc8"]
-    assert step(start, 1000)["fc8"].bias.any()
+    assert step(start, 1000)["fc8"]["bias"].any()
 
 
 def test_freezing_random_layers_gets_a_warning(tiny_set, tmp_path):

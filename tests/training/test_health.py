@@ -9,7 +9,7 @@ import pytest
 from alexnet_cupy.backends.choice import choose_devices
 from alexnet_cupy.pipelines.feeds.choice import FeedOptions
 from alexnet_cupy.pipelines.jobs.starting_point import Request
-from alexnet_cupy.pipelines.jobs.train import train
+from alexnet_cupy.pipelines.jobs.train import train_on
 from alexnet_cupy.pipelines.preparing.synthetic import synthetic_set
 from alexnet_cupy.training.health import LossWatch
 from alexnet_cupy.training.run_folder import RunFolder
@@ -57,8 +57,8 @@ def test_memory_files_and_threads_stay_flat(ids, loader, tmp_path, request, monk
             )
 
     data = synthetic_set(tmp_path, size=16, train=125, val=1)
-    threads_before, feed = threading.active_count(), FeedOptions(loader, threads=1, may_cache=False)
-    train(
+    threads_before, feed = threading.active_count(), FeedOptions(loader, workers=1, may_cache=False)
+    train_on(
         Request(data, tmp_path / "run", str(model), epochs=6, batch_size=2, lr=1e-4),
         choose_devices(ids, not ids),
         feed,

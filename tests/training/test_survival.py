@@ -99,7 +99,7 @@ def test_readers_are_welcome_a_second_trainer_is_not_and_a_dead_one_does_not_blo
 
 def _flip_a_bit(path):
     data = bytearray(path.read_bytes())
-    weights = read_weights(path).weights["fc6"].weight
+    weights = read_weights(path).weights["fc6"]["weight"]
     data[data.index(weights[0, :4].tobytes())] ^= 1
     path.write_bytes(data)
 

@@ -69,7 +69,7 @@ class CpuStream:
 
 class CpuDevice:
     name = f"the CPU ({CORES} core{'s' * (CORES > 1)})"
-    gpu_id = None
+    gpu_id: int | None = None
 
     def __init__(self, precision: Precision = "fp32") -> None:
         if precision not in ("fp32", "fp64"):
@@ -92,11 +92,10 @@ class CpuDevice:
         weakref.finalize(array, self._spend, -array.nbytes)
         return array
 
+    empty = zeros
+
     def _spend(self, size: int) -> None:
         self._budget -= size
-
-    def empty(self, shape: Sequence[int], dtype: DTypeLike | None = None) -> Array:
-        return self.zeros(shape, dtype)
 
     def pinned(self, shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
         return np.zeros(shape, dtype)

@@ -82,6 +82,7 @@ def _naming_failure(card: str) -> Iterator[None]:
 
 
 class CudaDevice:
+    gpu_id: int | None
     master_dtype = np.dtype(np.float32)
 
     def __init__(self, gpu_id: int, precision: Precision) -> None:

@@ -173,6 +173,7 @@ class CudaStream(BareStream):
         lanes = THREADS // packs
         constants = _response_constants(rule, x, bias) | {
             "Gradient": dx.dtype,
+            "BIAS_LEARNS": bias_parts is not None,
             "PACK": pack,
             "DX_CHANNELS": dx.shape[4],
             "MARGIN": (dx.shape[3] - width) // 2,

@@ -11,15 +11,17 @@ from math import cos, pi
 import numpy as np
 from numpy.typing import NDArray
 
-from alexnet_cupy.backends.interface import Device, ResponseRule, UpdateRule
+from alexnet_cupy.backends.interface import Device, ResponseRule
 from alexnet_cupy.layers.base import Maps
 from alexnet_cupy.layers.dense import Dense
 from alexnet_cupy.models.geometry import Shape, Window
-from alexnet_cupy.models.schema import Activation
+from alexnet_cupy.models.schema import Activation, TrainingSpec
+from alexnet_cupy.network.loss_scale import LossScale
+from alexnet_cupy.network.sgd import Sgd
 
 STEPS, BATCH_SIZE = 1500, 128
 RATE = 0.3
-RULE = UpdateRule(momentum=0.9, weight_decay=0)
+RECIPE = TrainingSpec(momentum=0.9, weight_decay=0)
 
 
 @dataclass(frozen=True)
@@ -43,8 +45,8 @@ def train_encoder(sample: NDArray[np.float32], bits: int, device: Device, show: 
         batch = (sample[random.integers(len(sample), size=BATCH_SIZE)] - centre) / length
         autoencoder.learn(batch, RATE * (1 + cos(pi * step / STEPS)) / 2)
         show(step + 1, STEPS)
-    weight = autoencoder.encoder.weight.read("master") / length
-    return Encoder(weight, autoencoder.encoder.bias.read("master") - weight @ centre)
+    weight = autoencoder.encoder.weight.read() / length
+    return Encoder(weight, autoencoder.encoder.arrays["bias"].read() - weight @ centre)
 
 
 class _Autoencoder:
@@ -56,12 +58,11 @@ class _Autoencoder:
             return Dense(name, input, units, rule, learning=True, is_last=False)
 
         self.device = device
-        self.encoder = dense("encoder", Maps.new(device, BATCH_SIZE, Shape(1, 1, width), learning=False), bits, "tanh")
+        self.encoder = dense("encoder", Maps.new(device, BATCH_SIZE, Shape(1, 1, width), False), bits, "tanh")
         self.decoder = dense("decoder", self.encoder.output, width, "none")
         self.encoder.weight.assign(random.standard_normal((bits, width)))
-        self._rate, self._loss_scale = device.zeros((1,), np.float64), device.zeros((1,), np.float32)
-        self._no_overflow = device.zeros((2,), np.int32)
-        device.upload(np.ones(1), self._loss_scale)
+        self._sgd, self._scale = Sgd([self.encoder, self.decoder], RECIPE, {}), LossScale([device], None)
+        self._rate = device.zeros((1,), np.float64)
 
     def learn(self, batch: NDArray[np.float32], rate: float) -> None:
         device, encoder, decoder = self.device, self.encoder, self.decoder
@@ -78,5 +79,4 @@ class _Autoencoder:
         for layer in (decoder, encoder):
             layer.backward()
             layer.weight_gradient(device.main)
-            controls = (self._rate, self._loss_scale, self._no_overflow)
-            device.main.update(RULE, *controls, layer.weight.learner, layer.bias.learner)
+            self._sgd.update(device.main, layer, self._rate, self._scale)

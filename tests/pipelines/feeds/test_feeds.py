@@ -29,7 +29,7 @@ def inputs_seen(options, devices, split, model=TINY):
     """What each device's first layer reads, and the labels, over 5 steps, the third of them short."""
     network = build(model, devices, batch_size=16, classes=8, learning=False)
     seen, labels = [], []
-    with choice.open_feeds(options, network, [(split, plan_for(split, model))]) as (batches,):
+    with choice.open_feeds(options, network.intake, [(split, plan_for(split, model))]) as (batches,):
         for batch in islice(batches, 5):
             network.infer(batch)
             network.collect(everything=True)

@@ -6,12 +6,12 @@ from alexnet_cupy.pipelines.sources.files import File, Store
 from alexnet_cupy.pipelines.sources.label_file import find_val_labels, label_images
 from alexnet_cupy.pipelines.sources.nearby import Nearby
 from alexnet_cupy.pipelines.sources.tree import open_folder
-from tests.pipelines.photos import unpack_shared
+from tests.outside_data import unpack_outside
 
 
 @pytest.fixture(scope="module")
 def published(tmp_path_factory):
-    return unpack_shared("ilsvrc-labels.tar.xz", tmp_path_factory.mktemp("labels")) / "ilsvrc-labels"
+    return unpack_outside("ilsvrc-labels.tar.xz", tmp_path_factory.mktemp("labels")) / "ilsvrc-labels"
 
 
 def read(folder, edition):

@@ -25,7 +25,7 @@ __device__ __forceinline__ int place_in_dx(int images, int image, int y, int x, 
 
 // The block's part of the bias's gradient. Every thread must call this.
 __device__ __forceinline__ void store_bias_part(float* bias_parts, int channel, int pack, int lane, Floats<PACK> own) {
-    if (!HAS_BIAS) return;
+    if (!BIAS_LEARNS) return;
     own = sum_over_lanes<BLOCK_PACKS, LANES>(own, pack, lane);
     if (channel < CHANNELS && lane == 0) store(bias_parts + blockIdx.x * CHANNELS + channel, own);
 }

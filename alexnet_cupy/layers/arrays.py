@@ -1,41 +1,41 @@
-"""An array that learns."""
+"""An array that a layer keeps on its device."""
 
 from math import prod
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from alexnet_cupy.backends.interface import Array, Device, Learner, Stream
+from alexnet_cupy.backends.interface import Array, Device, Stream
 from alexnet_cupy.backends.master import REST_DTYPES, join_master, store_master
 
 
-class Parameter:
+class LayerArray:
+    """A parameter has a gradient, unless it is frozen. A buffer never learns: its layer writes it."""
+
     def __init__(
         self,
         device: Device,
         shape: tuple[int, ...],
         learning: bool,
-        enters_products: bool,
         *,
+        is_weight: bool = False,
         parts: int = 1,
         groups: int = 1,
         length: int | None = None,
     ) -> None:
-        """Each group's gradient is written in `parts`, and its first `length` values learn: the rest are padding."""
-        self.device, dtype = device, device.dtype if enters_products else device.master_dtype
+        """A weight enters products, in their precision, and decays. Any other parameter learns as a bias does.
+
+        Each group's gradient is written in `parts`, and its first `length` values learn: the rest are padding.
+        """
+        self.device, self.is_weight, self.length = device, is_weight, length or prod(shape) // groups
+        dtype = device.dtype if is_weight else device.master_dtype
         self.value = device.zeros(shape, dtype)
         """The copy to compute with. `backends/master.py` says what `rest` adds to it."""
         self.rest: Array = device.zeros(shape, REST_DTYPES[dtype.name]) if dtype != device.master_dtype else None
-        self.velocity: Array = device.zeros(shape, device.master_dtype) if learning else None
         self.parts: Array = device.zeros((groups, parts, prod(shape) // groups), dtype) if learning else None
         self.gradient = self.parts
         """What the update adds up: the parts, or after `keep_total` their total."""
-        self._length = length or prod(shape) // groups
-
-    @property
-    def learner(self) -> Learner:
-        return Learner(self.gradient, self._length, self.velocity, self.value, self.rest)
 
     @property
     def only_part(self) -> Array:
@@ -52,18 +52,15 @@ class Parameter:
         if self.gradient is not self.parts:
             stream.sum_parts(self.parts, self.gradient)
 
-    def read(self, what: Literal["master", "velocity", "gradient"]) -> NDArray[Any]:
-        """A frozen layer has neither momentum nor gradient: they read as zero."""
-        download, shape, dtype = self.device.download, self.value.shape, self.device.master_dtype
-        if what == "master":
-            if self.rest is not None and self.rest.dtype == dtype:
-                return download(self.rest)
-            return join_master(download(self.value), None if self.rest is None else download(self.rest))
-        if self.velocity is None:
-            return np.zeros(shape, dtype)
-        if what == "velocity":
-            return download(self.velocity)
-        return np.reshape(download(self.gradient).astype(dtype).sum(axis=1), shape)
+    def read(self) -> NDArray[Any]:
+        download = self.device.download
+        if self.rest is not None and self.rest.dtype == self.device.master_dtype:
+            return download(self.rest)
+        return join_master(download(self.value), None if self.rest is None else download(self.rest))
+
+    def read_gradient(self) -> NDArray[Any]:
+        parts = self.device.download(self.gradient).astype(self.device.master_dtype)
+        return np.reshape(parts.sum(axis=1), self.value.shape)
 
     def assign(self, values: NDArray[Any]) -> None:
         if self.rest is None:

@@ -1,11 +1,13 @@
 import re
 import shlex
+import tomllib
 from pathlib import Path
 
 import pytest
 import torch
 
 from alexnet_cupy import load
+from alexnet_cupy.models.reading import PRESETS
 from alexnet_cupy.pipelines.preparing.synthetic import draw_photos
 from tests.commands import ROOT, succeed
 from tests.conftest import SIMULATED
@@ -41,3 +43,17 @@ def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
         for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name}: {target}"
     assert all(f"(docs/{page.name})" in PAGES[0].read_text() for page in PAGES[1:])
+
+
+def test_the_readme_shows_the_real_model():
+    shown = tomllib.loads(re.search(r"```toml\n(.*?)```", PAGES[0].read_text(), re.DOTALL)[1])
+    preset = tomllib.loads(PRESETS["alexnet"].read_text())
+    assert shown == {key: preset[key] for key in ("columns", "layers")}
+
+
+def test_every_source_file_that_a_page_names_exists():
+    folders = ("alexnet_cupy", "pipelines", "cli", "tests", "benchmarks", "experiments")
+    files = [path.as_posix() for folder in folders for path in (ROOT / folder).rglob("*")]
+    for page in PAGES:
+        for name in re.findall(r"`([\w/]+\.(?:py|cuh?))`", page.read_text()):
+            assert any(file.endswith(f"/{name}") for file in files), f"{page.name}: {name}"

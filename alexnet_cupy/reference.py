@@ -5,8 +5,8 @@ It imports nothing from the project. Copy it, change a layer or the rule, and ru
     python reference.py prepared    trains `mini` on a set from `prepare --size 64`, or `alexnet` on one of size 256
     python reference.py --check     compares the backward passes with finite differences
 
-Maps are (image, channel, y, x). A layer is a pair: `f(x)` returns y, and `f_backward(dy, x)` turns the loss's gradient
-by y into that by x, and by any weights. The constants are the presets': `docs/paper.md` sets them beside the print.
+Maps are (image, channel, y, x). A layer is a pair: `f(x)` returns y, and `f_backward(dy, x)` turns dy, the gradient
+dLoss/dy, into dLoss/dx and those of any weights. `docs/paper.md` says where the constants differ from the paper's.
 """
 
 import sys
@@ -78,8 +78,8 @@ def relu_backward(dy: Array, x: Array) -> Array:
     return dy * (x > 0)
 
 
-# 3.2 Two GPUs. Each holds a column: half of every layer's filters, and the maps that they make. In `column_conv` each
-# reads only its own maps. `conv` and `dense` read both columns', so that is where the GPUs meet (`layers/exchange.py`).
+# 3.2 Two GPUs. Each holds a column: half of a layer's filters, and the maps that they make. In `column_conv` each reads
+# only its own maps. conv3 and the dense layers read both columns', so there the GPUs meet (`layers/exchange.py`).
 def column_conv(x: Array, w: Array, b: Array, pad: Pad) -> Array:
     columns = zip(np.split(x, 2, axis=1), np.split(w, 2), np.split(b, 2), strict=True)
     return np.concatenate([conv(own_x, own_w, own_b, pad) for own_x, own_w, own_b in columns], axis=1)
@@ -93,26 +93,26 @@ def column_conv_backward(dy: Array, x: Array, w: Array, b: Array, pad: Pad) -> t
 
 # 3.3 Local response normalisation: at each pixel, a strong channel damps its neighbours.
 def neighbour_sums(values: Array, n: int) -> Array:
-    """For each channel i, the sum over the channels j from i - n/2 to i + n/2 that lie in its own column."""
+    """For each channel i, the sum over the channels j from i - n/2 to i + n/2 that lie on the same GPU."""
     i, j = np.indices((values.shape[1],) * 2)
     near = (abs(i - j) <= n // 2) & ((i < len(i) // 2) == (j < len(j) // 2))
     return einsum("ij,njyx->niyx", near.astype(values.dtype), values)
 
 
 def lrn(a: Array, k: float, n: int, alpha: float, beta: float) -> Array:
-    d = k + alpha * neighbour_sums(a**2, n)
-    return a / d**beta
+    s = k + alpha * neighbour_sums(a**2, n)
+    return a / s**beta
 
 
-def lrn_backward(db: Array, a: Array, k: float, n: int, alpha: float, beta: float) -> Array:
-    """With b = a / d^beta, a_i reaches the loss in two ways. It is the numerator of b_i, with the slope 1 / d_i^beta.
+def lrn_backward(dy: Array, a: Array, k: float, n: int, alpha: float, beta: float) -> Array:
+    """With y = a / s^beta, a_i reaches the loss in two ways. It is the numerator of y_i, with the slope 1 / s_i^beta.
 
-    And it is in the d_j of each neighbour j, itself included: d_j has the slope 2 alpha a_i by it, and b_j the slope
-    -beta b_j / d_j by d_j. Being neighbours is mutual, so the same `neighbour_sums` adds up those paths.
+    And it is in the s_j of each neighbour j, itself included: ds_j/da_i = 2 alpha a_i, and dy_j/ds_j = -beta y_j / s_j.
+    Being neighbours is mutual, so the same `neighbour_sums` adds up those paths.
     """
-    d = k + alpha * neighbour_sums(a**2, n)
-    b = a / d**beta
-    return db / d**beta - 2 * alpha * beta * a * neighbour_sums(db * b / d, n)
+    s = k + alpha * neighbour_sums(a**2, n)
+    y = a / s**beta
+    return dy / s**beta - 2 * alpha * beta * a * neighbour_sums(dy * y / s, n)
 
 
 # 3.4 Overlapping pooling: the windows are larger than the stride between them.

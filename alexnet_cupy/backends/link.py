@@ -14,9 +14,9 @@ PATTERN_WORDS = 1 << 20
 
 
 class Channel:
-    """One array's way from a stream of one device to a stream of the other.
+    """Copies an array to the other device. `send` records an event after the copy, and `receive` waits for it.
 
-    Nothing here stops the next `send` from overwriting what is still being read: the owner orders those.
+    Nothing here stops the next `send` from overwriting what is still being read: `network/step.py` sees to that.
     """
 
     def __init__(self, sender: Stream, receiver: Stream, inbox: Array, staged: bool) -> None:

@@ -1,7 +1,7 @@
 """One step of training, in the order in which it is queued. On a GPU it is recorded once, and then replayed.
 
-With two GPUs the layers alternate between them, and meet at each `Exchange` (`layers/exchange.py`). Each updates its
-own column, so no weight gradient crosses between the columns.
+Two GPUs each run half of a layer, so `layers` lists both halves, and they meet at each `Exchange`
+(`layers/exchange.py`). Each updates its own column, so no weight gradient crosses between them.
 """
 
 from collections.abc import Mapping, Sequence
@@ -29,8 +29,8 @@ class Step:
         self._branches = {layer: layer.device.main.event() for layer in branching}
         self._side_done = {layer.device: layer.device.side.event() for layer in branching}
 
-        # Exchanges normally keep the second device from starting a batch while the first is still reading
-        # what it was sent for the last. If no gradient crosses back, it takes three to do so.
+        # GPU 1 must not send the next batch while GPU 0 still reads this one. A gradient crossing back holds it, and so
+        # do three exchanges: two that go both ways guard each other, and the last is one-way. Else an event must.
         exchanges = [layer for layer in layers if isinstance(layer, Exchange)]
         self._batch_done = self._devices[0].main.event() if 0 < len(exchanges) < 3 else None
         self._gradient_crosses = any(exchange.has_gradient for exchange in exchanges)

@@ -82,11 +82,14 @@ class Reference:
         with torch.no_grad():
             for layer in self.model.layers:
                 if name := getattr(layer, "name", None):
-                    (w, b), (v, u) = self.weights[name].values(), self.velocity[name].values()
-                    decay = recipe.weight_decay if layer.weight_decay is None else layer.weight_decay
-                    w += v.mul_(recipe.momentum).sub_(w, alpha=rate * decay).sub_(w.grad, alpha=rate)
-                    b += u.mul_(recipe.momentum).sub_(b.grad, alpha=rate * recipe.bias_rate_factor)
-                    w.grad = b.grad = None
+                    for kind, w in self.weights[name].items():
+                        v = self.velocity[name][kind].mul_(recipe.momentum)
+                        if kind == "weight":
+                            decay = recipe.weight_decay if layer.weight_decay is None else layer.weight_decay
+                            w += v.sub_(w, alpha=rate * decay).sub_(w.grad, alpha=rate)
+                        else:
+                            w += v.sub_(w.grad, alpha=rate * recipe.bias_rate_factor)
+                        w.grad = None
         return loss.item(), gradients
 
     def read(self):

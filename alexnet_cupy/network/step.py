@@ -29,8 +29,8 @@ class Step:
         self._branches = {layer: layer.device.main.event() for layer in branching}
         self._side_done = {layer.device: layer.device.side.event() for layer in branching}
 
-        # GPU 1 must not send the next batch while GPU 0 still reads this one. A gradient crossing back holds it, and so
-        # do three exchanges: two that go both ways guard each other, and the last is one-way. Else an event must.
+        # GPU 1 must not send the next batch while GPU 0 still reads this one. Usually it waits for GPU 0 anyway: for a
+        # returned gradient, or at a second two-way exchange (the last is one-way). If not, it waits for this event.
         exchanges = [layer for layer in layers if isinstance(layer, Exchange)]
         self._batch_done = self._devices[0].main.event() if 0 < len(exchanges) < 3 else None
         self._gradient_crosses = any(exchange.has_gradient for exchange in exchanges)

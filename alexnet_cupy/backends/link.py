@@ -14,7 +14,7 @@ PATTERN_WORDS = 1 << 20
 
 
 class Channel:
-    """Copies an array to the other device. `send` records an event after the copy, and `receive` waits for it.
+    """Copies an array to the other device. `send` queues a marker (an event) behind the copy; `receive` waits for it.
 
     Nothing here stops the next `send` from overwriting what is still being read: `network/step.py` sees to that.
     """

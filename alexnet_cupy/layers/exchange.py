@@ -7,7 +7,7 @@ before fc8, which GPU 0 runs alone, only that one does. On the way back, it retu
                       X
     GPU 1    half 1 --+--> [copy of half 0, half 1] --> its half of the next layer
 
-Calls only queue work on a GPU's stream. `send` queues a copy, and `receive` makes the GPU that gets it wait for it.
+A stream is a GPU's queue of work. `send` queues a copy, and `receive` stalls the other GPU's queue until it arrives.
 """
 
 from collections.abc import Sequence
@@ -20,6 +20,7 @@ class Exchange(Layer):
     name = "exchange"
 
     def __init__(self, halves: Sequence[Maps], link: Link, both_read: bool) -> None:
+        self._both_read = both_read
         columns = (0, 1) if both_read else (0,)
         self._gpus = [_Borrower(column, halves[column], halves[1 - column], link, both_read) for column in columns]
         self.outputs, self.has_gradient = [gpu.whole for gpu in self._gpus], halves[0].gradient is not None
@@ -42,7 +43,7 @@ class Exchange(Layer):
             gpu.to_other.receive()
         # 3. A half fed both GPUs' filters, so its gradient is a sum: its owner's part, plus what the other returned.
         for gpu, other in zip(self._gpus, reversed(self._gpus), strict=True):
-            addend = None if other is gpu else other.returned
+            addend = other.returned if self._both_read else None
             gpu.stream.take_half(gpu.whole.gradient, gpu.column, addend, gpu.own.gradient)
 
 

@@ -30,7 +30,7 @@ class Step:
         self._side_done = {layer.device: layer.device.side.event() for layer in branching}
 
         # GPU 1 must not send the next batch while GPU 0 still reads this one. Usually it waits for GPU 0 anyway: for a
-        # returned gradient, or at a second two-way exchange (the last is one-way). If not, it waits for this event.
+        # returned gradient, or at a second two-way exchange (three, counting fc8's). If not, it waits for this event.
         exchanges = [layer for layer in layers if isinstance(layer, Exchange)]
         self._batch_done = self._devices[0].main.event() if 0 < len(exchanges) < 3 else None
         self._gradient_crosses = any(exchange.has_gradient for exchange in exchanges)

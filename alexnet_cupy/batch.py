@@ -67,7 +67,8 @@ class Scores:
     top5_misses: int = 0
 
     def __add__(self, other: "Scores") -> "Scores":
-        return Scores(*(total + vars(other)[name] for name, total in vars(self).items()))
+        images, loss = self.images + other.images, self.loss + other.loss
+        return Scores(images, loss, self.top1_misses + other.top1_misses, self.top5_misses + other.top5_misses)
 
     @property
     def mean_loss(self) -> float:

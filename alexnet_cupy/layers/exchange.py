@@ -20,7 +20,6 @@ class Exchange(Layer):
     name = "exchange"
 
     def __init__(self, halves: Sequence[Maps], link: Link, both_read: bool) -> None:
-        self._both_read = both_read
         columns = (0, 1) if both_read else (0,)
         self._gpus = [_Borrower(column, halves[column], halves[1 - column], link, both_read) for column in columns]
         self.outputs, self.has_gradient = [gpu.whole for gpu in self._gpus], halves[0].gradient is not None
@@ -43,7 +42,7 @@ class Exchange(Layer):
             gpu.to_other.receive()
         # 3. A half fed both GPUs' filters, so its gradient is a sum: its owner's part, plus what the other returned.
         for gpu, other in zip(self._gpus, reversed(self._gpus), strict=True):
-            addend = other.returned if self._both_read else None
+            addend = other.returned if len(self._gpus) == 2 else None
             gpu.stream.take_half(gpu.whole.gradient, gpu.column, addend, gpu.own.gradient)
 
 

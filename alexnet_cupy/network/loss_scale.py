@@ -23,7 +23,7 @@ class LossScale:
         self.overflow = {device: device.zeros((2,), np.int32) for device in devices}  # its own flag, then the other's
         self._good_steps = {device: device.zeros((1,), np.int32) for device in devices}
         self.assign(INITIAL_LOSS_SCALE, 0)
-        pairs = zip(devices, reversed(devices), strict=True)
+        pairs = zip(devices, reversed(devices), strict=True) if self.dynamic else ()
         self._channels = {a: link.channel(a.main, b.main, self.overflow[b][1:]) for a, b in pairs if link}
 
     def assign(self, value: float, good_steps: int) -> None:

@@ -73,11 +73,11 @@ class Reference:
         keep = words[:, unit, unit % 4].reshape(images, height, width, channels) / 2**32 >= layer.probability
         return x * torch.tensor(keep).permute(0, 3, 1, 2) / (1 if layer.rescale == "test" else kept)
 
-    def train(self, batch, step, rate):
+    def train(self, batch, step, rate, full_batch=None):
         """One step. Returns the mean loss and the gradients."""
         recipe = self.model.training
         loss = F.cross_entropy(self.logits(batch, step), torch.tensor(batch.labels, dtype=torch.int64))
-        loss.backward()
+        (loss * len(batch.labels) / (full_batch or len(batch.labels))).backward()
         gradients = mapped(lambda tensor: tensor.grad.numpy(), self.weights)
         with torch.no_grad():
             for layer in self.model.layers:

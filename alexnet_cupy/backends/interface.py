@@ -185,7 +185,7 @@ class Stream(Protocol):
     ) -> None:
         """Each image's probabilities and scores: its loss, and how many classes outrank its label.
 
-        `gradient` is that of the first `count[0]` images' part in the mean loss of `count[1]`, times
+        `gradient` is that of the first `count[0]` images' summed loss, over `count[1]`, times
         `loss_scale`. Where `logits` are wider than `probabilities`, the rest is padding.
         """
 

@@ -17,7 +17,7 @@ def record_type(batch_size: int) -> np.dtype[Any]:
         [
             ("rate", np.float64, (1,)),
             ("step", np.uint32, (1,)),
-            ("count", np.int32, (2,)),  # of real images: this replica's, and all
+            ("count", np.int32, (2,)),  # this replica's real images, and what the summed gradient is divided by
             ("labels", np.int32, (batch_size,)),
             ("views", np.int32, (batch_size, 4)),
             ("lighting", np.float32, (batch_size, 3)),

@@ -45,15 +45,19 @@ class Network:
         fused: bool = True,
         input_gradient: bool = False,
         team: Team = ALONE,
+        set_size: int | None = None,
     ) -> None:
         """The weights start at zero: `assign` them. Of each batch, this replica takes its `places`.
 
         Unfused, every layer of the model writes its own maps. With `input_gradient`, `infer` also runs backward.
+        `set_size` is the number of training images, in case they do not fill one batch.
         """
         if len(devices) > model.columns:
             raise AlexNetError(f"{model.name} has one column, so it runs on one GPU. Give --gpus one id.")
         self.model, self.devices, self.team, self.places = model, devices, team, team.places(batch_size)
         self.batch_size, self._declared = len(self.places), declared_arrays(model, classes)
+        # Every image pushes as hard as any other. Averaged over itself, a last batch of one would take a whole step.
+        self._full_batch = min(batch_size, set_size or batch_size)
         self.link = link = Link(devices) if len(devices) == 2 else None
         self._controls = {device: Controls(device, self.batch_size) for device in devices}
         self.loss_scale = LossScale(devices, link)
@@ -81,17 +85,17 @@ class Network:
 
         Among replicas, `batch` is this one's share of a batch of `images`.
         """
-        self._queue(self._training, batch, step, rate, images)
+        self._queue(self._training, batch, step, rate, images or len(batch.labels), divisor=self._full_batch)
 
     def infer(self, batch: Batch, images: int | None = None) -> None:
         """Queue a forward pass without dropout. Call `collect` after each."""
-        self._queue(self._inference, batch, 0, 0, images)
-
-    def _queue(self, work: Callable[[], None], batch: Batch, step: int, rate: float, images: int | None) -> None:
         images = images or len(batch.labels)
+        self._queue(self._inference, batch, 0, 0, images, divisor=images)
+
+    def _queue(self, work: Callable[[], None], batch: Batch, step: int, rate: float, images: int, divisor: int) -> None:
         own = len(range(images)[self.places.start : self.places.stop])
         record = self._in_flight.next_record()
-        fill_record(record, batch, step, rate, (own, images))
+        fill_record(record, batch, step, rate, (own, divisor))
         for controls in self._controls.values():
             controls.load(record)
         self.intake.load(batch)

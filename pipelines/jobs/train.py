@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import cycle
 from pathlib import Path
 from signal import Signals
+from typing import Any
 
 from alexnet_cupy.backends.choice import choose_devices, describe
 from alexnet_cupy.backends.interface import Device
@@ -95,9 +96,8 @@ def train_on(
         action = f"Continuing from step {start.step:,}: training" if start.momentum else "Training"
         log.info("%s %s on %s%s.", action, model.name, replicas, describe(devices))
         classes, frozen = len(start.classes), frozen_layers(model, settings.freeze)
-        network = Network(
-            model, classes, start.mean, devices, settings.batch_size, seed=settings.seed, frozen=frozen, team=team
-        )
+        options: dict[str, Any] = {"seed": settings.seed, "frozen": frozen, "team": team, "set_size": len(training)}
+        network = Network(model, classes, start.mean, devices, settings.batch_size, **options)
         samplings = _samplings(network, settings, start.step, training, validation)
         batches, held_out = stack.enter_context(open_feeds(feed, network.intake, samplings, announce=log.info))
         lockstep = Lockstep(network, stack.enter_context(stop_on_signals()))

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tarfile
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -91,6 +92,25 @@ def test_validation_counts_each_image_once(loader, tiny_set, tmp_path):
     (scores,), line = network.collect(), metrics(tmp_path)[-1]
     assert (line["val_top1_error"], line["val_top5_error"]) == (scores.top1_error, scores.top5_error)
     assert line["val_loss"] == pytest.approx(scores.mean_loss, rel=1e-5)
+
+
+@pytest.mark.parametrize(("batch_size", "divisor"), [(13, 13), (39, 39), (64, 40)])
+def test_every_image_has_the_same_weight(batch_size, divisor, tiny_set, tmp_path):
+    """With no weights to speak of every class gets 1/8, so a balanced epoch's pushes on the biases cancel.
+
+    Only if every image pushes as hard, that is: here the last batch has one image, or the set is one short batch.
+    """
+    (model := tmp_path / "flat.toml").write_text(
+        "input = { size = 28, crop = 2, mean = [0, 0, 0], scale = 1e-3 }\n"
+        'layers = [{ type = "dense", name = "fc", activation = "none", weight_std = 1e-20 }]\n'
+        'training = { momentum = 0, crops = false, lighting = "none", epochs = 1, schedule = "constant" }'
+    )
+    succeed(*train_words(tiny_set, tmp_path, "--model", model, "--batch-size", batch_size, "--lr", 1e-6))
+    split, found = open_split(tiny_set, "train"), read_weights(tmp_path / "last.h5").weights["fc"]
+    crops = np.array([split.image(i)[13:15, 13:15].transpose(2, 0, 1).ravel() * 1e-3 for i in range(40)])
+    assert_close(found["weight"], 1e-6 * (np.eye(8)[split.labels] - 1 / 8).T @ crops / divisor, 1e-4)
+    assert np.abs(found["bias"]).max() < 1e-6 / divisor / 1000
+    assert metrics(tmp_path)[0]["train_loss"] == pytest.approx(np.log(8))
 
 
 def test_steps_0_saves_the_initial_weights(tiny_set, tmp_path):

@@ -14,7 +14,7 @@ NUDGE = 1e-6
 
 def check_gradients(model, devices, **options):
     weights = mapped(np.float64, initial_weights(model, CLASSES, 0))
-    network = build(model, [CpuDevice("fp64") for _ in range(devices)], 3, weights=weights, **options)
+    network = build(model, [CpuDevice("fp64") for _ in range(devices)], 3, weights=weights, set_size=2, **options)
     batch, random = random_batch(model, CLASSES, 2), np.random.default_rng(1)
 
     def loss(name, part, nudge):

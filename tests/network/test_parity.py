@@ -21,7 +21,7 @@ SEED = 12345
 
 def steps_for(model, classes, size):
     """(batch, step, rate). The rate shrinks with the batch, or the full-size nets would blow up."""
-    batches = [random_batch(model, classes, images, seed) for seed, images in enumerate((size, size - 1, size))]
+    batches = [random_batch(model, classes, images, seed) for seed, images in enumerate((size, size - 1, size), 1)]
     return list(zip(batches, range(3), RATES * size / model.training.batch_size, strict=True))
 
 
@@ -31,7 +31,7 @@ def expected_run(model, classes, size):
     reference = Reference(model, start, random_mean(model), SEED)
     first_logits = reference.logits(first[0]).detach().numpy()
     first_loss, gradients = reference.train(*first)
-    losses = [first_loss, *(reference.train(*step)[0] for step in rest)]
+    losses = [first_loss, *(reference.train(*step, full_batch=size)[0] for step in rest)]
     return start, first_logits, losses, gradients, reference
 
 

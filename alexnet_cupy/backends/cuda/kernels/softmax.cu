@@ -20,7 +20,7 @@ extern "C" __global__ void softmax_loss(
     int classes, int pitch,
     const float* __restrict__ logits,
     const int* __restrict__ labels,
-    const int* __restrict__ count,  // the real images here, and in all replicas together
+    const int* __restrict__ count,  // the real images here, and what their summed gradient is divided by
     const float* __restrict__ loss_scale,
     float* __restrict__ probabilities,
     float* __restrict__ scores,

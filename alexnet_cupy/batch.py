@@ -81,3 +81,13 @@ class Scores:
     @property
     def top5_error(self) -> float:
         return self.top5_misses / self.images
+
+
+def has_top5(classes: int) -> bool:
+    """Among five classes or fewer, five guesses cannot miss."""
+    return classes > 5
+
+
+def with_top5(error: float, classes: int, form: str = ".1%") -> str:
+    """What follows a top-1 error in a line for people."""
+    return f" (top-5 {error:{form}})" if has_top5(classes) else ""

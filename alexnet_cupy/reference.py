@@ -35,7 +35,7 @@ einsum = partial(np.einsum, optimize=True)  # as a matrix product
 def read_split(folder: Path, split: str) -> tuple[Array, Array]:
     """All its images and labels, in memory. `prepare` has scaled them and cut them square."""
     images, labels = [], []
-    for shard in (h5py.File(path, locking=False) for path in sorted(folder.glob(f"{split}-?????.h5"))):
+    for shard in (h5py.File(BytesIO(path.read_bytes())) for path in sorted(folder.glob(f"{split}-?????.h5"))):
         images += [np.array(Image.open(BytesIO(shard["jpegs"][a:b]))) for a, b in pairwise(shard["offsets"][()])]
         labels += list(shard["labels"])
     return np.array(images).transpose(0, 3, 1, 2), np.array(labels)
@@ -249,7 +249,7 @@ def train_step(net: Net, weights: Weights, velocity: Weights, batch: Any, rate: 
 
 
 def train(folder: Path) -> None:
-    with h5py.File(folder / "index.h5", locking=False) as file:
+    with h5py.File(BytesIO((folder / "index.h5").read_bytes())) as file:
         classes, mean, values, vectors = (file[name][()] for name in ("classes", "mean", "eigenvalues", "eigenvectors"))
     if len(mean) not in (64, 256):
         sys.exit(f"{folder} holds {len(mean)}-pixel images. Prepare it with --size 64, or 256.")

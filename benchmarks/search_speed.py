@@ -24,8 +24,8 @@ if __name__ == "__main__":
     encoder = Encoder(random.standard_normal((BITS, WIDTH), np.float32), np.zeros(BITS, np.float32))
     short = CodeIndex(encoder, random.integers(0, 256, (IMAGES, BITS // 8), np.uint8))
     with tempfile.TemporaryDirectory(dir=sys.argv[1]) as folder:
-        exact = FeatureIndex(Path(folder, "features.h5"), (IMAGES, WIDTH))
-        write_features(exact.path, "", exact.shape, repeat(batch, IMAGES // BATCH))
+        write_features(path := Path(folder, "features.h5"), "", (IMAGES, WIDTH), repeat(batch, IMAGES // BATCH))
+        exact = FeatureIndex(path, (IMAGES, WIDTH))
         for name, index, size in (("exact", exact, exact.path.stat().st_size), ("codes", short, short.codes.nbytes)):
             start = time.perf_counter()
             index.nearest(batch[:1], 10)

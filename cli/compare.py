@@ -20,15 +20,9 @@ def compare(runs: tuple[Path, ...], out: Path) -> None:
     """
     from alexnet_cupy.figures.comparison import draw_comparison
     from alexnet_cupy.figures.saving import save_picture
-    from alexnet_cupy.training.run_folder import read_history
+    from alexnet_cupy.pipelines.jobs.compare import read_runs, table
 
-    histories = {str(run): read_history(run) for run in runs}
-    rows = [("run", "epochs", "last train top-1", "last val top-1", "best epoch", "val top-1", "val top-5")]
-    for name, history in histories.items():
-        last, best = history[-1], min(reversed(history), key=lambda epoch: epoch.val_top1_error)
-        errors = (last.train_top1_error, last.val_top1_error, best.val_top1_error, best.val_top5_error)
-        train, val, top1, top5 = (f"{error:.1%}" for error in errors)
-        rows.append((name, str(last.epoch), train, val, str(best.epoch), top1, top5))
-    say_table(rows)
-    save_picture(draw_comparison(histories), out)
+    found = read_runs(runs)
+    say_table(table(found))
+    save_picture(draw_comparison([(run.name, run.set_name, run.history) for run in found]), out)
     note(f"{out}: the curves. Validation errors are for the centre crop.")

@@ -8,6 +8,7 @@ import click
 from alexnet_cupy.cli.options import DeviceCommand, data_option, device_options, ensemble_options, output_option
 from alexnet_cupy.cli.terminal import progress, say
 from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.files.paths import is_same_place
 
 
 @click.command("eval", cls=DeviceCommand)
@@ -38,12 +39,13 @@ def evaluate(
       alexnet-cupy eval --weights a/best.h5 --weights b/best.h5 --per-class errors.csv
     """
     from alexnet_cupy.backends.choice import choose_test_devices
+    from alexnet_cupy.batch import has_top5
     from alexnet_cupy.checkpoint.weights_file import default_weights_path
     from alexnet_cupy.inference.classifier import Ensemble
     from alexnet_cupy.pipelines.jobs.evaluate import score_split
     from alexnet_cupy.pipelines.prepared.split import open_split
 
-    if per_class and predictions and per_class.resolve() == predictions.resolve():
+    if per_class and predictions and is_same_place(per_class, predictions):
         raise AlexNetError(f"--per-class and --predictions would both write {per_class}. Give two names.")
     paths, images = weights or (default_weights_path(),), open_split(data, split)
     ensemble = Ensemble(paths, choose_test_devices(gpus, cpu), batch_size)
@@ -57,7 +59,8 @@ def evaluate(
     else:
         nets = f"the mean of {len(paths)} nets" if len(paths) > 1 else str(paths[0])
         view = "the centre crop" if crops == 1 else "ten crops"
-        say(f"top-1 error {top1:.2%}, top-5 error {top5:.2%}: {nets}, {view}, {len(images):,} {split} images of {data}")
+        errors = f"top-1 error {top1:.2%}" + (f", top-5 error {top5:.2%}" if has_top5(len(images.classes)) else "")
+        say(f"{errors}: {nets}, {view}, {len(images):,} {split} images of {data}")
     if per_class:
         evaluation.write_class_errors(per_class)
     if predictions:

@@ -61,6 +61,7 @@ def _describe_set(folder: Path) -> None:
 
 
 def _describe_weights(path: Path) -> None:
+    from alexnet_cupy.batch import with_top5
     from alexnet_cupy.checkpoint.weights_file import read_weights
 
     file = read_weights(path)
@@ -69,13 +70,12 @@ def _describe_weights(path: Path) -> None:
         say(
             f"run: {run.epochs} epochs of {run.train_images:,} images, batch {run.batch_size}, rate {run.lr:g} "
             f"({run.schedule}), seed {run.seed}, on {run.devices} in {run.precision}"
-            + "".join(f", without {idea}" for idea in run.without)
-            + (f", from {run.init}" if run.init else "")
-            + (f", frozen up to {run.freeze}" if run.freeze else "")
+            + "".join(f", {phrase}" for phrase in run.departures)
         )
     if file.state and file.state.history:
         last = file.state.history[-1]
-        say(f"validation error after epoch {last.epoch}: {last.val_top1_error:.1%} (top-5 {last.val_top5_error:.1%})")
+        errors = f"{last.val_top1_error:.1%}{with_top5(last.val_top5_error, len(file.classes))}"
+        say(f"validation error after epoch {last.epoch}: {errors}")
     say(f"classes: {_some(file.class_names)}")
     _describe_model(file.model, len(file.classes))
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from alexnet_cupy.cli.terminal import show_log
+from alexnet_cupy.cli.terminal import mend_streams, show_log
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.text import printable
 
@@ -19,6 +19,10 @@ _MODULES = {"dump-filters": "dump_filters", "eval": "evaluate", "import": "impor
 
 
 class _Commands(click.Group):
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        mend_streams()
+        return super().main(*arguments, **options)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return COMMANDS
 

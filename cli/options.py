@@ -12,6 +12,7 @@ from click.shell_completion import CompletionItem
 
 import alexnet_cupy
 from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.files.paths import require_no_loop
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -66,6 +67,7 @@ def output_option(name: str, endings: Sequence[str], help: str, **settings: Any)
         if path and not context.resilient_parsing:
             if path.suffix.lower() not in endings:
                 raise AlexNetError(f"{path} is no name for {name}. End it in {' or '.join(endings[:2])}.")
+            require_no_loop(path, name)
             if not path.parent.is_dir():
                 raise AlexNetError(f"Cannot write {path}: there is no folder {path.parent}. Make it first.")
             if path.is_dir() or not os.access(path.parent, os.W_OK):

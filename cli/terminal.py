@@ -1,11 +1,14 @@
 """Text for people: results on standard output, progress and warnings on standard error."""
 
+import io
 import logging
+import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from pathlib import Path
 
 import click
 
@@ -16,13 +19,28 @@ from alexnet_cupy.progress import ShowProgress
 SECONDS_BETWEEN_PLAIN_LINES = 15
 
 
+def mend_streams() -> None:
+    """Whatever the terminal is like, it must not end the work."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if (stream := getattr(sys, name)) is None:
+            # This also takes the closed descriptor's number, or a library's message might land in a file of ours.
+            setattr(sys, name, stream := Path(os.devnull).open(mode))  # noqa: SIM115
+            os.set_inheritable(stream.fileno(), True)
+        if mode == "w" and isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+
+
 def say(line: str) -> None:
     click.echo(printable(line))
 
 
 def note(line: str) -> None:
     # Looked up on each call: a progress bar replaces sys.stderr, to keep lines above itself.
-    print(printable(line), file=sys.stderr, flush=True)
+    try:
+        print(printable(line), file=sys.stderr, flush=True)
+    except OSError:  # its reader has gone, or its disk is full
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stderr.fileno())
 
 
 def say_table(rows: Sequence[Sequence[str]], text_fields: int = 1) -> None:

@@ -1,7 +1,7 @@
 """`alexnet-cupy train`"""
 
 from functools import partial
-from pathlib import Path
+from signal import SIGINT
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -17,6 +17,7 @@ from alexnet_cupy.cli.options import (
     precision_option,
 )
 from alexnet_cupy.cli.terminal import note, progress, say
+from alexnet_cupy.training.signals import FROM_THE_START, Interruption
 
 if TYPE_CHECKING:
     from alexnet_cupy.pipelines.jobs.train import Outcome
@@ -74,6 +75,17 @@ def train(no_cache: bool, **flags: Any) -> None:
       alexnet-cupy train --init imagenet.h5 --freeze fc7 --epochs 10 --run tuned
       alexnet-cupy train --gpus 0 1 2 3 --batch-size 256 --lr 0.02 --warmup 2
     """
+    try:
+        with Interruption().by(FROM_THE_START) as interruption:  # before the imports, which take a second
+            signal = _train(no_cache, flags, interruption).signal
+    except KeyboardInterrupt:
+        note("Stopped before the first step.")
+        signal = SIGINT
+    if signal:
+        raise SystemExit(128 + signal)
+
+
+def _train(no_cache: bool, flags: dict[str, Any], interruption: Interruption) -> "Outcome":
     from alexnet_cupy.pipelines.feeds.choice import FeedOptions
     from alexnet_cupy.pipelines.jobs.starting_point import Request
     from alexnet_cupy.pipelines.jobs.train import train
@@ -81,17 +93,15 @@ def train(no_cache: bool, **flags: Any) -> None:
 
     placement = Placement(*(flags.pop(name) for name in Placement._fields))
     feed = FeedOptions(flags.pop("loader"), flags.pop("workers"), flags.pop("hw_decoder_load"), may_cache=not no_cache)
-    request = Request(**flags)
-    outcome = train(request, placement, feed, partial(progress, "Step"), partial(_report, run=request.run))
-    if outcome.signal:
-        raise SystemExit(128 + outcome.signal)
+    return train(Request(**flags), placement, feed, partial(progress, "Step"), _report, interruption)
 
 
-def _report(outcome: "Outcome", run: Path) -> None:
+def _report(outcome: "Outcome") -> None:
+    from alexnet_cupy.batch import with_top5
+
     if outcome.signal:
         note(f"Stopped by {outcome.signal.name}, and saved. The same command continues.")
-    say(f"{run / 'last.h5'}: step {outcome.step:,} of {outcome.settings.total_steps:,}.")
-    for epoch in outcome.state.history:
-        if epoch.step == outcome.state.best_step:
-            errors = f"{epoch.val_top1_error:.1%} (top-5 {epoch.val_top5_error:.1%})"
-            say(f"{run / 'best.h5'}: epoch {epoch.epoch}, validation error {errors} with the centre crop.")
+    say(f"{outcome.run / 'last.h5'}: step {outcome.step:,} of {outcome.settings.total_steps:,}.")
+    if best := outcome.best:
+        errors = f"{best.val_top1_error:.1%}{with_top5(best.val_top5_error, outcome.classes)}"
+        say(f"{outcome.run / 'best.h5'}: epoch {best.epoch}, validation error {errors} with the centre crop.")

@@ -18,7 +18,7 @@ from numpy.typing import DTypeLike, NDArray
 REST_DTYPES: dict[str, DTypeLike] = {"float16": np.float32, "bfloat16": np.int16}
 
 
-def join_master(value: NDArray[Any], rest: NDArray[Any] | None) -> NDArray[Any]:
+def join_master(value: NDArray[Any], rest: NDArray[Any] | None = None) -> NDArray[Any]:
     if rest is None or rest.dtype != np.int16:
         return value if rest is None else rest
     bits: NDArray[np.int32] = value.astype(np.float32).view(np.int32) + rest

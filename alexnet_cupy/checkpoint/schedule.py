@@ -7,6 +7,8 @@ from pydantic import BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt
 
 from alexnet_cupy.models.schema import Schedule, TrainingSpec
 
+NEVER = 2**62
+
 
 class RateSchedule(BaseModel):
     """Everything is in absolute steps, so lengthening a run can never raise its rate."""
@@ -28,7 +30,7 @@ class RateSchedule(BaseModel):
     @classmethod
     def start(cls, recipe: TrainingSpec, kind: Schedule, rate: float, steps: int, warmup: int = 0) -> Self:
         """The recipe's milestones keep their places in a run of any length."""
-        milestones = [ceil(epoch * steps / recipe.epochs) for epoch in recipe.milestones]
+        milestones = [ceil(min(epoch * steps / recipe.epochs, NEVER)) for epoch in recipe.milestones]
         return cls(kind=kind, rate=rate, end=steps, milestones=milestones if kind == "steps" else [], warmup=warmup)
 
     def at(self, step: int, recipe: TrainingSpec) -> float:

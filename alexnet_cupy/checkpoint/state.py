@@ -33,6 +33,12 @@ class Settings(_Record):
     loader: str
 
     @property
+    def departures(self) -> list[str]:
+        """How the flags made the run differ from its model's file, in words."""
+        others = {"with": self.activation, "from": self.init, "frozen up to": self.freeze}
+        return [f"without {idea}" for idea in self.without] + [f"{how} {what}" for how, what in others.items() if what]
+
+    @property
     def steps_per_epoch(self) -> int:
         return ceil_div(self.train_images, self.batch_size)
 
@@ -75,3 +81,8 @@ class TrainerState(_Record):
     best_step: int | None = None
     loss_scale: PositiveFloat | None = None
     loss_scale_good_steps: NonNegativeInt = 0
+
+    def frozen(self) -> "TrainerState":
+        """A copy that further training leaves alone. Finished epochs never change, so it shares them."""
+        changing = {"schedule": self.schedule.model_copy(deep=True), "current": self.current.model_copy()}
+        return self.model_copy(update={"history": list(self.history), **changing})

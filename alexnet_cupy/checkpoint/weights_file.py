@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import h5py
@@ -13,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 from alexnet_cupy.checkpoint.state import Settings, TrainerState
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files import hdf5
+from alexnet_cupy.files.locking import FolderLock
 from alexnet_cupy.models.reading import first_problem, validate_model
 from alexnet_cupy.models.schema import ModelSpec
 from alexnet_cupy.models.shapes import ArraySpec, declared_arrays
@@ -34,9 +35,13 @@ class WeightsFile:
     state: TrainerState | None = None
     momentum: Weights | None = None
 
+    def header(self) -> "WeightsFile":
+        """Without what takes memory."""
+        return replace(self, weights={}, momentum=None)
 
-def write_weights(path: Path, contents: WeightsFile) -> None:
-    with hdf5.create(path, KIND) as file:
+
+def write_weights(path: Path, contents: WeightsFile, lock: FolderLock | None = None) -> None:
+    with hdf5.create(path, KIND, lock) as file:
         file.attrs["step"] = contents.step
         records: dict[str, BaseModel | None] = {
             "model": contents.model,
@@ -53,7 +58,7 @@ def write_weights(path: Path, contents: WeightsFile) -> None:
                 hdf5.write_array(file, f"{group}/{name}", np.asarray(array, np.float32))
 
 
-def read_weights(path: Path, with_momentum: bool = False) -> WeightsFile:
+def read_weights(path: Path, with_momentum: bool = False, with_weights: bool = True) -> WeightsFile:
     if path.is_dir():
         raise AlexNetError(f"{path} is a folder. Give a weights file, such as a run's best.h5 or last.h5.")
     if path.suffix in (".safetensors", ".pth", ".pt", ".onnx"):
@@ -72,7 +77,7 @@ def read_weights(path: Path, with_momentum: bool = False) -> WeightsFile:
                 classes,
                 hdf5.read_texts(file, "class_names", len(classes)),
                 _read_floats(file, "mean", (size, size, 3)),
-                _read_layers(file, "weights", layers),
+                _read_layers(file, "weights", layers) if with_weights else {},
                 step,
                 None if settings is None else Settings.model_validate(settings),
                 None if state is None else TrainerState.model_validate(state),

@@ -1,7 +1,6 @@
 """Writing a picture, and putting users' names into one."""
 
 import logging
-import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING
 from PIL import ExifTags, Image
 
 from alexnet_cupy.files.atomic import replacing
+from alexnet_cupy.files.locking import FolderLock
 from alexnet_cupy.files.text import printable
 
 if TYPE_CHECKING:
@@ -19,17 +19,21 @@ log = logging.getLogger(__name__)
 _SIGNATURE = "alexnet-cupy"
 
 
-def save_picture(picture: "Image.Image | Figure", path: Path) -> None:
+def save_picture(
+    picture: "Image.Image | Figure", path: Path, lock: FolderLock | None = None, warn: bool = True
+) -> None:
     """In the format that the name's ending asks for."""
     exif = Image.Exif()
     exif[ExifTags.Base.Software] = _SIGNATURE
-    with replacing(path) as draft, warnings.catch_warnings(record=True, action="always") as remarks:
+    with replacing(path, lock) as draft:
         if isinstance(picture, Image.Image):
             picture.save(draft, Image.registered_extensions()[path.suffix.lower()], exif=exif.tobytes())
         else:
+            from alexnet_cupy.figures.fonts import find_letters
+
+            if not find_letters(picture) and warn:
+                log.warning("The font lacks some letters in %s, as do all installed ones. Add one, such as Noto.", path)
             picture.savefig(draft, format=path.suffix[1:].lower(), pil_kwargs={"exif": exif.tobytes()})
-    if any("missing from" in str(remark.message) for remark in remarks):
-        log.warning("The font lacks some letters in %s. Add one that has them to font.family in matplotlibrc.", path)
 
 
 def is_our_picture(path: Path) -> bool:

@@ -1,34 +1,81 @@
-"""Writing a file so that a crash or a full disk never leaves half of it under its name."""
+"""Writing a file so that a crash, a full disk or a second writer never leaves half of it under its name."""
+
+from __future__ import annotations
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO
 
 from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.files.drafts import draft_name, new_draft, remove_abandoned_drafts
+
+if TYPE_CHECKING:  # `--help` would wait for it
+    from alexnet_cupy.files.locking import FolderLock
 
 
 @contextmanager
-def replacing(target: Path) -> Iterator[Path]:
-    """Yield a path beside `target`; once the block has written it, sync it and rename it into place."""
-    draft = target.with_name(f".{target.name}.partial")
+def replacing(target: Path, lock: FolderLock | None = None) -> Iterator[BinaryIO]:
+    """Yield a new file beside `target`; once the block has written it, sync it and rename it into place.
+
+    With a lock, it goes into the locked folder, wherever that is by now.
+    """
+    with _folder_of(target, lock) as folder, new_draft(folder, target.name) as (draft, stream):
+        yield stream
+        stream.flush()
+        _sync(stream.fileno())
+        _rename(folder, draft, target.name, lock)
+
+
+def duplicate(source: Path, target: Path, lock: FolderLock) -> None:
+    """Within the locked folder: by a second name, or by a copy where the file system has no links."""
+    with _folder_of(target, lock) as folder:
+        draft = draft_name(target.name)
+        try:
+            os.link(source.name, draft, src_dir_fd=folder, dst_dir_fd=folder)
+        except OSError:
+            opener = partial(os.open, dir_fd=folder)
+            with open(source.name, "rb", opener=opener) as original, replacing(target, lock) as copy:
+                shutil.copyfileobj(original, copy)
+        else:
+            _rename(folder, draft, target.name, lock)
+        finally:
+            with suppress(OSError):  # a rename does nothing if both names are of one file already
+                os.unlink(draft, dir_fd=folder)
+
+
+def make_room_for(target: Path) -> None:
+    """Remove what killed writers of `target` have left, as writing it will."""
+    with _folder_of(target, None):
+        pass
+
+
+@contextmanager
+def _folder_of(target: Path, lock: FolderLock | None) -> Iterator[int]:
+    """A descriptor, which unlike a path still means the same folder if someone renames it."""
     try:
-        yield draft
-        _sync(draft)
-        draft.replace(target)
-        if os.name == "posix":  # only there can a folder, and so the rename, be synced
-            _sync(target.parent, os.O_RDONLY)
+        folder = os.dup(lock.descriptor) if lock else os.open(target.parent, os.O_RDONLY)
+        try:
+            remove_abandoned_drafts(folder, target.name)
+            yield folder
+        finally:
+            os.close(folder)
     except OSError as error:
+        if lock:
+            lock.locate()  # a folder that was deleted is the better explanation
         reason = os.strerror(error.errno) if error.errno else str(error)
         raise AlexNetError(f"Cannot write {target}: {reason}. Make room or choose another place.") from error
-    finally:
-        with suppress(OSError):
-            draft.unlink()
 
 
-def _sync(path: Path, mode: int = os.O_RDWR) -> None:
-    descriptor = os.open(path, mode)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def _rename(folder: int, draft: str, name: str, lock: FolderLock | None) -> None:
+    if lock:
+        lock.locate()
+    os.replace(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
+    _sync(folder)
+
+
+def _sync(descriptor: int) -> None:
+    os.fsync(descriptor)

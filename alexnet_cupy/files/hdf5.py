@@ -1,10 +1,11 @@
 """What all of the project's HDF5 files share: a kind, a format version, checksums and wary reading."""
 
 import io
+import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import h5py
 import numpy as np
@@ -12,8 +13,10 @@ from numpy.typing import NDArray
 
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.atomic import replacing
+from alexnet_cupy.files.locking import FolderLock
 
 FORMAT_VERSION = 1
+CHECKSUM = "attributes_crc32"
 
 
 class DamagedFileError(AlexNetError):
@@ -48,39 +51,55 @@ class _Output(io.FileIO):
 
 
 @contextmanager
-def create(path: Path, kind: str) -> Iterator[h5py.File]:
+def create(path: Path, kind: str, lock: FolderLock | None = None) -> Iterator[h5py.File]:
     """A new file that appears at `path` only once it is complete."""
     # HDF5 1.10's layout checksums its own metadata. Going through a Python file turns a full disk into an
     # ordinary OSError, and takes no lock, which NFS may refuse.
     with (
-        replacing(path) as draft,
-        _Output(draft, "w+") as stream,
+        replacing(path, lock) as draft,
+        _Output(draft.fileno(), "r+", closefd=False) as stream,
         h5py.File(stream, "w", libver=("v110", "v110")) as file,
     ):
         file.attrs["format_version"] = FORMAT_VERSION
         file.attrs["kind"] = encode_text(kind)
         yield file
+        # One attribute over 64 kB moves them all to a heap, where HDF5 has no checksum for any over 4 kB.
+        if h5py.h5o.get_info(file["/"].id).meta_size.attr.heap_size:
+            file.attrs[CHECKSUM] = _checksum_of_attributes(file)
+
+
+def open_stream(path: Path, kind: str) -> BinaryIO:
+    """Given the path, HDF5 would refuse a file that h5py has open for writing, or in this process with a lock."""
+    try:
+        if not path.is_file():
+            raise AlexNetError(f"There is no {kind} file at {path}. Check the path.")
+        return path.open("rb")
+    except OSError as error:
+        raise AlexNetError(f"Cannot read {path}: {(error.strerror or '').lower()}.") from error
 
 
 @contextmanager
-def read(path: Path, kind: str) -> Iterator[h5py.File]:
+def read(path: Path, kind: str, opened: BinaryIO | None = None) -> Iterator[h5py.File]:
     """Open a file of this kind. Whatever goes wrong while the block reads it is reported as damage."""
-    if not path.is_file():
-        raise AlexNetError(f"There is no {kind} file at {path}. Check the path.")
     try:
-        with h5py.File(path, "r", locking=False) as file:
+        with nullcontext(opened) if opened else open_stream(path, kind) as stream, h5py.File(stream, "r") as file:
             _check_header(file, path, kind)
             yield file
-    except PermissionError as error:
-        raise AlexNetError(f"Cannot read {path}: permission denied.") from error
-    except (OSError, KeyError, ValueError, TypeError, RuntimeError) as error:
+    except (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError) as error:
         reason = " ".join(str(error).split())[:200]
         raise DamagedFileError(
             f"{path} is damaged or is not a {kind} file ({reason}). Copy it or make it again."
         ) from error
 
 
+def _checksum_of_attributes(file: h5py.File) -> int:
+    names = sorted(set(file.attrs) - {CHECKSUM})
+    return zlib.crc32(b"".join(f"{name}={read_text(file, name)}\n".encode() for name in names))
+
+
 def _check_header(file: h5py.File, path: Path, kind: str) -> None:
+    if CHECKSUM in file.attrs and file.attrs[CHECKSUM] != _checksum_of_attributes(file):
+        raise ValueError(f"its attributes do not match {CHECKSUM}")
     if "format_version" not in file.attrs or read_text(file, "kind") != kind:
         raise AlexNetError(f"{path} is not a {kind} file of alexnet-cupy. Check the path.")
     version = int(file.attrs["format_version"])

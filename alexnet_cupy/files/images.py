@@ -12,6 +12,8 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from alexnet_cupy.errors import AlexNetError
 
 MAX_PIXELS = 80_000_000
+MAX_FILE_BYTES = 256 << 20
+TOO_LONG = f"it is larger than {MAX_FILE_BYTES >> 20} MiB"
 
 # Pillow knows more, but some of those (EPS) run other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")
@@ -67,6 +69,11 @@ def looks_like_image(start: bytes) -> bool:
 
 
 def _open(stream: BinaryIO) -> Image.Image:
+    if not stream.seekable():  # Pillow would read a pipe to its end
+        stream = io.BytesIO(stream.read(MAX_FILE_BYTES + 1))
+    if stream.seek(0, io.SEEK_END) > MAX_FILE_BYTES:
+        raise ValueError(TOO_LONG)
+    stream.seek(0)
     Image.init()
     return Image.open(stream, formats=[name for name in _FORMATS if name in Image.OPEN])
 

@@ -1,5 +1,6 @@
 """Keeps the names of users' files and classes as text, wherever they are written."""
 
+import codecs
 import csv
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -12,9 +13,14 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def storable(text: str) -> str:
+    """As the project's files hold it. A file's name may have bytes that are not UTF-8."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[str | float]]) -> None:
-    with replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as stream:
-        writer = csv.writer(stream)
+    with replacing(path) as draft:
+        writer = csv.writer(codecs.getwriter("utf-8")(draft))
         writer.writerow(header)
         writer.writerows([_no_formula(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
 

@@ -75,7 +75,7 @@ class Ensemble:
 
     def __init__(self, paths: Sequence[Path], devices: Sequence[Device], batch_size: int | None) -> None:
         self.members: list[Classifier] = []
-        self._orders: list[list[int]] = []
+        self._orders: list[NDArray[np.int64]] = []
         for path in paths:
             file = read_weights(path)
             classes = self.members[0].classes if self.members else file.classes
@@ -85,7 +85,7 @@ class Ensemble:
                     "so they cannot be averaged. Give weights that were trained on the same classes."
                 )
             self.members.append(Classifier(file, devices, batch_size))
-            self._orders.append(order)
+            self._orders.append(np.array(order))
         self.classes, self.class_names = self.members[0].classes, self.members[0].class_names
         self.batch_size = self.members[0].batch_size
         self._warn_of_shared_seeds(paths)
@@ -93,7 +93,7 @@ class Ensemble:
     def probabilities(self, squares: Sequence[NDArray[np.uint8]], crops: int) -> NDArray[np.float32]:
         """`squares` holds the images once for each member, at its own size."""
         members = zip(self.members, squares, self._orders, strict=True)
-        return np.asarray(np.mean([m.probabilities(own, crops)[:, order] for m, own, order in members], axis=0))
+        return np.asarray(np.mean([m.probabilities(own, crops).take(order, 1) for m, own, order in members], axis=0))
 
     def _warn_of_shared_seeds(self, paths: Sequence[Path]) -> None:
         seeds = [member.seed for member in self.members]

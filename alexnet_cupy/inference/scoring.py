@@ -9,8 +9,18 @@ from numpy.typing import NDArray
 
 def best_guesses(probabilities: NDArray[np.float32], count: int) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
     """Each image's likeliest classes, and their probabilities. Among equals the first class wins, as in training."""
-    guesses = np.argsort(-probabilities, axis=1, kind="stable")[:, :count].copy()  # a view would keep them all
+    guesses = places_of_smallest(-probabilities, count)
     return guesses, np.take_along_axis(probabilities, guesses, axis=1)
+
+
+def places_of_smallest(rows: NDArray[Any], count: int) -> NDArray[np.int64]:
+    """The start of each row's stable sort, without the work of sorting the rest."""
+    count = min(count, rows.shape[1])
+    places = np.empty((len(rows), count), np.int64)
+    for row, own in zip(rows, places, strict=True):
+        candidates = np.flatnonzero(~(row > np.partition(row, count - 1)[count - 1]))  # `<=` would drop NaNs
+        own[:] = candidates[np.argsort(row[candidates], kind="stable")[:count]]
+    return places
 
 
 @dataclass(frozen=True)

@@ -25,4 +25,4 @@ def export_weights(file: WeightsFile, path: Path) -> None:
     else:
         contents = safetensors.numpy.save(by_full_name(file.weights) | {"mean": file.mean}, metadata)
     with replacing(path) as draft:
-        draft.write_bytes(contents)
+        draft.write(contents)

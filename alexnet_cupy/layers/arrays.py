@@ -36,6 +36,7 @@ class LayerArray:
         self.parts: Array = device.zeros((groups, parts, prod(shape) // groups), dtype) if learning else None
         self.gradient = self.parts
         """What the update adds up: the parts, or after `keep_total` their total."""
+        self._aside: list[NDArray[Any]] = []
 
     @property
     def only_part(self) -> Array:
@@ -53,10 +54,27 @@ class LayerArray:
             stream.sum_parts(self.parts, self.gradient)
 
     def read(self) -> NDArray[Any]:
-        download = self.device.download
-        if self.rest is not None and self.rest.dtype == self.device.master_dtype:
-            return download(self.rest)
-        return join_master(download(self.value), None if self.rest is None else download(self.rest))
+        return join_master(*map(self.device.download, self._master_parts))
+
+    def make_room_aside(self) -> None:
+        self._aside = [self.device.pinned(part.shape, part.dtype) for part in self._master_parts]
+
+    def set_aside(self) -> None:
+        """Only queues a copy, and so takes far less time than `read`."""
+        for part, room in zip(self._master_parts, self._aside, strict=True):
+            self.device.main.copy(part, room)
+
+    def read_aside(self) -> NDArray[Any]:
+        copied = self.device.main.event()
+        copied.record()
+        copied.synchronize()
+        return join_master(*self._aside)
+
+    @property
+    def _master_parts(self) -> list[Array]:
+        if self.rest is None:
+            return [self.value]
+        return [self.rest] if self.rest.dtype == self.device.master_dtype else [self.value, self.rest]
 
     def read_gradient(self) -> NDArray[Any]:
         parts = self.device.download(self.gradient).astype(self.device.master_dtype)

@@ -132,19 +132,32 @@ class Network:
                 own = {key: np.split(whole[key], len(layers), specs[key].column_axis)[number] for key in whole}
                 yield from ((layer.arrays[key], values) for key, values in layer.from_file(own).items())
 
-    def read(self, what: Literal["master", "velocity", "gradient"] = "master") -> Weights:
-        """The weights, their momentum or their last gradient, once everything queued has run."""
+    def make_room_aside(self) -> None:
+        for array in self._arrays():
+            array.make_room_aside()
+
+    def set_aside(self) -> None:
+        """Keep the weights as they are now, in the host's memory."""
+        for array in self._arrays():
+            array.set_aside()
+
+    def _arrays(self) -> list[LayerArray]:
+        return [array for layer in self.layers for array in layer.arrays.values()]
+
+    def read(self, what: Literal["master", "aside", "velocity", "gradient"] = "master") -> Weights:
+        """The weights, those set aside, the momentum or the last gradient, once everything queued has run."""
+        is_weights = what in ("master", "aside")
 
         def fetch(array: LayerArray) -> NDArray[Any]:
-            if what == "master":
-                return array.read()
+            if is_weights:
+                return array.read() if what == "master" else array.read_aside()
             if array.gradient is None:  # it is frozen
                 return np.zeros(array.value.shape, array.device.master_dtype)
             return array.read_gradient() if what == "gradient" else array.device.download(self.sgd.velocity[array])
 
         weights = {}
         for name, specs in self._declared.items():
-            keys = [key for key, spec in specs.items() if spec.learns or what == "master"]
+            keys = [key for key, spec in specs.items() if spec.learns or is_weights]
             shares = [layer.to_file({key: fetch(layer.arrays[key]) for key in keys}) for layer in self._holders(name)]
             weights[name] = {key: np.concatenate([own[key] for own in shares], specs[key].column_axis) for key in keys}
         return weights

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from importlib.metadata import distributions
+from signal import Signals
 from typing import NoReturn
 
 from alexnet_cupy.backends.team import ALONE, Team
@@ -47,8 +48,10 @@ def join_team() -> Iterator[Team]:
         yield team
 
 
-def restart_as_replicas(count: int) -> NoReturn:
+def restart_as_replicas(count: int, noted: Signals | None) -> NoReturn:
     """This process becomes `mpiexec`, which runs the same command and passes signals on to it."""
+    if noted:  # the replicas would never hear of it
+        raise SystemExit(128 + noted)
     with needing("mpi", f"Training in {count} replicas"):
         import_module("mpi4py")
     mpiexec = shutil.which("mpiexec", path=sysconfig.get_path("scripts")) or shutil.which("mpiexec")

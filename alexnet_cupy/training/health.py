@@ -15,12 +15,8 @@ log = logging.getLogger(__name__)
 RECENT_STEPS = 100
 
 
-def diverged(what: str, step: int, rate: float, precision: str) -> AlexNetError:
-    wider = ", or --precision fp32" if precision == "fp16" else ""
-    return AlexNetError(
-        f"Training diverged: {what} not finite at step {step:,}. Nothing from after that was saved. "
-        f"Run the command again with a lower rate, such as --lr {rate / 10:.2g}{wider}."
-    )
+class DivergenceError(AlexNetError):
+    """Its message is only the symptom. `recovery.py` finds the remedy."""
 
 
 class LossWatch:
@@ -37,6 +33,10 @@ class LossWatch:
     @property
     def smoothed(self) -> float | None:
         return fmean(list(self._recent)[-20:]) if self._recent else None
+
+    def is_wild(self, loss: float) -> bool:
+        """Far worse than any guess. Weights seldom come back from there, though the loss may be finite for long."""
+        return not loss < 10 * (self._chance + 1)
 
     def is_finite(self, step: int, loss: float) -> bool:
         """Also warns, once, of a loss that stays at chance."""

@@ -3,22 +3,26 @@
 import logging
 import time
 from collections.abc import Iterator
-from dataclasses import replace
+from contextlib import suppress
+from functools import partial
 from math import isfinite
 
-import numpy as np
-
-from alexnet_cupy.batch import Batch, Scores
+from alexnet_cupy.batch import Batch, Scores, with_top5
 from alexnet_cupy.checkpoint.state import Epoch, EpochSoFar
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
-from alexnet_cupy.models.weights import by_full_name
+from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.network.network import Network
 from alexnet_cupy.progress import ShowProgress
-from alexnet_cupy.training.health import LossWatch, diverged
+from alexnet_cupy.training.health import DivergenceError, LossWatch
 from alexnet_cupy.training.lockstep import Lockstep
+from alexnet_cupy.training.recovery import way_out
 from alexnet_cupy.training.run_folder import RunFolder
+from alexnet_cupy.training.saving import Saver
 
 log = logging.getLogger(__name__)
+
+COASTING_STEPS = 10
+"""In about this many steps, a checkpoint's momentum has had its way."""
 
 
 class Trainer:
@@ -36,16 +40,27 @@ class Trainer:
         self.step, self.settings, self.state = start.step, start.settings, start.state
         self._network, self._lockstep, self._folder = network, lockstep, folder
         self._watch, self._show = watch, show_progress
-        self._header = replace(start, weights={}, momentum=None)
-        self._scored_step = self.step
-        self._has_news = start.momentum is None
-
-        network.assign(start.weights, start.momentum)
-        if self.state.loss_scale:
-            network.loss_scale.assign(self.state.loss_scale, self.state.loss_scale_good_steps)
+        self._saver, self._classes = folder and Saver(network, start, folder), len(start.classes)
+        self._scored_step = self._saved_step = self.step
+        self._has_news, self._checkpoint_is_suspect = start.momentum is None, False
+        self._restore(start)
 
     def run(self, batches: Iterator[Batch], held_out: Iterator[Batch], held_out_images: int, last_step: int) -> None:
         """`batches` starts at the current step. Both streams run on through the epochs."""
+        try:
+            self._run(batches, held_out, held_out_images, last_step)
+        except AlexNetError as error:
+            if self._saver:
+                with suppress(AlexNetError):
+                    self._saver.rescue_best()
+            if not isinstance(error, DivergenceError):
+                raise
+            rate, recipe = self._rate(self._scored_step - 1), self._network.model.training
+            is_sane = partial(self._coasts_calmly, batches)
+            remedy = way_out(self._network.team, self._folder, is_sane, rate, self.settings, recipe)
+            raise AlexNetError(f"Training diverged: {error}. {remedy}") from None
+
+    def _run(self, batches: Iterator[Batch], held_out: Iterator[Batch], held_out_images: int, last_step: int) -> None:
         while self._lockstep.may_go_on():
             epoch_end = (len(self.state.history) + 1) * self.settings.steps_per_epoch
             if self.step >= epoch_end:
@@ -83,7 +98,9 @@ class Trainer:
         for scores in finished:
             self._scored_step += 1
             if not self._watch.is_finite(self._scored_step, scores.mean_loss):
-                raise self._diverged("the loss is", self._scored_step)
+                raise self._bad_loss()
+            if self._scored_step <= self._saved_step + COASTING_STEPS and self._watch.is_wild(scores.mean_loss):
+                self._checkpoint_is_suspect = True
             self.state.current.scores += scores
         return bool(finished)
 
@@ -96,7 +113,7 @@ class Trainer:
                 return
         validation = sum(self._lockstep.collect(everything=True), validation)
         if not isfinite(validation.loss):
-            raise self._diverged("the validation loss is", self.step)
+            raise DivergenceError(f"the validation loss is not finite at step {self.step:,}")
 
         state, current = self.state, self.state.current
         epoch = Epoch(
@@ -117,28 +134,51 @@ class Trainer:
         state.schedule.validated(self.step, validation.top1_error, self._network.model.training)
         if state.best_error is None or validation.top1_error <= state.best_error:  # small sets often tie
             state.best_error, state.best_step = validation.top1_error, self.step
-        log.info("%s", _summary(epoch, self.settings.epochs))
+            if self._saver:
+                self._saver.note_best(self.step, state)
+        log.info("%s", _summary(epoch, self.settings.epochs, self._classes))
         self._has_news = True
-        self._save()
+        self._save(may_wait=not self._lockstep.save_is_due)
 
-    def _save(self) -> None:
-        if not (self._has_news and self._folder):
-            return
-        self._folder.wait()  # so that only one copy of the weights is ever waiting for the disk
-        weights, momentum = self._network.read("master"), self._network.read("velocity")
-        if not all(np.isfinite(array).all() for array in by_full_name(weights).values()):
-            raise self._diverged("the weights are", self.step)
-        if (scale := self._network.loss_scale).dynamic:
-            self.state.loss_scale, self.state.loss_scale_good_steps = scale.read(self._network.devices[0])
-        state = self.state.model_copy(deep=True)
-        self._folder.save(replace(self._header, weights=weights, momentum=momentum, step=self.step, state=state))
-        self._has_news, self._lockstep.saved_at = False, time.monotonic()
+    def _save(self, may_wait: bool = False) -> None:
+        def save() -> None:
+            assert self._saver and self._folder
+            if self._has_news and (not may_wait or self._folder.has_time_to_save):
+                # A ruined last.h5 must not push out a sane previous.h5.
+                self._saver.save(self.step, self.state, keep_previous=self._checkpoint_is_suspect)
+                self._has_news = self._checkpoint_is_suspect = False
+                self._saved_step, self._lockstep.saved_at = self.step, time.monotonic()
+
+        self._network.team.from_leader(save)  # so that all hear if the weights have diverged
+
+    def _restore(self, checkpoint: WeightsFile) -> None:
+        assert checkpoint.state
+        self._network.assign(checkpoint.weights, checkpoint.momentum)
+        if checkpoint.state.loss_scale:
+            self._network.loss_scale.assign(checkpoint.state.loss_scale, checkpoint.state.loss_scale_good_steps)
+
+    def _coasts_calmly(self, batches: Iterator[Batch], checkpoint: WeightsFile) -> bool:
+        """If the loss is wild even at a rate of zero, no lower rate can help."""
+        self._lockstep.collect(everything=True)
+        self._restore(checkpoint)
+        for _ in range(COASTING_STEPS):
+            self._network.train(next(batches), self.step, 0, self.settings.images_at(self.step))
+            self.step += 1
+            if self._watch.is_wild(self._lockstep.collect(everything=True)[0].mean_loss):
+                return False
+        return True
+
+    def _bad_loss(self) -> AlexNetError:
+        if self._scored_step == 1:
+            return AlexNetError(
+                "The loss is not finite before any update, so the rate is not the cause. "
+                "Lower the model's scale, weight_std, bias or lighting_std"
+                + (", or use --precision fp32." if self.settings.precision == "fp16" else ".")
+            )
+        return DivergenceError(f"the loss is not finite at step {self._scored_step:,}")
 
     def _rate(self, step: int) -> float:
         return self.state.schedule.at(step, self._network.model.training)
-
-    def _diverged(self, what: str, step: int) -> Exception:
-        return diverged(what, step, self._rate(step - 1), self.settings.precision)
 
     def _status(self) -> str:
         current = self.state.current
@@ -149,9 +189,9 @@ class Trainer:
         )
 
 
-def _summary(epoch: Epoch, epochs: int) -> str:
+def _summary(epoch: Epoch, epochs: int, classes: int) -> str:
     return (
         f"epoch {epoch.epoch:>{len(str(epochs))}}/{epochs}  rate {epoch.lr:<7.2g} loss {epoch.train_loss:.3f}  "
-        f"validation error {epoch.val_top1_error:5.1%} (top-5 {epoch.val_top5_error:5.1%})  "
+        f"validation error {epoch.val_top1_error:5.1%}{with_top5(epoch.val_top5_error, classes, '5.1%')}  "
         f"{epoch.images_per_second:,.0f} images/s"
     )

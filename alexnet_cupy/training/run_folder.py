@@ -1,66 +1,103 @@
 """The run folder. Whenever the process dies, what is left in it can be read and resumed."""
 
 import logging
-import os
-import shutil
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from alexnet_cupy.checkpoint.state import Epoch
 from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights, write_weights
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.extras import needing
-from alexnet_cupy.figures.curves import draw_curves
-from alexnet_cupy.files.atomic import replacing
+from alexnet_cupy.files.atomic import duplicate
 from alexnet_cupy.files.hdf5 import DamagedFileError
-from alexnet_cupy.files.locking import locked_folder
-
-if TYPE_CHECKING:
-    from alexnet_cupy.training.tensorboard import Board
+from alexnet_cupy.files.locking import FolderLock, locked_folder
+from alexnet_cupy.training.pace import Pace
+from alexnet_cupy.training.records import Records
 
 log = logging.getLogger(__name__)
 
 
 class RunFolder:
-    def __init__(self, path: Path, writer: ThreadPoolExecutor, board: "Board | None") -> None:
-        self.path, self._writer, self._board = path, writer, board
-        self.last, self.previous, self.best = path / "last.h5", path / "previous.h5", path / "best.h5"
+    """Files are written on a thread of their own, while training goes on."""
+
+    def __init__(self, lock: FolderLock, writer: ThreadPoolExecutor, records: Records) -> None:
+        self._lock, self._writer, self._records = lock, writer, records
         self._writing: Future[None] | None = None
         self._last_is_damaged = False
+        self._pace = Pace()
+
+    @property
+    def path(self) -> Path:
+        return self._lock.locate()
 
     def checkpoint(self) -> WeightsFile | None:
         """The newest that is whole; None if the run is new."""
-        if not (self.last.exists() or self.previous.exists()):
-            if self.best.exists():
+        last, previous = self.path / "last.h5", self.path / "previous.h5"
+        if not (last.exists() or previous.exists()):
+            if (self.path / "best.h5").exists():
                 raise AlexNetError(
                     f"{self.path} holds best.h5 but no checkpoint to continue from. Move it, or choose another --run."
                 )
             return None
         try:
-            if not self.last.exists():
-                raise DamagedFileError(f"{self.last} is missing.")
-            return read_weights(self.last, with_momentum=True)
+            if not last.exists():
+                raise DamagedFileError(f"{last} is missing.")
+            saved = read_weights(last, with_momentum=True)
         except DamagedFileError as error:
-            if not self.previous.exists():
+            if not previous.exists():
                 raise
-            older = read_weights(self.previous, with_momentum=True)
+            saved = read_weights(previous, with_momentum=True)
             cause = str(error).removesuffix(" Copy it or make it again.")
-            log.warning("%s Going back to %s, from step %s.", cause, self.previous, f"{older.step:,}")
+            log.warning("%s Going back to %s, from step %s.", cause, previous, f"{saved.step:,}")
             self._last_is_damaged = True
-            return older
 
-    def save(self, checkpoint: WeightsFile) -> None:
-        """Start writing, and return."""
+        # A best.h5 from after the checkpoint must not give way to a worse epoch.
+        best = self.read_if_whole("best.h5", with_weights=False)
+        if best and best.state and saved.state and best.step > saved.step and best.model == saved.model:
+            saved.state.best_error, saved.state.best_step = best.state.best_error, best.state.best_step
+        return saved
+
+    def read_if_whole(self, name: str, with_weights: bool = True) -> WeightsFile | None:
         self.wait()
-        self._writing = self._writer.submit(self._write, checkpoint)
+        with suppress(AlexNetError):
+            return read_weights(self.path / name, with_momentum=with_weights, with_weights=with_weights)
+        return None
+
+    @property
+    def has_time_to_save(self) -> bool:
+        """Until there is a checkpoint to fall back on, always."""
+        if not (self.path / "previous.h5").exists():
+            self.wait()
+            if not (self.path / "previous.h5").exists():
+                return True
+        return self._pace.is_due and not (self._writing and not self._writing.done())
+
+    def begin_save(self) -> None:
+        self.wait()  # so that only one copy of the weights is ever waiting for the disk
+        self._pace.begin()
+
+    def save(self, checkpoint: WeightsFile, best: WeightsFile | None, keep_previous: bool) -> None:
+        """Start writing, and return."""
+        self._writing = self._writer.submit(self._write, checkpoint, best, keep_previous)
+
+    def save_best(self, best: WeightsFile) -> None:
+        self.wait()
+        self._write_weights("best.h5", best)
 
     def repair(self, checkpoint: WeightsFile) -> None:
         """A process may have died between its checkpoint and the files that follow from it."""
-        self._writing = self._writer.submit(self._write_what_follows, checkpoint)
+        assert checkpoint.state
+        if checkpoint.state.best_step == checkpoint.step:
+            best = self.read_if_whole("best.h5")
+            if not (best and best.step == checkpoint.step):
+                self.save_best(replace(checkpoint, momentum=None))
+        self._records.follow(checkpoint)
+
+    def go_back(self, previous: WeightsFile) -> None:
+        duplicate(self.path / "previous.h5", self.path / "last.h5", self._lock)
+        self._records.follow(previous)
 
     def wait(self, block: bool = True) -> None:
         """Raises what the writer met, such as a full disk."""
@@ -68,45 +105,27 @@ class RunFolder:
             writing, self._writing = self._writing, None
             writing.result()
 
-    def _write(self, checkpoint: WeightsFile) -> None:
-        if self.last.exists() and not self._last_is_damaged:
-            with replacing(self.previous) as draft:
-                draft.unlink(missing_ok=True)
-                try:  # a second name rather than a rename, so that last.h5 is there at every moment
-                    os.link(self.last, draft)
-                except OSError:
-                    shutil.copyfile(self.last, draft)
-        write_weights(self.last, checkpoint)
+    def finish(self) -> None:
+        self.wait()
+        self._records.draw()
+
+    def _write(self, checkpoint: WeightsFile, best: WeightsFile | None, keep_previous: bool) -> None:
+        # No checkpoint may name a best epoch whose weights a kill could lose. `repair` can remake only its own.
+        if best and best.step < checkpoint.step:
+            self._write_weights("best.h5", best)
+        last, previous = self.path / "last.h5", self.path / "previous.h5"
+        if last.exists() and not self._last_is_damaged and not (keep_previous and previous.exists()):
+            duplicate(last, previous, self._lock)  # not a rename, so that last.h5 is there at every moment
+        self._write_weights("last.h5", checkpoint)
         self._last_is_damaged = False
-        self._write_what_follows(checkpoint)
+        if best and best.step == checkpoint.step:
+            self._write_weights("best.h5", best)
+        self._records.follow(checkpoint)
+        self._pace.end()
+        self._records.draw(if_due=True)
 
-    def _write_what_follows(self, checkpoint: WeightsFile) -> None:
-        assert checkpoint.state
-        if checkpoint.state.best_step == checkpoint.step:
-            write_weights(self.best, replace(checkpoint, momentum=None))
-        # Rewritten from the checkpoint's own history, so it can have neither a gap nor a repeat.
-        history, metrics = checkpoint.state.history, self.path / "metrics.jsonl"
-        lines = "".join(f"{epoch.model_dump_json()}\n" for epoch in history).encode()
-        if not (metrics.exists() and metrics.read_bytes() == lines and (self.path / "curves.png").exists()):
-            with replacing(self.path / "curves.png") as draft:
-                draw_curves(history, checkpoint.model.name, draft)
-            with replacing(metrics) as draft:
-                draft.write_bytes(lines)
-        if self._board:
-            self._board.add(checkpoint)
-
-
-def read_history(run: Path) -> list[Epoch]:
-    metrics = run / "metrics.jsonl"
-    if not metrics.is_file():
-        raise AlexNetError(f"{run} is not a run folder: it has no metrics.jsonl. Check the path.")
-    try:
-        history = [Epoch.model_validate_json(line) for line in metrics.read_text("utf-8-sig").splitlines() if line]
-    except ValueError as error:
-        raise AlexNetError(f"{metrics} is damaged. Repeat the run's `train`, which writes it again.") from error
-    if not history:
-        raise AlexNetError(f"The run in {run} has not finished an epoch. Train it further.")
-    return history
+    def _write_weights(self, name: str, file: WeightsFile) -> None:
+        write_weights(self.path / name, file, self._lock)
 
 
 @contextmanager
@@ -116,18 +135,25 @@ def open_run_folder(path: Path, tensorboard: bool = False) -> Iterator[RunFolder
     if tensorboard:
         with needing("tensorboard", "--tensorboard"):
             from alexnet_cupy.training.tensorboard import Board
-        board = Board(path / "tensorboard")
-    with locked_folder(
-        path,
-        "--run",
-        if_taken=f"Another `train` is using {path}. Wait for it",
-        if_unusable=f"Cannot use {path} as the run folder",
+        board = Board()
+    with (
+        locked_folder(
+            path,
+            "--run",
+            if_taken=f"Another `train` is using {path}. Wait for it",
+            if_unusable=f"Cannot use {path} as the run folder",
+        ) as lock,
+        ThreadPoolExecutor(1, "alexnet-writer") as writer,
     ):
+        folder = RunFolder(lock, writer, Records(lock, board))
         try:
-            with ThreadPoolExecutor(1, "alexnet-writer") as writer:
-                folder = RunFolder(path, writer, board)
-                yield folder
-                folder.wait()
+            yield folder
+            folder.finish()
+        except AlexNetError:
+            with suppress(AlexNetError):  # the curves of a run that failed are the most wanted
+                folder.finish()
+            raise
         finally:
+            writer.shutdown()
             if board:
                 board.close()

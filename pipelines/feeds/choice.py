@@ -5,7 +5,7 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
-from itertools import accumulate, chain
+from itertools import accumulate, chain, takewhile
 from typing import Literal, Protocol
 
 import numpy as np
@@ -67,9 +67,13 @@ def choose_loader(wish: Loader | None, device: Device, splits: Sequence[Split]) 
 
 @contextmanager
 def open_feeds(
-    options: FeedOptions, to: Receiver, samplings: Sequence[Sampling], announce: Callable[[str], None] = lambda _: None
+    options: FeedOptions,
+    to: Receiver,
+    samplings: Sequence[Sampling],
+    announce: Callable[[str], None] = lambda _: None,
+    is_stopping: Callable[[], bool] = lambda: False,
 ) -> Iterator[list[Iterator[Batch]]]:
-    """One stream of batches for each sampling."""
+    """One stream of batches for each sampling. A caller that `is_stopping` is not kept waiting, and may take none."""
     splits = [split for split, _ in samplings]
     loader, images = choose_loader(options.loader, to.device, splits), sum(map(len, splits))
     with ExitStack() as stack:
@@ -83,8 +87,9 @@ def open_feeds(
         name = _NAMES["pillow" if is_cached and loader == "dali" else loader]
         announce(f"{'Filling the cache' if is_cached else f'Streaming {images:,} images'}, fed by {name}.")
         if is_cached:
-            feeds = [ahead(batches) for batches in _cached_feeds(to, samplings, readers)]
-            announce(f"All {images:,} images are decoded and in memory; --no-cache would stream them.")
+            feeds = [ahead(batches) for batches in _cached_feeds(to, samplings, readers, is_stopping)]
+            if not is_stopping():
+                announce(f"All {images:,} images are decoded and in memory; --no-cache would stream them.")
         elif loader == "dali":
             feeds = [_dali_feed(options, to, sampling, threads, stack) for sampling in samplings]
         else:
@@ -96,11 +101,13 @@ def open_feeds(
         yield feeds
 
 
-def _cached_feeds(to: Receiver, samplings: Sequence[Sampling], readers: Sequence[ReadPixels]) -> list[Iterator[Batch]]:
+def _cached_feeds(
+    to: Receiver, samplings: Sequence[Sampling], readers: Sequence[ReadPixels], is_stopping: Callable[[], bool]
+) -> list[Iterator[Batch]]:
     splits = [split for split, _ in samplings]
     *first_rows, total = accumulate(map(len, splits), initial=0)
     chunks = (in_chunks(read, range(len(s)), s.size, CACHE_CHUNK) for s, read in zip(splits, readers, strict=True))
-    to.cache(total, chain.from_iterable(chunks))
+    to.cache(total, takewhile(lambda _: not is_stopping(), chain.from_iterable(chunks)))
     return [cached_batches(*own, row) for own, row in zip(samplings, first_rows, strict=True)]
 
 

@@ -54,10 +54,10 @@ def score_split(ensemble: Ensemble, split: Split, crops: int, show_progress: Sho
     for member in ensemble.members:
         require_fit(member.model, split)
 
-    batches, done = [], 0
+    batches, done, columns = [], 0, np.array(order)
     for squares in in_order(split, ensemble.batch_size):
         probabilities = ensemble.probabilities([squares] * len(ensemble.members), crops)
-        batches.append(best_guesses(probabilities[:, order], 5))
+        batches.append(best_guesses(probabilities.take(columns, axis=1), 5))
         show_progress(done := done + len(squares), len(split), "")
     guesses, probabilities = map(np.concatenate, zip(*batches, strict=True))
     return Evaluation(split, Scorecard(split.labels, guesses), probabilities)

@@ -1,5 +1,6 @@
 """The photos that `predict` and `neighbours` are given: files and folders, with no `prepare`."""
 
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,10 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.files.images import decode
+from alexnet_cupy.files.images import UnreadableImageError, decode
+from alexnet_cupy.files.text import storable
 from alexnet_cupy.inference.classifier import Classifier
 from alexnet_cupy.pipelines.feeds.pillow_feed import DEFAULT_THREADS
-from alexnet_cupy.pipelines.sources.tree import open_folder
+from alexnet_cupy.pipelines.sources.tree import Listener, open_folder
 
 Report = Callable[[AlexNetError], None]
 
@@ -27,10 +29,15 @@ class Photos:
 
 def find_photos(places: Sequence[Path], report: Report) -> list[Path]:
     """Files as they are given; a folder's images, at any depth, by name."""
-    found = []
+
+    def leave_out(path: str, reason: str) -> None:
+        report(UnreadableImageError(path, reason))
+
+    found, listener = [], Listener(on_fault=leave_out)
     for place in places:
         try:
-            paths = sorted(Path(str(file)) for file in open_folder(place).all_images()) if place.is_dir() else [place]
+            is_folder = os.path.isdir(place)  # noqa: PTH112 (Path's own raises on a name that is too long)
+            paths = sorted(Path(str(f)) for f in open_folder(place, listener).all_images()) if is_folder else [place]
             if not paths:
                 raise AlexNetError(f"There are no images in {place}. Check the path.")
             found += paths
@@ -62,7 +69,7 @@ def read_photos(
 
 
 def label_from_path(path: Path, classes: Sequence[str]) -> int | None:
-    """Known if the photo lies in its class's folder, or is named like ImageNet's n01440764_18.JPEG."""
+    """Known if the photo lies in its class's folder, or else is named like ImageNet's n01440764_18.JPEG."""
     wnid = re.match(r"n\d{8}(?=_)", path.name)
-    key = wnid[0] if wnid else path.absolute().parent.name
-    return classes.index(key) if key in classes else None
+    keys = (storable(path.absolute().parent.name), wnid and wnid[0])
+    return next((classes.index(key) for key in keys if key and key in classes), None)

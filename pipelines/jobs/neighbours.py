@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from alexnet_cupy.backends.interface import Device
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
-from alexnet_cupy.files import hdf5
+from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.inference.classifier import Classifier
 from alexnet_cupy.inference.retrieval import codes, features
 from alexnet_cupy.inference.retrieval.autoencoder import train_encoder
@@ -28,28 +28,33 @@ log = logging.getLogger(__name__)
 SAMPLE_VALUES = 1 << 26
 """The autoencoder learns from this much of the index: 16,384 of AlexNet's vectors."""
 TRIAL_QUERIES, TRIAL_NEIGHBOURS, SHORTLIST = 200, 10, 100
+SPOT_CHECKS = 64
 
 
 class Indexer:
     def __init__(self, file: WeightsFile, classifier: Classifier, split: Split, path: Path, show: ShowProgress) -> None:
         self._classifier, self._split, self._show = classifier, split, show
-        self._exact = FeatureIndex(path, (len(split), hidden_units(file.model)))
+        self._path, self._shape = path, (len(split), hidden_units(file.model))
         digest = hashlib.sha256(f"{split.fingerprint} {file.model.model_dump_json()}".encode())
         for array in (file.mean, *by_full_name(file.weights).values()):
             digest.update(array.data)
         self._made_from = digest.hexdigest()
 
     def features(self) -> FeatureIndex:
-        path, shape = self._exact.path, self._exact.shape
-        if not self._is_current(path, features.KIND):
-            log.info("Indexing %s training images into %s, which later searches will use.", f"{shape[0]:,}", path)
-            features.write_features(path, self._made_from, shape, self._batches())
-        return self._exact
+        """A file of another kind is refused on opening, and so never replaced."""
+        path, shape = self._path, self._shape
+        if path.exists() and self._is_current(index := FeatureIndex(path, shape)):
+            return index
+        log.info("Indexing %s training images into %s, which later searches will use.", f"{shape[0]:,}", path)
+        features.write_features(path, self._made_from, shape, self._batches())
+        if (index := FeatureIndex(path, shape)).made_from != self._made_from:
+            raise AlexNetError(f"A search with other weights or data has just replaced {path}. Choose another --index.")
+        return index
 
     def codes(self, bits: int, device: Device, held_out: Split) -> CodeIndex:
-        path, (images, width) = self._exact.path.with_suffix(f".{bits}-bit.h5"), self._exact.shape
-        if self._is_current(path, codes.KIND):
-            return codes.read_codes(path, (images, width), bits)
+        path, (images, width) = self._path.with_suffix(f".{bits}-bit.h5"), self._shape
+        if path.exists() and (earlier := codes.read_codes(path, self._made_from, self._shape, bits)):
+            return earlier
         exact = self.features()
         log.info("Training an autoencoder for the %d-bit codes in %s.", bits, path)
         sample = exact.rows(_some_rows(images, max(1, SAMPLE_VALUES // width)))
@@ -67,12 +72,13 @@ class Indexer:
             yield self._classifier.features(squares)
             self._show(done := done + len(squares), len(self._split), "images")
 
-    def _is_current(self, path: Path, kind: str) -> bool:
-        """A file of another kind is refused here, and so never replaced."""
-        if not path.exists():
+    def _is_current(self, index: FeatureIndex) -> bool:
+        """In early releases, two writers could leave rows of zeros, which pass HDF5's checksum."""
+        if index.made_from != self._made_from:
             return False
-        with hdf5.read(path, kind) as file:
-            return hdf5.read_text(file, "made_from") == self._made_from
+        rows = _some_rows(len(self._split), SPOT_CHECKS)
+        blank = [self._split.image(row) for row, stored in zip(rows, index.rows(rows), strict=True) if not stored.any()]
+        return not blank or bool(np.abs(self._classifier.features(np.stack(blank))).max() < 1e-3)
 
 
 def _compare_searches(exact: FeatureIndex, short: CodeIndex, queries: NDArray[np.float32]) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 from alexnet_cupy.backends.choice import choose_devices, describe
 from alexnet_cupy.backends.interface import Device
 from alexnet_cupy.backends.team import ALONE, Team
-from alexnet_cupy.checkpoint.state import Settings, TrainerState
+from alexnet_cupy.checkpoint.state import Epoch, Settings, TrainerState
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.network.network import Network
@@ -28,7 +28,7 @@ from alexnet_cupy.training.health import LossWatch
 from alexnet_cupy.training.lockstep import Lockstep
 from alexnet_cupy.training.loop import Trainer
 from alexnet_cupy.training.run_folder import RunFolder, open_run_folder
-from alexnet_cupy.training.signals import stop_on_signals
+from alexnet_cupy.training.signals import FROM_THE_FIRST_STEP, Interruption
 
 log = logging.getLogger(__name__)
 
@@ -37,8 +37,12 @@ log = logging.getLogger(__name__)
 class Outcome:
     step: int
     settings: Settings
-    state: TrainerState
-    signal: Signals | None = None
+    classes: int
+    signal: Signals | None
+    run: Path
+    """Where the folder is by now."""
+    best: Epoch | None
+    """That of `best.h5`, if there is one."""
 
 
 def train(
@@ -47,25 +51,31 @@ def train(
     feed: FeedOptions,
     progress: Callable[[], AbstractContextManager[ShowProgress]],
     report: Callable[[Outcome], None],
+    interruption: Interruption,
 ) -> Outcome:
     """Only the leader shows progress and reports. Given GPUs for several replicas, it becomes their launcher."""
     with join_team() as team:
         if team.size > 1:
             devices = deal_devices(team, placement, team.from_leader(lambda: count_columns(request)))
         elif (count := count_replicas(placement, lambda: count_columns(request))) > 1:
-            restart_as_replicas(count)
+            restart_as_replicas(count, interruption.signal)
         else:
             devices = choose_devices(placement.gpus, placement.cpu, placement.precision)
         if team.rank:
-            return train_on(request, devices, feed, lambda *_: None, team)
+            return train_on(request, devices, feed, lambda *_: None, team, interruption)
         with progress() as show_progress:
-            outcome = train_on(request, devices, feed, show_progress, team)
+            outcome = train_on(request, devices, feed, show_progress, team, interruption)
         report(outcome)  # before the others leave, since a launcher may then end this one
         return outcome
 
 
 def train_on(
-    request: Request, devices: Sequence[Device], feed: FeedOptions, show_progress: ShowProgress, team: Team = ALONE
+    request: Request,
+    devices: Sequence[Device],
+    feed: FeedOptions,
+    show_progress: ShowProgress,
+    team: Team = ALONE,
+    interruption: Interruption | None = None,
 ) -> Outcome:
     training, validation = open_split(request.data, "train"), open_split(request.data, "val")
     _require_one_job(team, request, training)
@@ -87,26 +97,43 @@ def train_on(
         start = team.from_leader(open_run)
         model, settings, state = start.model, start.settings, start.state
         assert settings and state
+        classes, interruption = len(start.classes), interruption or Interruption()
+
+        def outcome(step: int, signal: Signals | None = None) -> Outcome:
+            if not folder:
+                return Outcome(step, settings, classes, signal, request.run, None)
+            folder.finish()  # while signals are still caught
+            return Outcome(step, settings, classes, signal, folder.path, _best_epoch(folder, state))
+
         last_step = settings.total_steps if request.steps is None else min(request.steps, settings.total_steps)
         is_validated = len(state.history) == start.step // settings.steps_per_epoch
         if start.momentum and start.step >= last_step and is_validated:
             log.info("The run in %s has already reached step %s.", request.run, f"{start.step:,}")
-            return Outcome(start.step, settings, state)
+            return outcome(start.step)
 
         action = f"Continuing from step {start.step:,}: training" if start.momentum else "Training"
         log.info("%s %s on %s%s.", action, model.name, replicas, describe(devices))
-        classes, frozen = len(start.classes), frozen_layers(model, settings.freeze)
+        frozen = frozen_layers(model, settings.freeze)
         options: dict[str, Any] = {"seed": settings.seed, "frozen": frozen, "team": team, "set_size": len(training)}
         network = Network(model, classes, start.mean, devices, settings.batch_size, **options)
         samplings = _samplings(network, settings, start.step, training, validation)
-        batches, held_out = stack.enter_context(open_feeds(feed, network.intake, samplings, announce=log.info))
-        lockstep = Lockstep(network, stack.enter_context(stop_on_signals()))
+        batches, held_out = stack.enter_context(
+            open_feeds(feed, network.intake, samplings, log.info, lambda: bool(interruption.signal))
+        )
+        lockstep = Lockstep(network, stack.enter_context(interruption.by(FROM_THE_FIRST_STEP)))
         trainer = Trainer(network, start, folder, LossWatch(training.labels), lockstep, show_progress)
         del start  # half a gigabyte that the devices now hold
         trainer.run(batches, held_out, len(validation), last_step)
-        if folder:
-            folder.wait()  # while signals are still caught
-        return Outcome(trainer.step, settings, state, lockstep.signal)
+        return outcome(trainer.step, lockstep.signal)
+
+
+def _best_epoch(folder: RunFolder, state: TrainerState) -> Epoch | None:
+    best = folder.read_if_whole("best.h5", with_weights=False)
+    if best and best.state and best.state.history:
+        return best.state.history[-1]
+    if state.best_step is not None:
+        log.warning("The best epoch's weights, from step %s, have been deleted or damaged.", f"{state.best_step:,}")
+    return None
 
 
 def _samplings(network: Network, settings: Settings, step: int, training: Split, validation: Split) -> list[Sampling]:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files import hdf5
+from alexnet_cupy.files.locking import FolderLock
 from alexnet_cupy.pipelines.prepared import shard
 
 FILE_NAME = "index.h5"
@@ -29,8 +30,8 @@ class Manifest:
     made_from: str
     """A digest of the source's listing and the settings, by which `prepare` knows its own work."""
 
-    def write(self, folder: Path) -> None:
-        with hdf5.create(folder / FILE_NAME, KIND) as file:
+    def write(self, folder: Path, lock: FolderLock | None = None) -> None:
+        with hdf5.create(folder / FILE_NAME, KIND, lock) as file:
             file.attrs["size"] = len(self.mean)
             file.attrs["fingerprint"] = hdf5.encode_text(self.fingerprint)
             file.attrs["made_from"] = hdf5.encode_text(self.made_from)

@@ -8,9 +8,10 @@ import signal
 import threading
 import zlib
 from collections import deque
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -18,9 +19,9 @@ from PIL import Image
 from threadpoolctl import threadpool_limits
 
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.files.images import UnreadableImageError, central_square, decode
+from alexnet_cupy.files.images import MAX_FILE_BYTES, UnreadableImageError, central_square, decode
 from alexnet_cupy.pipelines.preparing.colour import ColourSums
-from alexnet_cupy.pipelines.sources.files import MAX_FILE_BYTES, Content, Extent
+from alexnet_cupy.pipelines.sources.files import Content, Extent
 
 # Jobs are handed out this far ahead, so that the workers stay busy while a shard is being written.
 MAX_BYTES_AHEAD = 128 << 20
@@ -52,7 +53,8 @@ def convert_in_order(jobs: Iterable[Job], workers: int) -> Generator[Converted, 
     ahead: deque[tuple[Future[Converted], int]] = deque()
     try:
         for job in jobs:
-            ahead.append((pool.submit(_convert, job), job.bytes_held()))
+            with _ctrl_c_put_off():
+                ahead.append((pool.submit(_convert, job), job.bytes_held()))
             while len(ahead) > workers and sum(n for _, n in ahead) > MAX_BYTES_AHEAD:
                 yield ahead.popleft()[0].result()
         while ahead:
@@ -65,8 +67,22 @@ def convert_in_order(jobs: Iterable[Job], workers: int) -> Generator[Converted, 
         pool.shutdown(cancel_futures=True)
 
 
+@contextmanager
+def _ctrl_c_put_off() -> Iterator[None]:
+    """It is the parent's to handle, and not while a worker is half started. One started here never hears it."""
+    heard: list[int] = []
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            before = signal.signal(signal.SIGINT, lambda number, _: heard.append(number))
+            stack.callback(signal.signal, signal.SIGINT, before)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # which a new process inherits
+        stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+        yield
+    if heard:
+        signal.raise_signal(signal.SIGINT)
+
+
 def _start_worker() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     threadpool_limits(1)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 

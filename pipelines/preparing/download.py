@@ -43,5 +43,5 @@ def download_imagenette() -> Path:
     except ValueError as error:
         raise AlexNetError(f"The download of {IMAGENETTE_URL} fails its checksum. Try again.") from error
     with replacing(folder / "synset_words.txt") as draft:
-        draft.write_text(_CLASS_NAMES)
+        draft.write(_CLASS_NAMES.encode())
     return folder

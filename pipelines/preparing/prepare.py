@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from alexnet_cupy.backends.cpu.cores import CORES
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.files.locking import locked_folder
+from alexnet_cupy.files.locking import FolderLock, locked_folder
 from alexnet_cupy.files.text import write_csv
 from alexnet_cupy.pipelines.prepared import manifest
 from alexnet_cupy.pipelines.prepared.raw import SPLITS as RAW_SPLITS
@@ -26,7 +27,10 @@ from alexnet_cupy.pipelines.preparing.packing import (
 from alexnet_cupy.pipelines.preparing.unpacking import require_room, unpack
 from alexnet_cupy.pipelines.sources.recognise import read_source
 from alexnet_cupy.pipelines.sources.source import Source
+from alexnet_cupy.pipelines.sources.tree import Listener
 from alexnet_cupy.progress import ShowProgress
+
+log = logging.getLogger(__name__)
 
 MIN_SIZE, MAX_SIZE = 8, 1024
 REPORT_NAME = "skipped.csv"
@@ -60,13 +64,22 @@ def prepare(
     """Make the set in `out`, or finish it. A finished set from the same source is left as it is."""
     if not MIN_SIZE <= size <= MAX_SIZE:
         raise AlexNetError(f"Cannot prepare images of size {size}. Choose from {MIN_SIZE} to {MAX_SIZE}.")
-    found = read_source(source, labels, val_fraction, ignore=out, on_listing=lambda path: show_progress(0, None, path))
+    left_out: dict[str, str] = {}
+
+    def leave_out(path: str, reason: str) -> None:
+        if len(left_out) < TOLERATED_FILES:  # at once, since it may explain a refusal
+            log.warning("Left out %s: %s.", path, reason)
+        left_out[path] = reason
+
+    listener = Listener(lambda path: show_progress(0, None, path), leave_out)
+    found = read_source(source, labels, val_fraction, ignore=out, listener=listener)
     for line in (f"Layout: {found.layout}.", *found.remarks):
         announce(line)
     parts = cut_into_parts(found, out, size)
     made_from = _digest([found.classes, found.class_names, [part.made_from for part in parts]])
 
-    with _writing_to(out):
+    with _writing_to(out) as lock:
+        show_progress = _while_in_place(lock, show_progress)
         finished = (out / manifest.FILE_NAME).exists()
         if finished and manifest.read_manifest(out).made_from != made_from:
             raise AlexNetError(
@@ -85,10 +98,10 @@ def prepare(
             show_progress(done, total, split)
 
         pack(remaining, workers or CORES, advance)
-        images, skipped = _account_for_files(parts, out)
+        images, skipped = _account_for_files(parts, left_out, out)
         if remaining or not finished:
             remove_stale_shards(parts, out)
-            _make_manifest(found, parts, made_from).write(out)
+            _make_manifest(found, parts, made_from).write(out, lock)
         if raw:
             unpack(out, workers or CORES, show_progress, announce=lambda line: None)
     return Summary(found.layout, len(found.classes), images, skipped, reused)
@@ -97,11 +110,23 @@ def prepare(
 def add_raw(out: Path, workers: int | None, show_progress: ShowProgress, announce: Callable[[str], None]) -> None:
     """To a finished set, whose source is not needed."""
     manifest.read_manifest(out)  # locking would make a folder that is missing
-    with _writing_to(out):
-        unpack(out, workers or CORES, show_progress, announce)
+    with _writing_to(out) as lock:
+        unpack(out, workers or CORES, _while_in_place(lock, show_progress), announce)
 
 
-def _writing_to(out: Path) -> AbstractContextManager[None]:
+def _while_in_place(lock: FolderLock, show_progress: ShowProgress) -> ShowProgress:
+    """Shards go by their paths, and progress is shown before each. After a move, the paths may be another set's."""
+    out = lock.locate()
+
+    def show(done: int, total: int | None, status: str) -> None:
+        show_progress(done, total, status)
+        if (now := lock.locate()) != out:
+            raise AlexNetError(f"{out} was moved while this command ran. Run it again with --out {now}.")
+
+    return show
+
+
+def _writing_to(out: Path) -> AbstractContextManager[FolderLock]:
     return locked_folder(
         out, "--out", if_taken=f"Another `prepare` is writing to {out}. Wait", if_unusable=f"Cannot write to {out}"
     )
@@ -111,7 +136,7 @@ def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
-def _account_for_files(parts: list[Part], out: Path) -> tuple[dict[str, int], int]:
+def _account_for_files(parts: list[Part], left_out: dict[str, str], out: Path) -> tuple[dict[str, int], int]:
     """Count the images kept and the files skipped, list the latter, and refuse to go on if they are many."""
     images: Counter[str] = Counter()
     rows, incomplete = [], []
@@ -121,7 +146,7 @@ def _account_for_files(parts: list[Part], out: Path) -> tuple[dict[str, int], in
         rows += [(part.split, sample.key, str(sample.file), reason) for sample, reason in skipped]
         if skipped:
             incomplete.append(part)
-    _write_report(out / REPORT_NAME, rows)
+    _write_report(out / REPORT_NAME, rows + [("", "", *entry) for entry in sorted(left_out.items())])
 
     total = images.total() + len(rows)
     if len(rows) > max(TOLERATED_FILES, TOLERATED_FRACTION * total) or not all(images.values()):
@@ -131,7 +156,7 @@ def _account_for_files(parts: list[Part], out: Path) -> tuple[dict[str, int], in
             f"{len(rows):,} of {total:,} files ({len(rows) / total:.1%}) are unreadable, too many to finish "
             f"the set; {out / REPORT_NAME} says why. Repair or remove them and run the command again."
         )
-    return dict(images), len(rows)
+    return dict(images), len(rows) + len(left_out)
 
 
 def _write_report(path: Path, rows: list[tuple[str, str, str, str]]) -> None:
@@ -155,7 +180,7 @@ def _make_manifest(source: Source, parts: list[Part], made_from: str) -> manifes
     identity = [size, classes, {split: digest.hexdigest() for split, digest in contents.items()}]
     eigenvalues, eigenvectors = sums.principal_components()
     return manifest.Manifest(
-        classes=classes,
+        classes=source.stored_classes,
         class_names=source.class_names,
         mean=sums.mean_image(),
         eigenvalues=eigenvalues,

@@ -33,7 +33,7 @@ def draw_photos(folder: Path, size: int, train: int, val: int) -> None:
             for number in range(count):
                 picture, path = _draw(name, size, random), folder / split / name / f"{number:04}.jpg"
                 if not path.exists():  # `prepare` would take a rewritten file for a new one
-                    picture.save(draft := path.with_name(".partial"), "JPEG", quality=92)
+                    picture.save(draft := path.with_name(f".{path.name}.partial"), "JPEG", quality=92)
                     draft.replace(path)
 
 

@@ -15,9 +15,11 @@ from typing import IO, Any, NamedTuple
 
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.pipelines.sources.files import Content, Extent, File, Store
+from alexnet_cupy.pipelines.sources.zip_directory import LeanZipFile
 
 SUFFIX = re.compile(r"\.(tar|tgz|tar\.gz|tar\.bz2|tar\.xz|zip)$", re.IGNORECASE)
 MAX_DEPTH = 64
+"""Deeper members count as lying at this depth."""
 
 _DECOMPRESSORS: dict[bytes, Callable[[str], Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 _MAX_TAR_PADDING = 1 << 20
@@ -114,16 +116,17 @@ class Zip(Store):
     def fetch(self, file: File) -> Content:
         with _reading(self.path):
             archive = _open_zip(self)
-            with archive.open(archive.infolist()[file.position]) as member:
+            with archive.open(archive.table.member(file.position)) as member:
                 return member.read(file.size)
 
     def members(self) -> Iterator[Member]:
         with _reading(self.path):
-            for position, info in enumerate(_open_zip(self).infolist()):
-                if not info.is_dir():
+            table = _open_zip(self).table
+            for position in range(table.count()):
+                if not (info := table.member(position)).is_dir():
                     yield Member(info.filename.replace("\\", "/"), info.file_size, position)
 
 
 @lru_cache(maxsize=1)
-def _open_zip(store: Zip) -> zipfile.ZipFile:
-    return zipfile.ZipFile(store.path)
+def _open_zip(store: Zip) -> LeanZipFile:
+    return LeanZipFile(store.path)

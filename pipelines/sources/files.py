@@ -4,8 +4,7 @@ import os
 from typing import NamedTuple
 
 from alexnet_cupy.errors import AlexNetError
-
-MAX_FILE_BYTES = 256 << 20
+from alexnet_cupy.files.images import MAX_FILE_BYTES, TOO_LONG
 
 
 class Extent(NamedTuple):
@@ -60,7 +59,7 @@ class File(NamedTuple):
 
     def fetch(self) -> Content:
         if self.size > MAX_FILE_BYTES:
-            return OSError(f"it is larger than {MAX_FILE_BYTES >> 20} MiB")
+            return OSError(TOO_LONG)
         return self.store.fetch(self)
 
     def start(self) -> bytes:

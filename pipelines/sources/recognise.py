@@ -3,13 +3,14 @@
 from pathlib import Path
 
 from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.files.paths import is_same_place
 from alexnet_cupy.pipelines.sources import class_folders, ilsvrc, kaggle, parquet, tiny_imagenet, webdataset
 from alexnet_cupy.pipelines.sources.archives import SUFFIX
 from alexnet_cupy.pipelines.sources.files import File
 from alexnet_cupy.pipelines.sources.hold_out import DEFAULT_FRACTION, hold_out
 from alexnet_cupy.pipelines.sources.nearby import Nearby, is_devkit
 from alexnet_cupy.pipelines.sources.source import SPLIT_NAMES, Hints, Source
-from alexnet_cupy.pipelines.sources.tree import Folder, OnListing, file_at, open_folder
+from alexnet_cupy.pipelines.sources.tree import Folder, Listener, file_at, open_folder
 
 # The most particular first. Each returns None for a folder that is not of its kind.
 _LAYOUTS = (ilsvrc.read, kaggle.read, tiny_imagenet.read, parquet.read, webdataset.read, class_folders.read)
@@ -21,14 +22,14 @@ def read_source(
     val_fraction: float | None = None,
     *,
     ignore: Path | None = None,
-    on_listing: OnListing = lambda path: None,
+    listener: Listener | None = None,
 ) -> Source:
     """List and label every image, decoding none, so that a mistake shows before the long work starts."""
     if val_fraction is not None and not 0 < val_fraction < 1:
         raise AlexNetError(f"--val-fraction is {val_fraction}. Give a number between 0 and 1, such as 0.1.")
     if val_fraction and labels:
         raise AlexNetError("--labels and --val-fraction are two ways to get a validation split. Give one.")
-    root = open_folder(kaggle.top_of_tree(path), on_listing)
+    root = open_folder(kaggle.top_of_tree(path), listener)
     label_file, beside_labels = _open_labels(labels) if labels else (None, [])
     hints = Hints(Nearby([*beside_labels, root]), label_file, wants_val=val_fraction is None)
     source = _read_layout(root, hints, ignore)
@@ -52,15 +53,15 @@ def read_source(
 
 
 def _read_layout(root: Folder, hints: Hints, ignore: Path | None) -> Source:
-    for read in _LAYOUTS:
-        if source := read(root, hints):
-            return source
-    ignored = ignore and ignore.resolve()
-    inner = [f for f in root.folders if not is_devkit(f) and Path(f.path).resolve() != ignored]
-    if len(inner) == 1 and not root.folder(SPLIT_NAMES["val"]):  # a wrapper, as most archives have
-        hints.nearby.folders.append(inner[0])
-        return _read_layout(inner[0], hints, ignore)
-    return class_folders.read_bare(root)
+    while True:
+        for read in _LAYOUTS:
+            if source := read(root, hints):
+                return source
+        inner = [f for f in root.folders if not is_devkit(f) and not (ignore and is_same_place(f.path, ignore))]
+        if len(inner) != 1 or root.folder(SPLIT_NAMES["val"]):
+            return class_folders.read_bare(root)
+        root = inner[0]  # a wrapper, as most archives have
+        hints.nearby.folders.append(root)
 
 
 def _open_labels(path: Path) -> tuple[File, list[Folder]]:

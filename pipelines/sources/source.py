@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+from alexnet_cupy.files.text import storable
 from alexnet_cupy.pipelines.sources.files import File
 from alexnet_cupy.pipelines.sources.nearby import Nearby
 
@@ -39,9 +40,21 @@ class Source:
     def classes(self) -> list[str]:
         return in_class_order(sample.key for sample in self.splits["train"])
 
+    @cached_property
+    def stored_classes(self) -> list[str]:
+        """A byte that is not UTF-8 is stored as an escape. A name that spells out the same gets more backslashes."""
+        stored, taken = {}, set()
+        for key in sorted(self.classes, key=lambda key: (key.count("\\"), key)):
+            text = storable(key)
+            while text in taken:
+                text = text.replace("\\", "\\\\")
+            taken.add(text)
+            stored[key] = key if text == storable(key) else text
+        return [stored[key] for key in self.classes]
+
     @property
     def class_names(self) -> list[str]:
-        return [self.readable_names.get(key, key) for key in self.classes]
+        return [self.readable_names.get(key, own) for key, own in zip(self.classes, self.stored_classes, strict=True)]
 
 
 def in_class_order(keys: Iterable[str]) -> list[str]:

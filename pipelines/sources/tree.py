@@ -1,10 +1,12 @@
 """The source as a tree of folders, in which an archive is one more folder. Nothing is ever unpacked."""
 
+import errno
 import os
 import re
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from pathlib import Path
+from stat import S_ISDIR, S_ISLNK, S_ISREG
 from typing import NamedTuple
 
 from alexnet_cupy.errors import AlexNetError
@@ -16,7 +18,14 @@ from alexnet_cupy.pipelines.sources.files import File, Store
 _IMAGE_EXTENSIONS = re.compile(r"jpe?g|jpe|jfif|png|webp|gif|bmp|tiff?|avif|p[bgnp]m|jp2|hei[cf]|jxl")
 _OTHER_EXTENSIONS = re.compile(r"txt|[ct]sv|xml|json|cls|md|db|ini|mat|h5|parquet|tar|t?gz|bz2|xz|zip")
 
-OnListing = Callable[[str], None]
+# These are one entry's own. Any other error may be a failing disk's, and stops the listing.
+_FAULTS_OF_AN_ENTRY = (errno.ELOOP, errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.EPERM, errno.ENAMETOOLONG)
+
+
+class Listener(NamedTuple):
+    on_listing: Callable[[str], None] = lambda path: None
+    on_fault: Callable[[str, str], None] = lambda path, reason: None
+    """An entry that may have held photos is left out, for this reason."""
 
 
 class _Listing(NamedTuple):
@@ -66,10 +75,10 @@ class Folder:
 
     def all_images(self) -> Iterator[File]:
         """The images at any depth, apart from those in further archives."""
-        yield from self.images()
-        for folder in self.folders:
-            if not folder.is_archive:
-                yield from folder.all_images()
+        waiting = [self]  # no recursion: folders may lie deeper than Python's stack
+        while waiting:
+            yield from (folder := waiting.pop()).images()
+            waiting += [inner for inner in reversed(folder.folders) if not inner.is_archive]
 
     def forget(self) -> None:
         """Free the listing's memory."""
@@ -77,15 +86,16 @@ class Folder:
         vars(self).pop("folders", None)
 
 
-def open_folder(path: Path, on_listing: OnListing = lambda path: None) -> Folder:
+def open_folder(path: Path, listener: Listener | None = None) -> Folder:
     """The folder or archive at `path`."""
+    listener = listener or Listener()
     if path.is_dir():
-        return Folder(str(path), partial(_list_directory, path, on_listing))
+        return Folder(str(path), partial(_list_directory, path, listener, is_root=True))
     if not path.exists():
         raise AlexNetError(f"There is no folder {path}. Check the path.")
     if not archives.SUFFIX.search(path.name):
         raise AlexNetError(f"{path} is not a folder, a tar or a zip. Give the folder that holds the images.")
-    return _archive_folder(file_at(path), on_listing)
+    return _archive_folder(file_at(path), listener)
 
 
 def file_at(path: Path) -> File:
@@ -109,36 +119,54 @@ def _is_image(file: File) -> bool:
         return False
 
 
-def _archive_folder(file: File, on_listing: OnListing) -> Folder:
-    return Folder(str(file), partial(_list_archive, file, on_listing), is_archive=True)
+def _archive_folder(file: File, listener: Listener) -> Folder:
+    return Folder(str(file), partial(_list_archive, file, listener), is_archive=True)
 
 
-def _add_file(listing: _Listing, file: File, on_listing: OnListing) -> None:
+def _add_file(listing: _Listing, file: File, listener: Listener) -> None:
     if archives.can_open(file):
-        listing.folders[file.name] = _archive_folder(file, on_listing)
+        listing.folders[file.name] = _archive_folder(file, listener)
     else:
         listing.files.append(file)
 
 
-def _list_directory(path: Path, on_listing: OnListing) -> _Listing:
-    on_listing(str(path))
+def _list_directory(path: Path, listener: Listener, is_root: bool = False) -> _Listing:
+    listener.on_listing(str(path))
     listing, store = _Listing({}, []), Store(str(path))
     try:
         with os.scandir(path) as entries:
             for entry in entries:
-                if _is_hidden(entry.name):
-                    continue
-                if entry.is_dir():
-                    inner = path / entry.name
-                    if not (entry.is_symlink() and _leads_back(inner)):
-                        listing.folders[entry.name] = open_folder(inner, on_listing)
-                elif entry.is_file() or not Path(entry).exists():  # a broken link is reported when read
-                    status = entry.stat(follow_symlinks=entry.is_file())
-                    file = File(store, store.path, entry.name, status.st_size, status.st_mtime_ns)
-                    _add_file(listing, file, on_listing)
+                try:
+                    _add_entry(listing, entry, store, listener)
+                except OSError as error:
+                    _leave_out(entry.path, error, listener)
     except OSError as error:
-        raise AlexNetError(f"Cannot list {path}: {error.strerror}. Check the folder.") from error
+        _leave_out(str(path), error, None if is_root else listener)
     return listing
+
+
+def _add_entry(listing: _Listing, entry: os.DirEntry[str], store: Store, listener: Listener) -> None:
+    if _is_hidden(entry.name):
+        return
+    try:
+        status = entry.stat()
+    except OSError:
+        extension = entry.name.rpartition(".")[2].lower()
+        if not (_IMAGE_EXTENSIONS.fullmatch(extension) or _OTHER_EXTENSIONS.fullmatch(extension)):
+            raise
+        status = entry.stat(follow_symlinks=False)  # a broken link that is named as a file is reported when read
+    if S_ISDIR(status.st_mode):
+        inner = Path(entry.path)
+        if not (entry.is_symlink() and _leads_back(inner)):
+            listing.folders[entry.name] = Folder(str(inner), partial(_list_directory, inner, listener))
+    elif S_ISREG(status.st_mode) or S_ISLNK(status.st_mode):
+        _add_file(listing, File(store, store.path, entry.name, status.st_size, status.st_mtime_ns), listener)
+
+
+def _leave_out(path: str, error: OSError, listener: Listener | None) -> None:
+    if not listener or error.errno not in _FAULTS_OF_AN_ENTRY:
+        raise AlexNetError(f"Cannot list {path}: {error.strerror}. Check the folder.") from error
+    listener.on_fault(path, os.strerror(error.errno))
 
 
 def _leads_back(link: Path) -> bool:
@@ -146,8 +174,8 @@ def _leads_back(link: Path) -> bool:
     return any(parent.resolve().is_relative_to(target) for parent in link.parents)
 
 
-def _list_archive(archive: File, on_listing: OnListing) -> _Listing:
-    on_listing(str(archive))
+def _list_archive(archive: File, listener: Listener) -> _Listing:
+    listener.on_listing(str(archive))
     listings: dict[tuple[str, ...], tuple[str, _Listing]] = {(): (str(archive), _Listing({}, []))}
 
     def listing_at(parts: tuple[str, ...]) -> tuple[str, _Listing]:
@@ -160,8 +188,8 @@ def _list_archive(archive: File, on_listing: OnListing) -> _Listing:
     store = archives.open_store(archive)
     for member in store.members():
         parts = tuple(part for part in member.path.split("/") if part not in ("", ".", ".."))
-        if 0 < len(parts) <= archives.MAX_DEPTH and not any(map(_is_hidden, parts)):
-            path, listing = listing_at(parts[:-1])
+        if parts and not any(map(_is_hidden, parts)):
+            path, listing = listing_at(parts[:-1][: archives.MAX_DEPTH])
             file = File(store, path, parts[-1], member.size, archive.modified, member.position)
-            _add_file(listing, file, on_listing)
+            _add_file(listing, file, listener)
     return listings[()][1]

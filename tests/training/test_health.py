@@ -1,6 +1,6 @@
 import gc
 import threading
-from math import log
+from math import inf, log
 
 import numpy as np
 import psutil
@@ -11,6 +11,7 @@ from alexnet_cupy.pipelines.feeds.choice import FeedOptions
 from alexnet_cupy.pipelines.jobs.starting_point import Request
 from alexnet_cupy.pipelines.jobs.train import train_on
 from alexnet_cupy.pipelines.preparing.synthetic import synthetic_set
+from alexnet_cupy.training import pace
 from alexnet_cupy.training.health import LossWatch
 from alexnet_cupy.training.run_folder import RunFolder
 from tests.commands import finish, start, train_words
@@ -45,6 +46,7 @@ def test_memory_files_and_threads_stay_flat(ids, loader, tmp_path, request, monk
     (model := tmp_path / "flat.toml").write_text(FLAT_MODEL)
     process, samples, folders = psutil.Process(), [], []
     checkpoint = RunFolder.checkpoint
+    monkeypatch.setattr(pace, "SHARE", inf)  # every epoch is saved and drawn
     monkeypatch.setattr(RunFolder, "checkpoint", lambda folder: folders.append(folder) or checkpoint(folder))
 
     def sample(step, total, status):

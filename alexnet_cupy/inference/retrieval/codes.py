@@ -39,10 +39,12 @@ def write_codes(path: Path, made_from: str, index: CodeIndex) -> None:
         hdf5.write_array(file, "codes", index.codes)
 
 
-def read_codes(path: Path, shape: tuple[int, int], bits: int) -> CodeIndex:
-    """`shape` is the feature index's."""
+def read_codes(path: Path, made_from: str, shape: tuple[int, int], bits: int) -> CodeIndex | None:
+    """None if they were made from something else. `shape` is the feature index's."""
     images, width = shape
     with hdf5.read(path, KIND) as file:
+        if hdf5.read_text(file, "made_from") != made_from:
+            return None
         weight = hdf5.dataset(file, "encoder/weight", (bits, width), "f")[()]
         bias = hdf5.dataset(file, "encoder/bias", (bits,), "f")[()]
         codes = hdf5.dataset(file, "codes", (images, bits // 8), "u")[()]

@@ -1,6 +1,7 @@
 """The feature index: every training image's last hidden layer, on disk, searched a block at a time."""
 
 import shutil
+import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ from numpy.typing import NDArray
 
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files import hdf5
+from alexnet_cupy.files.atomic import make_room_for
+from alexnet_cupy.inference.scoring import places_of_smallest
 
 KIND = "feature index"
 BLOCK_VALUES = 1 << 23
@@ -24,6 +27,7 @@ Found = tuple[NDArray[np.int64], NDArray[Any]]
 def write_features(path: Path, made_from: str, shape: tuple[int, int], batches: Iterable[NDArray[np.float32]]) -> None:
     """float16 halves the file. Its three digits hardly change who is nearest."""
     images, width = shape
+    make_room_for(path)
     if (size := 2 * images * width) > shutil.disk_usage(path.parent).free:
         raise AlexNetError(f"{path} needs {size / 1e6:,.1f} MB, and its disk has less free. Choose another --index.")
     with hdf5.create(path, KIND) as file:
@@ -39,16 +43,21 @@ def write_features(path: Path, made_from: str, shape: tuple[int, int], batches: 
 class FeatureIndex:
     def __init__(self, path: Path, shape: tuple[int, int]) -> None:
         self.path, self.shape = path, shape
+        # Held open, since a search with other weights may put its own index at the path meanwhile.
+        self._stream = hdf5.open_stream(path, KIND)
+        weakref.finalize(self, self._stream.close)
+        with hdf5.read(path, KIND, self._stream) as file:
+            self.made_from = hdf5.read_text(file, "made_from")
 
     def blocks(self) -> Iterator[NDArray[np.float32]]:
         (images, width), rows = self.shape, max(1, BLOCK_VALUES // self.shape[1])
-        with hdf5.read(self.path, KIND) as file:
+        with hdf5.read(self.path, KIND, self._stream) as file:
             features = hdf5.dataset(file, "features", (images, width), "f")
             for start in range(0, images, rows):
                 yield features[start : start + rows].astype(np.float32)
 
     def rows(self, rows: Iterable[int]) -> NDArray[np.float32]:
-        with hdf5.read(self.path, KIND) as file:
+        with hdf5.read(self.path, KIND, self._stream) as file:
             features: h5py.Dataset = hdf5.dataset(file, "features", self.shape, "f")
             return np.array([features[row] for row in rows], np.float32)
 
@@ -70,6 +79,6 @@ def smallest(blocks: Iterable[NDArray[Any]], count: int) -> Found:
     for block in blocks:
         places = np.broadcast_to(np.arange(start, start := start + block.shape[1]), block.shape)
         places, values = (np.concatenate(parts, axis=1) for parts in zip(*kept, (places, block), strict=True))
-        order = np.argsort(values, axis=1, kind="stable")[:, :count]
+        order = places_of_smallest(values, count)
         kept = [(np.take_along_axis(places, order, axis=1), np.take_along_axis(values, order, axis=1))]
     return kept[0]

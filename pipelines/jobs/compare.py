@@ -1,0 +1,64 @@
+"""`compare`: several runs side by side, with a warning if their errors are not about the same images."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from alexnet_cupy.batch import has_top5
+from alexnet_cupy.checkpoint.state import Epoch
+from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights
+from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.training.records import read_history
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Run:
+    name: str
+    history: list[Epoch]
+    header: WeightsFile | None
+    set_name: str = ""
+    """A number for its prepared set, if the runs have more than one."""
+
+    @property
+    def has_top5(self) -> bool:
+        if self.header:
+            return has_top5(len(self.header.classes))
+        return any(epoch.train_top5_error for epoch in self.history)
+
+
+def read_runs(folders: Sequence[Path]) -> list[Run]:
+    runs = [Run(str(folder), read_history(folder), _header(folder)) for folder in dict.fromkeys(folders)]
+    by_data: dict[str, list[Run]] = {}
+    for run in runs:
+        if run.header and run.header.settings:
+            by_data.setdefault(run.header.settings.data, []).append(run)
+        elif len(runs) > 1:
+            log.warning("%s has no readable weights file, so its data may not be the other runs'.", run.name)
+    if len(by_data) > 1:
+        for number, group in enumerate(by_data.values(), 1):
+            for run in group:
+                run.set_name = str(number)
+        sets = (f"set {group[0].set_name}: {', '.join(run.name for run in group)}" for group in by_data.values())
+        log.warning("These runs were trained on different data, so their errors may not compare (%s).", "; ".join(sets))
+    return runs
+
+
+def table(runs: Sequence[Run]) -> list[Sequence[str]]:
+    rows = [("run", "epochs", "last train top-1", "last val top-1", "best epoch", "val top-1", "val top-5")]
+    for run in runs:
+        last, best = run.history[-1], min(reversed(run.history), key=lambda epoch: epoch.val_top1_error)
+        errors = (last.train_top1_error, last.val_top1_error, best.val_top1_error, best.val_top5_error)
+        train, val, top1, top5 = (f"{error:.1%}" for error in errors)
+        rows.append((run.name, str(last.epoch), train, val, str(best.epoch), top1, top5 if run.has_top5 else "-"))
+    return [row if any(run.has_top5 for run in runs) else row[:-1] for row in rows]
+
+
+def _header(folder: Path) -> WeightsFile | None:
+    for name in ("last.h5", "best.h5", "previous.h5"):
+        with suppress(AlexNetError):
+            return read_weights(folder / name, with_weights=False)
+    return None

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from itertools import count
 from pathlib import Path
 
 from click.testing import CliRunner
@@ -54,6 +55,18 @@ def finish(process):
         process.kill()
     assert "Traceback" not in errors, errors
     return process.returncode, errors
+
+
+def before_call(monkeypatch, owner, name, number, action):
+    """`action` runs once, just before that call of `owner.name`."""
+    original, calls = getattr(owner, name), count(1)
+
+    def visit(*arguments, **options):
+        if next(calls) == number:
+            action()
+        return original(*arguments, **options)
+
+    monkeypatch.setattr(owner, name, visit)
 
 
 def metrics(folder):

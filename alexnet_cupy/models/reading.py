@@ -4,6 +4,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from pydantic import ValidationError
 
 from alexnet_cupy.errors import AlexNetError
@@ -12,6 +13,7 @@ from alexnet_cupy.models.shapes import shape_layers
 
 PRESETS = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.toml"), key=lambda p: p.stem)}
 MAX_FILE_BYTES = 100_000
+_STORED_IN_FLOAT32 = {"mean", "scale", "weight_std", "bias", "lighting_std"}
 
 
 def read_model(name_or_path: str) -> ModelSpec:
@@ -26,7 +28,17 @@ def read_model(name_or_path: str) -> ModelSpec:
         table = tomllib.loads(path.read_text("utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise AlexNetError(f"{path} is not TOML in UTF-8 ({error}). Correct it or save it again.") from error
-    return validate_model({"name": path.stem, **table}, str(path))
+    model = validate_model({"name": path.stem, **table}, str(path))
+    _require_float32(model, path)
+    return model
+
+
+def _require_float32(model: ModelSpec, path: Path) -> None:
+    """Not in the schema, by which stored models must keep opening."""
+    for part in (model.input, *model.layers, model.training):
+        for key, value in part.model_dump(include=_STORED_IN_FLOAT32).items():
+            if not isinstance(value, str) and np.abs(value).max() > float(np.finfo(np.float32).max):
+                raise AlexNetError(f"The model in {path} is not valid: {key} is too large for fp32. Lower it.")
 
 
 def validate_model(table: Any, origin: str) -> ModelSpec:

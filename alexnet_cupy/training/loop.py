@@ -172,7 +172,7 @@ class Trainer:
         if self._scored_step == 1:
             return AlexNetError(
                 "The loss is not finite before any update, so the rate is not the cause. "
-                "Lower the model's scale, weight_std, bias or lighting_std"
+                "Check the model's scale, weight_std, bias, lighting_std and LRN constants"
                 + (", or use --precision fp32." if self.settings.precision == "fp16" else ".")
             )
         return DivergenceError(f"the loss is not finite at step {self._scored_step:,}")

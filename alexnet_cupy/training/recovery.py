@@ -35,7 +35,7 @@ def way_out(
                 f"Run the command again with a lower rate, such as --lr {lower:.2g}{wider}."
             )
 
-    lower = min(settings.lr / 10, recipe.learning_rate)
+    lower = min(settings.lr / 10, recipe.learning_rate, 0.1)
     if any_saved:
         return f"The saved weights are ruined too. Start anew in another --run, with --lr {lower:.2g} or less{wider}."
     return f"Nothing was saved. Run the command again with a lower rate, such as --lr {lower:.2g}{wider}."

@@ -64,7 +64,8 @@ def convert_in_order(jobs: Iterable[Job], workers: int) -> Generator[Converted, 
             "A worker process died, perhaps for lack of memory. Run the command again with fewer --workers."
         ) from error
     finally:
-        pool.shutdown(cancel_futures=True)
+        with _ctrl_c_put_off():  # a second one, in here, would leave the workers waiting for ever
+            pool.shutdown(cancel_futures=True)
 
 
 @contextmanager

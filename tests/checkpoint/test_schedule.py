@@ -16,6 +16,11 @@ def test_the_authors_drops_fall_after_epochs_25_51_and_79():
     assert RateSchedule.start(RECIPE, "steps", 0.01, 900).milestones == [250, 510, 790]
 
 
+def test_a_milestone_may_lie_beyond_any_run():
+    recipe = RECIPE.model_copy(update={"milestones": (1e308,)})
+    assert RateSchedule.start(recipe, "steps", 0.01, 10**9).at(10**9, recipe) == 0.01
+
+
 def test_cosine_and_constant():
     cosine, constant = (RateSchedule.start(RECIPE, kind, 0.2, 100) for kind in ("cosine", "constant"))
     assert [cosine.at(step, RECIPE) for step in (0, 50, 100)] == pytest.approx([0.2, 0.1, 0])

@@ -1,12 +1,15 @@
 import json
 import random
 import shutil
+import subprocess
+import sys
+from dataclasses import replace
 
 import h5py
 import numpy as np
 import pytest
 
-from alexnet_cupy.checkpoint.weights_file import read_weights
+from alexnet_cupy.checkpoint.weights_file import read_weights, write_weights
 from alexnet_cupy.errors import AlexNetError
 from tests.commands import succeed, train_words
 from tests.nets import assert_close
@@ -114,3 +117,37 @@ def test_damage_anywhere_is_either_noticed_or_harmless(original, path):
         assert_close(found.weights, good.weights, 0)
         assert_close(found.momentum, good.momentum, 0)
     assert noticed > 60
+
+
+@pytest.fixture
+def long_run(original, path):
+    """After 400 epochs, with a model whose text is over 4 kB."""
+    file = read_weights(original, True)
+    state = file.state.model_copy(update={"history": file.state.history * 400})
+    *first, dropout, last = file.model.layers
+    model = file.model.model_copy(update={"layers": (*first, *[dropout] * 60, last)})
+    write_weights(path, file := replace(file, state=state, model=model))
+    return file
+
+
+@pytest.mark.parametrize("text", [b'"rate":0.01', b'"momentum":0.9', b'"batch_size":8,"lr"', b'"epoch":1'])
+def test_a_long_runs_attributes_have_a_checksum_too(text, long_run, path):
+    assert read_weights(path).state == long_run.state
+    data = bytearray(path.read_bytes())
+    data[data.index(text) + max(map(text.rfind, b"189"))] ^= 1 if b"8" in text or b"9" in text else 8
+    path.write_bytes(data)
+    with pytest.raises(AlexNetError, match="is damaged"):
+        read_weights(path)
+
+
+def test_a_long_run_of_an_early_release_has_none_and_opens(long_run, path):
+    with h5py.File(path, "r+") as file:
+        del file.attrs["attributes_crc32"]
+    assert read_weights(path).state == long_run.state
+
+
+@pytest.mark.parametrize("mode", ["r", "r+"])
+def test_it_opens_while_h5py_has_it_open(mode, path):
+    with h5py.File(path, mode):
+        assert read_weights(path).step == 6
+        subprocess.run([sys.executable, "-m", "alexnet_cupy.cli", "info", path], check=True)

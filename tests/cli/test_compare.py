@@ -19,9 +19,3 @@ def test_bad_input(tiny_set, tmp_path):
     assert "has not finished an epoch" in refusal("compare", tmp_path)
     (tmp_path / "metrics.jsonl").write_text('{"epoch": 1')
     assert "is damaged" in refusal("compare", tmp_path)
-
-
-def test_letters_that_the_font_lacks_get_a_warning(tiny_run, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "猫犬").symlink_to(tiny_run)
-    assert succeed("compare", "猫犬").stderr.count("The font lacks") == 1

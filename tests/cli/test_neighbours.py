@@ -1,14 +1,16 @@
 import json
 import shutil
 
+import h5py
 import numpy as np
 import pytest
 from PIL import Image
 
 from alexnet_cupy import load
+from alexnet_cupy.inference.classifier import Classifier
 from alexnet_cupy.inference.retrieval import autoencoder, features
 from alexnet_cupy.pipelines import open_split
-from tests.commands import refusal, run, succeed
+from tests.commands import before_call, refusal, run, succeed
 from tests.nets import TINY, save_random_weights
 
 
@@ -38,6 +40,23 @@ def test_the_index_is_kept_until_the_weights_change(words, tmp_path):
     assert "Indexing" not in succeed(*words, "--cpu").stderr
     save_random_weights(tmp_path / "w.h5", TINY)
     assert "Indexing" in succeed(*words, "--cpu").stderr
+
+
+@pytest.mark.parametrize("call", [2, 4], ids=["while it indexes", "before it searches"])
+def test_a_second_search_with_other_weights_does_not_spoil_the_first(call, words, tmp_path, monkeypatch):
+    words = [str(word) for word in (*words, "--cpu", "--index")]
+    expected = succeed(*words, tmp_path / "alone.h5").stdout
+    save_random_weights(tmp_path / "other.h5", TINY)
+    second = [*words, str(tmp_path / "shared.h5"), "--weights", str(tmp_path / "other.h5")]
+    before_call(monkeypatch, Classifier, "features", call, lambda: succeed(*second))
+    assert succeed(*words, tmp_path / "shared.h5").stdout == expected
+
+
+def test_an_index_with_lost_rows_is_made_again(words, tmp_path):
+    expected = succeed(*words, "--cpu").stdout
+    with h5py.File(tmp_path / "w.features.h5", "r+") as file:
+        file["features"][10:30] = 0
+    assert succeed(*words, "--cpu").stdout == expected
 
 
 @pytest.mark.parametrize("place", ["cpu", "gpus"])

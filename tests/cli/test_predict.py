@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -6,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from alexnet_cupy import load
+from alexnet_cupy import AlexNetError, load
 from alexnet_cupy.cli.options import PICTURES
 from alexnet_cupy.figures.figure4 import Verdict, draw_verdicts
 from alexnet_cupy.models.reading import read_model
@@ -55,6 +56,13 @@ def test_a_bad_file_is_reported_and_the_rest_are_classified(photos, tiny_run, tm
     assert all(cause in result.stderr for cause in ("disc/0000.jpg", "gone.jpg: No such file", "no images in"))
 
 
+def test_a_file_over_the_limit_is_refused_unread(photos, tiny_run):
+    os.truncate(photo := photos / "ring/0001.jpg", (256 << 20) + 1)
+    assert "it is larger than 256 MiB" in refusal("predict", "--cpu", "--weights", tiny_run / "best.h5", photo)
+    with pytest.raises(AlexNetError, match="it is larger than 256 MiB"):
+        load(tiny_run / "best.h5", "cpu").predict(photo)
+
+
 def test_members_of_different_sizes_and_names_that_stay_text(photos, tmp_path):
     classes = ["\x1b[2J$\\frac{$", "猫", "disc"]
     for model in (TINY, read_model("mini")):
@@ -67,6 +75,7 @@ def test_members_of_different_sizes_and_names_that_stay_text(photos, tmp_path):
 def test_the_true_label_is_marked_where_it_is_known():
     classes = ["cat", "n01440764", "7"]
     labels = {"a/cat/1.jpg": 0, "a/n01440764_18.JPEG": 1, "a/dog/cat.jpg": None, "a/7_of_9.jpg": None}
+    labels |= {"a/cat/n02123045_1.jpg": 0, "a/cat/n01440764_1.jpg": 0}
     assert {name: label_from_path(Path(name), classes) for name in labels} == labels
 
     verdict = Verdict(np.zeros((8, 8, 3), np.uint8), 0, np.array([2, 0, 1]), np.array([0.5, 0.3, 0.2]))

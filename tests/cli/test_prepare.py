@@ -138,6 +138,20 @@ def test_a_full_disk_is_reported_by_name(tmp_path, monkeypatch):
     assert_a_rerun_finishes(0, tmp_path, monkeypatch)
 
 
+def test_ctrl_c_while_the_workers_start(tmp_path):
+    """A spawned worker imports the main script before all else, and here sends the terminal's Ctrl-C from there."""
+    (script := tmp_path / "command.py").write_text("""
+import os, signal
+from alexnet_cupy.cli.main import main
+from alexnet_cupy.pipelines.preparing import packing
+packing.IMAGES_WORTH_A_WORKER = 1
+main() if __name__ == "__main__" else os.killpg(0, signal.SIGINT)
+""")
+    command = [sys.executable, script, "prepare", *ARGUMENTS, "--workers", "2"]
+    result = subprocess.run(command, capture_output=True, text=True, start_new_session=True, timeout=300)
+    assert (result.returncode, result.stderr.split()) == (1, ["Aborted!"])
+
+
 def test_a_worker_that_dies_ends_the_command():
     command = start("""
 import functools

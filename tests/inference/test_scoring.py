@@ -21,3 +21,17 @@ def test_errors_by_class_and_ties():
     scorecard = Scorecard(np.array([2, 0, 2]), guesses)
     assert (scorecard.error(1), scorecard.error(5)) == (pytest.approx(1 / 3), 0)
     np.testing.assert_equal(scorecard.class_errors(1, 3), [0, np.nan, 0.5])
+
+
+@pytest.mark.parametrize("count", [1, 5, 40, 41])
+def test_the_guesses_are_those_of_a_stable_sort(count):
+    probabilities = np.random.default_rng(0).choice([0, 0, 0.1, 0.2, 0.3, np.nan], (200, 40))
+    probabilities[0] = np.nan
+    assert best_guesses(probabilities, count)[0].tolist() == (-probabilities).argsort(kind="stable")[:, :count].tolist()
+
+
+def test_but_only_they_are_sorted(monkeypatch):
+    lengths, argsort = [], np.argsort
+    monkeypatch.setattr(np, "argsort", lambda values, **how: lengths.append(values.shape[-1]) or argsort(values, **how))
+    best_guesses(np.random.default_rng(0).random((3, 22_000)), 5)
+    assert max(lengths) == 5

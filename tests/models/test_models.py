@@ -123,6 +123,8 @@ def test_a_file_saved_on_windows_is_the_same_model(tmp_path):
             "the limit is 2,000,000,000",
         ),
         ("columns = 2", "columns = 3", "columns"),
+        ("crop = 24", "crop = 24\nmean = [0, -1e308, 0]", "mean is too large for fp32"),
+        ("weight_std = 0.1", "weight_std = 1e39", "weight_std is too large for fp32"),
         ("[input]", "[input", "is not TOML"),
         ("[input]", "#" * 200_000, "at most 100,000 bytes"),
     ],

@@ -2,6 +2,8 @@
 
 import random
 import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -44,6 +46,7 @@ def test_killed_at_random_moments_it_ends_bit_for_bit_the_same(flags, tiny_set, 
     status, log = finish(start(words("killed")))
     assert (status, "Continuing from step" in log) == (0, True)
     assert_same_run(tmp_path / "killed", tmp_path / "whole")
+    assert not list(tmp_path.glob("killed/.*.partial"))
     assert [line["epoch"] for line in metrics(tmp_path / "killed")] == [1, 2, 3, 4, 5, 6]
 
 
@@ -58,7 +61,7 @@ def test_killed_between_the_last_checkpoint_and_its_other_files(tiny_set, tmp_pa
 
 @pytest.mark.parametrize(
     ("name", "place", "arrival", "step"),
-    [("SIGTERM", "step", 7, 7), ("SIGINT", "step", 10, 10), ("SIGUSR1", "validation", 3, 10)],
+    [("SIGTERM", "step", 7, 7), ("SIGINT", "step", 10, 10), ("SIGUSR1", "validation", 3, 10), ("SIGHUP", "step", 2, 2)],
 )
 def test_a_signal_finishes_the_step_and_saves(name, place, arrival, step, tiny_set, tmp_path, undisturbed):
     words = train_words(tiny_set, tmp_path)
@@ -67,6 +70,23 @@ def test_a_signal_finishes_the_step_and_saves(name, place, arrival, step, tiny_s
     assert read_weights(tmp_path / "last.h5").step == step
     succeed(*words)
     assert_same_run(tmp_path, undisturbed)
+
+
+@pytest.mark.parametrize("name", ["SIGUSR1", "SIGTERM", "SIGINT"])
+def test_a_signal_during_start_up(name, tiny_set, tmp_path):
+    """Ctrl-C leaves no run behind, since the command may have been a slip."""
+    script = f"""
+import signal, sys
+sys.addaudithook(lambda event, what: event == "import" and what[0] == "numpy" and signal.raise_signal(signal.{name}))
+from alexnet_cupy.cli.main import main
+main()"""
+    words = [sys.executable, "-c", script, *train_words(tiny_set, tmp_path / "run")]
+    status, log = finish(subprocess.Popen(words, stderr=subprocess.PIPE, text=True))
+    assert (status, "Stopped" in log, "decoded and in memory" in log) == (128 + signal.Signals[name], True, False)
+    if name == "SIGINT":
+        assert not list(tmp_path.iterdir())
+    else:
+        assert read_weights(tmp_path / "run/last.h5").step == 0
 
 
 def test_a_full_disk_leaves_the_last_good_file_whole(tiny_set, tmp_path, undisturbed):
@@ -133,7 +153,7 @@ def test_divergence_stops_the_run_and_spares_the_checkpoint(tiny_set, tmp_path):
     status, log = finish(start([*words, "--lr", "1e9"]))
     assert status == 1
     assert log.splitlines()[-1].startswith("Error: Training diverged: the loss is not finite at step ")
-    assert "--lr 1e+08" in log
+    assert "step 5 is sound, and is kept. Run the command again with a lower rate, such as --lr 0.01." in log
     assert (tmp_path / "last.h5").read_bytes() == good
     succeed(*words)
 

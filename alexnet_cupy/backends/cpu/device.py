@@ -118,7 +118,7 @@ class CpuDevice:
 
     def compile(self, work: Callable[[], None]) -> Callable[[], None]:
         def run() -> None:
-            with one_blas_thread():
+            with one_blas_thread(), np.errstate(all="ignore"):  # the trainer reports a run that diverges, once
                 work()
 
         return run

@@ -197,6 +197,21 @@ def test_the_set_may_lie_inside_its_source(source):
         assert prepare(source.parent, source.parent / "prepared", 16).reused == reused
 
 
+def test_a_set_that_is_moved_meanwhile_leaves_the_next_one_alone(source, out, tmp_path):
+    newer = {}
+
+    def move_and_prepare_anew(done, total, status):
+        if done > 5 and not newer:
+            out.rename(tmp_path / "old")
+            prepare(source, out, 8)
+            newer.update(contents(out))
+
+    with pytest.raises(AlexNetError, match=f"was moved while this command ran. Run it again with --out {tmp_path}/old"):
+        prepare(source, out, 16, show_progress=move_and_prepare_anew)
+    assert contents(out) == newer
+    assert prepare(source, tmp_path / "old", 16).reused == 5
+
+
 def test_two_runs_cannot_share_a_folder(source, out):
     with FileLock(out / ".lock"), pytest.raises(AlexNetError, match="Another `prepare`"):
         prepare(source, out, 16)

@@ -1,7 +1,7 @@
 """How `prepare` compares with a plain Pillow loop, and how it grows with the number of images.
 
 python -m benchmarks.prepare_speed race PHOTOS [--images 3000] [--workers 2] [--rounds 5]
-python -m benchmarks.prepare_speed scale 13000 130000 [--workers 2]
+python -m benchmarks.prepare_speed scale 13000 130000 [--workers 2] [--zip]
 """
 
 import argparse
@@ -15,13 +15,15 @@ import sys
 import tarfile
 import tempfile
 import time
-from itertools import cycle
+import zipfile
+from itertools import cycle, product
 from pathlib import Path
 
 from PIL import Image
 
 PREPARE = [sys.executable, "-c", "from alexnet_cupy.cli.main import main; main()", "prepare"]
 PLAIN = [sys.executable, "-m", "benchmarks.prepare_speed", "plain"]
+WNIDS = [f"n{number:08}" for number in range(1000)]
 
 
 def plain_loop(source: Path, out: Path, workers: int) -> None:
@@ -62,24 +64,38 @@ def race(photos: Path, images: int, workers: int, rounds: int, scratch: Path) ->
         print(f"{name:10}  {wall:6.1f} s  {cpu:6.1f} CPU s  {images / wall:6.0f} images/s  {memory:4.0f} MB")
 
 
-def scale(counts: list[int], workers: int, scratch: Path) -> None:
-    """Tiny images in ImageNet's tar of 1,000 tars, so that the bookkeeping is what is measured."""
+def scale(counts: list[int], workers: int, archive: Path) -> None:
+    """Tiny images in 1,000 classes, so that the bookkeeping is what is measured."""
     jpeg = io.BytesIO()
     Image.new("RGB", (8, 8)).save(jpeg, "JPEG", optimize=True)
     for count in counts:
-        with tarfile.open(scratch / "train.tar", "w") as outer:
-            for wnid in (f"n{number:08}" for number in range(1000)):
-                members = io.BytesIO()
-                with tarfile.open(fileobj=members, mode="w") as inner:
-                    for i in range(count // 1000):
-                        _add(inner, f"{wnid}_{i}.JPEG", jpeg.getvalue())
-                _add(outer, f"{wnid}.tar", members.getvalue())
-        out = scratch / str(count)
+        # In a process of its own, since a child's peak memory starts at its parent's.
+        with multiprocessing.Pool(1) as pool:
+            pool.apply(_write_zip if archive.suffix == ".zip" else _write_tars, (archive, count, jpeg.getvalue()))
+        out = archive.with_name(str(count))
         wall, cpu, memory = _measure(
-            [*PREPARE, f"--imagenet={scratch}/train.tar", f"--out={out}", "--size=8", f"--workers={workers}"]
+            [*PREPARE, f"--imagenet={archive}", f"--out={out}", "--size=8", f"--workers={workers}"]
         )
         print(f"{count:9,} images  {wall:6.1f} s  {cpu:6.1f} CPU s  {memory:4.0f} MB", end="")
         print(f"  opens in {_seconds_to_open(out):.2f} s")
+
+
+def _write_tars(path: Path, count: int, jpeg: bytes) -> None:
+    """A tar of tars, as ImageNet comes."""
+    with tarfile.open(path, "w") as outer:
+        for wnid in WNIDS:
+            members = io.BytesIO()
+            with tarfile.open(fileobj=members, mode="w") as inner:
+                for i in range(count // len(WNIDS)):
+                    _add(inner, f"{wnid}_{i}.JPEG", jpeg)
+            _add(outer, f"{wnid}.tar", members.getvalue())
+
+
+def _write_zip(path: Path, count: int, jpeg: bytes) -> None:
+    """With paths as long as Kaggle's."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for wnid, i in product(WNIDS, range(count // len(WNIDS))):
+            archive.writestr(f"ILSVRC/Data/CLS-LOC/train/{wnid}/{wnid}_{i}.JPEG", jpeg)
 
 
 def _add(tar: tarfile.TarFile, name: str, data: bytes) -> None:
@@ -113,12 +129,14 @@ def main() -> None:
     parser.add_argument("--images", type=int, default=3000)
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--zip", action="store_true")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         if options.mode == "race":
             race(Path(options.inputs[0]), options.images, options.workers, options.rounds, Path(scratch))
         elif options.mode == "scale":
-            scale([int(count) for count in options.inputs], options.workers, Path(scratch))
+            archive = Path(scratch, "imagenet.zip" if options.zip else "train.tar")
+            scale([int(count) for count in options.inputs], options.workers, archive)
         else:
             plain_loop(Path(options.inputs[0]), Path(options.inputs[1]), options.workers)
 

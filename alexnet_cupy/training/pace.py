@@ -2,7 +2,7 @@
 
 import time
 
-SHARE = 0.04
+SHARE = 0.03
 """For the checkpoints, and as much again for the curves: with the last of each, under a tenth."""
 LONGEST_WAIT = 300.0
 

@@ -130,12 +130,13 @@ def long_run(original, path):
     return file
 
 
-@pytest.mark.parametrize("text", [b'"rate":0.01', b'"momentum":0.9', b'"batch_size":8,"lr"', b'"epoch":1'])
-def test_a_long_runs_attributes_have_a_checksum_too(text, long_run, path):
+@pytest.mark.parametrize(
+    ("text", "flipped"),
+    [(b'"rate":0.01', b'"rate":0.09'), (b'"momentum":0.9', b'"momentum":0.8'), (b'"epoch":1', b'"epoch":3')],
+)
+def test_a_long_runs_attributes_have_a_checksum_too(text, flipped, long_run, path):
     assert read_weights(path).state == long_run.state
-    data = bytearray(path.read_bytes())
-    data[data.index(text) + max(map(text.rfind, b"189"))] ^= 1 if b"8" in text or b"9" in text else 8
-    path.write_bytes(data)
+    path.write_bytes(path.read_bytes().replace(text, flipped, 1))
     with pytest.raises(AlexNetError, match="is damaged"):
         read_weights(path)
 

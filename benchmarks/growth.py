@@ -1,0 +1,91 @@
+"""Two costs that grow with the run or the data, and must stay small: saving on short epochs, and ranking many classes.
+
+python -m benchmarks.growth saving 1000 10000          epochs of 40 drawn pictures
+python -m benchmarks.growth eval 22000 220000          images, in 22,000 classes
+"""
+
+import argparse
+import logging
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from alexnet_cupy.backends.choice import choose_devices
+from alexnet_cupy.inference.classifier import Ensemble
+from alexnet_cupy.pipelines import open_split
+from alexnet_cupy.pipelines.feeds.choice import FeedOptions
+from alexnet_cupy.pipelines.jobs import evaluate
+from alexnet_cupy.pipelines.jobs.starting_point import Request
+from alexnet_cupy.pipelines.jobs.train import train_on
+from alexnet_cupy.pipelines.preparing.prepare import prepare
+from alexnet_cupy.pipelines.preparing.synthetic import synthetic_set
+from alexnet_cupy.training.run_folder import RunFolder
+from alexnet_cupy.training.saving import Saver
+
+MODEL = str(Path(__file__).parents[1] / "tests" / "tiny.toml")
+CLASSES = 22_000
+SPENT: Counter[str] = Counter()
+
+
+def time_calls(owner: object, name: str) -> None:
+    original: Callable[..., Any] = getattr(owner, name)
+
+    def timed(*arguments: Any, **options: Any) -> Any:
+        start = time.perf_counter()
+        try:
+            return original(*arguments, **options)
+        finally:
+            SPENT[name] += time.perf_counter() - start
+
+    setattr(owner, name, timed)
+
+
+def report(what: str, work: Callable[..., object], *arguments: object) -> None:
+    SPENT.clear()
+    start = time.perf_counter()
+    work(*arguments)
+    total = time.perf_counter() - start
+    print(f"{what}: {SPENT.total():.1f} s of {total:.1f} s, {SPENT.total() / total:.1%}", flush=True)
+
+
+def train(request: Request) -> None:
+    train_on(request, choose_devices(cpu=True), FeedOptions(), lambda *_: None)
+
+
+def saving(counts: list[int], scratch: Path) -> None:
+    """The writer's thread counts in full, though training goes on beside it."""
+    for place in ((Saver, "save"), (Saver, "note_best"), (RunFolder, "_write"), (RunFolder, "finish")):
+        time_calls(*place)
+    data = synthetic_set(scratch, size=28, train=5, val=2)
+    for epochs in counts:
+        report(f"saving and drawing, {epochs:,} epochs", train, Request(data, scratch / str(epochs), MODEL, epochs))
+
+
+def ranking(counts: list[int], scratch: Path) -> None:
+    time_calls(evaluate, "best_guesses")
+    for images in counts:
+        photos, data, run = (scratch / f"{name}{images}" for name in ("photos", "data", "run"))
+        for number in range(CLASSES):
+            (folder := photos / str(number)).mkdir(parents=True)
+            Image.new("RGB", (8, 8), number * 701).save(folder / "val.jpg")
+            for copy in range(images // CLASSES):
+                (folder / f"{copy}.jpg").hardlink_to(folder / "val.jpg")
+        prepare(photos, data, 28, val_fraction=1e-6)
+        train(Request(data, run, MODEL, steps=0))
+        ensemble, split = Ensemble([run / "last.h5"], choose_devices(cpu=True), None), open_split(data, "train")
+        report(f"ranking, {len(split):,} images", evaluate.score_split, ensemble, split, 1, lambda *_: None)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("mode", choices=["saving", "eval"])
+    parser.add_argument("counts", nargs="+", type=int)
+    options = parser.parse_args()
+    logging.disable()
+    with tempfile.TemporaryDirectory() as folder:
+        (saving if options.mode == "saving" else ranking)(options.counts, Path(folder))

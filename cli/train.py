@@ -79,7 +79,7 @@ def train(no_cache: bool, **flags: Any) -> None:
         with Interruption().by(FROM_THE_START) as interruption:  # before the imports, which take a second
             signal = _train(no_cache, flags, interruption).signal
     except KeyboardInterrupt:
-        note("Stopped before the first step.")
+        note("Stopped by SIGINT.")
         signal = SIGINT
     if signal:
         raise SystemExit(128 + signal)

@@ -21,6 +21,7 @@ def find_letters(figure: Figure) -> bool:
             if not any(ord(letter) in letters for letters in own):
                 if family := _family_with(letter):
                     families += [family] * (family not in families)
+                    text.set_fontweight("normal")  # it may have no bold
                 else:
                     words = words.replace(letter, letter.encode("unicode_escape").decode())
                     found_all = False

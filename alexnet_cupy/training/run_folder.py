@@ -55,7 +55,7 @@ class RunFolder:
 
         # A best.h5 from after the checkpoint must not give way to a worse epoch.
         best = self.read_if_whole("best.h5", with_weights=False)
-        if best and best.state and saved.state and best.step > saved.step and best.model == saved.model:
+        if best and best.state and saved.state and best.step > saved.step and _is_same_task(best, saved):
             saved.state.best_error, saved.state.best_step = best.state.best_error, best.state.best_step
         return saved
 
@@ -126,6 +126,10 @@ class RunFolder:
 
     def _write_weights(self, name: str, file: WeightsFile) -> None:
         write_weights(self.path / name, file, self._lock)
+
+
+def _is_same_task(*files: WeightsFile) -> bool:
+    return len({(file.model, file.settings and file.settings.data) for file in files}) == 1
 
 
 @contextmanager

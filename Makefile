@@ -19,8 +19,9 @@ REFERENCE := .venv/reference/installed-$(TORCH)
 demo: .venv/installed
 	$(BIN)/alexnet-cupy demo
 
+# The tests start Python hundreds of times, and must not compile the same modules each time.
 test: lint types imports $(REFERENCE)
-	$(BIN)/pytest -n 2 --dist worksteal
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist worksteal
 
 test-installs: .venv/installed-for-tests
 	ALL_INSTALLS=1 $(BIN)/pytest tests/test_install.py

@@ -10,7 +10,7 @@ from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.pipelines.feeds.choice import FeedOptions
 from alexnet_cupy.pipelines.jobs.starting_point import Request
 from alexnet_cupy.pipelines.jobs.train import train_on
-from alexnet_cupy.training import run_folder
+from alexnet_cupy.training.records import Records
 from tests.nets import CLASSES, TINY, TINY_FILE, build, random_batch
 from tests.zoo import LATE_MEETING, ZOO
 
@@ -28,7 +28,7 @@ RUNS = {
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_needs_exactly_its_waits(name, machine, tiny_set, tmp_path, monkeypatch):
     ids, precision, feed, hardware = RUNS[name]
-    monkeypatch.setattr(run_folder, "draw_curves", lambda history, title, path: path.touch())
+    monkeypatch.setattr(Records, "draw", lambda *_, **__: None)
 
     def run(ignored_wait):
         """Three steps, a validation of two batches and a save."""
@@ -39,7 +39,7 @@ def test_a_run_needs_exactly_its_waits(name, machine, tiny_set, tmp_path, monkey
         return train_on(request, choose_devices(ids, precision=precision), feed, lambda *_: None)
 
     outcome = run(None)
-    assert (outcome.step, len(outcome.state.history), machine.faults) == (3, 1, [])
+    assert (outcome.step, outcome.best.epoch, machine.faults) == (3, 1, [])
     waits, spare = len(machine.waits), []
     assert waits >= 7
     for wait in range(waits):

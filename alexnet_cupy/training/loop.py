@@ -144,6 +144,7 @@ class Trainer:
         def save() -> None:
             assert self._saver and self._folder
             if self._has_news and (not may_wait or self._folder.has_time_to_save):
+                self._folder.begin_save(is_paced=may_wait)
                 # A ruined last.h5 must not push out a sane previous.h5.
                 self._saver.save(self.step, self.state, keep_previous=self._checkpoint_is_suspect)
                 self._has_news = self._checkpoint_is_suspect = False

@@ -1,6 +1,7 @@
 """Keeps work that can wait, such as saving after a very short epoch, to a share of the time."""
 
 import time
+from math import inf
 
 SHARE = 0.03
 """For the checkpoints, and as much again for the curves: with the last of each, under a tenth."""
@@ -16,8 +17,9 @@ class Pace:
         return time.monotonic() >= self._next
 
     def begin(self) -> None:
-        self._began = time.monotonic()
+        self._began, self._next = time.monotonic(), inf
 
     def end(self) -> None:
-        """Perhaps on another thread."""
-        self._next = self._began + min((time.monotonic() - self._began) / SHARE, LONGEST_WAIT)
+        """Perhaps on another thread. Work that was not begun here does not count."""
+        if self._next == inf:
+            self._next = self._began + min((time.monotonic() - self._began) / SHARE, LONGEST_WAIT)

@@ -72,11 +72,13 @@ class RunFolder:
             self.wait()
             if not (self.path / "previous.h5").exists():
                 return True
-        return self._pace.is_due and not (self._writing and not self._writing.done())
+        return self._pace.is_due
 
-    def begin_save(self) -> None:
+    def begin_save(self, is_paced: bool) -> None:
+        """The save of every five minutes is not, or it would put off that of a long epoch's end."""
         self.wait()  # so that only one copy of the weights is ever waiting for the disk
-        self._pace.begin()
+        if is_paced:
+            self._pace.begin()
 
     def save(self, checkpoint: WeightsFile, best: WeightsFile | None, keep_previous: bool) -> None:
         """Start writing, and return."""

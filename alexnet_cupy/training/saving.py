@@ -14,7 +14,7 @@ from alexnet_cupy.training.run_folder import RunFolder
 
 class Saver:
     def __init__(self, network: Network, start: WeightsFile, folder: RunFolder) -> None:
-        self._network, self.folder = network, folder
+        self._network, self._folder = network, folder
         self._header = start.header()
         self._unsaved_best: WeightsFile | None = None
         network.make_room_aside()
@@ -25,19 +25,18 @@ class Saver:
         self._unsaved_best = self._header_at(step, state)
 
     def save(self, step: int, state: TrainerState, keep_previous: bool) -> None:
-        self.folder.begin_save()
         weights = _finite(self._network.read("master"), step)
         checkpoint = replace(self._header_at(step, state), weights=weights, momentum=self._network.read("velocity"))
         if self._unsaved_best and self._unsaved_best.step == step:
             best, self._unsaved_best = replace(self._unsaved_best, weights=weights), None
-            self.folder.save(checkpoint, best, keep_previous)
+            self._folder.save(checkpoint, best, keep_previous)
         else:
-            self.folder.save(checkpoint, self._take_best(), keep_previous)
+            self._folder.save(checkpoint, self._take_best(), keep_previous)
 
     def rescue_best(self) -> None:
         """For a run that fails."""
         if best := self._take_best():
-            self.folder.save_best(best)
+            self._folder.save_best(best)
 
     def _take_best(self) -> WeightsFile | None:
         best, self._unsaved_best = self._unsaved_best, None

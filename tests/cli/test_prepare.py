@@ -145,6 +145,7 @@ import os, signal
 from alexnet_cupy.cli.main import main
 from alexnet_cupy.pipelines.preparing import packing
 packing.IMAGES_WORTH_A_WORKER = 1
+signal.signal(signal.SIGINT, signal.default_int_handler)  # even if the tests run in the background
 main() if __name__ == "__main__" else os.killpg(0, signal.SIGINT)
 """)
     command = [sys.executable, script, "prepare", *ARGUMENTS, "--workers", "2"]

@@ -72,6 +72,7 @@ def fail_reads_after(count):
 
 if __name__ == "__main__":
     faults, words = json.loads(sys.argv[1]), sys.argv[2:]
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # even if the tests run under nohup
     is_simulated = "--gpus" in words and gpusim.is_needed()
     has_replicas = "PMI_RANK" in os.environ
     machine = gpusim.install(with_dali="pillow" not in words, with_nccl=has_replicas) if is_simulated else None

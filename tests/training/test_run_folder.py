@@ -11,6 +11,8 @@ from matplotlib.figure import Figure
 from alexnet_cupy.checkpoint.weights_file import read_weights
 from alexnet_cupy.files import hdf5
 from alexnet_cupy.network.network import Network
+from alexnet_cupy.training import lockstep
+from alexnet_cupy.training.run_folder import RunFolder
 from tests.commands import assert_same_run, before_call, metrics, refusal, succeed, train_words
 from tests.nets import assert_close
 
@@ -83,6 +85,8 @@ def spent(monkeypatch):
 
     for cost in ((Network, "train", 0.4), (hdf5, "create", 0.5), (Figure, "savefig", 1)):
         charge(*cost)
+    save = RunFolder.save  # the clock must not run on while the writer's thread works
+    monkeypatch.setattr(RunFolder, "save", lambda folder, *files: (save(folder, *files), folder.wait()))
     monkeypatch.setattr(time, "monotonic", lambda: sum(seconds.values()))
     return seconds
 
@@ -92,6 +96,12 @@ def test_short_epochs_spend_under_a_tenth_on_saving_and_drawing(spent, tiny_set,
     assert spent["create"] + spent["savefig"] < sum(spent.values()) / 10
     assert spent["savefig"] > 1, "the curves are drawn on the way too"
     assert [line["epoch"] for line in metrics(tmp_path)] == list(range(1, 101))
+
+
+def test_a_long_epoch_is_saved_though_the_timer_has_just_saved(spent, tiny_set, tmp_path, monkeypatch):
+    monkeypatch.setattr(lockstep, "SECONDS_BETWEEN_SAVES", 7)  # after steps 18 and 36 of 40
+    succeed(*train_words(tiny_set, tmp_path, "--batch-size", 1, "--steps", 41, "--lr", 1e-4))
+    assert read_weights(tmp_path / "previous.h5").step == 40
 
 
 @pytest.mark.parametrize("precision", ["cpu", "bf16", "fp16"])

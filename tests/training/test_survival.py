@@ -77,6 +77,7 @@ def test_a_signal_during_start_up(name, tiny_set, tmp_path):
     """Ctrl-C leaves no run behind, since the command may have been a slip."""
     script = f"""
 import signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)  # even if the tests run in the background
 sys.addaudithook(lambda event, what: event == "import" and what[0] == "numpy" and signal.raise_signal(signal.{name}))
 from alexnet_cupy.cli.main import main
 main()"""

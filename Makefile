@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The tests' packages are compiled on first use, and the tests start Python hundreds of times.
+unexport PYTHONDONTWRITEBYTECODE
 
 # The lowest over the cards, with its dot dropped; empty where there is no NVIDIA driver.
 lowest = $(shell nvidia-smi --query-gpu=$(1) --format=csv,noheader 2>/dev/null | grep -o '$(2)' | tr -d . | sort -n | head -1)
@@ -19,9 +21,8 @@ REFERENCE := .venv/reference/installed-$(TORCH)
 demo: .venv/installed
 	$(BIN)/alexnet-cupy demo
 
-# The tests start Python hundreds of times, and must not compile the same modules each time.
 test: lint types imports $(REFERENCE)
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 2 --dist worksteal
 
 test-installs: .venv/installed-for-tests
 	ALL_INSTALLS=1 $(BIN)/pytest tests/test_install.py
@@ -56,7 +57,7 @@ $(BIN)/python:
 	touch $@
 
 .venv/installed-for-tests: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet "setuptools>=77" -e ".[test,$(TEST_EXTRA)]"
+	$(BIN)/pip install --quiet --no-compile "setuptools>=77" -e ".[test,$(TEST_EXTRA)]"
 	touch $@
 
 # PyTorch brings CUDA libraries of its own, which the loader would take for the product's if they lay in site-packages.

@@ -1,22 +1,28 @@
 """From an image file to the RGB square that the network sees. `prepare` and `predict` share this."""
 
 import io
+import re
 import warnings
 from os import PathLike
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
 
 from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.files import jpeg_repair
+from alexnet_cupy.files.deep_samples import to_8_bits
 
-MAX_PIXELS = 80_000_000
+MAX_PIXELS, MAX_JPEG_PIXELS = 80_000_000, 250_000_000
 MAX_FILE_BYTES = 256 << 20
 TOO_LONG = f"it is larger than {MAX_FILE_BYTES >> 20} MiB"
 
 # Pillow knows more, but some of those (EPS) run other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")
+_HEIF = re.compile(rb"....ftyp(hei[cxms]|hev[cxms]|mif1|msf1)", re.DOTALL)
 
 _TURN_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -27,7 +33,7 @@ _TURN_UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_TOO_LARGE = f"it has more than {MAX_PIXELS:,} pixels"
+_UNKNOWN_RANGE = "alexnet-cupy: unknown range"
 
 
 class UnreadableImageError(AlexNetError):
@@ -46,7 +52,7 @@ def decode(source: str | PathLike[str] | bytes | Image.Image) -> Image.Image:
             if isinstance(source, Image.Image):
                 return _as_shown(source)
             with io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb") as stream:
-                return _as_shown(_open(stream))
+                return _as_shown(_read(stream))
     except MemoryError:
         raise
     except Exception as error:  # on damaged files Pillow's parsers raise nearly anything
@@ -65,30 +71,98 @@ def looks_like_image(start: bytes) -> bool:
     """Whether a file that starts with these bytes (16 are enough) claims a format that `decode` reads."""
     Image.init()
     tests = (Image.OPEN[name][1] for name in _FORMATS if name in Image.OPEN)
-    return any(accepts and accepts(start) for accepts in tests)
+    return bool(_HEIF.match(start)) or any(accepts and accepts(start) for accepts in tests)
 
 
-def _open(stream: BinaryIO) -> Image.Image:
+def has_unknown_range(image: Image.Image) -> bool:
+    """Whether `decode` met deep samples that fill little of their range, or have no usual one."""
+    return _UNKNOWN_RANGE in image.info
+
+
+def _read(stream: BinaryIO) -> Image.Image:
     if not stream.seekable():  # Pillow would read a pipe to its end
         stream = io.BytesIO(stream.read(MAX_FILE_BYTES + 1))
     if stream.seek(0, io.SEEK_END) > MAX_FILE_BYTES:
         raise ValueError(TOO_LONG)
     stream.seek(0)
+    start = stream.read(16)
+    stream.seek(0)
+    if start.startswith(jpeg_repair.START):
+        return jpeg_repair.load_whole(stream.read(), _load_jpeg)
     Image.init()
-    return Image.open(stream, formats=[name for name in _FORMATS if name in Image.OPEN])
+    try:
+        return Image.open(stream, formats=[name for name in _FORMATS if name in Image.OPEN])
+    except UnidentifiedImageError:
+        stream.seek(0)
+        if _HEIF.match(start):
+            from pillow_heif import HeifImageFile  # not registered, which would change Pillow for our caller too
+
+            return HeifImageFile(stream)  # type: ignore[no-untyped-call]
+        if start.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")):
+            return _load_deep_tiff(stream)
+        raise
+
+
+def _load_jpeg(data: bytes) -> Image.Image:
+    """JPEG can be decoded at a half, a quarter or an eighth, and so takes little memory however large it is."""
+    image = JpegImageFile(io.BytesIO(data))  # `Image.open` has a lower limit of its own
+    _require_size(*image.size, MAX_JPEG_PIXELS)
+    if image.width * image.height > MAX_PIXELS:
+        image.draft(None, (image.width // 4, image.height // 4))
+    image.load()
+    return image
+
+
+def _load_deep_tiff(stream: BinaryIO) -> Image.Image:
+    """Pillow has no mode for colour in floats, nor for doubles."""
+    from tifffile import PHOTOMETRIC, TiffFile
+
+    with TiffFile(stream, name="image") as file:
+        page = file.pages.first
+        _require_size(page.imagewidth, page.imagelength, MAX_PIXELS)
+        is_picture = page.photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB) and page.imagedepth == 1
+        if not is_picture or page.samplesperpixel not in (1, 3, 4) or page.bitspersample < 16:
+            raise ValueError("it is a TIFF of something other than grey or RGB")
+        if page.nbytes > MAX_FILE_BYTES:
+            raise ValueError(f"its samples take more than {MAX_FILE_BYTES >> 20} MiB")
+        samples = page.asarray()
+        planes = np.moveaxis(samples, page.axes.index("S"), -1)[..., :3] if "S" in page.axes else samples
+    return _from_deep(planes)
+
+
+def _require_size(width: int, height: int, limit: int) -> None:
+    if width * height > limit:
+        raise ValueError(_too_large(limit))
+    if not (width and height):
+        raise ValueError("it has no pixels")
 
 
 def _as_shown(image: Image.Image) -> Image.Image:
-    if image.width * image.height > MAX_PIXELS:
-        raise ValueError(_TOO_LARGE)
-    if 0 in image.size:
-        raise ValueError("it has no pixels")
+    _require_size(*image.size, MAX_JPEG_PIXELS if image.format in ("JPEG", "MPO") else MAX_PIXELS)
+    is_16_bit_colour = image.mode.startswith("RGB") and re.search(";16[BLN]", str(getattr(image, "tile", "")))
     image.load()
     turn = _turn_upright(image)
+    if image.mode.startswith(("I", "F")):  # which Pillow's own conversion clips
+        image = _from_deep(np.asarray(image))
+    elif is_16_bit_colour:  # of which Pillow keeps the high bytes
+        colours = _from_deep(np.asarray(image)[..., :3].astype(np.uint16) << 8)
+        if image.has_transparency_data:
+            colours.putalpha(image.convert("RGBA").getchannel("A"))
+        image = colours
+    is_unknown = has_unknown_range(image)
     image = _to_rgb(image)
     if turn is not None:
         image = image.transpose(turn)
         image.info = {}  # or decoding the result would turn it again
+    if is_unknown:
+        image.info[_UNKNOWN_RANGE] = True
+    return image
+
+
+def _from_deep(samples: NDArray[Any]) -> Image.Image:
+    pixels, is_unknown = to_8_bits(samples)
+    image = Image.fromarray(pixels)
+    image.info = {_UNKNOWN_RANGE: True} if is_unknown else {}
     return image
 
 
@@ -101,8 +175,6 @@ def _turn_upright(image: Image.Image) -> Image.Transpose | None:
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):  # 16-bit grey, which Pillow's own conversion clips to white
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
     if image.has_transparency_data:
         layer = image if image.mode == "RGBA" else image.convert("RGBA")
         image = Image.new("RGB", layer.size, "white")
@@ -110,9 +182,13 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
+def _too_large(limit: int) -> str:
+    return f"it has more than {limit:,} pixels"
+
+
 def _reason(error: Exception) -> str:
     if isinstance(error, UnidentifiedImageError):
-        return "it is not an image in a known format (JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF)"
+        return "it is not an image in a known format (JPEG, HEIC, PNG, WebP, GIF, BMP, TIFF, AVIF)"
     if isinstance(error, Image.DecompressionBombError):
-        return _TOO_LARGE
+        return _too_large(MAX_PIXELS)
     return getattr(error, "strerror", None) or " ".join(str(error).split()) or type(error).__name__

@@ -1,13 +1,16 @@
 import io
+import re
 import struct
 import zlib
 
 import numpy as np
+import pillow_heif
 import pytest
+import tifffile
 from PIL import ExifTags, Image, ImageOps
 
 from alexnet_cupy import AlexNetError
-from alexnet_cupy.files.images import central_square, decode
+from alexnet_cupy.files.images import central_square, decode, has_unknown_range, looks_like_image
 from tests.outside_data import unpack_outside
 from tests.pipelines.photos import encode
 
@@ -133,3 +136,81 @@ def test_real_odd_images_match_their_references(tmp_path):
         shown = decode(path).reduce(8)
         for wrong in (ImageOps.flip(shown), ImageOps.mirror(shown), shown.rotate(180)):
             assert difference(shown, upright) < difference(wrong, upright)
+
+
+@pytest.mark.parametrize("orientation", [1, 6])
+def test_heic_is_read_upright(orientation):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    pillow_heif.from_pillow(PICTURE).save(stream := io.BytesIO(), quality=-1, chroma=444, exif=exif.tobytes())
+    assert looks_like_image(stream.getvalue()[:16])
+    assert difference(decode(stream.getvalue()), PICTURE.rotate(-90 * (orientation == 6), expand=True)) < 2
+    with pytest.raises(AlexNetError, match="Cannot read"):
+        decode(stream.getvalue()[:-40])
+
+
+def test_a_jpeg_of_200_megapixels_is_decoded_small_and_upright():
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    data = encode(PICTURE.convert("L").resize((16320, 12240), Image.Resampling.NEAREST), exif=exif)
+    shown = decode(data)
+    assert shown.size == (3060, 4080)
+    assert (
+        difference(
+            shown.convert("L").resize((32, 64), Image.Resampling.BOX), PICTURE.convert("L").rotate(-90, expand=True)
+        )
+        < 1
+    )
+    with pytest.raises(AlexNetError, match="more than 250,000,000 pixels"):
+        decode(data.replace(struct.pack(">HH", 12240, 16320), struct.pack(">HH", 16000, 16000), 1))
+
+
+PHONE_DATA = b"\0\0\1\n\x0e\0\0\0Image_UTC_Data1600000000000\xff\x7f\xff\xc4\xf0SEFHk\0\0\0\1\0\0\0SEFT"
+
+
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_blocks": 1}], ids=str)
+@pytest.mark.parametrize(
+    "tail",
+    [b"", b"\xff", bytes(9999), PHONE_DATA, PHONE_DATA + encode(PICTURE)],
+    ids=["", "ff", "zeros", "data", "photo"],
+)
+def test_a_jpeg_needs_its_pixels_but_not_its_end_marker(options, tail):
+    data = encode(Image.fromarray(np.random.default_rng(0).integers(0, 256, (48, 64, 3), np.uint8)), **options)
+    assert decode(data[:-2] + tail).tobytes() == decode(data).tobytes()
+    boundaries = [match.start() for match in re.finditer(rb"\xff[\xda\xd0-\xd7]", data)]
+    for length in [*boundaries, *range(700, len(data) - 150, 97), *[len(data) - 6] * (len(tail) < 2)]:
+        with pytest.raises(AlexNetError):
+            decode(data[:length] + tail[: len(PHONE_DATA) if any(tail) else None])
+
+
+SHADES = np.arange(256).reshape(16, 16)
+
+
+@pytest.mark.parametrize(
+    ("samples", "is_unknown"),
+    [
+        (np.float32(SHADES / 255), False),
+        (np.float64(SHADES / 255), False),
+        (np.float32(np.dstack([SHADES / 255] * 3)), False),
+        (np.float32(np.where(SHADES, SHADES / 255, np.nan)), False),
+        (np.float32(SHADES), False),
+        (np.uint16(np.dstack([SHADES * 257] * 3)), False),
+        (np.float32(SHADES * 10 - 1000), True),
+        (np.int16(SHADES * 10 - 1000), True),
+        (np.int32(SHADES * 1000), True),
+        (np.uint16(SHADES), True),
+        (np.uint16(SHADES * 4), True),
+        (np.uint16(SHADES * 16), True),
+    ],
+    ids=lambda value: f"{value.dtype}{value.shape}{np.nanmax(value)}" if isinstance(value, np.ndarray) else None,
+)
+def test_deep_samples_keep_their_contrast(samples, is_unknown):
+    tifffile.imwrite(stream := io.BytesIO(), samples, photometric="rgb" if samples.ndim == 3 else "minisblack")
+    shown = decode(stream.getvalue())
+    assert (difference(shown, np.dstack([SHADES] * 3)), has_unknown_range(shown)) == (0, is_unknown)
+
+
+def test_twelve_bits_of_colour_keep_their_top_four():
+    tifffile.imwrite(stream := io.BytesIO(), np.uint16(np.dstack([SHADES * 16] * 3)), photometric="rgb")
+    shown = decode(stream.getvalue())
+    assert (difference(shown, np.dstack([SHADES // 16 * 16] * 3)), has_unknown_range(shown)) == (0, True)

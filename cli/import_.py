@@ -12,7 +12,7 @@ from alexnet_cupy.errors import AlexNetError
 @click.command("import")
 @click.argument("file", type=PATH)
 @output_option("--out", [".h5"], "The weights file to write. It must not exist.", required=True)
-@click.option("--classes", type=PATH, metavar="FILE", help="A line for each output: a name, or a wnid and a name.")
+@click.option("--classes", type=PATH, metavar="FILE", help="The outputs' names: a line for each, or JSON.")
 def import_(file: Path, out: Path, classes: Path | None) -> None:
     """Make a weights file of torchvision's AlexNet.
 

@@ -1,6 +1,5 @@
 """`import`: from torchvision's AlexNet, or from what `export` wrote as safetensors, to a weights file."""
 
-import csv
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,13 +11,12 @@ from pydantic import BaseModel, Json, ValidationError
 
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.interchange.class_file import read_classes
 from alexnet_cupy.interchange.tensor_files import Tensors, read_tensors
 from alexnet_cupy.models.reading import first_problem, read_model
 from alexnet_cupy.models.schema import ModelSpec
 from alexnet_cupy.models.shapes import declared_arrays
 from alexnet_cupy.models.weights import Weights, mean_to_subtract
-
-MAX_CLASS_FILE_BYTES = 10_000_000
 
 _TORCHVISION_LAYERS = {
     "features.0": "conv1",
@@ -41,7 +39,7 @@ class _Exported(BaseModel):
 
 
 def import_weights(path: Path, class_file: Path | None) -> WeightsFile:
-    named = _read_classes(class_file) if class_file else None
+    named = read_classes(class_file) if class_file else None
     tensors, metadata = read_tensors(path)
     try:
         file = _exported(tensors, metadata) if metadata.get("producer") == "alexnet-cupy" else _torchvision(tensors)
@@ -96,21 +94,3 @@ def _floats(tensors: Tensors, name: str, shape: tuple[int, ...]) -> NDArray[np.f
     if tensors[name].dtype.kind in "biuc" or not np.isfinite(values := np.asarray(tensors[name], np.float32)).all():
         raise ValueError(f"{name} holds values that are not finite floating-point numbers")
     return values
-
-
-def _read_classes(path: Path) -> list[tuple[str, str]]:
-    """(key, readable name) from lines such as "tench" or "n01440764 tench, Tinca tinca"."""
-    if not path.is_file():
-        raise AlexNetError(f"There is no list of classes at {path}. Check the path.")
-    if path.stat().st_size > MAX_CLASS_FILE_BYTES:
-        raise AlexNetError(f"{path} is not a text file of at most {MAX_CLASS_FILE_BYTES / 1e6:.0f} MB. Check the path.")
-    try:
-        lines = [line.strip() for line in path.read_text("utf-8-sig").split("\n") if line.strip()]
-        lines = [",".join(next(csv.reader([line]))) for line in lines]  # without a spreadsheet's quotes
-    except (UnicodeDecodeError, csv.Error) as error:
-        raise AlexNetError(f"{path} is not text in UTF-8. Save it again as that.") from error
-    numbered = [re.fullmatch(rf"{number}[\s,:;]+(.+)", line) for number, line in enumerate(lines)]
-    if all(numbered):
-        lines = [match[1] for match in numbered if match]
-    matches = [re.fullmatch(r"(n\d{8})[\s,:;]+(.+)", line) for line in lines]
-    return [(match[1], match[2]) if match else (line, line) for line, match in zip(lines, matches, strict=True)]

@@ -1,8 +1,10 @@
 """Reads the named arrays of a `.safetensors` or a PyTorch file. Neither way runs anything that the file holds."""
 
+import tarfile
 import warnings
+from argparse import Namespace
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PosixPath
 from typing import Any
 
 import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)
@@ -39,6 +41,11 @@ def _read_safetensors(path: Path) -> tuple[Tensors, dict[str, str]]:
 
 
 def _read_pytorch(path: Path) -> Tensors:
+    if _is_tar(path):
+        raise AlexNetError(
+            f"{path} is a tar, as PyTorch's oldest files are, and cannot be loaded safely. In place of "
+            "alexnet-owt-4df8aa71.pth, take https://download.pytorch.org/models/alexnet-owt-7be5be79.pth."
+        )
     try:
         import torch
     except ImportError as error:
@@ -49,7 +56,8 @@ def _read_pytorch(path: Path) -> Tensors:
     if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 6):
         raise AlexNetError("Before 2.6, PyTorch can be made to run code from a weights file. Upgrade it.")
     try:
-        with warnings.catch_warnings(action="ignore"):
+        # torchvision's training script saves its flags too. These classes only hold values.
+        with warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals([Namespace, PosixPath]):
             contents = torch.load(path, map_location="cpu", weights_only=True)
         # Training scripts save the weights beside the epoch and the optimiser.
         for key in ("state_dict", "model_state_dict", "model"):
@@ -61,3 +69,12 @@ def _read_pytorch(path: Path) -> Tensors:
             f"{path} is damaged, or holds more than plain tensors ({type(error).__name__}). "
             "Download it again, or save it with torch.save(model.state_dict(), path)."
         ) from error
+
+
+def _is_tar(path: Path) -> bool:
+    """`.pth.tar` files are usually no such thing."""
+    try:
+        with tarfile.open(path, "r:") as tar:
+            return tar.next() is not None
+    except tarfile.TarError:
+        return False

@@ -1,5 +1,6 @@
 import json
 import sys
+from argparse import Namespace
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from alexnet_cupy.pipelines.preparing.synthetic import FIGURES, synthetic_set
 from tests.commands import refusal, succeed
 from tests.interchange.test_exporting import onnx_probabilities
 from tests.nets import assert_close, logits
+from tests.pipelines.photos import tar
 
 
 def torchvision_alexnet(classes):
@@ -94,7 +96,7 @@ def test_they_work_in_every_command(net, imported, tmp_path, monkeypatch):
 
 def test_a_training_scripts_checkpoint(net, imported, tmp_path):
     wrapped = {name.replace("features.", "features.module."): t.bfloat16() for name, t in net.state_dict().items()}
-    torch.save({"epoch": 90, "state_dict": wrapped}, tmp_path / "net.pth")
+    torch.save({"epoch": 90, "state_dict": wrapped, "args": Namespace(lr=0.01, data=tmp_path)}, tmp_path / "net.pth")
     lines = ['n01440764,"tench, Tinca tinca"', *["crane"] * 7]  # as a spreadsheet saves them
     (names := tmp_path / "names.txt").write_text("".join(f"{number},{line}\n" for number, line in enumerate(lines)))
     succeed("import", tmp_path / "net.pth", "--out", tmp_path / "net.h5", "--classes", names)
@@ -115,7 +117,9 @@ def test_bad_input(imported, tmp_path, monkeypatch):
     def refused(name, *more):
         return refusal("import", tmp_path / name, "--out", tmp_path / "out.h5", *more)
 
-    torch.save({"state_dict": Trap(tmp_path / "sprung")}, tmp_path / "trap.pth")
+    (tmp_path / "old.pth").write_bytes(tar({"sys_info": b"", "pickle": b"", "tensors": b"", "storages": b""}))
+    assert "alexnet-owt-7be5be79.pth" in refused("old.pth")
+    torch.save({"args": Namespace(trap=Trap(tmp_path / "sprung"))}, tmp_path / "trap.pth")
     assert "more than plain tensors" in refused("trap.pth")
     for weight, cause in [
         (torch.zeros(64, 3, 3, 3), "features.0.weight has shape (64, 3, 3, 3)"),

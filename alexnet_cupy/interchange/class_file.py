@@ -1,0 +1,95 @@
+"""`import --classes`: the names of a net's outputs, as lines of text, as JSON or as a Python literal."""
+
+import ast
+import csv
+import json
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from alexnet_cupy.errors import AlexNetError
+
+MAX_FILE_BYTES = 10_000_000
+
+_LITERAL = re.compile(r"""\s*(#.*\n\s*)*(\w+\s*=\s*)?(?P<value>(\{|[\[(]\s*["'\[(])(?s:.*))""")
+_NUMBERED = (r"(?P<number>\d{1,9})[\s,:;.)]+(?P<name>.+)", r"(?P<name>.+?)[\s,:;]+(?P<number>\d{1,9})")
+
+
+def read_classes(path: Path) -> list[tuple[str, str]]:
+    """(key, readable name) for each output, in order."""
+    if not path.is_file():
+        raise AlexNetError(f"There is no list of classes at {path}. Check the path.")
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise AlexNetError(f"{path} is not a text file of at most {MAX_FILE_BYTES / 1e6:.0f} MB. Check the path.")
+    try:
+        if "\0" in (text := path.read_text("utf-8-sig")):  # as in UTF-16
+            raise UnicodeError
+        entries = _from_literal(literal["value"]) if (literal := _LITERAL.match(text)) else _from_lines(text)
+    except (UnicodeError, csv.Error) as error:
+        raise AlexNetError(f"{path} is not text in UTF-8. Save it again as that.") from error
+    except ValueError as error:
+        raise AlexNetError(f"{path} is not a list of classes: {error}. Give a name on each line.") from error
+    matches = [re.fullmatch(r"(n\d{8})[\s,:;]+(.+)", entry) for entry in entries]
+    return [(m[1], _unquoted(m[2])) if m else (entry, entry) for entry, m in zip(entries, matches, strict=True)]
+
+
+def _from_lines(text: str) -> list[str]:
+    lines = [line.strip() for line in text.split("\n") if line.strip()]
+    lines = [",".join(next(csv.reader([line]))).rstrip(",;") for line in lines]  # without a spreadsheet's quotes
+    if all(line.startswith("- ") for line in lines):
+        lines = [line[2:] for line in lines]
+    has_header = len(lines) > 2 and not re.search(r"\d", lines[0])
+    return [_unquoted(name) for name in _unnumbered(lines[has_header:]) or lines]
+
+
+def _unnumbered(lines: Sequence[str]) -> list[str] | None:
+    """In the order of their numbers, if each line has one before or after its name."""
+    for pattern in _NUMBERED:
+        found = [match for line in lines if (match := re.fullmatch(pattern, line))]
+        names = {int(match["number"]): match["name"] for match in found}
+        if len(names) == len(lines) and len(set(names.values())) > 1:  # in "grade 1" and "grade 2" it is the name
+            with suppress(ValueError):
+                return _in_order(names)
+    return None
+
+
+def _from_literal(text: str) -> list[str]:
+    value = _parse(text)
+    value = value.get("id2label", value) if isinstance(value, dict) else value  # Hugging Face's config.json
+    if isinstance(value, dict) and all(str(key).isdecimal() for key in value):
+        value = _in_order({int(key): name for key, name in value.items()})
+    elif isinstance(value, dict) and all(isinstance(number, int) for number in value.values()):
+        value = _in_order({number: name for name, number in value.items()})  # torchvision's class_to_idx
+    elif isinstance(value, dict) and all(re.fullmatch(r"n\d{8}", str(key)) for key in value):
+        value = list(value.items())
+    if not isinstance(value, list | tuple):
+        raise ValueError("it does not number its names")
+    return [_as_line(entry) for entry in value]
+
+
+def _parse(text: str) -> Any:
+    """Neither way runs anything."""
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            return parse(text)
+    raise ValueError("it starts as JSON or Python does, but is neither")
+
+
+def _as_line(entry: Any) -> str:
+    """A name, or a wnid and a name as in `imagenet_class_index.json`."""
+    parts = entry if isinstance(entry, list | tuple) else [entry]
+    if not (parts and all(isinstance(part, str) and part.strip() for part in parts)):
+        raise ValueError(f"{str(entry)[:50]} is not a name")
+    return ", ".join(part.strip() for part in parts)
+
+
+def _in_order(names: dict[int, Any]) -> list[Any]:
+    if sorted(names) not in (list(range(len(names))), list(range(1, len(names) + 1))):
+        raise ValueError("its numbers do not count up from 0")
+    return [names[number] for number in sorted(names)]
+
+
+def _unquoted(name: str) -> str:
+    return match[2] if (match := re.fullmatch(r"""(["'])(.+)\1,?""", name.strip())) else name.strip()

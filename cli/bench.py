@@ -1,19 +1,20 @@
 """`alexnet-cupy bench`"""
 
 import json
+from contextlib import nullcontext
 from typing import Any
 
 import click
 
 from alexnet_cupy.cli.options import PATH, DeviceCommand, device_options, feed_options, model_option, precision_option
-from alexnet_cupy.cli.terminal import say, say_table
+from alexnet_cupy.cli.terminal import preparing, say, say_table
 
 
 @click.command(cls=DeviceCommand)
 @model_option
 @device_options
 @precision_option
-@click.option("--data", type=PATH, metavar="DIR", help="A prepared set for the feed.  [default: drawn pictures]")
+@click.option("--data", type=PATH, metavar="DIR", help="A set or photos for the feed.  [default: drawn pictures]")
 @feed_options
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def bench(model: str, gpus: list[int], cpu: bool, batch_size: int | None, as_json: bool, **flags: Any) -> None:
@@ -28,9 +29,12 @@ def bench(model: str, gpus: list[int], cpu: bool, batch_size: int | None, as_jso
     from alexnet_cupy.models.reading import read_model
     from alexnet_cupy.pipelines.feeds.choice import FeedOptions
     from alexnet_cupy.pipelines.jobs.bench import bench
+    from alexnet_cupy.pipelines.preparing.cache import as_prepared
 
     data, precision = flags.pop("data"), flags.pop("precision")
-    report = bench(read_model(model), choose_devices(gpus, cpu, precision), batch_size, data, FeedOptions(**flags))
+    spec, devices = read_model(model), choose_devices(gpus, cpu, precision)
+    with as_prepared(data, spec.input.size, preparing) if data else nullcontext() as folder:
+        report = bench(spec, devices, batch_size, folder, FeedOptions(**flags))
     if as_json:
         click.echo(json.dumps(report, indent=2))
     else:

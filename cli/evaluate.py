@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from alexnet_cupy.cli.options import DeviceCommand, data_option, device_options, ensemble_options, output_option
-from alexnet_cupy.cli.terminal import progress, say
+from alexnet_cupy.cli.terminal import preparing, progress, say
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.paths import is_same_place
 
@@ -14,7 +14,7 @@ from alexnet_cupy.files.paths import is_same_place
 @click.command("eval", cls=DeviceCommand)
 @ensemble_options
 @data_option
-@click.option("--split", default="val", metavar="NAME", help="train, val or, where the set has one, test.")
+@click.option("--split", metavar="NAME", help="train, val or test.  [default: val; of photos with no splits, all]")
 @output_option("--per-class", [".csv"], "Write each class's errors here, as CSV.")
 @output_option("--predictions", [".csv"], "Write each image's five best guesses here, as CSV.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
@@ -23,7 +23,7 @@ def evaluate(
     weights: tuple[Path, ...],
     crops: int,
     data: Path,
-    split: str,
+    split: str | None,
     per_class: Path | None,
     predictions: Path | None,
     as_json: bool,
@@ -36,19 +36,21 @@ def evaluate(
     \b
     Example:
       alexnet-cupy eval --crops 10
+      alexnet-cupy eval --data heldout --predictions guesses.csv
       alexnet-cupy eval --weights a/best.h5 --weights b/best.h5 --per-class errors.csv
     """
     from alexnet_cupy.backends.choice import choose_test_devices
     from alexnet_cupy.batch import has_top5
     from alexnet_cupy.checkpoint.weights_file import default_weights_path
     from alexnet_cupy.inference.classifier import Ensemble
-    from alexnet_cupy.pipelines.jobs.evaluate import score_split
-    from alexnet_cupy.pipelines.prepared.split import open_split
+    from alexnet_cupy.pipelines.jobs.evaluate import WHOLE, open_images, score_split
+    from alexnet_cupy.pipelines.preparing.cache import is_photos
 
     if per_class and predictions and is_same_place(per_class, predictions):
         raise AlexNetError(f"--per-class and --predictions would both write {per_class}. Give two names.")
-    paths, images = weights or (default_weights_path(),), open_split(data, split)
+    paths = weights or (default_weights_path(),)
     ensemble = Ensemble(paths, choose_test_devices(gpus, cpu), batch_size)
+    images, split = click.get_current_context().with_resource(open_images(data, split, ensemble, preparing))
     with progress("Scoring") as show:
         evaluation = score_split(ensemble, images, crops, show)
 
@@ -59,9 +61,10 @@ def evaluate(
     else:
         nets = f"the mean of {len(paths)} nets" if len(paths) > 1 else str(paths[0])
         view = "the centre crop" if crops == 1 else "ten crops"
-        errors = f"top-1 error {top1:.2%}" + (f", top-5 error {top5:.2%}" if has_top5(len(images.classes)) else "")
-        say(f"{errors}: {nets}, {view}, {len(images):,} {split} images of {data}")
+        errors = f"top-1 error {top1:.2%}" + (f", top-5 error {top5:.2%}" if has_top5(len(ensemble.classes)) else "")
+        which = f"all {len(images):,}" if split == WHOLE else f"{len(images):,} {split}"
+        say(f"{errors}: {nets}, {view}, {which} images of {data}")
     if per_class:
         evaluation.write_class_errors(per_class)
     if predictions:
-        evaluation.write_predictions(predictions)
+        evaluation.write_predictions(predictions, data if is_photos(data) else None)

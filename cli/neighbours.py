@@ -15,7 +15,7 @@ from alexnet_cupy.cli.options import (
     output_option,
     weights_option,
 )
-from alexnet_cupy.cli.terminal import BadFiles, note, progress, say
+from alexnet_cupy.cli.terminal import BadFiles, note, preparing, progress, say
 
 if TYPE_CHECKING:
     from alexnet_cupy.pipelines.prepared.split import Split
@@ -75,11 +75,12 @@ def neighbours(
     from alexnet_cupy.pipelines.jobs.loose_photos import find_photos, read_photos
     from alexnet_cupy.pipelines.jobs.neighbours import Indexer
     from alexnet_cupy.pipelines.prepared.split import open_split, require_fit
+    from alexnet_cupy.pipelines.preparing.cache import as_prepared
 
     bad_files, weights = BadFiles(), weights or default_weights_path()
-    file, split = read_weights(weights), open_split(data, "train")
-    require_fit(file.model, split)
-    devices = choose_test_devices(gpus, cpu)
+    file, devices = read_weights(weights), choose_test_devices(gpus, cpu)
+    data = click.get_current_context().with_resource(as_prepared(data, file.model.input.size, preparing))
+    require_fit(file.model, split := open_split(data, "train"))
     classifier = Classifier(file, devices, batch_size)
     # The photos are read first, so that a mistyped name is heard of before the indexing and not after it.
     paths = find_photos(images, bad_files.report)

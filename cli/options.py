@@ -93,7 +93,9 @@ def complete_model(context: click.Context, option: click.Parameter, start: str) 
 images_argument = click.argument(
     "images", nargs=-1, required=True, type=click.Path(readable=False, path_type=Path), metavar="IMAGE..."
 )
-data_option = click.option("--data", type=PATH, default="prepared", metavar="DIR", help="The set that `prepare` wrote.")
+data_option = click.option(
+    "--data", type=PATH, default="prepared", metavar="DIR", help="The set that `prepare` wrote, or a folder of photos."
+)
 weights_option = click.option("--weights", type=PATH, metavar="FILE", help="[default: run/best.h5, else run/last.h5]")
 model_option = click.option(
     "--model",

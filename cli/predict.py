@@ -21,6 +21,7 @@ from alexnet_cupy.cli.terminal import BadFiles, note, say
 @ensemble_options
 @click.option("--top", type=click.IntRange(1), default=5, metavar="N", help="Classes to list for each photo.")
 @output_option("--figure", PICTURES, "Draw the first 32 photos above their five bars, as in Figure 4.")
+@output_option("--csv", [".csv"], "Write each photo's guesses here too, as CSV.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON array.")
 @device_options
 def predict(
@@ -29,6 +30,7 @@ def predict(
     crops: int,
     top: int,
     figure: Path | None,
+    csv: Path | None,
     as_json: bool,
     gpus: list[int],
     cpu: bool,
@@ -48,7 +50,7 @@ def predict(
     from alexnet_cupy.figures.saving import save_picture
     from alexnet_cupy.inference.classifier import Ensemble
     from alexnet_cupy.inference.scoring import best_guesses
-    from alexnet_cupy.pipelines.jobs.loose_photos import find_photos, label_from_path, read_photos
+    from alexnet_cupy.pipelines.jobs.loose_photos import find_photos, label_from_path, read_photos, write_guesses
 
     ensemble = Ensemble(weights or [default_weights_path()], choose_test_devices(gpus, cpu), batch_size)
     keys, names, bad_files = ensemble.classes, ensemble.class_names, BadFiles()
@@ -58,10 +60,10 @@ def predict(
         best = best_guesses(ensemble.probabilities(photos.squares, crops), max(top, BARS))
         for path, square, guesses, probabilities in zip(photos.paths, photos.squares[0], *best, strict=True):
             listed = list(zip(guesses[:top], probabilities[:top].tolist(), strict=True))
-            if as_json:
+            if as_json or csv:
                 ranking = [{"class": keys[guess], "name": names[guess], "probability": p} for guess, p in listed]
                 results.append({"file": str(path), "predictions": ranking})
-            else:
+            if not as_json:
                 say(str(path))
                 for guess, probability in listed:
                     say(f"  {probability:6.1%}  {names[guess]}")
@@ -70,6 +72,8 @@ def predict(
 
     if as_json:
         click.echo(json.dumps(results))
+    if csv and results:
+        write_guesses(csv, results)
     if figure and verdicts:
         save_picture(draw_verdicts(verdicts, names), figure)
         note(f"{figure}: the first {len(verdicts)} photo(s).")

@@ -7,15 +7,21 @@ import click
 from click.core import ParameterSource
 
 from alexnet_cupy.cli.options import PATH
-from alexnet_cupy.cli.terminal import note, progress, say
+from alexnet_cupy.cli.terminal import note, preparing, say
 
 
 @click.command()
 @click.option("--imagenet", type=PATH, metavar="DIR", help="ImageNet as downloaded, or your own photos.")
-@click.option("--download", type=click.Choice(["imagenette"]), help="Fetch ten of ImageNet's classes instead.")
+@click.option(
+    "--download",
+    type=click.Choice(["imagenette", "cifar10"]),
+    help="Fetch ten of ImageNet's classes, or CIFAR-10, instead.",
+)
 @click.option("--out", type=PATH, metavar="DIR", default="prepared", help="Where to write the set.")
-@click.option("--size", type=int, default=256, help="Side of the stored squares, in pixels.")
-@click.option("--labels", type=PATH, metavar="FILE", help="Labels for a flat validation folder.")
+@click.option("--size", type=int, help="Side of the stored squares, in pixels.  [default: 256; 32 for CIFAR]")
+@click.option("--labels", type=PATH, metavar="FILE", help="A table of file names and classes, for any split.")
+@click.option("--file-column", metavar="NAME", help="The table's column of files: its header, or its number from 1.")
+@click.option("--label-column", metavar="NAME", help="Its column of classes, likewise.")
 @click.option(
     "--val-fraction",
     type=float,
@@ -26,7 +32,7 @@ from alexnet_cupy.cli.terminal import note, progress, say
     "--raw", is_flag=True, help="Also store the decoded pixels, for a card that outruns the decoder. Alone, add them."
 )
 @click.option("--workers", type=click.IntRange(1), metavar="N", help="Processes.  [default: one per core]")
-def prepare(imagenet: Path | None, download: str | None, out: Path, size: int, **flags: Any) -> None:
+def prepare(imagenet: Path | None, download: str | None, out: Path, size: int | None, **flags: Any) -> None:
     """Resize and pack photos for training.
 
     The layout is recognised and archives are read in place. If the command is interrupted, run it again
@@ -35,6 +41,7 @@ def prepare(imagenet: Path | None, download: str | None, out: Path, size: int, *
     \b
     Example:
       alexnet-cupy prepare --imagenet /data
+      alexnet-cupy prepare --imagenet photos --labels labels.csv --size 64
       alexnet-cupy prepare --download imagenette
       alexnet-cupy prepare --raw
     """
@@ -42,33 +49,30 @@ def prepare(imagenet: Path | None, download: str | None, out: Path, size: int, *
         _add_raw(out, flags["workers"])
         return
     if (imagenet is None) == (download is None):
-        raise click.UsageError("Give either --imagenet DIR or --download imagenette.")
+        raise click.UsageError("Give either --imagenet DIR or --download NAME.")
 
-    from alexnet_cupy.pipelines.preparing.prepare import REPORT_NAME, prepare
+    from alexnet_cupy.pipelines.preparing.prepare import prepare
 
     if imagenet is None:
-        from alexnet_cupy.pipelines.preparing.download import download_imagenette, imagenette_folder
+        from alexnet_cupy.pipelines.preparing.download import download as fetch
 
-        note(f"Fetching Imagenette into {imagenette_folder()}, unless it is there already.")
-        imagenet = download_imagenette()
-    with progress("Preparing") as show:
+        imagenet = fetch(str(download))
+    with preparing() as show:
         summary = prepare(imagenet, out, size, **flags, show_progress=show, announce=say)
-    if summary.reused:
-        note(f"Kept the work of an earlier run on {summary.reused:,} files.")
-    if summary.skipped:
-        note(f"Skipped {summary.skipped:,} unreadable file(s); {out / REPORT_NAME} gives the reasons.")
-    counts = ", ".join(f"{count:,} {split}" for split, count in summary.images.items())
-    say(f"Prepared {out}: {counts} images of {size}x{size} in {summary.classes:,} classes.")
+    for line in summary.notes(out):
+        note(line)
+    say(f"Prepared {out}: {summary.describe_images()}.")
+    say(summary.describe_classes())
 
 
 def _add_raw(out: Path, workers: int | None) -> None:
     context = click.get_current_context()
-    for name in ("size", "labels", "val_fraction"):
+    for name in ("size", "labels", "file_column", "label_column", "val_fraction"):
         if context.get_parameter_source(name) is not ParameterSource.DEFAULT:
             raise click.UsageError(f"--{name.replace('_', '-')} needs --imagenet or --download: a set is not changed.")
 
     from alexnet_cupy.pipelines.preparing.prepare import add_raw
 
-    with progress("Preparing") as show:
+    with preparing() as show:
         add_raw(out, workers, show, announce=say)
     say(f"{out} has its raw pixels, which `train` will use.")

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import click
@@ -109,6 +110,9 @@ def progress(title: str) -> Iterator[ShowProgress]:
             bar.update(task, completed=done, total=total, description=printable(status))
 
         yield show
+
+
+preparing = partial(progress, "Preparing")
 
 
 class _PlainProgress:

@@ -16,7 +16,7 @@ from alexnet_cupy.cli.options import (
     finite,
     precision_option,
 )
-from alexnet_cupy.cli.terminal import note, progress, say
+from alexnet_cupy.cli.terminal import note, preparing, progress, say
 from alexnet_cupy.training.signals import FROM_THE_START, Interruption
 
 if TYPE_CHECKING:
@@ -93,7 +93,7 @@ def _train(no_cache: bool, flags: dict[str, Any], interruption: Interruption) ->
 
     placement = Placement(*(flags.pop(name) for name in Placement._fields))
     feed = FeedOptions(flags.pop("loader"), flags.pop("workers"), flags.pop("hw_decoder_load"), may_cache=not no_cache)
-    return train(Request(**flags), placement, feed, partial(progress, "Step"), _report, interruption)
+    return train(Request(**flags), placement, feed, preparing, partial(progress, "Step"), _report, interruption)
 
 
 def _report(outcome: "Outcome") -> None:

@@ -2,6 +2,7 @@
 
 import gc
 import os
+from itertools import count
 
 import pytest
 from cuda import pathfinder
@@ -21,6 +22,7 @@ threadpool_limits(1)
 for library in ("cudart", "nvrtc", "cublas"):
     pathfinder.load_nvidia_dynamic_lib(library)
 
+_caches = count()
 SIMULATED = gpusim.is_needed()
 _machine = gpusim.install() if SIMULATED else None
 
@@ -29,6 +31,14 @@ def pytest_collection_finish():
     """Without this, each of the collections in `gpus` walks all that PyTorch and the tests imported."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def user_cache(tmp_path_factory, monkeypatch):
+    """No test touches the real one."""
+    folder = tmp_path_factory.getbasetemp() / "caches" / str(next(_caches))
+    monkeypatch.setattr("alexnet_cupy.files.user_cache.user_cache_path", lambda name: folder)
+    return folder
 
 
 @pytest.fixture

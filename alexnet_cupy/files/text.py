@@ -2,6 +2,7 @@
 
 import codecs
 import csv
+import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -16,6 +17,16 @@ def printable(text: str) -> str:
 def storable(text: str) -> str:
     """As the project's files hold it. A file's name may have bytes that are not UTF-8."""
     return text.encode(errors="backslashreplace").decode()
+
+
+def composed(text: str) -> str:
+    """One spelling for "é", which macOS writes as an "e" and an accent."""
+    return unicodedata.normalize("NFC", text)
+
+
+def some(names: Iterable[str], shown: int = 5) -> str:
+    listed = list(names)
+    return ", ".join(listed[:shown]) + (f" and {len(listed) - shown:,} more" if len(listed) > shown else "")
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[str | float]]) -> None:

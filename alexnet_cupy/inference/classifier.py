@@ -26,6 +26,7 @@ class Classifier:
     def __init__(self, file: WeightsFile, devices: Sequence[Device], batch_size: int | None = None) -> None:
         self.model, self.classes, self.class_names = file.model, file.classes, file.class_names
         self.seed = file.settings.seed if file.settings else None
+        self.trained_on = file.settings.data if file.settings else None
         self.batch_size = batch_size or (CPU_BATCH_SIZE if devices[0].gpu_id is None else GPU_BATCH_SIZE)
         devices = devices[: file.model.columns]  # an ensemble may mix nets of one column and of two
         self._network = Network(file.model, len(file.classes), file.mean, devices, self.batch_size, learning=False)

@@ -8,6 +8,7 @@ from pathlib import Path
 from alexnet_cupy.checkpoint.schedule import RateSchedule
 from alexnet_cupy.checkpoint.state import Settings, TrainerState
 from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights
+from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.text import printable
 from alexnet_cupy.models.ablations import ablate
 from alexnet_cupy.models.reading import read_model
@@ -54,6 +55,11 @@ def starting_point(request: Request, split: Split, folder: RunFolder, hardware: 
         folder.repair(saved)
         return replace(saved, settings=settings, state=state)
 
+    if len(split.classes) < 2:
+        raise AlexNetError(
+            f"--data has a single class, '{split.classes[0]}', so there is nothing to learn. "
+            "It needs two or more: a folder for each, or a table of labels."
+        )
     require_fit(model, split)
     schedule = RateSchedule.start(
         model.training, settings.schedule, settings.lr, settings.total_steps, settings.warmup * settings.steps_per_epoch
@@ -72,12 +78,12 @@ def starting_point(request: Request, split: Split, folder: RunFolder, hardware: 
     return fine_tuning.take_layers(fresh, donor, request.init, frozen) if donor and request.init else fresh
 
 
-def count_columns(request: Request) -> int:
-    """The devices depend on this, and are chosen before the run folder is opened."""
+def peek_model(request: Request) -> ModelSpec:
+    """The devices and the photos' size depend on this, and are chosen before the run folder is opened."""
     if request.model or not request.init:
-        return _model(request, None).columns
+        return _model(request, None)
     last = request.run / "last.h5"
-    return read_weights(last if last.exists() and not request.init.exists() else request.init).model.columns
+    return read_weights(last if last.exists() and not request.init.exists() else request.init).model
 
 
 def _model(request: Request, donor: WeightsFile | None) -> ModelSpec:

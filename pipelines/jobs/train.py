@@ -1,8 +1,8 @@
 """`train`: puts a prepared set, a model, the devices and a run folder together."""
 
 import logging
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from itertools import cycle
 from pathlib import Path
@@ -18,9 +18,10 @@ from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.network.network import Network
 from alexnet_cupy.pipelines.feeds.choice import FeedOptions, Sampling, choose_loader, open_feeds
 from alexnet_cupy.pipelines.feeds.plan import TrainingPlan, validation_draws
-from alexnet_cupy.pipelines.jobs.starting_point import Request, count_columns, starting_point
+from alexnet_cupy.pipelines.jobs.starting_point import Request, peek_model, starting_point
 from alexnet_cupy.pipelines.prepared.split import Split, open_split
-from alexnet_cupy.progress import ShowProgress
+from alexnet_cupy.pipelines.preparing.cache import as_prepared, is_photos
+from alexnet_cupy.progress import Progress, ShowProgress
 from alexnet_cupy.replicas.launch import join_team, restart_as_replicas
 from alexnet_cupy.replicas.placement import Placement, count_replicas, deal_devices
 from alexnet_cupy.training.fine_tuning import frozen_layers
@@ -49,15 +50,17 @@ def train(
     request: Request,
     placement: Placement,
     feed: FeedOptions,
-    progress: Callable[[], AbstractContextManager[ShowProgress]],
+    preparing: Progress,
+    progress: Progress,
     report: Callable[[Outcome], None],
     interruption: Interruption,
 ) -> Outcome:
     """Only the leader shows progress and reports. Given GPUs for several replicas, it becomes their launcher."""
-    with join_team() as team:
+    # Photos are prepared first: once replicas have met, they do not wait that long for one another.
+    with _with_prepared_data(request, preparing, interruption) as request, join_team() as team:
         if team.size > 1:
-            devices = deal_devices(team, placement, team.from_leader(lambda: count_columns(request)))
-        elif (count := count_replicas(placement, lambda: count_columns(request))) > 1:
+            devices = deal_devices(team, placement, team.from_leader(lambda: peek_model(request).columns))
+        elif (count := count_replicas(placement, lambda: peek_model(request).columns)) > 1:
             restart_as_replicas(count, interruption.signal)
         else:
             devices = choose_devices(placement.gpus, placement.cpu, placement.precision)
@@ -67,6 +70,26 @@ def train(
             outcome = train_on(request, devices, feed, show_progress, team, interruption)
         report(outcome)  # before the others leave, since a launcher may then end this one
         return outcome
+
+
+@contextmanager
+def _with_prepared_data(request: Request, preparing: Progress, interruption: Interruption) -> Iterator[Request]:
+    @contextmanager
+    def until_interrupted() -> Iterator[ShowProgress]:
+        def show(done: int, total: int | None, status: str) -> None:
+            if interruption.signal:
+                log.info("Stopped by %s. The same command continues.", interruption.signal.name)
+                raise SystemExit(128 + interruption.signal)
+            show_progress(done, total, status)
+
+        with preparing() as show_progress:
+            yield show
+
+    if not is_photos(request.data):
+        yield request
+        return
+    with as_prepared(request.data, peek_model(request).input.size, until_interrupted) as data:
+        yield replace(request, data=data)
 
 
 def train_on(

@@ -1,7 +1,7 @@
 """What a prepared set holds, kept in `index.h5`. It is written last, so a folder without one is not a set."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import h5py
@@ -29,12 +29,17 @@ class Manifest:
     fingerprint: str
     made_from: str
     """A digest of the source's listing and the settings, by which `prepare` knows its own work."""
+    redrawn: list[int] = field(default_factory=list)
+    """Which of the source's images were held out, if copies among them changed the usual draw."""
+    knows_tables: bool = True
+    """False if it was made by a release that took any folder for a class, and read no tables for training."""
 
     def write(self, folder: Path, lock: FolderLock | None = None) -> None:
         with hdf5.create(folder / FILE_NAME, KIND, lock) as file:
             file.attrs["size"] = len(self.mean)
             file.attrs["fingerprint"] = hdf5.encode_text(self.fingerprint)
             file.attrs["made_from"] = hdf5.encode_text(self.made_from)
+            file.attrs["knows_tables"] = int(self.knows_tables)
             hdf5.write_array(file, "classes", hdf5.encode_text(self.classes))
             hdf5.write_array(file, "class_names", hdf5.encode_text(self.class_names))
             hdf5.write_array(file, "mean", self.mean)
@@ -43,6 +48,8 @@ class Manifest:
             hdf5.write_array(file, "splits", hdf5.encode_text(list(self.shards)))
             for split, digests in self.shards.items():
                 hdf5.write_array(file, f"shards/{split}", hdf5.encode_text(digests))
+            if self.redrawn:
+                hdf5.write_array(file, "resume/redrawn", np.array(self.redrawn, np.int64))
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -64,6 +71,8 @@ def read_manifest(folder: Path) -> Manifest:
             shards={split: hdf5.read_texts(file, f"shards/{split}") for split in splits},
             fingerprint=hdf5.read_text(file, "fingerprint"),
             made_from=hdf5.read_text(file, "made_from"),
+            redrawn=hdf5.dataset(file, "resume/redrawn", (None,), "i")[()].tolist() if "resume" in file else [],
+            knows_tables=bool(file.attrs.get("knows_tables", False)),
         )
 
 

@@ -37,12 +37,15 @@ class Table(NamedTuple):
         return hashlib.sha256(self.rows()).hexdigest()
 
 
-def write(file: h5py.File, jpegs: Sequence[bytes], labels: Sequence[int], names: Sequence[str]) -> None:
+def write(
+    file: h5py.File, jpegs: Sequence[bytes], labels: Sequence[int], names: Sequence[str], paths: Sequence[str]
+) -> None:
     offsets = np.cumsum([0, *map(len, jpegs)], dtype=np.int64)
     hdf5.write_array(file, "offsets", offsets)
     hdf5.write_array(file, "crc32", np.array([zlib.crc32(jpeg) for jpeg in jpegs], np.uint32))
     hdf5.write_array(file, "labels", np.array(labels, np.int32))
     hdf5.write_array(file, "names", hdf5.encode_text(names))
+    hdf5.write_array(file, "paths", hdf5.encode_text(paths))
     packed = file.create_dataset("jpegs", (offsets[-1],), np.uint8)
     for first in range(0, len(jpegs), 256):  # joining them all would double the memory
         run = np.frombuffer(b"".join(jpegs[first : first + 256]), np.uint8)

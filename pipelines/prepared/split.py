@@ -77,6 +77,11 @@ class Split:
         """The images' file names in the source. Read on first use, since training never needs them."""
         return [name for part in self.shards for name in part.names()]
 
+    @cached_property
+    def paths(self) -> list[str]:
+        """Within the source. Of a set that does not store them, the names."""
+        return [path for part in self.shards for path in part.names("paths")]
+
     def image(self, i: int) -> NDArray[np.uint8]:
         """Image `i` as (size, size, 3) RGB."""
         try:
@@ -126,9 +131,9 @@ class Shard(NamedTuple):
     table: shard.Table
     position: int
 
-    def names(self) -> list[str]:
+    def names(self, kind: str = "names") -> list[str]:
         with hdf5.read(self.path, shard.KIND) as file:
-            return hdf5.read_texts(file, "names", len(self.table.labels))
+            return hdf5.read_texts(file, kind if kind in file else "names", len(self.table.labels))
 
 
 def _open_shard(path: Path, digest: str, class_count: int) -> Shard:

@@ -12,6 +12,7 @@ from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ from PIL import Image
 from threadpoolctl import threadpool_limits
 
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.files.images import MAX_FILE_BYTES, UnreadableImageError, central_square, decode
+from alexnet_cupy.files.images import MAX_FILE_BYTES, UnreadableImageError, central_square, decode, has_unknown_range
 from alexnet_cupy.pipelines.preparing.colour import ColourSums
 from alexnet_cupy.pipelines.sources.files import Content, Extent
 
@@ -38,10 +39,13 @@ class Job(NamedTuple):
         return given + len(self.contents) * max(self.size, 256) ** 2
 
 
-class Converted(NamedTuple):
+@dataclass
+class Converted:
     results: list[bytes | str]
     """For each image its JPEG, or the reason why there is none."""
     sums: ColourSums | None
+    unknown_ranges: int = 0
+    """How many had deep samples that were scaled by their own values."""
 
 
 def convert_in_order(jobs: Iterable[Job], workers: int) -> Generator[Converted, None, None]:
@@ -105,6 +109,7 @@ def _convert(job: Job) -> Converted:
         except (OSError, EOFError, zlib.error) as error:
             converted.results.append(getattr(error, "strerror", None) or str(error))
         else:
+            converted.unknown_ranges += has_unknown_range(square)
             converted.results.append(_encode(square))
             if converted.sums:
                 converted.sums.add_image(np.asarray(square))

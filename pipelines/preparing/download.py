@@ -2,16 +2,17 @@
 
 import logging
 from pathlib import Path
+from typing import NamedTuple
 
 import pooch
 
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.atomic import replacing
+from alexnet_cupy.files.user_cache import cache_folder
 
-IMAGENETTE_URL = "https://s3.amazonaws.com/fast-ai-imageclas/imagenette2-320.tgz"
-IMAGENETTE_MD5 = "3df6f0d01a2c9592104656642f5e78a3"
+log = logging.getLogger(__name__)
 
-_CLASS_NAMES = """\
+_IMAGENETTE_NAMES = """\
 n01440764 tench
 n02102040 English springer
 n02979186 cassette player
@@ -25,23 +26,40 @@ n03888257 parachute
 """
 
 
-def imagenette_folder() -> Path:
-    return Path(pooch.os_cache("alexnet-cupy")) / "imagenette"
+class Download(NamedTuple):
+    url: str
+    checksum: str
+    class_names: str = ""
 
 
-def download_imagenette() -> Path:
+DOWNLOADS = {
+    "imagenette": Download(
+        "https://s3.amazonaws.com/fast-ai-imageclas/imagenette2-320.tgz",
+        "md5:3df6f0d01a2c9592104656642f5e78a3",
+        _IMAGENETTE_NAMES,
+    ),
+    "cifar10": Download(
+        "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz", "md5:c32a1d4ab5d03f1284b67883e8d87530"
+    ),
+}
+
+
+def download(name: str) -> Path:
     """Fetch the archive into the user's cache, unless it is there, and return a folder to prepare from."""
-    folder = imagenette_folder()
+    (url, checksum, class_names), folder = DOWNLOADS[name], cache_folder(name)
+    if not (folder / (file_name := url.rpartition("/")[2])).exists():
+        log.info("Fetching %s into %s.", url, folder)
     pooch.get_logger().setLevel(logging.WARNING)
     try:
-        pooch.retrieve(IMAGENETTE_URL, f"md5:{IMAGENETTE_MD5}", "imagenette2-320.tgz", folder)
+        pooch.retrieve(url, checksum, file_name, folder)
     except OSError as error:  # which the errors of `requests` are too
         raise AlexNetError(
-            f"Cannot download {IMAGENETTE_URL} to {folder} ({error.strerror or type(error).__name__}). "
+            f"Cannot download {url} to {folder} ({error.strerror or type(error).__name__}). "
             "Try again, or fetch it another way and give it to --imagenet."
         ) from error
     except ValueError as error:
-        raise AlexNetError(f"The download of {IMAGENETTE_URL} fails its checksum. Try again.") from error
-    with replacing(folder / "synset_words.txt") as draft:
-        draft.write(_CLASS_NAMES.encode())
+        raise AlexNetError(f"The download of {url} fails its checksum. Try again.") from error
+    if class_names:
+        with replacing(folder / "synset_words.txt") as draft:
+            draft.write(class_names.encode())
     return folder

@@ -1,6 +1,7 @@
 """Cutting a source into shards, and making those that an earlier run has not."""
 
 import hashlib
+import json
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -13,7 +14,10 @@ from alexnet_cupy.files import hdf5
 from alexnet_cupy.pipelines.prepared import shard
 from alexnet_cupy.pipelines.preparing.colour import ColourSums
 from alexnet_cupy.pipelines.preparing.convert import Converted, Job, convert_in_order
-from alexnet_cupy.pipelines.sources.source import SPLIT_NAMES, Sample, Source
+from alexnet_cupy.pipelines.sources.files import File
+from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES
+from alexnet_cupy.pipelines.sources.source import Sample, Source
+from alexnet_cupy.progress import ShowProgress
 
 IMAGES_PER_SHARD = 8192
 IMAGES_PER_JOB = 32
@@ -30,12 +34,16 @@ class Part:
     samples: list[Sample]
     size: int
     label_of: dict[str, int]
+    path_of: Callable[[File], str]
 
     @cached_property
     def made_from(self) -> str:
         """Changes when a file or a label does, but not when the source is moved or mounted elsewhere."""
         rows = [(f.name, f.size, f.modified, f.position, self.label_of[key]) for f, key in self.samples]
         return hashlib.sha256(ascii((self.split, self.size, rows)).encode()).hexdigest()
+
+    def paths(self) -> list[str]:
+        return [self.path_of(sample.file) for sample in self.samples]
 
     def runs(self) -> Iterator[list[Sample]]:
         for first in range(0, len(self.samples), IMAGES_PER_JOB):
@@ -46,6 +54,11 @@ class Packed(NamedTuple):
     table: shard.Table
     sums: ColourSums | None
     skipped: list[tuple[Sample, str]]
+    unknown_ranges: int
+
+
+def digest_of(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
 def cut_into_parts(source: Source, out: Path, size: int) -> list[Part]:
@@ -53,13 +66,15 @@ def cut_into_parts(source: Source, out: Path, size: int) -> list[Part]:
     # A shard is gathered in memory, so larger images come fewer to a shard.
     count = min(IMAGES_PER_SHARD, IMAGES_PER_SHARD * 256**2 // size**2)
     return [
-        Part(split, out / shard.file_name(split, number), samples[first : first + count], size, label_of)
+        Part(
+            split, out / shard.file_name(split, number), samples[first : first + count], size, label_of, source.path_of
+        )
         for split, samples in source.splits.items()
         for number, first in enumerate(range(0, len(samples), count))
     ]
 
 
-def is_packed(part: Part) -> bool:
+def _is_packed(part: Part) -> bool:
     return part.path.exists() and _made_from(part.path) == part.made_from
 
 
@@ -81,8 +96,20 @@ def _made_from(path: Path) -> str:
         raise AlexNetError(f"{path} is damaged or is not a shard. Remove it and run the command again.") from error
 
 
-def pack(parts: list[Part], workers: int, advance: Callable[[int, str], None]) -> None:
-    """Write each part's shard. `advance` hears how many more images are done, and of which split."""
+def pack_the_rest(parts: list[Part], workers: int, show_progress: ShowProgress) -> int:
+    """Write the shards that are not there yet. Returns how many files the others had dealt with."""
+    remaining, total = [part for part in parts if not _is_packed(part)], sum(len(part.samples) for part in parts)
+    done = reused = total - sum(len(part.samples) for part in remaining)
+
+    def advance(count: int, split: str) -> None:
+        nonlocal done
+        show_progress(done := done + count, total, split)
+
+    _pack(remaining, workers, advance)
+    return reused
+
+
+def _pack(parts: list[Part], workers: int, advance: Callable[[int, str], None]) -> None:
     jobs = (
         Job([sample.file.fetch() for sample in run], part.size, sum_colours=part.split == "train")
         for part in parts
@@ -97,16 +124,17 @@ def pack(parts: list[Part], workers: int, advance: Callable[[int, str], None]) -
 def _gather(part: Part, converted: Iterator[Converted], advance: Callable[[int, str], None]) -> Converted:
     whole = Converted([], ColourSums.zero(part.size) if part.split == "train" else None)
     while len(whole.results) < len(part.samples):
-        results, sums = next(converted)
-        whole.results.extend(results)
-        if whole.sums and sums:
-            whole.sums.add(sums)
-        advance(len(results), part.split)
+        run = next(converted)
+        whole.results.extend(run.results)
+        whole.unknown_ranges += run.unknown_ranges
+        if whole.sums and run.sums:
+            whole.sums.add(run.sums)
+        advance(len(run.results), part.split)
     return whole
 
 
 def _write(part: Part, converted: Converted) -> None:
-    results, sums = converted
+    results, sums = converted.results, converted.sums
     kept = [sample for sample, result in zip(part.samples, results, strict=True) if isinstance(result, bytes)]
     with hdf5.create(part.path, shard.KIND) as file:
         shard.write(
@@ -114,11 +142,14 @@ def _write(part: Part, converted: Converted) -> None:
             jpegs=[result for result in results if isinstance(result, bytes)],
             labels=[part.label_of[sample.key] for sample in kept],
             names=[sample.file.name for sample in kept],
+            paths=[part.path_of(sample.file) for sample in kept],
         )
         # The rest lets a later run finish the set without decoding these images again.
         file.attrs["made_from"] = hdf5.encode_text(part.made_from)
         reasons = [result[:100] if isinstance(result, str) else "" for result in results]
         hdf5.write_array(file, "resume/skip_reasons", hdf5.encode_text(reasons))
+        if converted.unknown_ranges:
+            file["resume"].attrs["unknown_ranges"] = converted.unknown_ranges
         if sums:
             hdf5.write_array(file, "resume/pixel_sums", sums.pixels)
             hdf5.write_array(file, "resume/channel_products", sums.products)
@@ -134,4 +165,5 @@ def read_packed(part: Part) -> Packed:
                 hdf5.dataset(file, "resume/channel_products", (3, 3), "i")[()],
             )
         reasons = hdf5.read_texts(file, "resume/skip_reasons", len(part.samples))
-    return Packed(table, sums, [pair for pair in zip(part.samples, reasons, strict=True) if pair[1]])
+        unknown_ranges = int(file["resume"].attrs.get("unknown_ranges", 0))
+    return Packed(table, sums, [pair for pair in zip(part.samples, reasons, strict=True) if pair[1]], unknown_ranges)

@@ -1,60 +1,55 @@
 """From a source of photos to a prepared set."""
 
 import hashlib
-import json
 import logging
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from alexnet_cupy.backends.cpu.cores import CORES
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.locking import FolderLock, locked_folder
-from alexnet_cupy.files.text import write_csv
+from alexnet_cupy.files.text import some
 from alexnet_cupy.pipelines.prepared import manifest
 from alexnet_cupy.pipelines.prepared.raw import SPLITS as RAW_SPLITS
+from alexnet_cupy.pipelines.preparing import copies
+from alexnet_cupy.pipelines.preparing.accounting import Ledger
 from alexnet_cupy.pipelines.preparing.colour import ColourSums
+from alexnet_cupy.pipelines.preparing.packer import Packer
 from alexnet_cupy.pipelines.preparing.packing import (
     Part,
     cut_into_parts,
-    is_packed,
-    pack,
+    digest_of,
     read_packed,
     remove_stale_shards,
 )
+from alexnet_cupy.pipelines.preparing.summary import Summary
 from alexnet_cupy.pipelines.preparing.unpacking import require_room, unpack
-from alexnet_cupy.pipelines.sources.recognise import read_source
-from alexnet_cupy.pipelines.sources.source import Source
+from alexnet_cupy.pipelines.sources.recognise import read_as_released, read_source
+from alexnet_cupy.pipelines.sources.source import ColumnFlags, Source
 from alexnet_cupy.pipelines.sources.tree import Listener
 from alexnet_cupy.progress import ShowProgress
 
 log = logging.getLogger(__name__)
 
-MIN_SIZE, MAX_SIZE = 8, 1024
-REPORT_NAME = "skipped.csv"
-# More unreadable files than both of these mean a damaged source, not a few odd photos.
-TOLERATED_FILES, TOLERATED_FRACTION = 5, 0.01
+MIN_SIZE, DEFAULT_SIZE, MAX_SIZE = 8, 256, 1024
 
 
-@dataclass(frozen=True)
-class Summary:
-    layout: str
-    classes: int
-    images: dict[str, int]
-    """For each split."""
-    skipped: int
-    reused: int
-    """How many source files an earlier run had already dealt with."""
+class _OtherSetError(AlexNetError):
+    """The folder holds a finished set that the source, as it was read, does not give."""
 
 
 def prepare(
     source: Path,
     out: Path,
-    size: int = 256,
+    size: int | None = None,
     *,
     labels: Path | None = None,
+    file_column: str | None = None,
+    label_column: str | None = None,
     val_fraction: float | None = None,
     raw: bool = False,
     workers: int | None = None,
@@ -62,49 +57,81 @@ def prepare(
     announce: Callable[[str], None] = lambda line: None,
 ) -> Summary:
     """Make the set in `out`, or finish it. A finished set from the same source is left as it is."""
+    require_size(DEFAULT_SIZE if size is None else size)
+    ledger, columns = Ledger(), ColumnFlags(file_column, label_column)
+    listener = Listener(lambda path: show_progress(0, None, path), ledger.leave_out)
+    make = partial(make_set, raw=raw, workers=workers, show_progress=show_progress, announce=announce)
+    found: Source | None = None
+    try:
+        found = read_source(source, labels, val_fraction, columns, ignore=out, listener=listener)
+        introduce(found, announce)
+        return make(found, out, size or found.image_size or DEFAULT_SIZE, ledger)
+    except AlexNetError as error:
+        is_read_otherwise = (not found or isinstance(error, _OtherSetError)) and not any(columns)
+        with suppress(AlexNetError):
+            if is_read_otherwise and not manifest.read_manifest(out).knows_tables:
+                earlier = read_as_released(source, labels, val_fraction, out)
+                summary = make(earlier, out, size or DEFAULT_SIZE, ledger)
+                log.warning(
+                    "%s stays as an earlier release made it, with the classes %s. This release reads %s otherwise: "
+                    "choose another --out to see how.",
+                    *(out, some(earlier.classes), source),
+                )
+                return summary
+        raise
+
+
+def require_size(size: int) -> None:
     if not MIN_SIZE <= size <= MAX_SIZE:
         raise AlexNetError(f"Cannot prepare images of size {size}. Choose from {MIN_SIZE} to {MAX_SIZE}.")
-    left_out: dict[str, str] = {}
 
-    def leave_out(path: str, reason: str) -> None:
-        if len(left_out) < TOLERATED_FILES:  # at once, since it may explain a refusal
-            log.warning("Left out %s: %s.", path, reason)
-        left_out[path] = reason
 
-    listener = Listener(lambda path: show_progress(0, None, path), leave_out)
-    found = read_source(source, labels, val_fraction, ignore=out, listener=listener)
-    for line in (f"Layout: {found.layout}.", *found.remarks):
+def introduce(source: Source, announce: Callable[[str], None]) -> None:
+    for line in (f"Layout: {source.layout}.", *source.remarks):
         announce(line)
-    parts = cut_into_parts(found, out, size)
-    made_from = _digest([found.classes, found.class_names, [part.made_from for part in parts]])
+    for warning in source.warnings:
+        log.warning("%s", warning)
 
+
+def make_set(
+    source: Source,
+    out: Path,
+    size: int,
+    ledger: Ledger,
+    *,
+    raw: bool = False,
+    workers: int | None = None,
+    show_progress: ShowProgress,
+    announce: Callable[[str], None] = lambda line: None,
+) -> Summary:
+    parts = cut_into_parts(source, out, size)
+    listing = digest_of([source.classes, source.class_names, [part.made_from for part in parts]])
     with _writing_to(out) as lock:
         show_progress = _while_in_place(lock, show_progress)
-        finished = (out / manifest.FILE_NAME).exists()
-        if finished and manifest.read_manifest(out).made_from != made_from:
-            raise AlexNetError(
+        finished = manifest.read_manifest(out) if (out / manifest.FILE_NAME).exists() else None
+        if finished and finished.made_from != _made_from(listing, finished.redrawn):
+            raise _OtherSetError(
                 f"{out} already holds a set made from other files or settings. "
                 "Delete it, or choose another folder with --out."
             )
         if raw:  # before any of the work
             announce(require_room(out, {p.path: len(p.samples) for p in parts if p.split in RAW_SPLITS}, size))
-        remaining = [part for part in parts if not is_packed(part)]
-        total = sum(len(part.samples) for part in parts)
-        done = reused = total - sum(len(part.samples) for part in remaining)
 
-        def advance(count: int, split: str) -> None:
-            nonlocal done
-            done += count
-            show_progress(done, total, split)
-
-        pack(remaining, workers or CORES, advance)
-        images, skipped = _account_for_files(parts, left_out, out)
-        if remaining or not finished:
-            remove_stale_shards(parts, out)
-            _make_manifest(found, parts, made_from).write(out, lock)
+        packer = Packer(source, parts, workers or CORES, show_progress)
+        if source.pool and not finished:
+            packer.pack_keeping_copies_together()
+        else:
+            packer.pack(set(finished.redrawn if finished else ()) or source.held_out)
+        ledger.settle(packer.parts, out)
+        copies.report(packer.identical, out, may_write=not finished)
+        if packer.has_written or not finished:
+            remove_stale_shards(packer.parts, out)
+            made = _make_manifest(source, packer.parts, _made_from(listing, packer.redrawn), packer.redrawn)
+            replace(made, knows_tables=not finished or finished.knows_tables).write(out, lock)
         if raw:
             unpack(out, workers or CORES, show_progress, announce=lambda line: None)
-    return Summary(found.layout, len(found.classes), images, skipped, reused)
+    counts = [(name, ledger.labels[label]) for label, name in enumerate(source.class_names)]
+    return Summary(source.layout, size, dict(ledger.images), counts, ledger.skipped, packer.reused)
 
 
 def add_raw(out: Path, workers: int | None, show_progress: ShowProgress, announce: Callable[[str], None]) -> None:
@@ -132,41 +159,11 @@ def _writing_to(out: Path) -> AbstractContextManager[FolderLock]:
     )
 
 
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
+def _made_from(listing: str, redrawn: list[int]) -> str:
+    return digest_of([listing, redrawn]) if redrawn else listing
 
 
-def _account_for_files(parts: list[Part], left_out: dict[str, str], out: Path) -> tuple[dict[str, int], int]:
-    """Count the images kept and the files skipped, list the latter, and refuse to go on if they are many."""
-    images: Counter[str] = Counter()
-    rows, incomplete = [], []
-    for part in parts:
-        table, _, skipped = read_packed(part)
-        images[part.split] += len(table.labels)
-        rows += [(part.split, sample.key, str(sample.file), reason) for sample, reason in skipped]
-        if skipped:
-            incomplete.append(part)
-    _write_report(out / REPORT_NAME, rows + [("", "", *entry) for entry in sorted(left_out.items())])
-
-    total = images.total() + len(rows)
-    if len(rows) > max(TOLERATED_FILES, TOLERATED_FRACTION * total) or not all(images.values()):
-        for part in incomplete:  # the next run must try these files again, even if they look unchanged
-            part.path.unlink()
-        raise AlexNetError(
-            f"{len(rows):,} of {total:,} files ({len(rows) / total:.1%}) are unreadable, too many to finish "
-            f"the set; {out / REPORT_NAME} says why. Repair or remove them and run the command again."
-        )
-    return dict(images), len(rows) + len(left_out)
-
-
-def _write_report(path: Path, rows: list[tuple[str, str, str, str]]) -> None:
-    if not rows:
-        path.unlink(missing_ok=True)
-        return
-    write_csv(path, ["split", "class", "file", "reason"], rows)
-
-
-def _make_manifest(source: Source, parts: list[Part], made_from: str) -> manifest.Manifest:
+def _make_manifest(source: Source, parts: list[Part], made_from: str, redrawn: list[int]) -> manifest.Manifest:
     classes, size = source.classes, parts[0].size
     sums = ColourSums.zero(size)
     shards: defaultdict[str, list[str]] = defaultdict(list)
@@ -186,6 +183,7 @@ def _make_manifest(source: Source, parts: list[Part], made_from: str) -> manifes
         eigenvalues=eigenvalues,
         eigenvectors=eigenvectors,
         shards=shards,
-        fingerprint=_digest(identity),
+        fingerprint=digest_of(identity),
         made_from=made_from,
+        redrawn=redrawn,
     )

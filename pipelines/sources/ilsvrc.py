@@ -1,9 +1,12 @@
 """The official ILSVRC-2012 and ILSVRC-2010 archives, whole, half-unpacked or unpacked."""
 
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.pipelines.sources.class_folders import by_name, read_splits, split_folder, unwrapped
-from alexnet_cupy.pipelines.sources.label_file import find_val_labels, label_images
-from alexnet_cupy.pipelines.sources.source import SPLIT_NAMES, Hints, Sample, Source
+from alexnet_cupy.pipelines.sources.folder_layouts import read_known
+from alexnet_cupy.pipelines.sources.label_list import find_val_labels
+from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES
+from alexnet_cupy.pipelines.sources.source import Hints, Sample, Source, by_name
+from alexnet_cupy.pipelines.sources.split_folders import exact_folder, unwrapped
+from alexnet_cupy.pipelines.sources.tables.labeller import label_images
 from alexnet_cupy.pipelines.sources.tree import Folder
 
 
@@ -15,16 +18,16 @@ def read(root: Folder, hints: Hints) -> Source | None:
     else:
         return None
 
-    if not (train := train or split_folder(root, "train")):
+    if not (train := train or exact_folder(root, "train")):
         raise AlexNetError(f"{root} has {edition}'s validation images but no training archive. Put it there.")
     if not (val and (hints.labels or find_val_labels(hints.nearby, val.images()))):
-        val = split_folder(root, "val") or val  # it may have been sorted into classes, and need no labels
+        val = exact_folder(root, "val") or val  # it may have been sorted into classes, and need no labels
     if not val and hints.wants_val:
         raise AlexNetError(
             f"{root} has {edition}'s training images but no validation archive. "
             "Put it there, or validate with --val-fraction 0.04."
         )
-    source = read_splits(f"the official {edition} archives", train, val, None, hints)
+    source = read_known(f"the official {edition} archives", train, val, hints)
     if edition == "ILSVRC2010":
         _add_test_split(root, source, hints)
         _apply_patch(root, source)
@@ -40,12 +43,13 @@ def _official(root: Folder, edition: str, split: str) -> Folder | None:
 
 
 def _add_test_split(root: Folder, source: Source, hints: Hints) -> None:
-    if not (test := _official(root, "ILSVRC2010", "test") or split_folder(root, "test")):
+    if not (test := _official(root, "ILSVRC2010", "test") or exact_folder(root, "test")):
         return
     if labels := hints.nearby.file(r"ILSVRC2010_test_ground_truth\.txt"):
         images = list(test.all_images())
         source.splits["test"] = by_name(label_images(images, labels, source.classes, hints.nearby))
     else:
+        source.explained.add(test.path)
         source.remarks.append(f"Left out {test}: ILSVRC2010_test_ground_truth.txt is not beside it.")
 
 

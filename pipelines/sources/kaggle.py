@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from alexnet_cupy.pipelines.sources.class_folders import read_splits
+from alexnet_cupy.pipelines.sources.folder_layouts import read_known
 from alexnet_cupy.pipelines.sources.source import Hints, Source
 from alexnet_cupy.pipelines.sources.tree import Folder
 
@@ -15,7 +15,7 @@ def read(root: Folder, hints: Hints) -> Source | None:
         images = images and images.folder(step)
     if not (images and (train := images.folder("train"))):
         return None
-    return read_splits("Kaggle's ImageNet tree", train, images.folder("val"), None, hints)
+    return read_known("Kaggle's ImageNet tree", train, images.folder("val"), hints)
 
 
 def top_of_tree(path: Path) -> Path:

@@ -19,6 +19,9 @@ class Nearby:
         """Search these folders, in this order, and the devkits in them."""
         self.folders = list(folders)
 
+    def with_folders(self, more: Iterable[Folder]) -> "Nearby":
+        return Nearby([*self.folders, *more])
+
     def files(self, pattern: str) -> Iterator[File]:
         for folder in self.folders:
             for place in _with_devkits(folder):

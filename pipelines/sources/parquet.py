@@ -24,7 +24,7 @@ def read(root: Folder, hints: Hints) -> Source | None:
     files = [
         (split_named_in(file.name, "" if place is root else place.name) or "train", file)
         for place in (root, *inner)
-        for file in place.files_named(r".*\.parquet")
+        for file in place.files_named(r"(?!metadata\.).*\.parquet")
     ]
     if not files or any(folder.folders for folder in inner):  # beside class folders, they are metadata
         return None

@@ -1,6 +1,6 @@
 """Tiny ImageNet: `train/<wnid>/images/`, and `val/images/` with `val/val_annotations.txt`."""
 
-from alexnet_cupy.pipelines.sources.class_folders import read_splits
+from alexnet_cupy.pipelines.sources.folder_layouts import read_known
 from alexnet_cupy.pipelines.sources.source import Hints, Source
 from alexnet_cupy.pipelines.sources.tree import Folder
 
@@ -9,4 +9,4 @@ def read(root: Folder, hints: Hints) -> Source | None:
     train, val = root.folder("train"), root.folder("val")
     if not (train and val and val.files_named(r"val_annotations\.txt")):
         return None
-    return read_splits("Tiny ImageNet", train, val, None, hints)
+    return read_known("Tiny ImageNet", train, val, hints)

@@ -16,7 +16,7 @@ from alexnet_cupy.pipelines.sources.files import File, Store
 
 # A file with one of these is meant to be a photo, so it is reported if it cannot be read.
 _IMAGE_EXTENSIONS = re.compile(r"jpe?g|jpe|jfif|png|webp|gif|bmp|tiff?|avif|p[bgnp]m|jp2|hei[cf]|jxl")
-_OTHER_EXTENSIONS = re.compile(r"txt|[ct]sv|xml|json|cls|md|db|ini|mat|h5|parquet|tar|t?gz|bz2|xz|zip")
+_OTHER_EXTENSIONS = re.compile(r"txt|[ct]sv|xml|jsonl?|cls|md|db|ini|mat|h5|parquet|tar|t?gz|bz2|xz|zip")
 
 # These are one entry's own. Any other error may be a failing disk's, and stops the listing.
 _FAULTS_OF_AN_ENTRY = (errno.ELOOP, errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.EPERM, errno.ENAMETOOLONG)
@@ -71,6 +71,10 @@ class Folder:
         return sorted((file for file in self.files if matches(file.name)), key=str)
 
     def images(self) -> list[File]:
+        return self._images
+
+    @cached_property
+    def _images(self) -> list[File]:
         return [file for file in self.files if _is_image(file)]
 
     def all_images(self) -> Iterator[File]:
@@ -82,8 +86,12 @@ class Folder:
 
     def forget(self) -> None:
         """Free the listing's memory."""
-        vars(self).pop("_listing", None)
-        vars(self).pop("folders", None)
+        for name in ("_listing", "folders", "_images"):
+            vars(self).pop(name, None)
+
+    @property
+    def is_listed(self) -> bool:
+        return "_listing" in vars(self)
 
 
 def open_folder(path: Path, listener: Listener | None = None) -> Folder:

@@ -25,6 +25,7 @@ from tests.pipelines.photos import (
     val_table,
     write_tree,
 )
+from tests.pipelines.sources.test_cifar import cifar_10
 
 TREE = {"train": train_tree(4), "val": sorted_val()}
 ARGUMENTS = ["--imagenet", "photos", "--size", "16"]
@@ -46,6 +47,7 @@ def test_the_defaults():
     assert result.stdout.splitlines() == [
         "Layout: class folders.",
         "Prepared prepared: 12 train, 6 val images of 256x256 in 3 classes.",
+        f"Classes: {WNIDS[0]} (6), {WNIDS[1]} (6), {WNIDS[2]} (6). The smallest is as large as the largest.",
     ]
     assert open_split("prepared", "val").image(0).shape == (256, 256, 3)
 
@@ -69,11 +71,13 @@ def test_the_label_file_and_skipped_files_are_named(tmp_path):
         ([*ARGUMENTS, "--val-fraction", "10"], "between 0 and 1"),
         ([*ARGUMENTS, "--val-fraction", "nan"], "between 0 and 1"),
         ([*ARGUMENTS, "--labels", "a.csv"], "no file a.csv"),
-        ([*ARGUMENTS, "--labels", "a.csv", "--val-fraction", "0.1"], "Give one"),
+        ([*ARGUMENTS, "--labels", "val.csv", "--val-fraction", "0.1"], "Give one"),
+        ([*ARGUMENTS, "--label-column", "kind"], "No table in photos"),
         ([*ARGUMENTS, "--out", f"photos/train/{WNIDS[0]}/{WNIDS[0]}_0.JPEG"], "Cannot write to"),
     ],
 )
-def test_bad_input_gets_one_line(arguments, message):
+def test_bad_input_gets_one_line(arguments, message, tmp_path):
+    write_tree(tmp_path, {"val.csv": val_table("{},{}".format)})
     result = run(*arguments)
     assert result.exit_code == 1
     [line] = result.stderr.splitlines()
@@ -165,9 +169,11 @@ convert._start_worker = functools.partial(signal.raise_signal, signal.SIGKILL)
 
 @pytest.fixture
 def server(tmp_path, monkeypatch):
-    """Stands in for Imagenette's host. Gives the archive that it serves."""
-    archive = tar({"imagenette2-320": TREE | {"noisy_imagenette.csv": "path,noisy_labels_0"}}, "gz")
-    folder = write_tree(tmp_path / "served", {"imagenette.tgz": archive})
+    """Stands in for the data sets' hosts. Gives Imagenette's archive."""
+    imagenette = tar({"imagenette2-320": TREE | {"noisy_imagenette.csv": "path,noisy_labels_0"}}, "gz")
+    cifar = tar({"cifar-10-batches-bin": cifar_10("bin")}, "gz")
+    archives = {"imagenette": ("imagenette.tgz", imagenette), "cifar10": ("cifar-10-binary.tar.gz", cifar)}
+    folder = write_tree(tmp_path / "served", dict(archives.values()))
 
     class Quiet(SimpleHTTPRequestHandler):
         def log_message(self, *arguments):
@@ -176,9 +182,9 @@ def server(tmp_path, monkeypatch):
     with HTTPServer(("127.0.0.1", 0), partial(Quiet, directory=folder)) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(download, "IMAGENETTE_URL", f"http://127.0.0.1:{server.server_port}/imagenette.tgz")
-        monkeypatch.setattr(download, "IMAGENETTE_MD5", hashlib.md5(archive).hexdigest())
-        monkeypatch.setattr(download, "imagenette_folder", lambda: tmp_path / "cache")
+        for name, (file, archive) in archives.items():
+            url, checksum = f"http://127.0.0.1:{server.server_port}/{file}", f"md5:{hashlib.md5(archive).hexdigest()}"
+            monkeypatch.setitem(download.DOWNLOADS, name, download.DOWNLOADS[name]._replace(url=url, checksum=checksum))
         yield folder / "imagenette.tgz"
         server.shutdown()
 
@@ -191,12 +197,17 @@ def test_imagenette_is_downloaded_once(server):
     assert run("--download", "imagenette", "--size", "8").exit_code == 0
 
 
+def test_cifar_10_is_downloaded_and_keeps_its_size(server):
+    assert "15 train, 3 val images of 32x32" in run("--download", "cifar10").stdout
+    assert_labels_match_pixels("prepared", "train", 15)
+
+
 @pytest.mark.parametrize(
     ("spoil", "message"), [(os.unlink, "Cannot download"), (lambda path: os.truncate(path, 99), "fails its checksum")]
 )
-def test_a_failed_download_keeps_nothing(spoil, message, server, tmp_path):
+def test_a_failed_download_keeps_nothing(spoil, message, server, user_cache):
     spoil(server)
     result = run("--download", "imagenette")
     assert result.exit_code == 1
     assert message in result.stderr.splitlines()[-1]
-    assert not list((tmp_path / "cache").iterdir())
+    assert not list((user_cache / "imagenette").iterdir())

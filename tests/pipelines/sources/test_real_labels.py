@@ -3,8 +3,9 @@
 import pytest
 
 from alexnet_cupy.pipelines.sources.files import File, Store
-from alexnet_cupy.pipelines.sources.label_file import find_val_labels, label_images
+from alexnet_cupy.pipelines.sources.label_list import find_val_labels
 from alexnet_cupy.pipelines.sources.nearby import Nearby
+from alexnet_cupy.pipelines.sources.tables.labeller import label_images
 from alexnet_cupy.pipelines.sources.tree import open_folder
 from tests.outside_data import unpack_outside
 

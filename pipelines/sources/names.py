@@ -1,0 +1,64 @@
+"""What the words in a folder's name say of it. A class may have any name, so a name alone settles little."""
+
+import re
+from typing import NamedTuple
+
+SPLIT_NAMES = {"train": "train|training", "val": "val|valid|validation", "test": "test|testing"}
+
+_SPLIT_WORDS = {
+    "train": SPLIT_NAMES["train"],
+    "val": SPLIT_NAMES["val"] + "|validate|dev",
+    "test": SPLIT_NAMES["test"] + "|eval|evaluation|holdout|heldout",
+    "unlabelled": "pred|predict|predictions?|unlabell?ed|inference",
+}
+_ANY_SPLIT = "|".join(_SPLIT_WORDS.values())
+_IMAGES = "images?|imgs?|data|datasets?"
+_FILLER = f"{_IMAGES}|jpe?gs?|pngs?|pics?|pictures?|photos?|sets?|files?|folders?|dir|all|raw|split|part|batch"
+_ANNOTATIONS = "ann|annos?|annotations?|masks?|labels?|segmentations?|trimaps?|gt|groundtruth|truth"
+
+
+class SplitName(NamedTuple):
+    split: str
+    rest: tuple[str, ...]
+    """Its other words, without those like "data": ("seg",) for `seg_train`, but also ("bullet",)."""
+
+
+def words(name: str) -> list[str]:
+    """Of `seg_train`, `TrainImages` or `trainset2017`, in small letters and without numbers."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z]{2})(?=[A-Z][a-z])", " ", name).lower()
+    return re.findall(r"[^\W\d_]+", re.sub(rf"({_ANY_SPLIT})({_FILLER})(?![a-z])", r"\1 \2", spaced))
+
+
+def split_name(name: str) -> SplitName | None:
+    """None unless it speaks of exactly one split."""
+    own = words(name)
+    splits = [split for split, pattern in _SPLIT_WORDS.items() if _has(own, pattern)]
+    rest = tuple(word for word in own if not _has([word], f"{_ANY_SPLIT}|{_FILLER}"))
+    return SplitName(splits[0], rest) if len(splits) == 1 else None
+
+
+def plain_split(name: str) -> str | None:
+    """The split of a name that says nothing else, such as `Training_Data`."""
+    named = split_name(name)
+    return named.split if named and not named.rest else None
+
+
+def is_container(name: str) -> bool:
+    """Such as `JPEGImages` or `train_data`. Some of these, such as `photos` and `raw`, are classes too."""
+    own = words(name)
+    return bool(own) and all(_has([word], f"{_ANY_SPLIT}|{_FILLER}") for word in own)
+
+
+def is_unlikely_class(name: str) -> bool:
+    own = words(name)
+    return _has(own, _IMAGES) and (is_container(name) or _has(own, "part|batch"))
+
+
+def is_annotations(name: str) -> bool:
+    """Such as `masks`, `train_labels` or `SegmentationClass`, but not `no_masks`."""
+    own, allowed = words(name), f"{_ANNOTATIONS}|{_ANY_SPLIT}|{_FILLER}|ground|class|object|fine"
+    return _has(own, _ANNOTATIONS) and all(_has([word], allowed) for word in own)
+
+
+def _has(own: list[str], pattern: str) -> bool:
+    return any(re.fullmatch(pattern, word) for word in own)

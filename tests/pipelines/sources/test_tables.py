@@ -1,0 +1,235 @@
+"""Labels from a table, for any split."""
+
+import io
+import json
+
+import pyarrow
+import pytest
+from pyarrow import parquet
+
+from alexnet_cupy import AlexNetError
+from tests.pipelines.photos import lines, zipped
+from tests.pipelines.sources.reading import KINDS, classes, counts, flat, read, table
+
+TRAIN, VAL, TEST = flat(12), flat(6, turn=1), flat(3, turn=2)
+PLAIN, HELD_OUT = table("file,label", "{file},{kind}"), [9, 3]
+
+
+def plain(images):
+    return table("file,label", "{file},{kind}", images)
+
+
+def with_paths(**folders):
+    return plain({f"{folder}/{name}": kind for folder, images in folders.items() for name, kind in images.items()})
+
+
+def jsonl(images, label=lambda kind: kind):
+    return lines(json.dumps({"file_name": name, "text": "a, b", "label": label(kind)}) for name, kind in images.items())
+
+
+def one_hot(images, kinds=KINDS):
+    rows = [(name, *(str(int(kind == own)) for own in kinds)) for name, kind in images.items()]
+    return lines(", ".join(row) for row in [("filename", *kinds), *rows])
+
+
+def as_parquet(images):
+    parquet.write_table(
+        pyarrow.table({"file_name": list(images), "label": list(images.values())}), data := io.BytesIO()
+    )
+    return data.getvalue()
+
+
+SHAPES = {
+    "label after fold": table("file,fold,label", "{file},{odd},{kind}"),
+    "file last": table("Class Name,width,height,notes,Image", "{kind},9,9,fine,{file}"),
+    "no extensions": table("id,breed", "{stem},{kind}"),
+    "zeros stripped": table("id,breed", "{n},{kind}"),
+    "pandas' index": table(",image_id,target", "{n},{file},{kind}"),
+    "an id in another order": "id,file,label\n" + lines(f"{11 - n},{f},{k}" for n, (f, k) in enumerate(TRAIN.items())),
+    "number and name": table("path,label,label_name", "{file},{id},{kind}"),
+    "the only other column": table("photo,animal", "{file},{kind}"),
+    "no header": table("", "{file},{kind}"),
+    "no header, class first": table("", "{kind};{file}"),
+    "windows paths": table("file,label", "C:\\Users\\me\\shots\\{file},{kind}"),
+    "addresses": table("annotator,choice,id,image", "1,{kind},{n},/data/local-files/?d=my%20pets%2F{file}"),
+    "tabs": table("file\tfold\tlabel", "{file}\t{odd}\t{kind}"),
+    "spaces": table("file fold label", "{file} {odd} {kind}"),
+    "semicolons in a caption": table("file,caption,label", "{file},a; b,{kind}"),
+    "a title and missing images": "Pets,,\n" + table("file,fold,label\ngone.jpg,0,yak", "{file},{odd},{kind}"),
+    "a guess beside": table("file,predicted_label,true_label", "{file},cat,{kind}"),
+    "json lines": jsonl(TRAIN),
+    "lists of one": jsonl(TRAIN, lambda kind: [kind]),
+    "a json array": json.dumps([{"image": name, "choice": kind} for name, kind in TRAIN.items()], indent=1),
+    "one-hot": one_hot(TRAIN),
+    "one-hot floats and a fold": lines(
+        ["image,fold,cat,dog,owl"]
+        + [f"{f[:-4]},{n % 2}," + ",".join(str(float(k == c)) for c in KINDS) for n, (f, k) in enumerate(TRAIN.items())]
+    ),
+}
+
+
+@pytest.mark.parametrize("is_named", [False, True], ids=["found", "named"])
+@pytest.mark.parametrize("case", SHAPES)
+def test_the_columns_are_found_and_printed(case, is_named, tmp_path):
+    source = read(tmp_path, {"images": TRAIN, "pets.csv": SHAPES[case]}, "pets.csv" if is_named else None)
+    assert counts(source) == HELD_OUT
+    assert "pets.csv: files in column " in source.remarks[0]
+
+
+def test_the_remark_names_both_columns(tmp_path):
+    remark = read(tmp_path, TRAIN | {"a.csv": SHAPES["label after fold"]}).remarks[0]
+    assert remark == f"Training labels come from {tmp_path}/a.csv: files in column 'file', classes in column 'label'."
+
+
+DUMMY = table("file,label", "{file},cat", TEST)
+LAYOUTS = {
+    "kaggle": (
+        {"train_images": TRAIN, "test_images": TEST, "train.csv": PLAIN, "sample_submission.csv": DUMMY},
+        HELD_OUT,
+    ),
+    "a dummy test.csv": ({"train": TRAIN, "test": TEST, "train.csv": PLAIN, "test.csv": DUMMY}, HELD_OUT),
+    "test.csv of other facts": (
+        {"train": TRAIN, "test": TEST, "train.csv": PLAIN, "test.csv": table("file,site", "{file},s{odd}", TEST)},
+        HELD_OUT,
+    ),
+    "one table, for train alone": ({"train": TRAIN, "test": TEST, "labels.csv": PLAIN}, HELD_OUT),
+    "a table for each": (
+        {"train": TRAIN, "val": VAL, "test": TEST, "train.csv": PLAIN, "val.csv": plain(VAL), "test.csv": plain(TEST)},
+        [12, 6, 3],
+    ),
+    "one table with paths": (
+        {"train": TRAIN, "val": VAL, "a.csv": with_paths(val=VAL, train=TRAIN)},
+        [12, 6],
+    ),
+    "one table with a split column": (
+        {"train": TRAIN, "val": VAL}
+        | {"a.csv": table("file,set,label", "{file},valid,{kind}", VAL) + table("", "{file},train,{kind}")},
+        [12, 6],
+    ),
+    "one folder, a split column": (
+        {
+            "images": TRAIN,
+            "a.csv": table("file,split,label", "{file},{odd},{kind}")
+            .replace(",0,", ",train,")
+            .replace(",1,", ",test,"),
+        },
+        [6, 6],
+    ),
+    "one folder, a table for each": (
+        {"images": TRAIN, "train.csv": plain(dict([*TRAIN.items()][3:])), "val.csv": plain(flat(3))},
+        [9, 3],
+    ),
+    "one folder, unlabelled test images": (
+        {"images": flat(15), "train.csv": PLAIN, "test.csv": "id\n012\n013\n014\n"},
+        HELD_OUT,
+    ),
+    "hugging face": (
+        {"train": TRAIN | {"metadata.jsonl": jsonl(TRAIN)}, "test": VAL | {"metadata.csv": plain(VAL)}},
+        [12, 6],
+    ),
+    "metadata in parquet": ({"train": TRAIN | {"metadata.parquet": as_parquet(TRAIN)}}, HELD_OUT),
+    "metadata before folders": (
+        {"train": {"a": TRAIN, "b": VAL, "metadata.csv": with_paths(a=TRAIN, b=VAL)}},
+        [15, 3],
+    ),
+    "metadata of captions": (classes() | {"metadata.csv": "file_name,text\ncat/0.jpg,a\ncat/1.jpg,b\n"}, HELD_OUT),
+    "roboflow": (
+        {s: own | {"_classes.csv": one_hot(own)} for s, own in {"train": TRAIN, "valid": VAL, "test": TEST}.items()},
+        [12, 6, 3],
+    ),
+    "beside masks": ({"images": TRAIN, "masks": dict.fromkeys(TRAIN, "mask"), "annotations/a.csv": PLAIN}, HELD_OUT),
+    "beside test images": ({"images": TRAIN, "test": TEST, "a.csv": PLAIN}, HELD_OUT),
+    "beside thumbnails": (TRAIN | {"small": dict.fromkeys(TRAIN, "small"), "a.csv": PLAIN}, HELD_OUT),
+    "zipped": ({"train.zip": zipped({"train": TRAIN}), "labels.csv.zip": zipped({"labels.csv": PLAIN})}, HELD_OUT),
+    "a list of classes beside": ({"images": TRAIN, "a.csv": PLAIN, "classes.csv": "0,yak\n1,emu\n"}, HELD_OUT),
+    "class folders and a flat test": ({"train": classes(), "test": VAL, "test.csv": plain(VAL)}, [12, 6]),
+    "paths of training images": (
+        {"train": classes(), "test": {"0.jpg": "?"}, "a.csv": "file,label\ntrain/cat/0.jpg,cat\n"},
+        HELD_OUT,
+    ),
+    "an unreadable table beside class folders": (classes() | {"notes.csv": "é".encode("cp1252")}, HELD_OUT),
+}
+
+
+@pytest.mark.parametrize("case", LAYOUTS)
+def test_each_split_gets_its_own_labels_though_the_names_repeat(case, tmp_path):
+    tree, sizes = LAYOUTS[case]
+    source = read(tmp_path, tree)
+    assert (source.classes, counts(source), source.warnings) == (KINDS, sizes, [])
+
+
+def test_a_named_table_labels_its_own_split_and_the_others_find_theirs(tmp_path):
+    tree, sizes = LAYOUTS["a table for each"]
+    for split in ("train", "val", "test"):
+        assert counts(read(tmp_path, tree, f"{split}.csv")) == sizes
+    assert counts(read(tmp_path, tree, "train.csv", val_fraction=0.5)) == [6, 6, 3]
+
+
+def test_folders_count_before_a_table_unless_it_is_named(tmp_path):
+    tree = {"north": TRAIN, "south": VAL, "a.csv": with_paths(north=TRAIN, south=VAL)}
+    source = read(tmp_path, tree)
+    assert source.classes == ["north", "south"]
+    assert "give that file to --labels" in source.warnings[0]
+    assert counts(read(tmp_path, tree, "a.csv")) == [15, 3]
+
+
+def test_numbers_stay_the_classes_in_every_split(tmp_path):
+    tables = {f"{s}.txt": table("", "{file} 1{id}", own) for s, own in {"train": TRAIN, "val": VAL}.items()}
+    source = read(tmp_path, {"train": TRAIN, "val": VAL} | tables)
+    assert source.classes == ["10", "11", "12"]
+    assert [KINDS[int(key) - 10] for _, key in source.splits["val"]] == list(VAL.values())
+
+
+IN_DOUBT = {
+    "no header says": (table("file,a,b", "{file},{odd},{kind}"), [None, "b"]),
+    "two headers say": (table("file,label,class", "{file},{odd},{kind}"), [None, "Class"]),
+    "no header at all": (table("", "{file},{odd},{kind}"), [None, "3"]),
+    "two columns of files": (
+        "left,right,label\n" + lines(f"{(n + 1) % 12:03}.jpg,{f},{k}" for n, (f, k) in enumerate(TRAIN.items())),
+        ["right", None],
+    ),
+}
+
+
+@pytest.mark.parametrize("labels", [None, "a.csv"])
+@pytest.mark.parametrize("case", IN_DOUBT)
+def test_a_doubt_is_refused_and_a_flag_settles_it(case, labels, tmp_path):
+    text, columns = IN_DOUBT[case]
+    with pytest.raises(AlexNetError, match=r"(?=.*--file-column)(?=.*--label-column)"):
+        read(tmp_path, {"train": TRAIN, "a.csv": text}, labels)
+    assert counts(read(tmp_path, {}, labels, columns)) == HELD_OUT
+    with pytest.raises(AlexNetError, match="no column 'nothing' for --"):
+        read(tmp_path, {}, labels, [column and "nothing" for column in columns])
+
+
+REFUSED = {
+    "only a fold": (table("file,fold", "{file},{odd}"), "Cannot tell which column"),
+    "a row short": (plain(flat(11)), "no label for 1 of 12 images.*011.jpg"),
+    "a null": (jsonl(TRAIN, lambda kind: None if kind == "owl" else kind), "no label for 4 of 12"),
+    "two in a list": (jsonl(TRAIN, lambda kind: [kind, "pet"]), "two labels, 'cat' and 'pet'"),
+    "two ones": (one_hot(TRAIN).replace("1, 0, 0", "1, 0, 1", 1), "two labels, 'cat' and 'owl'"),
+    "boxes": (jsonl(TRAIN, lambda kind: {"box": [1, 2], "class": kind}), "not classes"),
+    "measurements": (table("file,target", "{file},0.{id}5"), "not classes"),
+    "a broken line": (jsonl(TRAIN) + '{"file_name": ', "row 13 is not JSON"),
+    "cp1252": (PLAIN.replace("cat", "carré").encode("cp1252"), "a.csv is not text in UTF-8"),
+    "utf-16": (PLAIN.encode("utf-16"), "a.csv is not text in UTF-8"),
+    "utf-16 without its mark": (PLAIN.encode("utf-16-le"), "a.csv is not text in UTF-8"),
+}
+
+
+@pytest.mark.parametrize("labels", [None, "a.csv"])
+@pytest.mark.parametrize("case", REFUSED)
+def test_nothing_is_guessed(case, labels, tmp_path):
+    content, message = REFUSED[case]
+    with pytest.raises(AlexNetError, match=message):
+        read(tmp_path, {"images": TRAIN, "a.csv": content}, labels)
+
+
+def test_a_name_that_two_folders_have_is_refused(tmp_path):
+    with pytest.raises(AlexNetError, match=r"could be .*images_1/000.jpg or .*images_2/000.jpg"):
+        read(tmp_path, {"images_1": TRAIN, "images_2": TRAIN, "a.csv": PLAIN})
+
+
+def test_tables_that_disagree_are_refused(tmp_path):
+    with pytest.raises(AlexNetError, match=r"a.csv and .*b.csv.*two labels.*--labels"):
+        read(tmp_path, TRAIN | {"a.csv": PLAIN, "b.csv": plain(flat(12, turn=1))})

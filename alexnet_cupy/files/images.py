@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageChops, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
 from alexnet_cupy.errors import AlexNetError
@@ -143,7 +143,7 @@ def _as_shown(image: Image.Image) -> Image.Image:
     image.load()
     turn = _turn_upright(image)
     if image.mode.startswith(("I", "F")):  # which Pillow's own conversion clips
-        image = _from_deep(np.asarray(image))
+        image = _from_deep_grey(image)
     elif is_16_bit_colour:  # of which Pillow keeps the high bytes
         colours = _from_deep(np.asarray(image)[..., :3].astype(np.uint16) << 8)
         if image.has_transparency_data:
@@ -157,6 +157,14 @@ def _as_shown(image: Image.Image) -> Image.Image:
     if is_unknown:
         image.info[_UNKNOWN_RANGE] = True
     return image
+
+
+def _from_deep_grey(image: Image.Image) -> Image.Image:
+    samples, tags = np.asarray(image), getattr(image, "tag_v2", {})
+    is_unsigned = tags and samples.dtype == np.int32 and tags.get(ExifTags.Base.SampleFormat, (1,)) == (1,)
+    grey = _from_deep(samples.view(np.uint32) if is_unsigned else samples)
+    is_white_zero = tags.get(ExifTags.Base.PhotometricInterpretation) == 0  # as in X-rays
+    return ImageChops.invert(grey) if is_white_zero else grey
 
 
 def _from_deep(samples: NDArray[Any]) -> Image.Image:

@@ -49,7 +49,9 @@ def _unnumbered(lines: Sequence[str]) -> list[str] | None:
     for pattern in _NUMBERED:
         found = [match for line in lines if (match := re.fullmatch(pattern, line))]
         names = {int(match["number"]): match["name"] for match in found}
-        if len(names) == len(lines) and len(set(names.values())) > 1:  # in "grade 1" and "grade 2" it is the name
+        # In "grade 1" or "2 stars" it belongs to the name. A few names may repeat, as ImageNet's "crane" does.
+        is_a_count = len(set(names.values())) > 0.9 * len(names) or (pattern is _NUMBERED[0] and 0 in names)
+        if len(names) == len(lines) and is_a_count:
             with suppress(ValueError):
                 return _in_order(names)
     return None

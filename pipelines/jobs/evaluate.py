@@ -63,6 +63,8 @@ def open_images(data: Path, split: str | None, ensemble: Ensemble, preparing: Pr
     """Also the split's name. Unless one is asked for, it is "val", or all of some photos that have no splits."""
     size = ensemble.members[0].model.input.size
     with as_prepared(data, size, preparing, only_to_score=split is None) as folder:
+        if split not in (None, *split_names(folder)):
+            raise AlexNetError(f"{data} has no split '{split}'. Choose from: {', '.join(split_names(folder))}.")
         if split is not None or "val" in split_names(folder):
             yield open_split(folder, name := "val" if split is None else split), name
             return

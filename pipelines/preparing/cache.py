@@ -50,7 +50,7 @@ def as_prepared(data: Path, size: int, progress: Progress, only_to_score: bool =
         with progress() as show_progress:
             ledger = Ledger()
             listener = Listener(lambda path: show_progress(0, None, path), ledger.leave_out)
-            source = read_source(data, only_to_score=only_to_score, listener=listener)
+            source = _read(data, only_to_score, listener)
             out = _home(data, size, is_whole="val" not in source.splits) / _name(source, size)
             with _one_at_a_time(out.parent, data, show_progress):
                 if not _opens(out):
@@ -74,6 +74,15 @@ def was_trained_on(data: Path, size: int, fingerprint: str) -> bool:
         indexes = _home(data, size, is_whole=False).glob(f"*/{manifest.FILE_NAME}")
         return any(manifest.read_manifest(index.parent).fingerprint == fingerprint for index in indexes)
     return False
+
+
+def _read(data: Path, only_to_score: bool, listener: Listener) -> Source:
+    try:
+        return read_source(data, only_to_score=only_to_score, listener=listener)
+    except AlexNetError as error:
+        if " --" not in str(error):
+            raise
+        raise AlexNetError(f"{error} Such flags are `prepare`'s: run it first, and give its set as --data.") from error
 
 
 def _home(data: Path, size: int, is_whole: bool) -> Path:

@@ -1,5 +1,6 @@
 """What must hold of a source's classes, whichever layout they came from."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -40,5 +41,9 @@ def doubts(source: Source) -> Iterator[str]:
         alike[key.casefold().strip()].append(key)
     if pair := next((keys for keys in alike.values() if len(keys) > 1 and len(keys[0]) > 1), None):
         yield f"'{pair[0]}' and '{pair[1]}' are taken for two classes. If they are one, spell them alike."
+    known = set(source.classes) if source.tables else set()
+    joined = (key for key in source.classes if len(parts := re.split(r"[|;, ]+", key)) > 1 and known >= set(parts))
+    if several := next(joined, None):
+        yield f"'{several}' is taken for one class, though it looks like several labels."
     if source.tables and (missing := next((key for key in _MISSING_VALUES if key in source.classes), None)):
         yield f"'{missing}' is taken for a class. If it marks images that have no label, remove those."

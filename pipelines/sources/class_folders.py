@@ -3,15 +3,17 @@
 import re
 from collections.abc import Collection, Iterator
 from itertools import chain, islice
+from weakref import WeakKeyDictionary
 
 from alexnet_cupy.files.text import composed
 from alexnet_cupy.pipelines.sources.files import File
-from alexnet_cupy.pipelines.sources.names import is_annotations, is_container
+from alexnet_cupy.pipelines.sources.names import is_annotations, is_container, is_unlikely_class
 from alexnet_cupy.pipelines.sources.nearby import is_devkit
 from alexnet_cupy.pipelines.sources.source import Sample, by_name, in_class_order
 from alexnet_cupy.pipelines.sources.tree import Folder
 
 _OUR_FILES = re.compile(r"(last|best|index|train-00000)\.h5")
+_known: WeakKeyDictionary[Folder, bool] = WeakKeyDictionary()
 
 
 def in_class_folders(split: Folder) -> list[Sample]:
@@ -29,16 +31,36 @@ def pictures(folder: Folder) -> Iterator[File]:
     while waiting:
         if (images := (folder := waiting.pop()).images()) and not is_ours(folder):
             yield from images
-        has_originals = any(is_container(inner.name) for inner in folder.folders)
-        waiting += [
-            inner
-            for inner in reversed(folder.folders)
-            if not (inner.is_archive or (has_originals and is_annotations(inner.name)))
-        ]
+        inner = [inner for inner in reversed(folder.folders) if not inner.is_archive]
+        masks = [f for f in inner if is_annotations(f.name) and any(are_masks_of(f, other) for other in inner)]
+        waiting += [f for f in inner if f not in masks]
+
+
+def are_masks_of(annotations: Folder, folder: Folder) -> bool:
+    """`photos` and `labels` may be two classes, so there the files' names must show it."""
+    if not is_container(folder.name) or folder.name.lower() == "train":
+        return False
+    stems = {image.stem for image in folder.images()}
+    return is_unlikely_class(folder.name) or any(mask.stem in stems for mask in annotations.all_images())
 
 
 def with_pictures(folder: Folder) -> list[Folder]:
-    return [inner for inner in folder.folders if not is_devkit(inner) and next(pictures(inner), None)]
+    return [inner for inner in folder.folders if not is_devkit(inner) and has_pictures(inner)]
+
+
+def has_pictures(folder: Folder) -> bool:
+    """It is asked of each folder on a way that may be long, so what a search learns is kept."""
+    path = [(folder, iter(folder.folders))] if folder not in _known else []
+    while path:
+        current, rest = path[-1]
+        if _known.get(current) or (current.images() and not is_ours(current)):
+            _known.update((above, True) for above, _ in path)
+            break
+        if inner := next((f for f in rest if not f.is_archive and _known.get(f, True)), None):
+            path.append((inner, iter(inner.folders)))
+        else:
+            _known[path.pop()[0]] = False
+    return _known[folder]
 
 
 def is_ours(folder: Folder) -> bool:

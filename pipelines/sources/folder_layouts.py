@@ -11,14 +11,19 @@ from alexnet_cupy.pipelines.sources.tree import Folder
 
 
 def read(root: Folder, hints: Hints) -> Source | None:
-    folders = split_folders(root)
-    return _read(Reading(CLASS_FOLDERS, folders, hints, seeks_tables=True)) if folders else None
+    if not (folders := split_folders(root)):
+        return None
+    source = _read(Reading(CLASS_FOLDERS, folders, hints, seeks_tables=True))
+    if len(folders) == 1:
+        source.warnings += structure.doubts_of_a_lone_split(root, folders["train"])
+    return source
 
 
 def read_unsplit(root: Folder, hints: Hints) -> Source:
     way = way_in(root)
     for folder in way[-1:] if hints.only_to_score else way:
-        structure.require_no_splits(folder)
+        structure.require_no_held_out_split(folder)
+    structure.require_no_splits_inside(way[-1])
     source = _read(Reading(CLASS_FOLDERS, {"train": root}, hints, seeks_tables=True))
     if len(source.splits) == 1:
         source.layout, source.is_split = f"{source.layout} with no split", False

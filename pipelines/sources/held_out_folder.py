@@ -7,8 +7,10 @@ from alexnet_cupy.files.text import composed
 from alexnet_cupy.pipelines.sources.class_folders import in_class_folders, way_in
 from alexnet_cupy.pipelines.sources.label_list import find_val_labels
 from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES
+from alexnet_cupy.pipelines.sources.nearby import Nearby
 from alexnet_cupy.pipelines.sources.reading import Reading
 from alexnet_cupy.pipelines.sources.source import Sample, by_name
+from alexnet_cupy.pipelines.sources.tables.finding import speaks_of_labels
 from alexnet_cupy.pipelines.sources.tables.labeller import Question, split_of_table
 from alexnet_cupy.pipelines.sources.tables.labels import Labels
 from alexnet_cupy.pipelines.sources.tree import Folder
@@ -35,7 +37,8 @@ def read_held_out(reading: Reading, split: str, as_split: str) -> None:
 
     if labels.keys and (is_required or is_named or labels.is_complete):
         reading.use(labels, as_split)
-        samples += labels.held_out_samples(source.classes, nearby)
+        _require_one_numbering(reading, labels, nearby)
+        samples += labels.held_out_samples(source.classes, nearby, reading.numbering)
     elif strangers and (samples or is_required) and (as_split == "test" or not way[-1].images()):
         samples += strangers  # to be refused, as classes that training lacks
     elif unlabelled and (is_required or (samples and as_split == "val")):
@@ -52,7 +55,7 @@ def read_held_out(reading: Reading, split: str, as_split: str) -> None:
 def _from_named_table(reading: Reading, question: Question, needs_labels: bool, as_split: str) -> Labels:
     if not (table := reading.hints.labels):
         return Labels([])
-    question, is_unused = question._replace(is_trusted=True), table not in reading.source.tables
+    question, is_unused = question._replace(trusted=table), table not in reading.source.tables
     labels = reading.labeller.read([table], question)
     is_for_test = "test" in reading.folders and split_of_table(table) == "test"
     if not labels.keys and needs_labels and as_split == "val" and not is_for_test:
@@ -68,11 +71,34 @@ def _from_named_table(reading: Reading, question: Question, needs_labels: bool, 
 def _from_tables_nearby(reading: Reading, question: Question, way: list[Folder], as_split: str) -> Labels:
     labels = Labels([])
     if as_split == "val" and (usual := find_val_labels(reading.hints.nearby.with_folders(way), question.images)):
-        labels = reading.labeller.read([usual], question._replace(split=None, is_trusted=True))
+        labels = reading.labeller.read([usual], question._replace(split=None, trusted=usual))
     if labels.keys:
         return labels
-    found = reading.labeller.read(reading.tables_near(way), question)
+    tables, inside = reading.tables_near(way), {folder.path for folder in way}
+    if question.split == "test":  # any other table of test images may well be somebody's guesses
+        tables = [
+            table
+            for table in tables
+            if split_of_table(table)
+            or speaks_of_labels(table)
+            or table.folder in inside
+            or table in reading.source.tables
+        ]
+    found = reading.labeller.read(tables, question)
     return labels if labels.doubt and not found.keys else found
+
+
+def _require_one_numbering(reading: Reading, labels: Labels, nearby: Nearby) -> None:
+    """Numbers count the sorted classes, unless the training images show otherwise."""
+    if reading.numbering or not all(map(str.isdecimal, labels.keys.values())):
+        return
+    for file in nearby.files(r"(classes|class_?names|labels|categories)\.(txt|names)"):
+        listed, classes = [line.strip() for line in file.text().splitlines() if line.strip()], reading.source.classes
+        if listed != classes and sorted(listed) == sorted(classes):
+            raise AlexNetError(
+                f"The numbers in {next(iter(labels.tables))} may count the classes as they sort, or as {file} lists "
+                "them. Label by name; or if it is as they sort, move that list away."
+            )
 
 
 def _leave_out(reading: Reading, folder: Folder, labels: Labels, strangers: list[Sample]) -> None:

@@ -15,6 +15,8 @@ _TITLES = {"train": "Training", "val": "Validation", "test": "Test"}
 class Reading:
     def __init__(self, layout: str, folders: dict[str, Folder], hints: Hints, seeks_tables: bool) -> None:
         self.source, self.folders, self.hints, self._seeks_tables = Source(layout, {}), folders, hints, seeks_tables
+        self.numbering: dict[str, str] = {}
+        """The class folder that each number means, if a table of the training images shows it."""
         self.labeller = Labeller(hints.columns, {split: f.name for split, f in folders.items()})
 
     def tables_near(self, way: Sequence[Folder]) -> list[File]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.text import some
-from alexnet_cupy.pipelines.sources.class_folders import is_flat, way_in, with_pictures
+from alexnet_cupy.pipelines.sources.class_folders import are_masks_of, is_flat, way_in, with_pictures
 from alexnet_cupy.pipelines.sources.names import (
     SPLIT_NAMES,
     is_annotations,
@@ -25,33 +25,45 @@ def may_be_structure(parent: Folder) -> bool:
     return len(names) < 2 or is_odd or is_flat(parent)
 
 
-def require_classes(parent: Folder) -> None:
+def why_not_classes(parent: Folder) -> AlexNetError | None:
     folders = with_pictures(parent)
     if not folders:
         loose = len(parent.images())
         holds = f"{loose:,} images but no class folders" if loose else "no images"
-        raise AlexNetError(f"{parent} holds {holds}. {WAY_OUT}")
-    containers = [folder for folder in folders if is_container(folder.name) and folder.name.lower() != "train"]
+        return AlexNetError(f"{parent} holds {holds}. {WAY_OUT}")
     unlikely = [folder for folder in folders if is_unlikely_class(folder.name)]
     annotations = [folder for folder in folders if is_annotations(folder.name)]
     deep = next((folder for folder in unlikely if _holds_only_folders(folder)), None)
+    has_masks = any(are_masks_of(masks, folder) for masks in annotations for folder in folders)
     has_nothing_else = all(f in unlikely or f in annotations or plain_split(f.name) for f in folders)
-    if deep or (containers and annotations) or (unlikely and has_nothing_else):
-        way_out = f"If {deep} holds the classes, give that folder instead." if deep else WAY_OUT
-        names = some(folder.name for folder in folders)
-        raise AlexNetError(f"The folders in {parent} ({names}) are a data set's parts, not classes. {way_out}")
+    if not (deep or has_masks or (unlikely and has_nothing_else)):
+        return None
+    way_out = f"If {deep} holds the classes, give that folder instead." if deep else WAY_OUT
+    names = some(folder.name for folder in folders)
+    return AlexNetError(f"The folders in {parent} ({names}) are a data set's parts, not classes. {way_out}")
 
 
-def require_no_splits(root: Folder) -> None:
+def require_no_splits_inside(parent: Folder) -> None:
+    for place in (place for folder in parent.folders for place in way_in(folder)):
+        if inner := place.folder(rf"{SPLIT_NAMES['train']}|ILSVRC.*") or _split_pair(place):
+            raise AlexNetError(
+                f"{place} is not a class: it holds {inner.name}. Give that folder instead; or if it is one, "
+                f"put the splits outside the classes, as in {inner.name}/{place.name}."
+            )
+
+
+def require_no_held_out_split(parent: Folder) -> None:
     """Of a folder in which no training split was found."""
-    names = {folder.name for folder in root.folders}
-    for folder in root.folders:
-        if inner := folder.folder(rf"{SPLIT_NAMES['train']}|ILSVRC.*") or _split_pair(folder):
-            raise AlexNetError(f"{folder} is not a class: it holds {inner.name}. Give that folder instead.")
-        is_val = folder is root.folder(SPLIT_NAMES["val"]) and not root.folder("invalid|not.?valid")
-        repeats_classes = split_name(folder.name) and any(f.name in names - {folder.name} for f in folder.folders)
-        if is_val or repeats_classes:
-            raise AlexNetError(f"{root} holds {folder.name} but no train folder. Put the training images in one.")
+    names, val = {folder.name for folder in parent.folders}, parent.folder(SPLIT_NAMES["val"])
+    for folder in parent.folders:
+        repeats_classes = split_name(folder.name) and any(
+            f.name in names and f.name != folder.name for f in folder.folders
+        )
+        if repeats_classes or (folder is val and not parent.folder("invalid|not.?valid")):
+            raise AlexNetError(
+                f"{parent} holds {folder.name} but no train folder. Put the training images in one, "
+                f"give {folder} itself, or if that is a class, rename it."
+            )
 
 
 def doubts(parent: Folder) -> Iterator[str]:
@@ -66,6 +78,20 @@ def doubts(parent: Folder) -> Iterator[str]:
         is_split = plain_split(folder.name) not in (None, "train") and folder.name.lower() != "valid"
         if is_split or is_unlikely_class(folder.name):
             yield f"{folder} is taken for a class. If it is not one, move it away."
+    if train := _split_pair(parent):
+        yield f"{train} and its like are taken for classes. If they are splits, arrange them as train/CLASS."
+    for folder in folders:
+        stems = {image.stem for image in folder.images()}
+        if mask := min((stem for stem in stems if stem.endswith("_mask") and stem[:-5] in stems), default=None):
+            yield f"Files such as {mask} in {folder} are taken for photos. If they are masks, move them away."
+            break
+
+
+def doubts_of_a_lone_split(root: Folder, train: Folder) -> Iterator[str]:
+    inner = {folder.name for folder in train.folders}
+    others = [f for f in root.folders if not (f.is_archive or split_name(f.name))]
+    if alike := [folder.name for folder in others if any(f.name in inner for f in folder.folders)]:
+        yield f"{train} is taken for the training split, not for a class like {some(alike)}. If it is one, rename it."
 
 
 def _holds_only_folders(folder: Folder) -> bool:

@@ -15,7 +15,7 @@ from alexnet_cupy.pipelines.sources import archives
 from alexnet_cupy.pipelines.sources.files import File, Store
 
 # A file with one of these is meant to be a photo, so it is reported if it cannot be read.
-_IMAGE_EXTENSIONS = re.compile(r"jpe?g|jpe|jfif|png|webp|gif|bmp|tiff?|avif|p[bgnp]m|jp2|hei[cf]|jxl")
+IMAGE_EXTENSIONS = re.compile(r"jpe?g|jpe|jfif|png|webp|gif|bmp|tiff?|avif|p[bgnp]m|jp2|hei[cf]|jxl")
 _OTHER_EXTENSIONS = re.compile(r"txt|[ct]sv|xml|jsonl?|cls|md|db|ini|mat|h5|parquet|tar|t?gz|bz2|xz|zip")
 
 # These are one entry's own. Any other error may be a failing disk's, and stops the listing.
@@ -119,7 +119,7 @@ def _is_hidden(name: str) -> bool:
 
 def _is_image(file: File) -> bool:
     extension = file.extension
-    if _IMAGE_EXTENSIONS.fullmatch(extension):
+    if IMAGE_EXTENSIONS.fullmatch(extension):
         return True
     try:
         return not _OTHER_EXTENSIONS.fullmatch(extension) and looks_like_image(file.start())
@@ -160,7 +160,7 @@ def _add_entry(listing: _Listing, entry: os.DirEntry[str], store: Store, listene
         status = entry.stat()
     except OSError:
         extension = entry.name.rpartition(".")[2].lower()
-        if not (_IMAGE_EXTENSIONS.fullmatch(extension) or _OTHER_EXTENSIONS.fullmatch(extension)):
+        if not (IMAGE_EXTENSIONS.fullmatch(extension) or _OTHER_EXTENSIONS.fullmatch(extension)):
             raise
         status = entry.stat(follow_symlinks=False)  # a broken link that is named as a file is reported when read
     if S_ISDIR(status.st_mode):

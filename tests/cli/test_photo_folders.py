@@ -100,6 +100,13 @@ def test_neighbours_searches_photos(photos, tiny_run, tmp_path):
     assert len(found["neighbours"]) == 32
 
 
+def test_advice_on_flags_says_whose_they_are(tmp_path):
+    write_tree(tmp_path, {"photos/0.jpg": photo(0)})
+    assert "--labels a table of file names and classes. Such flags are `prepare`'s" in refusal(
+        *train_words(tmp_path / "photos", tmp_path / "run")
+    )
+
+
 def test_train_refuses_a_single_class(tmp_path):
     write_tree(tmp_path, {f"photos/cat/{n}.jpg": photo(0, n) for n in range(4)})
     assert "a single class, 'cat'" in refusal(*train_words(tmp_path / "photos", tmp_path / "run"))

@@ -198,6 +198,7 @@ SHADES = np.arange(256).reshape(16, 16)
         (np.float32(SHADES * 10 - 1000), True),
         (np.int16(SHADES * 10 - 1000), True),
         (np.int32(SHADES * 1000), True),
+        (np.uint32(SHADES << 24), True),
         (np.uint16(SHADES), True),
         (np.uint16(SHADES * 4), True),
         (np.uint16(SHADES * 16), True),
@@ -208,6 +209,11 @@ def test_deep_samples_keep_their_contrast(samples, is_unknown):
     tifffile.imwrite(stream := io.BytesIO(), samples, photometric="rgb" if samples.ndim == 3 else "minisblack")
     shown = decode(stream.getvalue())
     assert (difference(shown, np.dstack([SHADES] * 3)), has_unknown_range(shown)) == (0, is_unknown)
+
+
+def test_deep_grey_may_count_from_white():
+    tifffile.imwrite(stream := io.BytesIO(), np.uint16(65535 - SHADES * 257), photometric="miniswhite")
+    assert difference(decode(stream.getvalue()), np.dstack([SHADES] * 3)) == 0
 
 
 def test_twelve_bits_of_colour_keep_their_top_four():

@@ -42,7 +42,14 @@ def test_imagenet_class_index(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "names", [["grade 1", "grade 2"], ["Boeing 737", "Airbus 320"], ["[other]", "cat"], ["0", "1"]]
+    "names",
+    [
+        ["grade 1", "grade 2"],
+        ["1 star", "2 stars", "3 stars"],
+        ["Boeing 737", "Airbus 320"],
+        ["[other]", "cat"],
+        ["0", "1"],
+    ],
 )
 def test_numbers_and_brackets_of_the_names_own_stay(names, tmp_path):
     (path := tmp_path / "classes.txt").write_text("\n".join(names))

@@ -11,9 +11,10 @@ from alexnet_cupy.pipelines.sources.files import File
 from alexnet_cupy.pipelines.sources.names import words
 from alexnet_cupy.pipelines.sources.tables.image_index import ImageIndex, plain
 from alexnet_cupy.pipelines.sources.tables.rows import Rows
+from alexnet_cupy.pipelines.sources.tree import IMAGE_EXTENSIONS
 
 _FILE_WORDS = "(image|img|photo|picture|file)?(file|name|path|url|id)*s?"
-_EXTENSION = re.compile(r"\.[a-zA-Z]\w{1,3}$")
+_EXTENSION = re.compile(rf"\.({IMAGE_EXTENSIONS.pattern})$", re.IGNORECASE)
 _MOST_TITLE_ROWS = 20
 
 

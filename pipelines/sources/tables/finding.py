@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterable
 
 from alexnet_cupy.pipelines.sources.files import File
-from alexnet_cupy.pipelines.sources.names import is_annotations, plain_split, words
+from alexnet_cupy.pipelines.sources.names import is_annotations, split_name, words
 from alexnet_cupy.pipelines.sources.tree import Folder
 
 _TABLES = r"(?!(skipped|copies)\.csv).*\.([ct]sv|jsonl|ndjson)|metadata\.parquet"
-_TABLE_FOLDERS = r"meta|metadata|annotations?|labels?|splits?|lists?|csvs?|.*\.csv"
+_TABLE_FOLDERS = "meta|metadata|annotations?|labels?|truth|groundtruth|splits?|lists?|csvs?"
 _MOST_LISTS = 60  # more than that are one for each image
 
 
@@ -24,14 +24,24 @@ def is_metadata(table: File) -> bool:
     return table.stem in ("metadata", "_classes")
 
 
+def are_companions(first: File, second: File) -> bool:
+    """As `breed_train.csv` and `breed_val.csv`."""
+    one, other = split_name(first.stem), split_name(second.stem)
+    return bool(one and other and one.rest == other.rest and one.split != other.split)
+
+
+def speaks_of_labels(table: File) -> bool:
+    return any(re.fullmatch("labels?|annotations?|metadata|solutions?|answers|truth|gt", w) for w in words(table.stem))
+
+
 def _holds_tables(folder: Folder) -> bool:
-    return re.fullmatch(_TABLE_FOLDERS, folder.name, re.IGNORECASE) is not None
+    return re.fullmatch(_TABLE_FOLDERS, ["", *words(folder.name)][-1]) is not None
 
 
 def _lists(folder: Folder) -> list[File]:
-    """Such as `labels.txt`, `TrainImages.txt` and `val_list.txt`."""
-    names = ((file, " ".join(w for w in words(file.stem) if w != "list")) for file in folder.files_named(r".*\.txt"))
-    lists = [file for file, name in names if plain_split(name) or is_annotations(name) or name == "trainval"]
+    """Such as `labels.txt`, `TrainImages.txt` and `clipart_test.txt`."""
+    texts = folder.files_named(r".*\.txt")
+    lists = [file for file in texts if split_name(file.stem) or is_annotations(file.stem) or file.stem == "trainval"]
     return lists if len(lists) <= _MOST_LISTS else []
 
 

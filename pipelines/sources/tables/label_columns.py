@@ -28,6 +28,7 @@ class LabelColumn(NamedTuple):
     labels: Sequence[tuple[str, ...]]
     """Each row's. It should have one."""
     description: str
+    is_called_label: bool = True
     bare_header: str | None = None
     """Its header, if only the lack of any other column speaks for it."""
 
@@ -47,7 +48,7 @@ def label_column(table: File, columns: list[Column], classes: Sequence[str], fla
     if likely and all(_divide_alike(likely[0], column) for column in likely[1:]):
         return _read(min(likely, key=lambda column: all(map(str.isdecimal, column.values))))  # names before numbers
 
-    rest = [c for c in columns if c.values and not (c.is_called(_NO_LABEL) or c is split_column(columns))]
+    rest = [c for c in columns if c.values and not (c.is_called(_NO_LABEL) or split_column([c]))]
     rest = [column for column in rest if not column.counts_rows] or rest
     if len(rest) > 1 and rest[0].header is None:
         spans = {str(number) for number in range(len(classes))}
@@ -60,16 +61,20 @@ def label_column(table: File, columns: list[Column], classes: Sequence[str], fla
     )
 
 
-def split_column(columns: list[Column]) -> Column | None:
+def split_column(columns: list[Column]) -> tuple[Column, dict[str, str | None]] | None:
+    """With the split that each of its cells means."""
     for column in columns:
-        if column.values and all(plain_split(value) in SPLIT_NAMES for value in column.values):
-            return None if column.is_called(_LABEL) else column
+        values = {value.lower() for value in column.values} - {"unassigned"}
+        if column.is_called("is(val|valid)") and values <= _TRUE | _FALSE:  # fastai's
+            return column, {cell: "val" if plain(cell).lower() in _TRUE else "train" for cell in set(column.cells)}
+        if values and not column.is_called(_LABEL) and all(plain_split(value) in SPLIT_NAMES for value in values):
+            return column, {cell: plain_split(cell) for cell in set(column.cells)}
     return None
 
 
 def _read(column: Column) -> LabelColumn:
     labels = {cell: _labels_in(cell) for cell in set(column.cells)}
-    return LabelColumn([labels[cell] for cell in column.cells], f"column {column}")
+    return LabelColumn([labels[cell] for cell in column.cells], f"column {column}", column.is_called("labels?"))
 
 
 def _labels_in(cell: str) -> tuple[str, ...]:

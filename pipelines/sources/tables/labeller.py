@@ -7,7 +7,7 @@ from typing import NamedTuple
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.pipelines.sources import label_list
 from alexnet_cupy.pipelines.sources.files import File
-from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES, plain_split, split_name, words
+from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES, split_name, words
 from alexnet_cupy.pipelines.sources.nearby import Nearby
 from alexnet_cupy.pipelines.sources.source import ColumnFlags, Sample
 from alexnet_cupy.pipelines.sources.tables.columns import Column, cut_into_columns, file_column
@@ -24,8 +24,8 @@ class Question(NamedTuple):
     classes: Sequence[str] = ()
     nearby: Nearby | None = None
     """Where a devkit may be, if they are held out."""
-    is_trusted: bool = False
-    """Whether the table is known to be a label file, by a flag or by its name."""
+    trusted: File | None = None
+    """The table that is known to be a label file, by a flag or by its name."""
 
 
 class _Row(NamedTuple):
@@ -51,7 +51,7 @@ class Labeller:
         labels, depths = Labels(question.images), dict[File, int]()
         index = ImageIndex(question.images if tables else ())
         for table in sorted(tables, key=lambda table: split_of_table(table) in ("val", "test")):
-            if split_of_table(table) in self._folders.keys() - {question.split} and not question.is_trusted:
+            if split_of_table(table) in self._folders.keys() - {question.split} and table != question.trusted:
                 continue
             try:
                 self._read_table(table, index, question, labels, depths)
@@ -63,28 +63,29 @@ class Labeller:
         self, table: File, index: ImageIndex, question: Question, labels: Labels, depths: dict[File, int]
     ) -> None:
         cells = self.rows_of(table)
-        if question.is_trusted and question.nearby and label_list.is_list(cells, question.images):
+        if table == question.trusted and question.nearby and label_list.is_list(cells, question.images):
             labels.names_any = True
             labels.keys = label_list.read(question.images, [row[0] for row in cells], question.nearby, table)
             labels.tables[table] = ""
             return
         if not (columns := cut_into_columns(cells, index)):
-            if question.is_trusted:
+            if table == question.trusted:
                 raise AlexNetError(f"{table} does not name the images. Give --labels a CSV of file names and classes.")
             return
         labels.names_any = True
         files = file_column(table, columns, index, self._flags.file)
-        if not question.is_trusted and _is_chance(table, files.cells, len(question.images)):
+        if table != question.trusted and _is_chance(table, files.cells, len(question.images)):
             return
         others = [column for column in columns if column is not files]
         found: LabelColumn | None = None
         try:
             found = self._label_column(table, others, question)
         except AlexNetError as error:
-            if question.is_trusted or split_of_table(table) != "test":
+            if table == question.trusted or split_of_table(table) != "test":
                 labels.doubt = labels.doubt or error
-        splits, own_split = split_column(others), split_of_table(table)
-        split_of = {cell: plain_split(cell) for cell in set(splits.cells)} if splits else {}
+        (splits, split_of), own_split = split_column(others) or (None, {}), split_of_table(table)
+        if found and not labels.keys:
+            labels.is_called_label, labels.is_by_default = found.is_called_label, bool(found.bare_header)
         description = f": files in column {files}, classes in {found.description}" if found else ""
         for number, name in enumerate(files.cells):
             split = (split_of[splits.cells[number]] if splits else None) or own_split
@@ -93,12 +94,12 @@ class Labeller:
                 _apply(table, row, index, labels, depths, description)
 
     def _label_column(self, table: File, columns: list[Column], question: Question) -> LabelColumn | None:
-        is_trusted = question.is_trusted or self._flags.label
-        if not columns and not question.is_trusted:
+        is_trusted = table == question.trusted or self._flags.label
+        if not columns and table != question.trusted:
             return None  # a bare list of a split's images
         if not columns:
             raise AlexNetError(f"{table} names images but no classes. Give --labels a CSV of file names and classes.")
-        if _is_submission(table) and not question.is_trusted:
+        if _is_submission(table) and table != question.trusted:
             return None
         found = label_column(table, columns, question.classes, self._flags.label)
         is_held_out = question.split != "train" or split_of_table(table) in ("val", "test")
@@ -119,8 +120,8 @@ class Labeller:
 
 def label_images(images: list[File], table: File, classes: list[str], nearby: Nearby) -> list[Sample]:
     """Held-out images, from one file that is known to label them."""
-    labels = Labeller(ColumnFlags(), {}).read([table], Question(images, None, classes, nearby, is_trusted=True))
-    return labels.held_out_samples(classes, nearby)
+    labels = Labeller(ColumnFlags(), {}).read([table], Question(images, None, classes, nearby, trusted=table))
+    return labels.held_out_samples(classes, nearby, {})
 
 
 def _apply(table: File, row: _Row, index: ImageIndex, labels: Labels, depths: dict[File, int], how: str) -> None:
@@ -158,7 +159,7 @@ def split_of_table(table: File) -> str | None:
 
 
 def _is_submission(table: File) -> bool:
-    return any(word in ("submission", "predictions", "guesses") for word in words(table.stem))
+    return any(word in ("submission", "sub", "predictions", "preds", "guesses", "output") for word in words(table.stem))
 
 
 def _is_chance(table: File, names: Sequence[str], images: int) -> bool:

@@ -26,6 +26,9 @@ class Labels:
     rows_without_image: int = 0
     highest_number: int = 0
     names_any: bool = False
+    is_called_label: bool = False
+    is_by_default: bool = False
+    """Whether the column was taken only for being the table's one other."""
     doubt: AlexNetError | None = None
     """Why a table gave no labels, or not all."""
     conflict: AlexNetError | None = None
@@ -42,7 +45,7 @@ class Labels:
             f"such as {missing[0]}. Label those, remove them, or give the right file with --labels."
         )
 
-    def training_samples(self, folder_names: Collection[str]) -> list[Sample]:
+    def training_samples(self, folder_names: Collection[str], is_column_named: bool) -> list[Sample]:
         """Test images may lie among the rest without labels, and a folder may have no part in the table."""
         used = {image.folder for image in self.keys}
         due = [i for i in self.images if i.folder in used and (i in self.keys or "test" not in self.splits.get(i, ()))]
@@ -50,20 +53,23 @@ class Labels:
             raise fault
         values = set(self.keys.values())
         odd = [value for value in values if _NO_CLASS.fullmatch(value)]
-        if 2 * len(odd) > len(values):
+        if 2 * len(odd) > len(values) and not is_column_named:
             raise AlexNetError(
                 f"{next(iter(self.tables))} gives labels such as '{min(odd)[:50]}', which are not classes. "
-                "Name another column with --label-column."
+                "Name the column with --label-column."
             )
         key_of = {plain(name): name for name in folder_names}
         return [Sample(image, key_of.get(self.keys[image], self.keys[image])) for image in due]
 
-    def held_out_samples(self, classes: list[str], nearby: Nearby) -> list[Sample]:
+    def held_out_samples(self, classes: list[str], nearby: Nearby, numbering: dict[str, str]) -> list[Sample]:
+        """`numbering` is the class of each number, if the training images have shown that."""
         if fault := self.fault(self.images):
             raise fault
         key_of = {plain(key): key for key in classes}
         mostly_numbers = sum(map(str.isdecimal, self.keys.values())) > len(self.keys) / 2
-        if mostly_numbers and not any(map(str.isdecimal, classes)):
+        if mostly_numbers and numbering:
+            key_of = numbering
+        elif mostly_numbers and not any(map(str.isdecimal, classes)):
             key_of = {str(number): key for number, key in enumerate(self._numbered(classes, nearby))}
         return [Sample(image, key_of.get(self.keys[image], self.keys[image])) for image in self.images]
 

@@ -23,6 +23,7 @@ HELD_OUT = [9, 3]
         ("train2017", "val2017"),
         ("chest_train", "val"),
         ("train", "dev"),
+        ("rps", "rps-test-set"),
         ("Final_Training/Images", "Final_Test/Images"),
         ("data/train/images", "data/val/images"),
         ("train/pets", "val/pets"),
@@ -47,8 +48,9 @@ def test_a_split_is_known_by_the_words_in_its_name(train, val, tmp_path):
         ["labels", "stamps"],
     ],
 )
-def test_classes_may_have_such_words_too(names, tmp_path):
-    source = read(tmp_path, classes(4, names))
+@pytest.mark.parametrize("wrapper", [".", "mine"])
+def test_classes_may_have_such_words_too(names, wrapper, tmp_path):
+    source = read(tmp_path, {wrapper: classes(4, names)})
     assert (source.classes, counts(source), source.warnings) == (names, [3 * len(names), len(names)], [])
 
 
@@ -108,6 +110,10 @@ WARNED = {
     "one class, split": ({"train": classes(4, ["cat"]), "val": classes(1, ["cat"])}, "a single class"),
     "test among the classes": (TRAIN | {"test": flat()}, "test is taken for a class"),
     "images among the classes": (TRAIN | {"images": flat()}, "images is taken for a class"),
+    "a split in each name": (classes(4, ["testA", "testB", "trainA", "trainB"]), "trainA and its like"),
+    "splits' words among classes": (classes(4, ["weight_testing", "weight_training", "yoga"]), "and its like"),
+    "a class called train": ({kind: classes(2, ["day", "night"]) for kind in ("bus", "train")}, "a class like bus"),
+    "masks among the photos": (TRAIN | {"cat/0_mask.png": "mask"}, "0_mask in"),
     "letter case": ({"a": TRAIN["cat"], "cat": TRAIN["cat"], "cat ": TRAIN["cat"]}, "taken for two classes"),
     "folds": (
         {
@@ -122,8 +128,12 @@ WARNED = {
 @pytest.mark.parametrize("case", WARNED)
 def test_what_may_be_a_mistake_gets_a_warning(case, tmp_path):
     tree, message = WARNED[case]
-    [warning] = read(tmp_path, tree).warnings
-    assert message in warning
+    assert message in " ".join(read(tmp_path, tree).warnings)
+
+
+def test_photos_and_masks_of_other_names_are_classes(tmp_path):
+    tree = {"photos": {"a.jpg": "photos", "b.jpg": "photos"}, "masks": TRAIN["cat"]}
+    assert read(tmp_path, tree).classes == ["masks", "photos"]
 
 
 PARTS = "parts, not classes.*--labels"
@@ -145,6 +155,7 @@ REFUSED = {
     "flat splits": ({"train_images": flat(), "test_images": flat()}, "train_images holds 12 images"),
     "two training folders": ({"train_1": TRAIN, "train_2": TRAIN, "val": VAL}, "might each be the training split"),
     "splits in each class": ({kind: {"x_train": flat(), "x_test": flat()} for kind in KINDS}, "cat is not a class"),
+    "splits further down": ({"x/x/train": TRAIN, "test/test": flat()}, "x/x is not a class"),
     "test beside the classes": (TRAIN | {"test": TEST}, "holds test but no train folder"),
 }
 

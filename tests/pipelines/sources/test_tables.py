@@ -42,6 +42,7 @@ def as_parquet(images):
 SHAPES = {
     "label after fold": table("file,fold,label", "{file},{odd},{kind}"),
     "file last": table("Class Name,width,height,notes,Image", "{kind},9,9,fine,{file}"),
+    "dots in the header": table("file.name,Roi.X1,ClassId", "{file},{odd},{kind}"),
     "no extensions": table("id,breed", "{stem},{kind}"),
     "zeros stripped": table("id,breed", "{n},{kind}"),
     "pandas' index": table(",image_id,target", "{n},{file},{kind}"),
@@ -123,6 +124,12 @@ LAYOUTS = {
         {"images": flat(15), "train.csv": PLAIN, "test.csv": "id\n012\n013\n014\n"},
         HELD_OUT,
     ),
+    "one's own guesses": ({"train": TRAIN, "test": TEST, "train.csv": PLAIN, "try2.csv": plain(flat(3))}, HELD_OUT),
+    "fastai": ({"images": TRAIN, "a.csv": table("fname,is_valid,labels", "{file},{odd},{kind}")}, [6, 6]),
+    "isic": (
+        {"I_Training_Input": TRAIN, "I_Training_GroundTruth/a.csv": one_hot(TRAIN), "I_Test_Input": TEST},
+        HELD_OUT,
+    ),
     "hugging face": (
         {"train": TRAIN | {"metadata.jsonl": jsonl(TRAIN)}, "test": VAL | {"metadata.csv": plain(VAL)}},
         [12, 6],
@@ -163,6 +170,33 @@ def test_a_named_table_labels_its_own_split_and_the_others_find_theirs(tmp_path)
     for split in ("train", "val", "test"):
         assert counts(read(tmp_path, tree, f"{split}.csv")) == sizes
     assert counts(read(tmp_path, tree, "train.csv", val_fraction=0.5)) == [6, 6, 3]
+
+
+def test_a_named_table_brings_its_companions(tmp_path):
+    tables = {"breed_train.csv": plain(dict([*TRAIN.items()][3:])), "breed_val.csv": plain(flat(3))}
+    tree = {"images": TRAIN, "colour_val.csv": plain(flat(3, turn=1))} | tables
+    assert counts(read(tmp_path, tree, "breed_train.csv")) == [9, 3]
+
+
+@pytest.mark.parametrize("header", ["photographer", "category"])
+def test_metadata_overrules_class_folders_only_by_a_label(header, tmp_path):
+    rows = [f"{kind}/{n}.jpg,other{n % 2}" for kind in KINDS for n in range(4)]
+    assert counts(read(tmp_path, classes() | {"metadata.csv": lines([f"file_name,{header}", *rows])})) == HELD_OUT
+
+
+def test_numbers_mean_what_they_do_for_the_training_images(tmp_path):
+    number = {"owl": 0, "cat": 1, "dog": 2}
+    tree = {"train": classes(), "val": VAL, "classes.txt": lines(number)}
+    with pytest.raises(AlexNetError, match=r"as they sort, or as .*classes.txt lists them"):
+        read(tmp_path, tree | {"val.txt": lines(f"{name} {number[kind]}" for name, kind in VAL.items())})
+    listed = lines(f"{kind}/{n}.jpg {number[kind]}" for kind in KINDS for n in range(4))
+    assert counts(read(tmp_path, {"train.txt": listed})) == [12, 6]
+
+
+@pytest.mark.parametrize(("label", "message"), [("cat|dog", "like several labels"), ("NA", "have no label")])
+def test_an_odd_label_gets_a_warning(label, message, tmp_path):
+    [warning] = read(tmp_path, TRAIN | {"a.csv": PLAIN.replace("owl", label)}).warnings
+    assert message in warning
 
 
 def test_folders_count_before_a_table_unless_it_is_named(tmp_path):

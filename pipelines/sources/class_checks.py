@@ -1,6 +1,7 @@
 """What must hold of a source's classes, whichever layout they came from."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -38,7 +39,7 @@ def doubts(source: Source) -> Iterator[str]:
         yield f"There is a single class, '{source.classes[0]}'. `train` needs two or more."
     alike = defaultdict(list)
     for key in source.classes:
-        alike[key.casefold().strip()].append(key)
+        alike[unicodedata.normalize("NFKC", key).casefold().strip(" .")].append(key)
     if pair := next((keys for keys in alike.values() if len(keys) > 1 and len(keys[0]) > 1), None):
         yield f"'{pair[0]}' and '{pair[1]}' are taken for two classes. If they are one, spell them alike."
     known = set(source.classes) if source.tables else set()

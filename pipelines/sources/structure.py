@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.text import some
-from alexnet_cupy.pipelines.sources.class_folders import are_masks_of, is_flat, way_in, with_pictures
+from alexnet_cupy.pipelines.sources.class_folders import are_masks_of, has_pictures, is_flat, way_in, with_pictures
 from alexnet_cupy.pipelines.sources.names import (
     SPLIT_NAMES,
     is_annotations,
@@ -88,9 +88,7 @@ def doubts(parent: Folder) -> Iterator[str]:
 
 
 def doubts_of_a_lone_split(root: Folder, train: Folder) -> Iterator[str]:
-    inner = {folder.name for folder in train.folders}
-    others = [f for f in root.folders if not (f.is_archive or split_name(f.name))]
-    if alike := [folder.name for folder in others if any(f.name in inner for f in folder.folders)]:
+    if alike := [f.name for f in root.folders if not (f.is_archive or split_name(f.name)) and has_pictures(f)]:
         yield f"{train} is taken for the training split, not for a class like {some(alike)}. If it is one, rename it."
 
 

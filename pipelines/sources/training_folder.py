@@ -94,6 +94,8 @@ def _from_table(reading: Reading, labels: Labels, in_folders: list[Sample]) -> l
     source.layout = TABLE if source.layout == CLASS_FOLDERS else source.layout
     if tests := sum(image not in labels.keys for image in labels.splits):
         source.remarks.append(f"Left out {tests:,} test image(s), which have no labels.")
+    if labels.is_by_default and not reading.hints.labels:
+        source.warnings.append("No header says which column has the classes, so the table's only other was taken.")
     if labels.rows_without_image and len(reading.folders) == 1:
         source.warnings.append(f"{labels.rows_without_image:,} row(s) of the table name no image that is here.")
     return [sample for key in in_class_order(members) for sample in by_name(members[key])]
@@ -107,6 +109,11 @@ def _divide(reading: Reading, labels: Labels) -> None:
     if twice := next((image for image, splits in said.items() if len(splits) > 1), None):
         tables = " and ".join(map(str, list(said[twice].values())[:2]))
         source.warnings.append(f"{twice} is in two splits ({tables}), so the lists' splits are not used.")
+        return
+    samples = source.splits["train"]
+    kept = {key for file, key in samples if not said.get(file, {}).keys() & {"val", "test"}}
+    if source.layout != TABLE and (lost := {key for _, key in samples} - kept):
+        source.warnings.append(f"The lists leave '{min(lost)}' no training images, so their splits are not used.")
         return
     for split in ("val", "test") if reading.hints.wants_val else ("test",):
         own = [sample for sample in source.splits["train"] if split in said.get(sample.file, ())]

@@ -15,6 +15,7 @@ from alexnet_cupy.pipelines.sources.tree import IMAGE_EXTENSIONS
 
 _FILE_WORDS = "(image|img|photo|picture|file)?(file|name|path|url|id)*s?"
 _EXTENSION = re.compile(rf"\.({IMAGE_EXTENSIONS.pattern})$", re.IGNORECASE)
+_TOTAL = re.compile("(grand )?totals?|sum", re.IGNORECASE)
 _MOST_TITLE_ROWS = 20
 
 
@@ -42,6 +43,8 @@ class Column:
 
 def cut_into_columns(rows: Rows, index: ImageIndex) -> list[Column]:
     """Below the header, if there is one. Nothing, if no cell names an image."""
+    if rows and _TOTAL.fullmatch(rows[-1][0]) and not any(cell in index for cell in rows[-1] if not cell.isdecimal()):
+        rows = rows[:-1]
     cells = list(zip_longest(*rows, fillvalue=""))
     counts = [sum(cell in index for cell in set(column)) for column in cells]
     if not any(counts):

@@ -68,7 +68,7 @@ def folders_of(path: str) -> tuple[str, ...]:
 
 def plain(cell: str) -> str:
     """One spelling: a number without padding, a wnid without Kaggle's boxes, accents composed."""
-    if number := re.fullmatch(r"(\d{1,18})(\.0+)?", cell):
+    if number := re.fullmatch(r"(\d{1,18})(\.0+([eE]\+0+)?)?", cell):
         return str(int(number[1]))
     if boxes := re.fullmatch(r"(n\d{8})(\s+(\1|\d+))*", cell):
         return boxes[1]

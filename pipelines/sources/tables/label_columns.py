@@ -36,7 +36,7 @@ class LabelColumn(NamedTuple):
 def label_column(table: File, columns: list[Column], classes: Sequence[str], flag: str | None) -> LabelColumn:
     """`columns` are all but the files'."""
     if flag:
-        return _read(by_flag(table, columns, "--label-column", flag))
+        return _read(table, by_flag(table, columns, "--label-column", flag))
     if one_hot := _one_hot(table, columns):
         return one_hot
     known = {plain(key) for key in classes if not key.isdecimal()}
@@ -44,9 +44,12 @@ def label_column(table: File, columns: list[Column], classes: Sequence[str], fla
     fitting = [c for c in columns if 2 * sum(plain(cell) in known for cell in c.cells) > len(c.cells)] if known else []
     fitting = [column for column in fitting if not column.is_called("(guess|pred).*")]
     likely = [column for column in named if column in fitting] or named + fitting
-    likely = likely or [column for column in columns if column.is_called(_PERHAPS_LABEL)]
+    if all(column.is_called("category.*") and column not in fitting for column in likely):
+        likely = [column for column in columns if column.is_called(_PERHAPS_LABEL)]
     if likely and all(_divide_alike(likely[0], column) for column in likely[1:]):
-        return _read(min(likely, key=lambda column: all(map(str.isdecimal, column.values))))  # names before numbers
+        return _read(
+            table, min(likely, key=lambda column: all(map(str.isdecimal, column.values)))
+        )  # names before numbers
 
     rest = [c for c in columns if c.values and not (c.is_called(_NO_LABEL) or split_column([c]))]
     rest = [column for column in rest if not column.counts_rows] or rest
@@ -54,7 +57,7 @@ def label_column(table: File, columns: list[Column], classes: Sequence[str], fla
         spans = {str(number) for number in range(len(classes))}
         rest = [column for column in rest if column.values in (spans, set(map(plain, classes)))]
     if len(rest) == 1 and not likely:
-        return _read(rest[0])._replace(bare_header=rest[0].header)
+        return _read(table, rest[0])._replace(bare_header=rest[0].header)
     raise AlexNetError(
         f"Cannot tell which column of {table} has the classes: it has {listed(likely or columns)} beside the files. "
         "Name it with --label-column, and the files' with --file-column if need be."
@@ -72,7 +75,9 @@ def split_column(columns: list[Column]) -> tuple[Column, dict[str, str | None]] 
     return None
 
 
-def _read(column: Column) -> LabelColumn:
+def _read(table: File, column: Column) -> LabelColumn:
+    if not column.values:
+        raise AlexNetError(f"Column {column} of {table} is empty. Fill it, or name another with --label-column.")
     labels = {cell: _labels_in(cell) for cell in set(column.cells)}
     return LabelColumn([labels[cell] for cell in column.cells], f"column {column}", column.is_called("labels?"))
 

@@ -79,7 +79,7 @@ def _as_cell(value: Any) -> str:
         if value is None
         else json.dumps(value, default=str)
         if isinstance(value, list | dict)
-        else str(value).strip()
+        else str(value).replace("\0", "").strip()
     )
 
 

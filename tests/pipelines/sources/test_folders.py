@@ -114,6 +114,7 @@ WARNED = {
     "splits' words among classes": (classes(4, ["weight_testing", "weight_training", "yoga"]), "and its like"),
     "a class called train": ({kind: classes(2, ["day", "night"]) for kind in ("bus", "train")}, "a class like bus"),
     "masks among the photos": (TRAIN | {"cat/0_mask.png": "mask"}, "0_mask in"),
+    "lists of other classes": (TRAIN | {"train.txt": "cat/0\n", "val.txt": listed(range(4), "owl/{1}")}, "'owl' no"),
     "letter case": ({"a": TRAIN["cat"], "cat": TRAIN["cat"], "cat ": TRAIN["cat"]}, "taken for two classes"),
     "folds": (
         {

@@ -61,6 +61,7 @@ SHAPES = {
     "json lines": jsonl(TRAIN),
     "lists of one": jsonl(TRAIN, lambda kind: [kind]),
     "a json array": json.dumps([{"image": name, "choice": kind} for name, kind in TRAIN.items()], indent=1),
+    "one-hot with totals": one_hot(TRAIN) + "Total,4,4,4\n",
     "one-hot": one_hot(TRAIN),
     "one-hot floats and a fold": lines(
         ["image,fold,cat,dog,owl"]
@@ -193,7 +194,9 @@ def test_numbers_mean_what_they_do_for_the_training_images(tmp_path):
     assert counts(read(tmp_path, {"train.txt": listed})) == [12, 6]
 
 
-@pytest.mark.parametrize(("label", "message"), [("cat|dog", "like several labels"), ("NA", "have no label")])
+@pytest.mark.parametrize(
+    ("label", "message"), [("cat|dog", "like several labels"), ("NA", "have no label"), ("Cat.", "taken for two")]
+)
 def test_an_odd_label_gets_a_warning(label, message, tmp_path):
     [warning] = read(tmp_path, TRAIN | {"a.csv": PLAIN.replace("owl", label)}).warnings
     assert message in warning
@@ -217,6 +220,7 @@ def test_numbers_stay_the_classes_in_every_split(tmp_path):
 IN_DOUBT = {
     "no header says": (table("file,a,b", "{file},{odd},{kind}"), [None, "b"]),
     "two headers say": (table("file,label,class", "{file},{odd},{kind}"), [None, "Class"]),
+    "two may": (table("file,category,species", "{file},{odd},{kind}"), [None, "species"]),
     "no header at all": (table("", "{file},{odd},{kind}"), [None, "3"]),
     "two columns of files": (
         "left,right,label\n" + lines(f"{(n + 1) % 12:03}.jpg,{f},{k}" for n, (f, k) in enumerate(TRAIN.items())),
@@ -238,6 +242,7 @@ def test_a_doubt_is_refused_and_a_flag_settles_it(case, labels, tmp_path):
 
 REFUSED = {
     "only a fold": (table("file,fold", "{file},{odd}"), "Cannot tell which column"),
+    "no labels": (table("file,fold,label", "{file},{odd},"), "'label' of .* is empty"),
     "a row short": (plain(flat(11)), "no label for 1 of 12 images.*011.jpg"),
     "a null": (jsonl(TRAIN, lambda kind: None if kind == "owl" else kind), "no label for 4 of 12"),
     "two in a list": (jsonl(TRAIN, lambda kind: [kind, "pet"]), "two labels, 'cat' and 'pet'"),

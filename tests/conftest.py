@@ -1,5 +1,6 @@
 """Tests that ask for `gpus` run on real cards where there are any, else on the simulated ones."""
 
+import ctypes
 import gc
 import os
 from itertools import count
@@ -7,6 +8,7 @@ from itertools import count
 import pytest
 from cuda import pathfinder
 from hypothesis import settings
+from matplotlib.figure import Figure
 from threadpoolctl import threadpool_limits
 
 from tests import gpusim
@@ -17,6 +19,12 @@ settings.load_profile("seeded")
 # Tests run side by side, and idle BLAS threads would spin on each other's cores.
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 threadpool_limits(1)
+
+# By default libc gives freed memory back at once, and faulting it in again takes a tenth of the tests' time.
+for option, name, value in ((-1, "MALLOC_TRIM_THRESHOLD_", 1 << 30), (-3, "MALLOC_MMAP_THRESHOLD_", 32 << 20)):
+    ctypes.CDLL(None).mallopt(option, value)
+    os.environ[name] = str(value)
+os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # PyTorch's switch for huge pages
 
 # The loader takes whichever version is in the process already, and PyTorch may bring another.
 for library in ("cudart", "nvrtc", "cublas"):
@@ -39,6 +47,13 @@ def user_cache(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.getbasetemp() / "caches" / str(next(_caches))
     monkeypatch.setattr("alexnet_cupy.files.user_cache.user_cache_path", lambda name: folder)
     return folder
+
+
+@pytest.fixture(autouse=True)
+def _quick_curves(request, monkeypatch):
+    """Drawing them takes longer than a tiny run does. The files that look at them say `DRAWS_CURVES = True`."""
+    if not getattr(request.module, "DRAWS_CURVES", False):
+        monkeypatch.setattr("alexnet_cupy.figures.curves.draw_curves", lambda run: Figure((0.1, 0.1)))
 
 
 @pytest.fixture

@@ -13,6 +13,8 @@ from tests.commands import ROOT, succeed
 from tests.conftest import SIMULATED
 from tests.interchange.test_importing import torchvision_alexnet
 
+DRAWS_CURVES = True
+
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 
 

@@ -12,6 +12,8 @@ from matplotlib.text import Text
 
 from tests.commands import succeed, train_words
 
+DRAWS_CURVES = True
+
 
 @pytest.fixture
 def drawn(monkeypatch, tmp_path):

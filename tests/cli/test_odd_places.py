@@ -15,6 +15,8 @@ from alexnet_cupy.pipelines import open_split
 from tests.commands import refusal, run, succeed, train_words
 from tests.pipelines.photos import photo, train_tree, write_tree, zipped
 
+DRAWS_CURVES = True
+
 PREPARE = ["prepare", "--imagenet", "photos", "--size", 16]
 PROGRAM = [sys.executable, "-m", "alexnet_cupy.cli"]
 

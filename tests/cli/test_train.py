@@ -21,6 +21,8 @@ from tests.conftest import SIMULATED
 from tests.nets import TINY, TINY_FILE, assert_close
 from tests.outside_data import OUTSIDE_DATA
 
+DRAWS_CURVES = True
+
 IMAGENETTE = OUTSIDE_DATA / "imagenette.tar.gz"
 
 

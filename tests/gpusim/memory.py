@@ -1,13 +1,29 @@
 """Simulated device and pinned memory: ordinary memory, with a record of who touched it."""
 
 import ctypes
+import mmap
 from bisect import bisect_right, insort
 from dataclasses import dataclass, field
 
 POISON = 0xFF  # a NaN in every floating-point type
-LARGE_BYTES = 32 << 20  # libc maps more than this afresh, so it reads as zero
+LARGE_BYTES = 4 << 20
 
 _libc = ctypes.CDLL(None)
+
+
+def _fill(address, size, value):
+    """Page faults would take most of the time. So a large block gets huge pages; for zeros, none until it is used."""
+    first, end = address + -address % mmap.PAGESIZE, address + size - (address + size) % mmap.PAGESIZE
+    advice = mmap.MADV_HUGEPAGE if value else mmap.MADV_DONTNEED
+    if (
+        size > LARGE_BYTES
+        and not _libc.madvise(ctypes.c_void_p(first), ctypes.c_size_t(end - first), advice)
+        and not value
+    ):
+        ctypes.memset(address, 0, first - address)
+        ctypes.memset(end, 0, address + size - end)
+    else:
+        ctypes.memset(address, value, size)
 
 
 @dataclass(eq=False)
@@ -30,8 +46,7 @@ class Memory:
         address = ctypes.c_void_p()
         if _libc.posix_memalign(ctypes.byref(address), ctypes.c_size_t(256), ctypes.c_size_t(max(size, 1))):
             raise MemoryError
-        if poison or size <= LARGE_BYTES:
-            ctypes.memset(address, POISON if poison else 0, size)
+        _fill(address.value, size, POISON if poison else 0)
         self._blocks[address.value] = block = Block(address.value, size, gpu)
         insort(self._addresses, block.address)
         return block

@@ -6,6 +6,7 @@ hold_at: [place, n]       print "held" there, and wait to be signalled or killed
 save_seconds: s           the time between saves
 file_limit: bytes         no file may grow beyond this, as on a full disk
 read_fails_after: n       the disk under the prepared set fails after n images, which do not fit in memory
+draws: true               draw the curves, which takes longer than the rest of a tiny run
 rank: n                   under MPI, only this rank has the faults
 seconds: {name: s}        the time limits in `replicas/faults.py`
 """
@@ -84,9 +85,11 @@ if __name__ == "__main__":
         if machine:
             machine.hardware.gpus = 4
     from alexnet_cupy.cli.main import main
-    from alexnet_cupy.training import lockstep
+    from alexnet_cupy.training import lockstep, records
 
     lockstep.SECONDS_BETWEEN_SAVES = faults.get("save_seconds", lockstep.SECONDS_BETWEEN_SAVES)
+    if not faults.get("draws"):
+        records.Records.draw = lambda *_, **__: None
     if "kill_at" in faults:
         on_arrival(*faults["kill_at"], lambda: os.kill(os.getpid(), signal.SIGKILL))
     if "signal_at" in faults:

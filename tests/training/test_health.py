@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import threading
 from math import inf, log
@@ -15,6 +16,8 @@ from alexnet_cupy.training import pace
 from alexnet_cupy.training.health import LossWatch
 from alexnet_cupy.training.run_folder import RunFolder
 from tests.commands import finish, start, train_words
+
+DRAWS_CURVES = True
 
 FLAT_MODEL = """
 input = { size = 16, crop = 12, scale = 0.01 }
@@ -54,6 +57,7 @@ def test_memory_files_and_threads_stay_flat(ids, loader, tmp_path, request, monk
             folders[0].wait()  # a checkpoint on its way to the disk is no leak
             while gc.collect():  # a figure takes more than one pass
                 pass
+            ctypes.CDLL(None).malloc_trim(0)  # or a leak could hide in memory that was freed earlier
             samples.append(
                 (process.memory_info().rss, len(gc.get_objects()), process.num_fds(), threading.active_count())
             )

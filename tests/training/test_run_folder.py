@@ -16,6 +16,8 @@ from alexnet_cupy.training.run_folder import RunFolder
 from tests.commands import assert_same_run, before_call, metrics, refusal, succeed, train_words
 from tests.nets import assert_close
 
+DRAWS_CURVES = True
+
 
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}

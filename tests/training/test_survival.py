@@ -39,7 +39,8 @@ def test_killed_at_random_moments_it_ends_bit_for_bit_the_same(flags, tiny_set, 
     # A checkpoint holds 23 arrays; the first kill comes once one is whole, and not at an epoch's end.
     moments = [("step", 4), ("array", chance.randint(24, 70)), ("sync", chance.randint(2, 14))]
     for moment in [*moments, ("validation", chance.randint(1, 2)), ("step", chance.randint(3, 7))]:
-        assert finish(start(words("killed"), kill_at=moment, save_seconds=0))[0] == -signal.SIGKILL
+        faults = {"kill_at": moment, "save_seconds": 0, "draws": "plateau" in flags}
+        assert finish(start(words("killed"), **faults))[0] == -signal.SIGKILL
         steps.add(read_weights(tmp_path / "killed/last.h5").step)
     assert any(step % 5 for step in steps), "no kill left a checkpoint in mid-epoch"
 

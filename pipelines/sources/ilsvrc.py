@@ -1,11 +1,11 @@
 """The official ILSVRC-2012 and ILSVRC-2010 archives, whole, half-unpacked or unpacked."""
 
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.pipelines.sources.folder_layouts import read_known
+from alexnet_cupy.pipelines.sources.folders.layouts import read_known
+from alexnet_cupy.pipelines.sources.folders.splits import exact_folder, unwrapped
 from alexnet_cupy.pipelines.sources.label_list import find_val_labels
 from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES
 from alexnet_cupy.pipelines.sources.source import Hints, Sample, Source, by_name
-from alexnet_cupy.pipelines.sources.split_folders import exact_folder, unwrapped
 from alexnet_cupy.pipelines.sources.tables.labeller import label_images
 from alexnet_cupy.pipelines.sources.tree import Folder
 

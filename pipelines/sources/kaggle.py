@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from alexnet_cupy.pipelines.sources.folder_layouts import read_known
+from alexnet_cupy.pipelines.sources.folders.layouts import read_known
 from alexnet_cupy.pipelines.sources.source import Hints, Source
 from alexnet_cupy.pipelines.sources.tree import Folder
 

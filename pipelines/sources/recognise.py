@@ -5,22 +5,14 @@ from pathlib import Path
 
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.paths import is_same_place
-from alexnet_cupy.pipelines.sources import (
-    as_released,
-    cifar,
-    class_checks,
-    folder_layouts,
-    ilsvrc,
-    kaggle,
-    parquet,
-    tiny_imagenet,
-    webdataset,
-)
+from alexnet_cupy.pipelines.sources import cifar, class_checks, ilsvrc, kaggle, parquet, tiny_imagenet, webdataset
 from alexnet_cupy.pipelines.sources.archives import SUFFIX
-from alexnet_cupy.pipelines.sources.class_folders import with_pictures
 from alexnet_cupy.pipelines.sources.files import File
+from alexnet_cupy.pipelines.sources.folders import as_released
+from alexnet_cupy.pipelines.sources.folders import layouts as folder_layouts
+from alexnet_cupy.pipelines.sources.folders.classes import with_pictures
+from alexnet_cupy.pipelines.sources.folders.left_out import remarks_on_the_rest
 from alexnet_cupy.pipelines.sources.hold_out import DEFAULT_FRACTION, hold_out
-from alexnet_cupy.pipelines.sources.left_out import remarks_on_the_rest
 from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES
 from alexnet_cupy.pipelines.sources.nearby import WNID, Nearby, is_devkit
 from alexnet_cupy.pipelines.sources.source import ColumnFlags, Hints, Source, in_reading_order

@@ -1,6 +1,6 @@
 """Tiny ImageNet: `train/<wnid>/images/`, and `val/images/` with `val/val_annotations.txt`."""
 
-from alexnet_cupy.pipelines.sources.folder_layouts import read_known
+from alexnet_cupy.pipelines.sources.folders.layouts import read_known
 from alexnet_cupy.pipelines.sources.source import Hints, Source
 from alexnet_cupy.pipelines.sources.tree import Folder
 

@@ -1,12 +1,12 @@
 """Images in folders, split or not, whose classes are those folders' names or stand in a table."""
 
-from alexnet_cupy.pipelines.sources import structure
-from alexnet_cupy.pipelines.sources.class_folders import way_in
-from alexnet_cupy.pipelines.sources.held_out_folder import read_held_out
-from alexnet_cupy.pipelines.sources.reading import Reading
+from alexnet_cupy.pipelines.sources.folders import structure
+from alexnet_cupy.pipelines.sources.folders.classes import way_in
+from alexnet_cupy.pipelines.sources.folders.held_out import read_held_out
+from alexnet_cupy.pipelines.sources.folders.reading import Reading
+from alexnet_cupy.pipelines.sources.folders.splits import split_folders
+from alexnet_cupy.pipelines.sources.folders.training import CLASS_FOLDERS, read_training
 from alexnet_cupy.pipelines.sources.source import Hints, Source
-from alexnet_cupy.pipelines.sources.split_folders import split_folders
-from alexnet_cupy.pipelines.sources.training_folder import CLASS_FOLDERS, read_training
 from alexnet_cupy.pipelines.sources.tree import Folder
 
 

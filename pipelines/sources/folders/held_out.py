@@ -4,11 +4,11 @@ import re
 
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.text import composed
-from alexnet_cupy.pipelines.sources.class_folders import in_class_folders, way_in
+from alexnet_cupy.pipelines.sources.folders.classes import in_class_folders, way_in
+from alexnet_cupy.pipelines.sources.folders.reading import Reading
 from alexnet_cupy.pipelines.sources.label_list import find_val_labels
 from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES
 from alexnet_cupy.pipelines.sources.nearby import Nearby
-from alexnet_cupy.pipelines.sources.reading import Reading
 from alexnet_cupy.pipelines.sources.source import Sample, by_name
 from alexnet_cupy.pipelines.sources.tables.finding import speaks_of_labels
 from alexnet_cupy.pipelines.sources.tables.labeller import Question, split_of_table

@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 
-from alexnet_cupy.pipelines.sources import structure
-from alexnet_cupy.pipelines.sources.class_folders import in_class_folders, way_in
 from alexnet_cupy.pipelines.sources.files import File
-from alexnet_cupy.pipelines.sources.reading import Reading
+from alexnet_cupy.pipelines.sources.folders import structure
+from alexnet_cupy.pipelines.sources.folders.classes import in_class_folders, way_in
+from alexnet_cupy.pipelines.sources.folders.reading import Reading
 from alexnet_cupy.pipelines.sources.source import Sample, by_name, in_class_order
 from alexnet_cupy.pipelines.sources.tables.finding import are_companions, is_metadata
 from alexnet_cupy.pipelines.sources.tables.labeller import Question

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.text import some
-from alexnet_cupy.pipelines.sources.class_folders import are_masks_of, has_pictures, is_flat, way_in, with_pictures
+from alexnet_cupy.pipelines.sources.folders.classes import are_masks_of, has_pictures, is_flat, way_in, with_pictures
 from alexnet_cupy.pipelines.sources.names import (
     SPLIT_NAMES,
     is_annotations,
@@ -21,8 +21,8 @@ WAY_OUT = "Put each class's images in a folder of its own, or give --labels a ta
 def may_be_structure(parent: Folder) -> bool:
     """If so, a table that labels the images is believed before the folders."""
     names = [folder.name for folder in with_pictures(parent)]
-    is_odd = any(is_unlikely_class(name) or is_annotations(name) or plain_split(name) for name in names)
-    return len(names) < 2 or is_odd or is_flat(parent)
+    is_odd = any(is_unlikely_class(name) or plain_split(name) for name in names)
+    return len(names) < 2 or is_odd or is_flat(parent) or why_not_classes(parent) is not None
 
 
 def why_not_classes(parent: Folder) -> AlexNetError | None:

@@ -1,7 +1,7 @@
 """Which folders are splits. `seg_train` is one beside `seg_test`, but `bullet_train` beside `test_tube` is a class."""
 
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.pipelines.sources.class_folders import has_pictures, is_flat, way_in, with_pictures
+from alexnet_cupy.pipelines.sources.folders.classes import has_pictures, is_flat, way_in, with_pictures
 from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES, SplitName, is_annotations, split_name
 from alexnet_cupy.pipelines.sources.tree import Folder
 

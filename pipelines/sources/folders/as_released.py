@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from alexnet_cupy.files.paths import is_same_place
+from alexnet_cupy.pipelines.sources.folders.splits import exact_folder
 from alexnet_cupy.pipelines.sources.label_list import find_val_labels
 from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES
 from alexnet_cupy.pipelines.sources.nearby import is_devkit
 from alexnet_cupy.pipelines.sources.source import Hints, Sample, Source, by_name, in_class_order
-from alexnet_cupy.pipelines.sources.split_folders import exact_folder
 from alexnet_cupy.pipelines.sources.tables.labeller import label_images
 from alexnet_cupy.pipelines.sources.tree import Folder
 

@@ -63,9 +63,10 @@ def open_images(data: Path, split: str | None, ensemble: Ensemble, preparing: Pr
     """Also the split's name. Unless one is asked for, it is "val", or all of some photos that have no splits."""
     size = ensemble.members[0].model.input.size
     with as_prepared(data, size, preparing, only_to_score=split is None) as folder:
-        if split not in (None, *split_names(folder)):
-            raise AlexNetError(f"{data} has no split '{split}'. Choose from: {', '.join(split_names(folder))}.")
-        if split is not None or "val" in split_names(folder):
+        names = split_names(folder)
+        if split not in (None, *names):
+            raise AlexNetError(f"{data} has no split '{split}'. Choose from: {', '.join(names)}.")
+        if split is not None or "val" in names:
             yield open_split(folder, name := "val" if split is None else split), name
             return
         if any(member.trained_on and was_trained_on(data, size, member.trained_on) for member in ensemble.members):

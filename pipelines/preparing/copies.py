@@ -18,6 +18,7 @@ from alexnet_cupy.files import hdf5
 from alexnet_cupy.files.text import write_csv
 from alexnet_cupy.pipelines.prepared import shard
 from alexnet_cupy.pipelines.preparing.packing import Part, read_packed
+from alexnet_cupy.pipelines.sources.names import SPLIT_TITLES
 from alexnet_cupy.pipelines.sources.source import Sample
 from alexnet_cupy.progress import ShowProgress
 
@@ -76,7 +77,6 @@ def report(groups: list[list[Copy]], out: Path, may_write: bool) -> None:
 
 
 def _warnings(groups: list[list[Copy]]) -> Iterator[str]:
-    titles = {"train": "training", "val": "validation", "test": "test"}
     for later, earlier in (("val", "train"), ("test", "train"), ("test", "val")):
         leaks = twins = 0
         for group in groups:
@@ -85,7 +85,7 @@ def _warnings(groups: list[list[Copy]]) -> Iterator[str]:
                 twins += sum(copy.split == later and keys != {copy.sample.key} for copy in group)
         if leaks:
             others = f", {twins:,} of them under another class" if twins else ""
-            yield f"{leaks:,} {titles[later]} image(s) have identical copies in {titles[earlier]}{others}"
+            yield f"{leaks:,} {SPLIT_TITLES[later]} image(s) have identical copies in {SPLIT_TITLES[earlier]}{others}"
     places = ({(copy.split, copy.sample.key) for copy in group} for group in groups)
     if twins := sum(len({split for split, _ in own}) < len(own) for own in places):
         yield f"{twins:,} image(s) have identical copies in two classes of one split"

@@ -42,12 +42,13 @@ def keep_together(samples: list[Sample], held: set[int], copies: Iterable[Sequen
         for place in places:
             take(place, due)
     # A class whose groups are all larger than its share gives one of them.
-    tried, all_but_one = {group_of.get(place, [place])[0] for place in drawn}, Counter[str]()
-    all_but_one.update({key: len(places) - 1 for key, places in members.items()})
+    tried = {group_of.get(place, [place])[0] for place in drawn}
+    all_but_one = Counter({key: len(places) - 1 for key, places in members.items()})
     for key, places in members.items():
-        for place in places if not taken[key] else ():
-            if not taken[key]:
-                take(place, all_but_one)
+        for place in places:
+            if taken[key]:
+                break
+            take(place, all_but_one)
     return drawn or held
 
 

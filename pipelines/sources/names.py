@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 SPLIT_NAMES = {"train": "train|training", "val": "val|valid|validation", "test": "test|testing"}
+SPLIT_TITLES = {"train": "training", "val": "validation", "test": "test"}
 
 _SPLIT_WORDS = {
     "train": SPLIT_NAMES["train"],

@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 
 from alexnet_cupy.pipelines.sources.files import File
+from alexnet_cupy.pipelines.sources.names import SPLIT_TITLES
 from alexnet_cupy.pipelines.sources.source import Hints, Source
 from alexnet_cupy.pipelines.sources.tables.finding import find_tables
 from alexnet_cupy.pipelines.sources.tables.labeller import Labeller
 from alexnet_cupy.pipelines.sources.tables.labels import Labels
 from alexnet_cupy.pipelines.sources.tree import Folder
-
-_TITLES = {"train": "Training", "val": "Validation", "test": "Test"}
 
 
 class Reading:
@@ -26,4 +25,5 @@ class Reading:
     def use(self, labels: Labels, split: str) -> None:
         self.labeller.spend(labels)
         self.source.tables += labels.tables
-        self.source.remarks += [f"{_TITLES[split]} labels come from {t}{how}." for t, how in labels.tables.items()]
+        title = SPLIT_TITLES[split].capitalize()
+        self.source.remarks += [f"{title} labels come from {t}{how}." for t, how in labels.tables.items()]

@@ -9,6 +9,7 @@ from urllib.parse import unquote
 from alexnet_cupy.files.text import composed
 from alexnet_cupy.pipelines.sources.files import File
 from alexnet_cupy.pipelines.sources.names import is_annotations, plain_split
+from alexnet_cupy.pipelines.sources.nearby import WNID
 
 
 class Match(NamedTuple):
@@ -70,7 +71,7 @@ def plain(cell: str) -> str:
     """One spelling: a number without padding, a wnid without Kaggle's boxes, accents composed."""
     if number := re.fullmatch(r"(\d{1,18})(\.0+([eE]\+0+)?)?", cell):
         return str(int(number[1]))
-    if boxes := re.fullmatch(r"(n\d{8})(\s+(\1|\d+))*", cell):
+    if boxes := re.fullmatch(rf"({WNID})(\s+(\1|\d+))*", cell):
         return boxes[1]
     return composed(cell)
 

@@ -18,19 +18,23 @@ from alexnet_cupy.checkpoint.weights_file import read_weights
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.images import decode
 from alexnet_cupy.inference.classifier import Classifier
+from alexnet_cupy.interchange.published import locate
 from alexnet_cupy.models.shapes import hidden_units
 
 _Photo = str | PathLike[str] | Image.Image | NDArray[np.uint8]
 
 
 def load(path: str | PathLike[str], device: Literal["cpu"] | int | None = None) -> "Model":
-    """The network in a weights file, on "cpu" or on the GPU with this id; by default on a GPU if there is one."""
+    """The network in a weights file, on "cpu" or on the GPU with this id; by default on a GPU if there is one.
+
+    The names "caffe" and "torchvision" stand for ImageNet's published weights, which are downloaded once.
+    """
     if not isinstance(path, str | PathLike):
         raise AlexNetError(f"The path is a {type(path).__name__}. Give the path of one weights file.")
     if not (device is None or device == "cpu" or isinstance(device, int)):
         raise AlexNetError(f'There is no device {device!r}. Give "cpu", or a GPU\'s id, such as 0.')
     devices = choose_devices([device] if isinstance(device, int) else [], device == "cpu", "fp32", as_guest=True)
-    return Model(Classifier(read_weights(Path(path)), devices))
+    return Model(Classifier(read_weights(locate(Path(path))), devices))
 
 
 class Model:

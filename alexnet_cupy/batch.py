@@ -1,10 +1,11 @@
 """What a feed hands to the network, and the scores that come back."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import Field
 
 
 @dataclass(frozen=True)
@@ -65,10 +66,13 @@ class Scores:
     loss: float = 0.0
     top1_misses: int = 0
     top5_misses: int = 0
+    missed_labels: Annotated[tuple[int, ...], Field(exclude=True)] = ()
+    """Those of the top-1 misses. Only kept at test time."""
 
     def __add__(self, other: "Scores") -> "Scores":
         images, loss = self.images + other.images, self.loss + other.loss
-        return Scores(images, loss, self.top1_misses + other.top1_misses, self.top5_misses + other.top5_misses)
+        misses = self.top1_misses + other.top1_misses, self.top5_misses + other.top5_misses
+        return Scores(images, loss, *misses, self.missed_labels + other.missed_labels)
 
     @property
     def mean_loss(self) -> float:

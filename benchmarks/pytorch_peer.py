@@ -58,15 +58,16 @@ def build(model, lrn_by_matmul: bool) -> nn.Sequential:
         spec = layer.spec
         if spec.type == "conv":
             padding = spec.edges[0] if number else 0
-            modules.append(
-                nn.Conv2d(layer.input.channels, spec.filters, spec.kernel, spec.stride, padding, groups=layer.groups)
-            )
+            shape = (layer.input.channels, spec.filters, spec.kernel, spec.stride, padding)
+            modules.append(nn.Conv2d(*shape, groups=layer.groups, bias=layer.has_bias))
         elif spec.type == "dense":
             if not any(isinstance(module, nn.Linear) for module in modules):
                 modules.append(FlattenChannelsLast())
             modules.append(nn.Linear(layer.fan_in, layer.output.channels))
         elif spec.type == "lrn":
-            modules.append(Lrn(spec, layer.input.channels, model.columns, lrn_by_matmul))
+            modules.append(Lrn(spec, layer.input.channels, model.columns if spec.reads == "own" else 1, lrn_by_matmul))
+        elif spec.type == "batch_norm" and layer.window.positions > 1:
+            modules.append(nn.BatchNorm2d(layer.input.channels))
         elif spec.type == "max_pool":
             modules.append(nn.MaxPool2d(spec.kernel, spec.stride, spec.edges[0], ceil_mode=spec.rounding == "ceil"))
         elif spec.type == "dropout":
@@ -74,7 +75,7 @@ def build(model, lrn_by_matmul: bool) -> nn.Sequential:
         else:
             raise SystemExit(f"The peer has no {spec.type} layer.")
         if getattr(spec, "activation", "none") != "none":
-            modules.append(nn.ReLU(inplace=True) if spec.activation == "relu" else nn.Tanh())
+            modules.append({"relu": nn.ReLU(inplace=True), "tanh": nn.Tanh(), "sigmoid": nn.Sigmoid()}[spec.activation])
     return nn.Sequential(*modules)
 
 

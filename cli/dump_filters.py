@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from alexnet_cupy.cli.options import PICTURES, output_option, weights_option
-from alexnet_cupy.cli.terminal import say
+from alexnet_cupy.cli.terminal import fetching, say
 
 
 @click.command("dump-filters")
@@ -21,15 +21,18 @@ def dump_filters(layer: str, weights: Path | None, out: Path | None) -> None:
     \b
     Example:
       alexnet-cupy dump-filters conv1
+      alexnet-cupy dump-filters conv1 --weights caffe
     """
     from alexnet_cupy.checkpoint.weights_file import default_weights_path, read_weights
     from alexnet_cupy.figures.filters import colour_shares, draw_filters
     from alexnet_cupy.figures.saving import save_picture
+    from alexnet_cupy.interchange.published import locate
 
     weights, out = weights or default_weights_path(), out or Path(f"{layer}.png")
-    file = read_weights(weights)
+    file = read_weights(locate(weights, fetching))
     save_picture(draw_filters(file, layer), out)
-    say(f"{out}: the {len(file.weights[layer]['weight'])} filters of {layer} in {weights}, at step {file.step:,}.")
+    when = f", at step {file.step:,}" if file.settings else ""
+    say(f"{out}: the {len(file.weights[layer]['weight'])} filters of {layer} in {weights}{when}.")
     if layer == next(iter(file.weights)):
         shares = colour_shares(file.weights[layer]["weight"], file.model.columns)
         by_column = ", ".join(f"{share:.0%} in column {column}" for column, share in enumerate(shares))

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from alexnet_cupy.cli.options import DeviceCommand, data_option, device_options, ensemble_options, output_option
-from alexnet_cupy.cli.terminal import preparing, progress, say
+from alexnet_cupy.cli.terminal import fetching, preparing, progress, say
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.paths import is_same_place
 
@@ -42,28 +42,34 @@ def evaluate(
     from alexnet_cupy.backends.choice import choose_test_devices
     from alexnet_cupy.batch import has_top5
     from alexnet_cupy.checkpoint.weights_file import default_weights_path
+    from alexnet_cupy.inference.class_balance import are_uneven
     from alexnet_cupy.inference.classifier import Ensemble
+    from alexnet_cupy.interchange.published import locate
     from alexnet_cupy.pipelines.jobs.evaluate import WHOLE, open_images, score_split
     from alexnet_cupy.pipelines.preparing.cache import is_photos
 
     if per_class and predictions and is_same_place(per_class, predictions):
         raise AlexNetError(f"--per-class and --predictions would both write {per_class}. Give two names.")
     paths = weights or (default_weights_path(),)
-    ensemble = Ensemble(paths, choose_test_devices(gpus, cpu), batch_size)
+    ensemble = Ensemble([locate(path, fetching) for path in paths], choose_test_devices(gpus, cpu), batch_size)
     images, split = click.get_current_context().with_resource(open_images(data, split, ensemble, preparing))
     with progress("Scoring") as show:
         evaluation = score_split(ensemble, images, crops, show)
 
     top1, top5 = evaluation.scorecard.error(1), evaluation.scorecard.error(5)
+    is_uneven = are_uneven(images.labels)
     if as_json:
+        by_class = {"mean_class_error": evaluation.scorecard.mean_class_error} if is_uneven else {}
         protocol = {"split": split, "crops": crops, "weights": list(map(str, paths))}
-        click.echo(json.dumps({"images": len(images), "top1_error": top1, "top5_error": top5, **protocol}))
+        click.echo(json.dumps({"images": len(images), "top1_error": top1, "top5_error": top5, **by_class, **protocol}))
     else:
         nets = f"the mean of {len(paths)} nets" if len(paths) > 1 else str(paths[0])
         view = "the centre crop" if crops == 1 else "ten crops"
         errors = f"top-1 error {top1:.2%}" + (f", top-5 error {top5:.2%}" if has_top5(len(ensemble.classes)) else "")
         which = f"all {len(images):,}" if split == WHOLE else f"{len(images):,} {split}"
         say(f"{errors}: {nets}, {view}, {which} images of {data}")
+        if is_uneven:
+            say(evaluation.describe_classes())
     if per_class:
         evaluation.write_class_errors(per_class)
     if predictions:

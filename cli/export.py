@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from alexnet_cupy.cli.options import output_option, weights_option
-from alexnet_cupy.cli.terminal import say
+from alexnet_cupy.cli.terminal import fetching, say
 
 
 @click.command()
@@ -22,8 +22,9 @@ def export(weights: Path | None, out: Path) -> None:
     """
     from alexnet_cupy.checkpoint.weights_file import default_weights_path, read_weights
     from alexnet_cupy.interchange.exporting import export_weights
+    from alexnet_cupy.interchange.published import locate
 
-    file = read_weights(weights := weights or default_weights_path())
+    file = read_weights(locate(weights := weights or default_weights_path(), fetching))
     export_weights(file, out)
     size, crop = file.model.input.size, file.model.input.crop
     say(f"{out}: {weights}, for the central {crop}x{crop} of {size}x{size} images, in {len(file.classes):,} classes.")

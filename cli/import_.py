@@ -12,23 +12,30 @@ from alexnet_cupy.errors import AlexNetError
 @click.command("import")
 @click.argument("file", type=PATH)
 @output_option("--out", [".h5"], "The weights file to write. It must not exist.", required=True)
-@click.option("--classes", type=PATH, metavar="FILE", help="The outputs' names: a line for each, or JSON.")
-def import_(file: Path, out: Path, classes: Path | None) -> None:
-    """Make a weights file of torchvision's AlexNet.
+@click.option("--classes", type=PATH, metavar="FILE", help="The outputs' names: a line for each, JSON, or imagenet.")
+@click.option(
+    "--preprocessing",
+    type=click.Choice(["caffe", "torchvision"]),
+    help="How an ONNX graph wants its pixels, unless `export` wrote it.",
+)
+def import_(file: Path, out: Path, classes: Path | None, preprocessing: str | None) -> None:
+    """Make a weights file of an ONNX graph, or of torchvision's AlexNet.
 
-    FILE is a .safetensors file or, where PyTorch is installed, a .pth file.
+    FILE ends in .onnx, .safetensors or, where PyTorch is installed, .pth. The published ImageNet weights need no
+    import: give any command --weights caffe or --weights torchvision.
 
     \b
     Example:
-      alexnet-cupy import alexnet-owt-7be5be79.pth --classes LOC_synset_mapping.txt --out imagenet.h5
+      alexnet-cupy import caffenet-12.onnx --preprocessing caffe --out caffenet.h5
+      alexnet-cupy import checkpoint.pth --classes imagenet --out mine.h5
     """
     from alexnet_cupy.checkpoint.weights_file import write_weights
     from alexnet_cupy.interchange.importing import import_weights
 
     if out.exists():
         raise AlexNetError(f"{out} exists, and may hold trained weights. Delete it, or choose another --out.")
-    imported = import_weights(file, classes)
+    imported = import_weights(file, classes, preprocessing)
     write_weights(out, imported)
     say(f"{out}: {imported.model.name}, with {len(imported.classes):,} classes.")
-    if not classes and imported.model.name == "torchvision" and imported.classes[0] == "0":
+    if not classes and imported.class_names == [str(number) for number in range(len(imported.classes))]:
         note("The classes are only numbered. --classes names them, which `eval` needs.")

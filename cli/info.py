@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from alexnet_cupy.cli.terminal import say, say_table
+from alexnet_cupy.cli.terminal import fetching, say, say_table
 
 if TYPE_CHECKING:
     from alexnet_cupy.models.schema import ModelSpec
@@ -28,6 +28,7 @@ def info(path: str | None) -> None:
       alexnet-cupy info run/best.h5
     """
     from alexnet_cupy.errors import AlexNetError
+    from alexnet_cupy.interchange.published import PUBLISHED, locate
     from alexnet_cupy.models.reading import PRESETS, read_model
 
     if path is None:
@@ -36,10 +37,12 @@ def info(path: str | None) -> None:
         _describe_model(read_model(path), IMAGENET_CLASSES)
     elif (Path(path) / "last.h5").exists():
         _describe_weights(Path(path) / "last.h5")
+    elif (Path(path) / "best.h5").exists():
+        _describe_weights(Path(path) / "best.h5")
     elif Path(path).is_dir():
         _describe_set(Path(path))
-    elif Path(path).exists():
-        _describe_weights(Path(path))
+    elif Path(path).exists() or path in PUBLISHED:
+        _describe_weights(locate(Path(path), fetching))
     else:
         raise AlexNetError(f"There is no file, folder or preset called {path}. The presets are {', '.join(PRESETS)}.")
 
@@ -72,6 +75,8 @@ def _describe_weights(path: Path) -> None:
             f"({run.schedule}), seed {run.seed}, on {run.devices} in {run.precision}"
             + "".join(f", {phrase}" for phrase in run.departures)
         )
+    if made := file.adaptation:
+        say(f"adapted from {made.origin} to {made.train_images:,} images; validation error {made.val_top1_error:.1%}")
     if file.state and file.state.history:
         last = file.state.history[-1]
         errors = f"{last.val_top1_error:.1%}{with_top5(last.val_top5_error, len(file.classes))}"
@@ -96,19 +101,21 @@ def _describe_model(model: "ModelSpec", classes: int) -> None:
 
 
 def _settings(layer: "ShapedLayer") -> str:
-    from alexnet_cupy.models.schema import DropoutSpec, LrnSpec, SlidingSpec, WeightedSpec
+    from alexnet_cupy.models.schema import DropoutSpec, LrnSpec, NamedSpec, SlidingSpec
 
     spec, parts = layer.spec, []
     if isinstance(spec, SlidingSpec):
         parts.append(f"{spec.kernel}x{spec.kernel}/{spec.stride}")
     if spec.type == "local":
         parts.append("unshared")
+    if spec.type == "batch_norm":
+        parts.append("by batch")
     if layer.groups > 1:
         parts.append("own column")
-    if isinstance(spec, WeightedSpec) and spec.activation != "none":
+    if isinstance(spec, NamedSpec) and spec.activation != "none":
         parts.append(spec.activation)
     if isinstance(spec, LrnSpec):
-        parts.append(f"k {spec.k:g}, n {spec.n}, alpha {spec.alpha:g}")
+        parts.append(f"k {spec.k:g}, n {spec.n}, alpha {spec.alpha:g}" + ", both columns" * (spec.reads == "all"))
     if isinstance(spec, DropoutSpec):
         parts.append(f"{spec.probability:g}")
     return ", ".join(parts)

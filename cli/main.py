@@ -11,7 +11,7 @@ from alexnet_cupy.files.text import printable
 
 # Each command imports NumPy and the rest inside its function, so that `--help` is instant.
 COMMANDS = [
-    *("demo", "prepare", "train"),
+    *("demo", "prepare", "adapt", "train"),
     *("eval", "predict", "neighbours", "dump-filters", "compare", "info"),
     *("import", "export", "check", "bench"),
 ]
@@ -53,6 +53,8 @@ def main() -> None:
 
     \b
     Example:
+      alexnet-cupy predict cat.jpg --weights caffe
+      alexnet-cupy adapt --data photos
       alexnet-cupy prepare --imagenet /data
       alexnet-cupy train --gpus 0 1
       alexnet-cupy dump-filters conv1

@@ -15,7 +15,7 @@ from alexnet_cupy.cli.options import (
     output_option,
     weights_option,
 )
-from alexnet_cupy.cli.terminal import BadFiles, note, preparing, progress, say
+from alexnet_cupy.cli.terminal import BadFiles, fetching, note, preparing, progress, say
 
 if TYPE_CHECKING:
     from alexnet_cupy.pipelines.prepared.split import Split
@@ -72,12 +72,13 @@ def neighbours(
     from alexnet_cupy.figures.figure4 import MAX_NEIGHBOURS, MAX_PHOTOS, Titled, draw_neighbours
     from alexnet_cupy.figures.saving import save_picture
     from alexnet_cupy.inference.classifier import Classifier
+    from alexnet_cupy.interchange.published import locate
     from alexnet_cupy.pipelines.jobs.loose_photos import find_photos, read_photos
     from alexnet_cupy.pipelines.jobs.neighbours import Indexer
     from alexnet_cupy.pipelines.prepared.split import open_split, require_fit
     from alexnet_cupy.pipelines.preparing.cache import as_prepared
 
-    bad_files, weights = BadFiles(), weights or default_weights_path()
+    bad_files, weights = BadFiles(), locate(weights or default_weights_path(), fetching)
     file, devices = read_weights(weights), choose_test_devices(gpus, cpu)
     data = click.get_current_context().with_resource(as_prepared(data, file.model.input.size, preparing))
     require_fit(file.model, split := open_split(data, "train"))

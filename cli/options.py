@@ -96,7 +96,12 @@ images_argument = click.argument(
 data_option = click.option(
     "--data", type=PATH, default="prepared", metavar="DIR", help="The set that `prepare` wrote, or a folder of photos."
 )
-weights_option = click.option("--weights", type=PATH, metavar="FILE", help="[default: run/best.h5, else run/last.h5]")
+weights_option = click.option(
+    "--weights",
+    type=PATH,
+    metavar="FILE|NAME",
+    help="A file, or ImageNet's by name: caffe or torchvision.  [default: run/best.h5, else run/last.h5]",
+)
 model_option = click.option(
     "--model",
     default="alexnet",
@@ -144,8 +149,9 @@ ensemble_options = _all_of(
         "--weights",
         type=PATH,
         multiple=True,
-        metavar="FILE",
-        help="Repeat it to average several nets.  [default: run/best.h5, else run/last.h5]",
+        metavar="FILE|NAME",
+        help="A file, or ImageNet's by name: caffe or torchvision. Repeat it to average several nets.  "
+        "[default: run/best.h5, else run/last.h5]",
     ),
     click.option(
         "--crops",

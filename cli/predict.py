@@ -13,7 +13,7 @@ from alexnet_cupy.cli.options import (
     images_argument,
     output_option,
 )
-from alexnet_cupy.cli.terminal import BadFiles, note, say
+from alexnet_cupy.cli.terminal import BadFiles, fetching, note, say
 
 
 @click.command(cls=DeviceCommand)
@@ -42,6 +42,7 @@ def predict(
 
     \b
     Example:
+      alexnet-cupy predict cat.jpg --weights caffe
       alexnet-cupy predict cat.jpg holiday/ --figure guesses.png
     """
     from alexnet_cupy.backends.choice import choose_test_devices
@@ -50,9 +51,11 @@ def predict(
     from alexnet_cupy.figures.saving import save_picture
     from alexnet_cupy.inference.classifier import Ensemble
     from alexnet_cupy.inference.scoring import best_guesses
+    from alexnet_cupy.interchange.published import locate
     from alexnet_cupy.pipelines.jobs.loose_photos import find_photos, label_from_path, read_photos, write_guesses
 
-    ensemble = Ensemble(weights or [default_weights_path()], choose_test_devices(gpus, cpu), batch_size)
+    files = [locate(path, fetching) for path in weights] or [default_weights_path()]
+    ensemble = Ensemble(files, choose_test_devices(gpus, cpu), batch_size)
     keys, names, bad_files = ensemble.classes, ensemble.class_names, BadFiles()
     results, verdicts = [], list[Verdict]()
     paths = find_photos(images, bad_files.report)

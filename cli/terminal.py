@@ -113,6 +113,7 @@ def progress(title: str) -> Iterator[ShowProgress]:
 
 
 preparing = partial(progress, "Preparing")
+fetching = partial(progress, "Fetching")
 
 
 class _PlainProgress:

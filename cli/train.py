@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     shell_complete=complete_model,
     help="A preset (see `info`) or a TOML file.  [default: alexnet, or that of --init]",
 )
-@click.option("--init", type=PATH, metavar="FILE", help="Start from the layers of these weights that fit.")
+@click.option("--init", type=PATH, metavar="FILE|NAME", help="Start from these weights: a file, caffe or torchvision.")
 @click.option("--freeze", metavar="LAYER", help="Hold this layer, and all before it, as they are.")
 @device_options
 @click.option(
@@ -44,7 +44,8 @@ if TYPE_CHECKING:
 @click.option("--epochs", type=click.IntRange(1, 1_000_000), metavar="N", help="The schedule is stretched to fit.")
 @click.option("--lr", type=click.FloatRange(0, min_open=True), callback=finite, metavar="X", help="Learning rate.")
 @click.option("--schedule", type=click.Choice(["steps", "plateau", "cosine", "constant"]), help="How the rate falls.")
-@click.option("--warmup", type=click.IntRange(0), default=0, metavar="N", help="Epochs over which the rate climbs.")
+@click.option("--warmup", type=click.IntRange(0), metavar="N", help="Epochs over which the rate climbs.")
+@click.option("--balance", is_flag=True, help="Show the classes equally often, and judge by the mean error per class.")
 @click.option(
     "--seed", type=click.IntRange(0, 2**32 - 1), default=0, metavar="N", help="For weights, order, crops and dropout."
 )
@@ -57,7 +58,7 @@ if TYPE_CHECKING:
     multiple=True,
     help="Leave out one of the paper's ideas. May be repeated.",
 )
-@click.option("--activation", type=click.Choice(["relu", "tanh"]), help="Replace the model's nonlinearity.")
+@click.option("--activation", type=click.Choice(["relu", "tanh", "sigmoid"]), help="Replace the model's nonlinearity.")
 @click.option("--tensorboard", is_flag=True, help="Also log to RUN/tensorboard.")
 @precision_option
 @feed_options
@@ -65,14 +66,16 @@ if TYPE_CHECKING:
 def train(no_cache: bool, **flags: Any) -> None:
     """Train a network, or continue the run in the run folder.
 
-    The batch size, epochs, rate and schedule default to the model's own; for alexnet, 128, 90, 0.01 and steps.
-    With --init the rate defaults to a tenth of that. Stop it at any time: the same command continues.
+    The batch size, epochs, rate, schedule and warm-up default to the model's own; for alexnet, 128, 90, 0.01, steps
+    and none. With --init the rate falls along a cosine, from a tenth of that.
+
+    Stop it at any time: the same command continues.
 
     \b
     Example:
       alexnet-cupy train --gpus 0 1
       alexnet-cupy train --model mini --without lrn --run no-lrn
-      alexnet-cupy train --init imagenet.h5 --freeze fc7 --epochs 10 --run tuned
+      alexnet-cupy train --init caffe --freeze conv5 --epochs 10 --run tuned
       alexnet-cupy train --gpus 0 1 2 3 --batch-size 256 --lr 0.02 --warmup 2
     """
     try:
@@ -105,3 +108,5 @@ def _report(outcome: "Outcome") -> None:
     if best := outcome.best:
         errors = f"{best.val_top1_error:.1%}{with_top5(best.val_top5_error, outcome.classes)}"
         say(f"{outcome.run / 'best.h5'}: epoch {best.epoch}, validation error {errors} with the centre crop.")
+        if best.val_mean_class_error is not None:
+            say(f"Its mean error per class is {best.val_mean_class_error:.1%}. `eval --per-class` lists the classes.")

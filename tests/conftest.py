@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from threadpoolctl import threadpool_limits
 
 from tests import gpusim
+from tests.local_server import serving
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -54,6 +55,13 @@ def _quick_curves(request, monkeypatch):
     """Drawing them takes longer than a tiny run does. The files that look at them say `DRAWS_CURVES = True`."""
     if not getattr(request.module, "DRAWS_CURVES", False):
         monkeypatch.setattr("alexnet_cupy.figures.curves.draw_curves", lambda run: Figure((0.1, 0.1)))
+
+
+@pytest.fixture
+def server(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with serving(tmp_path_factory.mktemp("served")) as server:
+        yield server
 
 
 @pytest.fixture

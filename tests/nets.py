@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+from numpy.random import default_rng
 
 from alexnet_cupy.backends.choice import choose_devices
 from alexnet_cupy.backends.comparison import relative_error
@@ -15,6 +16,8 @@ from alexnet_cupy.network.network import Network
 
 TINY_FILE = Path(__file__).with_name("tiny.toml")
 TINY = read_model(str(TINY_FILE))
+TINY_MODERN_FILE = Path(__file__).with_name("tiny-modern.toml")
+TINY_MODERN = read_model(str(TINY_MODERN_FILE))
 CLASSES = 7
 
 
@@ -35,6 +38,10 @@ def build(model, devices, batch_size=4, classes=CLASSES, weights=None, **options
 def save_random_weights(path, model, classes=CLASSES, seed=0):
     keys = [f"class{number}" for number in range(classes)] if isinstance(classes, int) else classes
     file = WeightsFile(model, keys, keys, random_mean(model), initial_weights(model, len(keys), seed))
+    for arrays in file.weights.values():
+        if "gain" in arrays:  # ones and zeros would hide a mix-up
+            for array, values in zip(arrays.values(), default_rng(seed).random((4, len(arrays["gain"]))), strict=True):
+                array += values - 0.5
     write_weights(path, file)
     return file
 

@@ -12,13 +12,18 @@ from alexnet_cupy.backends.philox import Purpose, philox
 from alexnet_cupy.batch import PixelBatch, Views
 from tests.nets import mapped
 
-ACTIVATIONS = {"relu": F.relu, "tanh": torch.tanh, "none": lambda x: x}
+ACTIVATIONS = {"relu": F.relu, "tanh": torch.tanh, "sigmoid": torch.sigmoid, "none": lambda x: x}
 
 
 class Reference:
     def __init__(self, model, weights, mean, seed=0):
         self.model, self.mean, self.seed = model, mean, seed
         self.weights = mapped(lambda array: torch.tensor(array, dtype=torch.float64, requires_grad=True), weights)
+        self.averages = {
+            name: {part: arrays.pop(part).detach() for part in ("mean", "variance")}
+            for name, arrays in self.weights.items()
+            if "gain" in arrays
+        }
         self.velocity = mapped(torch.zeros_like, self.weights)
 
     def inputs(self, batch):
@@ -31,7 +36,7 @@ class Reference:
         self.crops = torch.tensor(np.array(crops), requires_grad=True)
         return self.crops.permute(0, 3, 1, 2)
 
-    def logits(self, batch, step=None):
+    def logits(self, batch, step=None, full_batch=None):
         """With a step, as in training."""
         x, columns, dropouts = self.inputs(batch), self.model.columns, 0
         for layer in self.model.layers:
@@ -44,7 +49,10 @@ class Reference:
                 x = F.linear(x.flatten(1), **self.weights[layer.name])[..., None, None]
             elif layer.type == "lrn":
                 constants = (layer.n, layer.alpha * layer.n, layer.beta, layer.k)
-                x = torch.cat([F.local_response_norm(half, *constants) for half in x.chunk(columns, 1)], 1)
+                halves = x.chunk(columns if layer.reads == "own" else 1, 1)
+                x = torch.cat([F.local_response_norm(half, *constants) for half in halves], 1)
+            elif layer.type == "batch_norm":
+                x = self._batch_norm(x, layer, step is not None, full_batch or len(x))
             elif layer.type == "max_pool":
                 x = F.max_pool2d(_pad(x, layer, -np.inf), layer.kernel, layer.stride)
             elif layer.type == "average_pool":
@@ -63,6 +71,22 @@ class Reference:
             outputs.append(self.logits(PixelBatch(None, views, squares)).softmax(1).detach().numpy())
         return np.mean(outputs, axis=0)
 
+    def _batch_norm(self, x, layer, training, full_batch):
+        (gain, bias), averages = self.weights[layer.name].values(), list(self.averages[layer.name].values())
+        if not training:
+            return F.batch_norm(x, *averages, gain, bias, eps=layer.epsilon)
+        outputs, before = [], [average.clone() for average in averages]
+        for group in x.split(self.model.training.batch_norm_group):
+            moved, rate = [average.clone() for average in before], layer.averaging_rate * len(group) / full_batch
+            if group[:, 0].numel() == 1:  # which PyTorch refuses
+                outputs.append(0 * group + bias[:, None, None])
+                moved[0].lerp_(group.detach().flatten(), rate)
+            else:
+                outputs.append(F.batch_norm(group, *moved, gain, bias, True, rate, layer.epsilon))
+            for average, new, old in zip(averages, moved, before, strict=True):
+                average += new - old
+        return torch.cat(outputs)
+
     def _dropout(self, x, layer, step, number):
         kept = 1 - layer.probability
         if step is None:
@@ -76,7 +100,8 @@ class Reference:
     def train(self, batch, step, rate, full_batch=None):
         """One step. Returns the mean loss and the gradients."""
         recipe = self.model.training
-        loss = F.cross_entropy(self.logits(batch, step), torch.tensor(batch.labels, dtype=torch.int64))
+        logits, labels = self.logits(batch, step, full_batch), torch.tensor(batch.labels, dtype=torch.int64)
+        loss = F.cross_entropy(logits, labels, label_smoothing=recipe.label_smoothing)
         (loss * len(batch.labels) / (full_batch or len(batch.labels))).backward()
         gradients = mapped(lambda tensor: tensor.grad.numpy(), self.weights)
         with torch.no_grad():
@@ -93,7 +118,8 @@ class Reference:
         return loss.item(), gradients
 
     def read(self):
-        return mapped(lambda tensor: tensor.detach().numpy(), self.weights)
+        everything = {name: arrays | self.averages.get(name, {}) for name, arrays in self.weights.items()}
+        return mapped(lambda tensor: tensor.detach().numpy(), everything)
 
 
 def _pad(x, layer, value):

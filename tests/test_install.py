@@ -87,7 +87,9 @@ def test_the_wheel_holds_every_file_under_one_name(wheel):
         found = {name for name in archive.namelist() if ".dist-info/" not in name}
     sources = [path for name in ("alexnet_cupy", "cli", "pipelines") for path in (ROOT / name).rglob("*.*")]
     names = [
-        str(path.relative_to(ROOT)) for path in sources if path.suffix in (".py", ".cu", ".cuh", ".toml", ".typed")
+        str(path.relative_to(ROOT))
+        for path in sources
+        if path.suffix in (".py", ".cu", ".cuh", ".toml", ".txt", ".typed")
     ]
     assert found == {f"alexnet_cupy/{name.removeprefix('alexnet_cupy/')}" for name in names}
 
@@ -98,9 +100,10 @@ def test_the_wheel_alone_runs_and_names_each_missing_extra(wheel, place):
     assert status == 0, errors
     assert Image.open(place / "demo/conv1.png").mode == "RGB"
     assert call(place, "alexnet-cupy", "predict", "demo/synthetic/val", "--weights", "demo/run/best.h5")[0] == 0
+    assert call(place, "alexnet-cupy", "export", "--weights", "demo/run/best.h5")[0] == 0
+    assert call(place, "alexnet-cupy", "import", "model.onnx", "--out", "back.h5")[0] == 0
     train = ["train", "--data", "demo/prepared", "--model", "mini"]
     for extra, words in [
-        ("onnx", ["export", "--weights", "demo/run/best.h5"]),
         ("tensorboard", [*train, "--tensorboard"]),
         ("cuda12", [*train, "--gpus", "0"]),
         ("cuda12", [*train, "--loader", "dali"]),

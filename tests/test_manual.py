@@ -4,21 +4,20 @@ import tomllib
 from pathlib import Path
 
 import pytest
-import torch
 
 from alexnet_cupy import load
 from alexnet_cupy.models.reading import PRESETS
 from alexnet_cupy.pipelines.preparing.synthetic import draw_photos
 from tests.commands import ROOT, succeed
 from tests.conftest import SIMULATED
-from tests.interchange.test_importing import torchvision_alexnet
+from tests.interchange.model_zoo import host_small_caffe
 
 DRAWS_CURVES = True
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 
 
-def test_the_walk_through(tmp_path, monkeypatch, capsys, request):
+def test_the_walk_through(tmp_path, monkeypatch, capsys, request, server):
     if SIMULATED:  # as on a laptop
         request.getfixturevalue("machine").hardware.gpus = 0
     monkeypatch.chdir(tmp_path)
@@ -27,12 +26,14 @@ def test_the_walk_through(tmp_path, monkeypatch, capsys, request):
     for figure, animal in {"disc": "cat", "stripes": "dog"}.items():
         Path("drawn/train", figure).rename(f"photos/{animal}")
     Path("photos/cat/0000.jpg").rename("photos/cat/IMG_0001.jpg")
-    torch.save(torchvision_alexnet(1000).state_dict(), "alexnet-owt-7be5be79.pth")
+    host_small_caffe(server, monkeypatch)
 
     page = (ROOT / "docs/own-photos.md").read_text()
     for line in "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL)).splitlines():
         succeed(*shlex.split(line, comments=True)[1:])
-    assert all(Path(name).exists() for name in ("errors.csv", "guesses.png", "model.onnx", "tuned.onnx"))
+    assert all(
+        Path(name).exists() for name in ("errors.csv", "guesses.png", "model.onnx", "tuned/best.h5", "own/best.h5")
+    )
 
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {})
     name, probability = capsys.readouterr().out.split()

@@ -5,7 +5,7 @@ from alexnet_cupy.models.reading import validate_model
 from tests.nets import TINY
 
 
-def _model(name, columns, size, crop, *layers):
+def _model(name, columns, size, crop, *layers, **training):
     last = {"type": "dense", "name": "last", "activation": "none", "weight_std": 0.3}
     layers = [
         layer | {"name": f"layer{n}", "weight_std": "he"} if "weights" in layer else layer
@@ -16,6 +16,7 @@ def _model(name, columns, size, crop, *layers):
         "columns": columns,
         "input": {"size": size, "crop": crop, "scale": [0.01, 0.02, 0.015]},
         "layers": [*({key: value for key, value in layer.items() if key != "weights"} for layer in layers), last],
+        "training": training,
     }
     return validate_model(table, name)
 
@@ -70,6 +71,34 @@ TILED = _model(
     _pool("max", 3, 2, rounding="ceil"),
 )  # fmt: skip
 
+# Batch normalisation after each kind of layer, in groups that leave the last one short; and a smoothed loss.
+NORM = {"type": "batch_norm"}
+NORMALISED = _model(
+    "normalised", 2, 18, 16,
+    _conv(16, 3, activation="none"),
+    NORM | {"activation": "relu", "averaging_rate": 0.3},
+    _pool("max", 3, 2),
+    _conv(16, 2),
+    NORM,
+    _conv(12, 3, padding=1, reads="own", activation="none"),
+    NORM | {"activation": "sigmoid"},
+    STRONG_LRN,
+    {"type": "dense", "weights": True, "units": 10, "activation": "none"},
+    NORM | {"activation": "tanh", "epsilon": 0.5},  # over two images, a small one leaves only rounding as gradient
+    batch_norm_group=3, label_smoothing=0.2,
+)  # fmt: skip
+
+# Normalisation across both columns, as in Caffe: before pooling, after it, and as the last hidden layer.
+ACROSS = _model(
+    "across", 2, 14, 13,
+    _conv(16, 3),
+    STRONG_LRN | {"reads": "all", "alpha": 0.2},
+    _pool("max", 3, 2),
+    _conv(8, 2, reads="own", activation="sigmoid"),
+    _pool("average", 2, 1),
+    STRONG_LRN | {"reads": "all"},
+)  # fmt: skip
+
 # No ReLU and no maximum, so rounding cannot send a gradient elsewhere.
 SMOOTH = ablate(TINY, activation="tanh").model_copy(update={"name": "smooth"})
 SMOOTH = SMOOTH.model_copy(
@@ -81,4 +110,11 @@ SMOOTH = SMOOTH.model_copy(
     }
 )
 
-ZOO = {model.name: model for model in (TINY, ODD, LOCAL, ONE_COLUMN, LATE_MEETING, TILED)}
+ZOO = {model.name: model for model in (TINY, ODD, LOCAL, ONE_COLUMN, LATE_MEETING, TILED, NORMALISED, ACROSS)}
+
+
+def unused_operations(model, precision):
+    """By a step on two devices."""
+    norms = {"image_moments", "group_moments", "normalise", "normalise_sums", "normalise_backward", "add_drift"}
+    unused = {"dropout"} if model is NORMALISED else norms
+    return unused if precision == "fp16" else unused | {"flag_overflow", "adjust_loss_scale"}

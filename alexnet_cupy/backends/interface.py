@@ -34,6 +34,15 @@ class ResponseRule:
 
 
 @dataclass(frozen=True)
+class BatchNormRule:
+    group: int
+    """This many neighbouring images share a mean and a variance. The batch's last group may be short."""
+    pixels: int
+    epsilon: float
+    averaging_rate: float
+
+
+@dataclass(frozen=True)
 class DropoutRule:
     """A unit survives, times `gain`, if its random word is at least `threshold`."""
 
@@ -165,6 +174,57 @@ class Stream(Protocol):
         it. The margins are left alone. Without normalisation or pooling, `dy` may come as patches, before col2im.
         """
 
+    def image_moments(self, x: Array, moments: Array) -> None:
+        """`moments` is (2, images, channels): each map's mean, then its variance."""
+
+    def group_moments(
+        self,
+        rule: BatchNormRule,
+        count: Array,
+        moments: Array,
+        running_mean: Array,
+        running_variance: Array,
+        mean: Array,
+        variance: Array,
+        mean_drift: Array,
+        variance_drift: Array,
+    ) -> None:
+        """The last four are (groups, channels), of the first `count[0]` images alone.
+
+        A drift is how far the group moves a running average, as its share of a full batch of `count[1]`.
+        """
+
+    def normalise(
+        self, rule: BatchNormRule, count: Array, x: Array, mean: Array, variance: Array, gain: Array, z: Array
+    ) -> None:
+        """z = gain u, where u = (x - mean) / sqrt(variance + epsilon); or 0, after the first `count[0]` images."""
+
+    def normalise_sums(
+        self, rule: BatchNormRule, x: Array, mean: Array, variance: Array, dz: Array, sums: Array, products: Array
+    ) -> None:
+        """Over each map, the sums of dz and of dz u. Those of dz u are the parts of the gain's gradient."""
+
+    def normalise_backward(
+        self,
+        rule: BatchNormRule,
+        count: Array,
+        x: Array,
+        mean: Array,
+        variance: Array,
+        gain: Array,
+        dz: Array,
+        sums: Array | None,
+        products: Array | None,
+        dx: Array,
+    ) -> None:
+        """The gradient of `normalise`, given each group's totals of `normalise_sums`. `dx` is as in `respond_backward`.
+
+        Without the totals, the mean and the variance count as constants.
+        """
+
+    def add_drift(self, overflow: Array, drift: Array, average: Array) -> None:
+        """Add each row of `drift`, unless one of the two `overflow` flags is set."""
+
     def dropout(self, rule: DropoutRule, step: Array, x: Array, y: Array) -> None: ...
 
     def join(self, first: Array, second: Array, whole: Array) -> None:
@@ -182,11 +242,13 @@ class Stream(Protocol):
         probabilities: Array,
         scores: Array,
         gradient: Array | None,
+        smoothing: float,
     ) -> None:
         """Each image's probabilities and scores: its loss, and how many classes outrank its label.
 
         `gradient` is that of the first `count[0]` images' summed loss, over `count[1]`, times
         `loss_scale`. Where `logits` are wider than `probabilities`, the rest is padding.
+        The loss's target gives a share of `smoothing` to all classes evenly, and the rest to the label.
         """
 
     def update(

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from alexnet_cupy.backends.interface import Collectives, Device
-from alexnet_cupy.models.geometry import ceil_div
+from alexnet_cupy.models.geometry import ceil_div, round_up
 
 Value = TypeVar("Value")
 
@@ -14,9 +14,12 @@ class Team:
 
     rank, size = 0, 1
 
-    def places(self, batch_size: int) -> range:
-        """This replica's part of a batch. All parts are equally long, so the last ones may overhang its end."""
-        share = ceil_div(batch_size, self.size)
+    def places(self, batch_size: int, together: int = 1) -> range:
+        """This replica's part of a batch. All parts are equally long, so the last ones may overhang its end.
+
+        The batch is cut only between groups of `together` images.
+        """
+        share = min(round_up(ceil_div(batch_size, self.size), together), batch_size)
         return range(self.rank * share, (self.rank + 1) * share)
 
     def gather(self, value: Value) -> list[Value]:

@@ -1,14 +1,15 @@
 """What a checkpoint remembers besides the weights: how the run was asked for, and how far it has got."""
 
-from pydantic import BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from alexnet_cupy.batch import Scores
 from alexnet_cupy.checkpoint.schedule import RateSchedule
 from alexnet_cupy.models.geometry import ceil_div
+from alexnet_cupy.models.later_keys import WithLaterKeys
 from alexnet_cupy.models.schema import Schedule
 
 
-class _Record(BaseModel):
+class _Record(WithLaterKeys):
     model_config = ConfigDict(allow_inf_nan=False)
 
 
@@ -28,15 +29,19 @@ class Settings(_Record):
     init: str | None = None
     freeze: str | None = None
     warmup: NonNegativeInt = 0
+    balance: bool = False
     devices: str
     precision: str
     loader: str
+
+    later_keys = ("balance",)
 
     @property
     def departures(self) -> list[str]:
         """How the flags made the run differ from its model's file, in words."""
         others = {"with": self.activation, "from": self.init, "frozen up to": self.freeze}
-        return [f"without {idea}" for idea in self.without] + [f"{how} {what}" for how, what in others.items() if what]
+        phrases = [f"{how} {what}" for how, what in others.items() if what] + ["balanced"] * self.balance
+        return [f"without {idea}" for idea in self.without] + phrases
 
     @property
     def steps_per_epoch(self) -> int:
@@ -65,6 +70,14 @@ class Epoch(_Record):
     val_top5_error: float
     images_per_second: float
     data_wait_fraction: float
+    val_mean_class_error: float | None = None
+    """Only where the classes are uneven, or sampled evenly."""
+
+    later_keys = ("val_mean_class_error",)
+
+    def deciding_error(self, balance: bool) -> float:
+        """The one that picks `best.h5`."""
+        return self.val_mean_class_error if balance and self.val_mean_class_error is not None else self.val_top1_error
 
 
 class EpochSoFar(_Record):
@@ -75,7 +88,7 @@ class EpochSoFar(_Record):
 
 class TrainerState(_Record):
     schedule: RateSchedule
-    history: list[Epoch] = []
+    history: list[Epoch] = Field(default_factory=list)
     current: EpochSoFar = EpochSoFar()
     best_error: float | None = None
     best_step: int | None = None
@@ -86,3 +99,14 @@ class TrainerState(_Record):
         """A copy that further training leaves alone. Finished epochs never change, so it shares them."""
         changing = {"schedule": self.schedule.model_copy(deep=True), "current": self.current.model_copy()}
         return self.model_copy(update={"history": list(self.history), **changing})
+
+
+class Adaptation(_Record):
+    """What `adapt` did, in place of a run's settings and state."""
+
+    data: str
+    """The prepared set's fingerprint."""
+    train_images: PositiveInt
+    origin: str
+    penalty: PositiveFloat
+    val_top1_error: float

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 
-from alexnet_cupy.checkpoint.state import Settings, TrainerState
+from alexnet_cupy.checkpoint.state import Adaptation, Settings, TrainerState
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files import hdf5
 from alexnet_cupy.files.locking import FolderLock
@@ -34,6 +34,7 @@ class WeightsFile:
     settings: Settings | None = None
     state: TrainerState | None = None
     momentum: Weights | None = None
+    adaptation: Adaptation | None = None
 
     def header(self) -> "WeightsFile":
         """Without what takes memory."""
@@ -48,6 +49,8 @@ def write_weights(path: Path, contents: WeightsFile, lock: FolderLock | None = N
             "settings": contents.settings,
             "state": contents.state,
         }
+        if contents.adaptation:
+            records["adaptation"] = contents.adaptation
         for name, record in records.items():
             file.attrs[name] = hdf5.encode_text(record.model_dump_json() if record else "null")
         hdf5.write_array(file, "classes", hdf5.encode_text(contents.classes))
@@ -62,7 +65,7 @@ def read_weights(path: Path, with_momentum: bool = False, with_weights: bool = T
     if path.is_dir():
         raise AlexNetError(f"{path} is a folder. Give a weights file, such as a run's best.h5 or last.h5.")
     if path.suffix in (".safetensors", ".pth", ".pt", ".onnx"):
-        raise AlexNetError(f"{path} is not an .h5 weights file. `alexnet-cupy import` converts .safetensors and .pth.")
+        raise AlexNetError(f"{path} is not an .h5 weights file. `alexnet-cupy import` converts it.")
     with hdf5.read(path, KIND) as file:
         model = validate_model(json.loads(hdf5.read_text(file, "model")), str(path))
         classes = hdf5.read_texts(file, "classes")
@@ -82,6 +85,9 @@ def read_weights(path: Path, with_momentum: bool = False, with_weights: bool = T
                 None if settings is None else Settings.model_validate(settings),
                 None if state is None else TrainerState.model_validate(state),
                 _read_layers(file, "momentum", layers) if with_momentum and "momentum" in list(file) else None,
+                Adaptation.model_validate_json(hdf5.read_text(file, "adaptation"))
+                if "adaptation" in file.attrs
+                else None,
             )
         except ValidationError as error:
             raise ValueError(first_problem(error)) from error
@@ -91,7 +97,9 @@ def default_weights_path(run: Path = Path("run")) -> Path:
     for name in ("best.h5", "last.h5"):
         if (run / name).exists():
             return run / name
-    raise AlexNetError(f"There is no {run}/best.h5 or {run}/last.h5. Run `alexnet-cupy train`, or give --weights.")
+    raise AlexNetError(
+        f"There is no {run}/best.h5 or {run}/last.h5. Run `alexnet-cupy train`, or give --weights: a file, or caffe."
+    )
 
 
 def _read_layers(file: h5py.File, group: str, layers: dict[str, dict[str, ArraySpec]]) -> Weights:

@@ -6,6 +6,7 @@ One operation at a time, the agreement must be as close as the last bit of the s
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import cupy
@@ -23,6 +24,8 @@ from alexnet_cupy.checks.finding import Finding
 from alexnet_cupy.checks.random_data import random_batch
 from alexnet_cupy.checks.step import trial_network
 from alexnet_cupy.models.schema import ModelSpec
+
+LATER_IDEAS = Path(__file__).with_name("later-ideas.toml")
 
 # The worst difference over the largest value: one step of the stored type, or fp32's rounding over a long sum.
 _LIMITS = {"bfloat16": 2.0**-7, "float16": 2.0**-10, "float32": 1e-4}
@@ -137,10 +140,17 @@ def exercise(model: ModelSpec, classes: int, devices: Sequence[Device], batch_si
 
 
 def check_kernels(
-    model: ModelSpec, classes: int, gpu_ids: Sequence[int], precision: Precision, batch_size: int
+    model: ModelSpec,
+    classes: int,
+    gpu_ids: Sequence[int],
+    precision: Precision,
+    batch_size: int,
+    extra: ModelSpec | None = None,
 ) -> list[Finding]:
-    """The general kernels, and then the fast forms that this model gets."""
+    """The general kernels, and then the fast forms that this model gets. `extra` brings kernels that it may lack."""
     worst: dict[str, tuple[float, float]] = {}
     for fast in (False, True):
         exercise(model, classes, [ShadowedDevice(gpu_id, precision, fast, worst) for gpu_id in gpu_ids], batch_size)
+    if extra:
+        exercise(extra, classes, [ShadowedDevice(gpu_ids[0], precision, True, worst)], extra.training.batch_size)
     return [Finding.within(f"{kernel} in {precision}", *worst[kernel]) for kernel in sorted(worst)]

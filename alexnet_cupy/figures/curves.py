@@ -14,6 +14,7 @@ _PANELS = {
         ("val_top1_error", "validation, top-1", "C1-"),
         ("train_top5_error", "training, top-5", "C0--"),
         ("val_top5_error", "validation, top-5", "C1--"),
+        ("val_mean_class_error", "validation, mean per class", "C3-"),
     ],
     "learning rate": [("lr", "rate", "C2-")],
 }
@@ -30,8 +31,9 @@ def draw_curves(run: WeightsFile) -> Figure:
     loss, error, rate = panels = figure.subplots(1, 3)
     for axes, (name, lines) in zip(panels, _PANELS.items(), strict=True):
         for field, label, style in lines:
-            if "top5" not in field or has_top5(len(run.classes)):
-                values = [getattr(epoch, field) for epoch in history]
+            values = [getattr(epoch, field) for epoch in history]
+            is_missing = "class" in field and all(value is None for value in values)
+            if not is_missing and ("top5" not in field or has_top5(len(run.classes))):
                 axes.plot(epochs, values, style, label=label, marker="." if len(history) <= 30 else "")
         axes.set(title=name, xlabel="epoch")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))

@@ -21,12 +21,15 @@ log = logging.getLogger(__name__)
 # A short batch costs as much as a full one, which on a CPU would make one photo slow.
 CPU_BATCH_SIZE, GPU_BATCH_SIZE = 16, 128
 
+Place = tuple[int, int, bool]
+"""A crop's top and left, and whether it is mirrored."""
+
 
 class Classifier:
     def __init__(self, file: WeightsFile, devices: Sequence[Device], batch_size: int | None = None) -> None:
         self.model, self.classes, self.class_names = file.model, file.classes, file.class_names
         self.seed = file.settings.seed if file.settings else None
-        self.trained_on = file.settings.data if file.settings else None
+        self.trained_on = made.data if (made := file.settings or file.adaptation) else None
         self.batch_size = batch_size or (CPU_BATCH_SIZE if devices[0].gpu_id is None else GPU_BATCH_SIZE)
         devices = devices[: file.model.columns]  # an ensemble may mix nets of one column and of two
         self._network = Network(file.model, len(file.classes), file.mean, devices, self.batch_size, learning=False)
@@ -41,29 +44,37 @@ class Classifier:
 
     def probabilities(self, squares: NDArray[np.uint8], crops: int) -> NDArray[np.float32]:
         """The mean of the softmax's outputs over each image's crops."""
-        loss = self._network.loss
-        outputs = [loss.device.download(loss.probabilities)[:count] for count in self._passes(squares, crops)]
+        loss, places = self._network.loss, self.crop_places(crops)
+        outputs = [loss.device.download(loss.probabilities)[:count] for count in self._passes(squares, places)]
         return np.asarray(np.concatenate(outputs).reshape(len(squares), crops, -1).mean(axis=1), np.float32)
 
     def features(self, squares: NDArray[np.uint8]) -> NDArray[np.float32]:
         """The last hidden layer's response to the centre crop."""
-        outputs = [self._network.read_hidden()[:count] for count in self._passes(squares, crops=1)]
+        outputs = [self._network.read_hidden()[:count] for count in self._passes(squares, self.crop_places(1))]
         return np.concatenate(outputs, dtype=np.float32)
 
-    def _passes(self, squares: NDArray[np.uint8], crops: int) -> Iterator[int]:
+    def last_inputs(self, squares: NDArray[np.uint8], places: Sequence[Place]) -> NDArray[np.float32]:
+        """(images, places, units): what the last layer is given for each of these crops."""
+        outputs = [self._network.read_last_input()[:count] for count in self._passes(squares, places)]
+        return np.concatenate(outputs, dtype=np.float32).reshape(len(squares), len(places), -1)
+
+    def crop_places(self, crops: int) -> list[Place]:
+        return crop_places(self.model.input.size, self.model.input.crop, crops)
+
+    def _passes(self, squares: NDArray[np.uint8], places: Sequence[Place]) -> Iterator[int]:
         """Run each batch of crops in turn, and yield its length."""
-        places = np.array(crop_places(self.model.input.size, self.model.input.crop, crops), np.int32)
+        crops = len(places)
         for start in range(0, len(squares) * crops, self.batch_size):
             rows, turns = np.divmod(np.arange(start, min(start + self.batch_size, len(squares) * crops)), crops)
-            top, left, mirror = places[turns].T
+            top, left, mirror = np.array(places, np.int32)[turns].T
             views = Views(top, left, mirror == 1, np.zeros((len(rows), 3), np.float32))
             self._network.infer(PixelBatch(np.zeros(len(rows), np.int32), views, squares[rows]))
             self._network.collect(everything=True)
             yield len(rows)
 
 
-def crop_places(size: int, crop: int, crops: int) -> list[tuple[int, int, bool]]:
-    """(top, left, mirror) of the centre crop; or of the centre, the four corners and the mirror image of each."""
+def crop_places(size: int, crop: int, crops: int) -> list[Place]:
+    """Of the centre crop; or of the centre, the four corners and the mirror image of each."""
     far, middle = size - crop, (size - crop) // 2
     if crops == 1:
         return [(middle, middle, False)]

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from alexnet_cupy.inference.class_balance import mean_class_error
+
 
 def best_guesses(probabilities: NDArray[np.float32], count: int) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
     """Each image's likeliest classes, and their probabilities. Among equals the first class wins, as in training."""
@@ -36,6 +38,10 @@ class Scorecard:
         """NaN for a class with no images."""
         with np.errstate(invalid="ignore"):
             return np.bincount(self.labels, self._misses(top), classes) / np.bincount(self.labels, None, classes)
+
+    @property
+    def mean_class_error(self) -> float:
+        return mean_class_error(self.labels, self.labels[self._misses(1)].tolist())
 
     def _misses(self, top: int) -> NDArray[np.bool_]:
         return np.asarray((self.guesses[:, :top] != self.labels[:, None]).all(axis=1))

@@ -2,13 +2,29 @@
 
 import json
 from pathlib import Path
+from typing import Self
 
 import safetensors.numpy
+from pydantic import BaseModel, Json, model_validator
 
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
-from alexnet_cupy.extras import needing
 from alexnet_cupy.files.atomic import replacing
+from alexnet_cupy.models.schema import ModelSpec
 from alexnet_cupy.models.weights import by_full_name
+
+
+class Metadata(BaseModel):
+    """What both formats carry, as `import` reads it."""
+
+    model: Json[ModelSpec]
+    classes: Json[list[str]]
+    class_names: Json[list[str]]
+
+    @model_validator(mode="after")
+    def _names_every_class(self) -> Self:
+        if len(self.class_names) != len(self.classes):
+            raise ValueError("its classes and their names differ in number")
+        return self
 
 
 def export_weights(file: WeightsFile, path: Path) -> None:
@@ -19,8 +35,8 @@ def export_weights(file: WeightsFile, path: Path) -> None:
         "class_names": json.dumps(file.class_names),
     }
     if path.suffix.lower() == ".onnx":
-        with needing("onnx", "Exporting to ONNX"):
-            from alexnet_cupy.interchange.onnx_graph import serialise
+        from alexnet_cupy.interchange.onnx_graph import serialise  # slow to import
+
         contents = serialise(file, metadata)
     else:
         contents = safetensors.numpy.save(by_full_name(file.weights) | {"mean": file.mean}, metadata)

@@ -1,5 +1,6 @@
-"""`import`: from torchvision's AlexNet, or from what `export` wrote as safetensors, to a weights file."""
+"""`import`: from ONNX, torchvision's AlexNet or what `export` wrote, to a weights file."""
 
+import logging
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,16 +8,22 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, Json, ValidationError
+from pydantic import ValidationError
 
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.interchange.class_file import read_classes
-from alexnet_cupy.interchange.tensor_files import Tensors, read_tensors
+from alexnet_cupy.interchange.exporting import Metadata
+from alexnet_cupy.interchange.tensor_files import Tensors, read_tensors, require_file
 from alexnet_cupy.models.reading import first_problem, read_model
 from alexnet_cupy.models.schema import ModelSpec
 from alexnet_cupy.models.shapes import declared_arrays
 from alexnet_cupy.models.weights import Weights, mean_to_subtract
+
+log = logging.getLogger(__name__)
+
+IMAGENET = Path(__file__).with_name("imagenet_classes.txt")
+"""ILSVRC-2012's classes by wnid, which is the order of Caffe's outputs and of torchvision's."""
 
 _TORCHVISION_LAYERS = {
     "features.0": "conv1",
@@ -32,20 +39,18 @@ _TORCHVISION_LAYERS = {
 _WRAPPERS = re.compile(r"\b(module|_orig_mod|model)\.")
 
 
-class _Exported(BaseModel):
-    model: Json[ModelSpec]
-    classes: Json[list[str]]
-    class_names: Json[list[str]]
-
-
-def import_weights(path: Path, class_file: Path | None) -> WeightsFile:
+def import_weights(path: Path, class_file: Path | None, preprocessing: str | None = None) -> WeightsFile:
+    if class_file and str(class_file) == "imagenet" and not class_file.is_file():
+        class_file = IMAGENET
     named = read_classes(class_file) if class_file else None
-    tensors, metadata = read_tensors(path)
-    try:
-        file = _exported(tensors, metadata) if metadata.get("producer") == "alexnet-cupy" else _torchvision(tensors)
-    except ValueError as error:
-        cause = first_problem(error) if isinstance(error, ValidationError) else error
-        raise AlexNetError(f"{path} is not torchvision's AlexNet or a file of `export`: {cause}. Check it.") from error
+    require_file(path)
+    if path.suffix.lower() == ".onnx":
+        file, has_names = _from_onnx(path, preprocessing)
+        if not (named or has_names) and len(file.classes) == len(imagenet := read_classes(IMAGENET)):
+            log.info("Its 1,000 outputs are taken for ImageNet's classes, sorted by wnid. --classes names others.")
+            named = imagenet
+    else:
+        file = _from_tensors(path, preprocessing)
     if named is None:
         return file
     if len(named) != len(file.classes):
@@ -54,6 +59,30 @@ def import_weights(path: Path, class_file: Path | None) -> WeightsFile:
             "Give one line for each output, in their order."
         )
     return replace(file, classes=[key for key, _ in named], class_names=[name for _, name in named])
+
+
+def _from_onnx(path: Path, preprocessing: str | None) -> tuple[WeightsFile, bool]:
+    from alexnet_cupy.interchange.onnx_file import read_onnx  # slow to import
+
+    try:
+        return read_onnx(path, preprocessing)
+    except ValueError as error:
+        cause = first_problem(error) if isinstance(error, ValidationError) else error
+        raise AlexNetError(f"{path} cannot be imported: {cause}. docs/interchange.md lists what can.") from error
+    except (LookupError, TypeError, AttributeError, ArithmeticError) as error:
+        raise AlexNetError(f"{path} is not a valid ONNX graph ({error!r}). Download or export it again.") from error
+
+
+def _from_tensors(path: Path, preprocessing: str | None) -> WeightsFile:
+    tensors, metadata = read_tensors(path)
+    is_exported = metadata.get("producer") == "alexnet-cupy"
+    if preprocessing and (is_exported or preprocessing != "torchvision"):
+        raise AlexNetError(f"How {path} wants its pixels is known already. Leave out --preprocessing.")
+    try:
+        return _exported(tensors, metadata) if is_exported else _torchvision(tensors)
+    except ValueError as error:
+        cause = first_problem(error) if isinstance(error, ValidationError) else error
+        raise AlexNetError(f"{path} is not torchvision's AlexNet or a file of `export`: {cause}. Check it.") from error
 
 
 def _torchvision(tensors: Tensors) -> WeightsFile:
@@ -66,10 +95,8 @@ def _torchvision(tensors: Tensors) -> WeightsFile:
 
 
 def _exported(tensors: Tensors, metadata: dict[str, str]) -> WeightsFile:
-    header = _Exported.model_validate(metadata)
+    header = Metadata.model_validate(metadata)
     model, count, size = header.model, len(header.classes), header.model.input.size
-    if len(header.class_names) != count:
-        raise ValueError("its classes and their names differ in number")
     weights = _layers(tensors, model, count, list(declared_arrays(model, count)))
     return WeightsFile(model, header.classes, header.class_names, _floats(tensors, "mean", (size, size, 3)), weights)
 

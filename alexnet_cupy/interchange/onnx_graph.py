@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from onnx import NodeProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.models.schema import DropoutSpec, LrnSpec, WeightedSpec
+from alexnet_cupy.models.schema import BatchNormSpec, DropoutSpec, LrnSpec, NamedSpec
 from alexnet_cupy.models.shapes import ShapedLayer, shape_layers
 
 OPSET, IR_VERSION = 13, 7  # old enough for any runtime
@@ -35,28 +35,8 @@ class _Graph:
 
 
 def serialise(file: WeightsFile, metadata: dict[str, str]) -> bytes:
-    model, layers, graph = file.model, shape_layers(file.model, len(file.classes)), _Graph()
-    if local := [layer.name for layer in layers if layer.spec.type == "local"]:
-        raise AlexNetError(f"{local[0]} is locally connected, and ONNX has no such layer. Export to .safetensors.")
-    if sum(layer.parameters for layer in layers) > MAX_PARAMETERS:
-        raise AlexNetError(f"{model.name} is too large for one ONNX file. Export to .safetensors.")
-
-    crop, corner = model.input.crop, (model.input.size - model.input.crop) // 2
-    mean = file.mean[corner : corner + crop, corner : corner + crop].transpose(2, 0, 1)
-    x = graph.add("Sub", "images", graph.constant(mean, "mean"))
-    x = graph.add("Mul", x, graph.constant(np.reshape(model.input.channel_scales, (3, 1, 1)), "scale"))
-    is_flat = False
-    for layer in layers:
-        if layer.spec.type != "dropout" and is_flat != (layer.spec.type == "dense"):
-            is_flat = not is_flat
-            x = graph.add("Flatten", x) if is_flat else graph.add("Unsqueeze", x, graph.integers(2, 3))
-        x = _add_layer(graph, x, layer, file)
-    graph.nodes.append(helper.make_node("Softmax", [x], ["probabilities"], "softmax", axis=1))
-
-    images = helper.make_tensor_value_info("images", TensorProto.FLOAT, ["N", 3, crop, crop])
-    probabilities = helper.make_tensor_value_info("probabilities", TensorProto.FLOAT, ["N", len(file.classes)])
     exported = helper.make_model(
-        helper.make_graph(graph.nodes, model.name, [images], [probabilities], graph.constants),
+        build_graph(file),
         producer_name="alexnet-cupy",
         opset_imports=[helper.make_opsetid("", OPSET)],
         ir_version=IR_VERSION,
@@ -65,11 +45,38 @@ def serialise(file: WeightsFile, metadata: dict[str, str]) -> bytes:
     return bytes(exported.SerializeToString())
 
 
+def build_graph(file: WeightsFile) -> GraphProto:
+    model, layers, graph = file.model, shape_layers(file.model, len(file.classes)), _Graph()
+    if local := [layer.name for layer in layers if layer.spec.type == "local"]:
+        raise AlexNetError(f"{local[0]} is locally connected, and ONNX has no such layer. Export to .safetensors.")
+    if sum(layer.parameters for layer in layers) > MAX_PARAMETERS:
+        raise AlexNetError(f"{model.name} is too large for one ONNX file. Export to .safetensors.")
+
+    crop, corner = model.input.crop, (model.input.size - model.input.crop) // 2
+    bounds = graph.integers(corner, corner), graph.integers(corner + crop, corner + crop), graph.integers(1, 2)
+    mean = graph.constant(file.mean.transpose(2, 0, 1), "mean")  # whole, so that `import` loses nothing
+    x = graph.add("Sub", "images", graph.add("Slice", mean, *bounds))
+    x = graph.add("Mul", x, graph.constant(np.reshape(model.input.channel_scales, (3, 1, 1)), "scale"))
+    is_flat = False
+    for layer in layers:
+        if layer.spec.type not in ("dropout", "batch_norm") and is_flat != (layer.spec.type == "dense"):
+            is_flat = not is_flat
+            x = graph.add("Flatten", x) if is_flat else graph.add("Unsqueeze", x, graph.integers(2, 3))
+        x = _add_layer(graph, x, layer, file)
+    graph.nodes.append(helper.make_node("Softmax", [x], ["probabilities"], "softmax", axis=1))
+
+    images = helper.make_tensor_value_info("images", TensorProto.FLOAT, ["N", 3, crop, crop])
+    probabilities = helper.make_tensor_value_info("probabilities", TensorProto.FLOAT, ["N", len(file.classes)])
+    return helper.make_graph(graph.nodes, model.name, [images], [probabilities], graph.constants)
+
+
 def _add_layer(graph: _Graph, x: str, layer: ShapedLayer, file: WeightsFile) -> str:
     spec = layer.spec
-    if isinstance(spec, WeightedSpec):
-        arrays = [graph.constant(a, f"{spec.name}.{part}") for part, a in file.weights[spec.name].items()]
-        if spec.type == "dense":
+    if isinstance(spec, NamedSpec):
+        arrays = [graph.constant(file.weights[spec.name][part], f"{spec.name}.{part}") for part in layer.arrays]
+        if isinstance(spec, BatchNormSpec):
+            x = graph.add("BatchNormalization", x, *arrays, epsilon=spec.epsilon)
+        elif spec.type == "dense":
             x = graph.add("Gemm", x, *arrays, transB=1)
         else:
             x = graph.add("Conv", x, *arrays, group=layer.groups, **_window(layer))
@@ -77,7 +84,9 @@ def _add_layer(graph: _Graph, x: str, layer: ShapedLayer, file: WeightsFile) -> 
     if isinstance(spec, DropoutSpec):
         return graph.add("Mul", x, graph.constant(1 - spec.probability)) if spec.rescale == "test" else x
     if isinstance(spec, LrnSpec):
-        return _add_normalisation(graph, x, spec, layer.input.channels, file.model.columns)
+        return _add_normalisation(
+            graph, x, spec, layer.input.channels, file.model.columns if spec.reads == "own" else 1
+        )
     return graph.add("MaxPool" if spec.type == "max_pool" else "AveragePool", x, **_window(layer))
 
 

@@ -18,17 +18,32 @@ MAX_FILE_BYTES = 10_000_000_000
 Tensors = dict[str, NDArray[Any]]
 
 
-def read_tensors(path: Path) -> tuple[Tensors, dict[str, str]]:
-    """The arrays, and the file's metadata."""
+def require_file(path: Path) -> None:
     if not path.is_file():
         raise AlexNetError(f"There is no file {path}. Check the path.")
     if path.stat().st_size > MAX_FILE_BYTES:
         raise AlexNetError(f"{path} is larger than {MAX_FILE_BYTES / 1e9:.0f} GB, so it is no AlexNet. Check the path.")
+
+
+def require_pytorch(what: str, otherwise: str) -> None:
+    try:
+        import torch
+    except ImportError as error:
+        raise AlexNetError(
+            f"Reading {what} needs PyTorch. Run `pip install torch` in an environment other than the one that "
+            f"trains, whose CUDA it could change, and the command there once; {otherwise}."
+        ) from error
+    if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 6):
+        raise AlexNetError("Before 2.6, PyTorch can be made to run code from a weights file. Upgrade it.")
+
+
+def read_tensors(path: Path) -> tuple[Tensors, dict[str, str]]:
+    """The arrays, and the file's metadata."""
     if path.suffix.lower() == ".safetensors":
         return _read_safetensors(path)
     if path.suffix.lower() in (".pth", ".pt", ".bin", ".ckpt", ".tar"):
         return _read_pytorch(path), {}
-    raise AlexNetError(f"{path} does not end in .safetensors or .pth. Give torchvision's weights in one of those.")
+    raise AlexNetError(f"{path} does not end in .onnx, .safetensors or .pth. Give the weights in one of those.")
 
 
 def _read_safetensors(path: Path) -> tuple[Tensors, dict[str, str]]:
@@ -46,15 +61,9 @@ def _read_pytorch(path: Path) -> Tensors:
             f"{path} is a tar, as PyTorch's oldest files are, and cannot be loaded safely. In place of "
             "alexnet-owt-4df8aa71.pth, take https://download.pytorch.org/models/alexnet-owt-7be5be79.pth."
         )
-    try:
-        import torch
-    except ImportError as error:
-        raise AlexNetError(
-            f"Reading {path} needs PyTorch. Run `pip install torch` in an environment other than the one that "
-            "trains, whose CUDA it could change; or give the same weights as .safetensors."
-        ) from error
-    if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 6):
-        raise AlexNetError("Before 2.6, PyTorch can be made to run code from a weights file. Upgrade it.")
+    require_pytorch(str(path), "or give the same weights as .safetensors or .onnx")
+    import torch
+
     try:
         # torchvision's training script saves its flags too. These classes only hold values.
         with warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals([Namespace, PosixPath]):

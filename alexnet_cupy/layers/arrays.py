@@ -11,7 +11,7 @@ from alexnet_cupy.backends.master import REST_DTYPES, join_master, store_master
 
 
 class LayerArray:
-    """A parameter has a gradient, unless it is frozen. A buffer never learns: its layer writes it."""
+    """A parameter has a gradient, unless it is frozen. A buffer does not learn: see `Layer.averages`."""
 
     def __init__(
         self,
@@ -34,7 +34,7 @@ class LayerArray:
         """The copy to compute with. `backends/master.py` says what `rest` adds to it."""
         self.rest: Array = device.zeros(shape, REST_DTYPES[dtype.name]) if dtype != device.master_dtype else None
         self.parts: Array = device.zeros((groups, parts, prod(shape) // groups), dtype) if learning else None
-        self.gradient = self.parts
+        self.gradient: Array = self.parts
         """What the update adds up: the parts, or after `keep_total` their total."""
         self._aside: list[NDArray[Any]] = []
 

@@ -1,7 +1,7 @@
 """What the layers have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from numpy.typing import DTypeLike
@@ -50,11 +50,13 @@ class Layer(ABC):
     device: Device
     arrays: Mapping[str, LayerArray] = {}
     """This device's share of those that `ShapedLayer.arrays` declares, by the same names."""
+    averages: Sequence[LayerArray] = ()
+    """Those of them that follow the batches. In place of a gradient, each has a drift to add."""
 
     @property
     def parameters(self) -> list[LayerArray]:
         """The arrays that are learning."""
-        return [array for array in self.arrays.values() if array.gradient is not None]
+        return [array for array in self.arrays.values() if array.gradient is not None and array not in self.averages]
 
     @abstractmethod
     def forward(self, training: bool) -> None: ...

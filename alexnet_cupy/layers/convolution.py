@@ -20,7 +20,7 @@ class Convolution(WeightedLayer):
     """Plain im2col: one row per output pixel. Weights are (group, value in the patch, filter)."""
 
     def __init__(
-        self, name: str, input: Maps, layout: PatchLayout, filters: int, rule: ResponseRule, learning: bool
+        self, name: str, input: Maps, layout: PatchLayout, filters: int, rule: ResponseRule | None, learning: bool
     ) -> None:
         device, images, groups, window = input.device, input.images, layout.groups, layout.window
         self.input, self.layout, self.group_filters = input, layout, filters // groups
@@ -100,7 +100,7 @@ class CompactConvolution(Convolution):
     """Overlapping patches: one product for each x of the output, all with the same weights."""
 
     def __init__(
-        self, name: str, input: Maps, layout: PatchLayout, filters: int, rule: ResponseRule, learning: bool
+        self, name: str, input: Maps, layout: PatchLayout, filters: int, rule: ResponseRule | None, learning: bool
     ) -> None:
         super().__init__(name, input, layout, filters, rule, learning)
         if input.gradient is not None:

@@ -12,7 +12,9 @@ from alexnet_cupy.models.weights import Arrays
 
 
 class Dense(WeightedLayer):
-    def __init__(self, name: str, input: Maps, units: int, rule: ResponseRule, learning: bool, is_last: bool) -> None:
+    def __init__(
+        self, name: str, input: Maps, units: int, rule: ResponseRule | None, learning: bool, is_last: bool
+    ) -> None:
         """The last layer's logits keep full precision, and are padded to align any number of classes."""
         device, self.units = input.device, units
         padded_units = round_up(units, ALIGNMENT) if is_last else units
@@ -39,13 +41,13 @@ class Dense(WeightedLayer):
     def from_file(self, arrays: Arrays) -> Arrays:
         """The file orders a unit's inputs by channel first; the maps have channels last."""
         by_pixel = arrays["weight"].reshape(self.units, self.input.shape.channels, -1).transpose(0, 2, 1)
-        padding = (0, len(self.weight.value) - self.units)
-        weight = np.pad(by_pixel.reshape(self.units, -1), (padding, (0, 0)))
-        return arrays | {"weight": weight, "bias": np.pad(arrays["bias"], padding)}
+        arrays, padding = arrays | {"weight": by_pixel.reshape(self.units, -1)}, len(self.weight.value) - self.units
+        return {name: np.pad(array, [(0, padding), (0, 0)][: array.ndim]) for name, array in arrays.items()}
 
     def to_file(self, arrays: Arrays) -> Arrays:
-        by_channel = arrays["weight"][: self.units].reshape(self.units, -1, self.input.shape.channels).swapaxes(1, 2)
-        return arrays | {"weight": by_channel.reshape(self.units, -1), "bias": arrays["bias"][: self.units]}
+        arrays = {name: array[: self.units] for name, array in arrays.items()}
+        by_channel = arrays["weight"].reshape(self.units, -1, self.input.shape.channels).swapaxes(1, 2)
+        return arrays | {"weight": by_channel.reshape(self.units, -1)}
 
 
 def _rows(maps: Array) -> Array:

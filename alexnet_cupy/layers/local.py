@@ -16,7 +16,7 @@ class LocallyConnected(WeightedLayer):
     """One product per position. Weights are (position, group, value in the patch, filter)."""
 
     def __init__(
-        self, name: str, input: Maps, layout: PatchLayout, filters: int, rule: ResponseRule, learning: bool
+        self, name: str, input: Maps, layout: PatchLayout, filters: int, rule: ResponseRule | None, learning: bool
     ) -> None:
         device, images, window = input.device, input.images, layout.window
         self.layout, self.shape = layout, Shape(window.out_height, window.out_width, filters)

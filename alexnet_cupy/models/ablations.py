@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from alexnet_cupy.models.schema import Activation, LayerSpec, ModelSpec, PoolSpec, WeightedSpec
+from alexnet_cupy.models.schema import Activation, LayerSpec, ModelSpec, NamedSpec, PoolSpec
 
 
 def ablate(model: ModelSpec, without: Collection[str] = (), activation: Activation | None = None) -> ModelSpec:
@@ -11,7 +11,7 @@ def ablate(model: ModelSpec, without: Collection[str] = (), activation: Activati
             # Section 3.4 compares z = 3, s = 2 with z = 2, s = 2.
             padding = tuple(min(edge, layer.stride - 1) for edge in layer.edges)
             return layer.model_copy(update={"kernel": layer.stride, "padding": padding})
-        if activation and isinstance(layer, WeightedSpec) and layer.activation != "none":
+        if activation and isinstance(layer, NamedSpec) and layer.activation != "none":
             return layer.model_copy(update={"activation": activation})
         return layer
 

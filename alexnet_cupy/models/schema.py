@@ -1,10 +1,13 @@
 """What a model file may say. The schema is public: `docs/formats.md` describes it."""
 
-from typing import Annotated, Literal, Self
+from itertools import accumulate
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
+from pydantic import ConfigDict, Field, StrictInt, field_validator, model_validator
 
-Activation = Literal["relu", "tanh", "none"]
+from alexnet_cupy.models.later_keys import WithLaterKeys
+
+Activation = Literal["relu", "tanh", "sigmoid", "none"]
 Schedule = Literal["steps", "plateau", "cosine", "constant"]
 
 _Number = Annotated[float, Field(strict=True)]
@@ -17,7 +20,7 @@ _Pixels = Annotated[StrictInt, Field(ge=0, le=64)]
 _Name = Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_-]*$", max_length=40)]
 
 
-class _Table(BaseModel):
+class _Table(WithLaterKeys):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
@@ -59,9 +62,14 @@ class SlidingSpec(_Table):
         return self
 
 
-class WeightedSpec(_Table):
+class NamedSpec(_Table):
+    """A layer that learns. It ends in a bias and a nonlinearity."""
+
     name: _Name
     activation: Activation = "relu"
+
+
+class WeightedSpec(NamedSpec):
     weight_std: _Positive | Literal["he"] = 0.01
     bias: _Number = 0.0
     weight_decay: _NonNegative | None = None
@@ -88,12 +96,25 @@ class LrnSpec(_Table):
     n: Annotated[StrictInt, Field(ge=3, le=15)] = 5
     alpha: _NonNegative = 1e-4
     beta: _NonNegative = 0.75
+    reads: Literal["own", "all"] = "own"
+    """The paper's stops at the end of each column. Caffe's runs across both."""
+
+    later_keys = ("reads",)
 
     @model_validator(mode="after")
     def _is_centred(self) -> Self:
         if self.n % 2 == 0:
             raise ValueError("n must be odd")
         return self
+
+
+class BatchNormSpec(NamedSpec):
+    """y = gain (x - mean) / sqrt(variance + epsilon) + bias, for each channel (Ioffe and Szegedy, 2015)."""
+
+    type: Literal["batch_norm"]
+    activation: Activation = "none"
+    epsilon: Annotated[_Number, Field(ge=1e-12, le=1e6)] = 1e-5
+    averaging_rate: Annotated[_Number, Field(gt=0, le=1)] = 0.1
 
 
 class PoolSpec(SlidingSpec):
@@ -107,7 +128,7 @@ class DropoutSpec(_Table):
     rescale: Literal["test", "training"] = "test"
 
 
-LayerSpec = ConvSpec | DenseSpec | LrnSpec | PoolSpec | DropoutSpec
+LayerSpec = ConvSpec | DenseSpec | LrnSpec | BatchNormSpec | PoolSpec | DropoutSpec
 
 
 class TrainingSpec(_Table):
@@ -127,6 +148,11 @@ class TrainingSpec(_Table):
     crops: bool = True
     lighting: Literal["none", "sqrt-eigenvalues", "eigenvalues"] = "sqrt-eigenvalues"
     lighting_std: _NonNegative = 0.1
+    warmup: Annotated[StrictInt, Field(ge=0, le=1_000_000)] = 0
+    label_smoothing: _Fraction = 0.0
+    batch_norm_group: _Count = 32
+
+    later_keys = ("warmup", "label_smoothing", "batch_norm_group")
 
 
 class ModelSpec(_Table):
@@ -137,6 +163,23 @@ class ModelSpec(_Table):
         tuple[Annotated[LayerSpec, Field(discriminator="type")], ...], Field(min_length=1, max_length=100)
     ]
     training: TrainingSpec = TrainingSpec()
+
+    @property
+    def images_together(self) -> int:
+        """This many neighbours in a batch affect each other's results in training."""
+        return self.training.batch_norm_group if any(layer.type == "batch_norm" for layer in self.layers) else 1
+
+    @field_validator("layers", mode="before")
+    @classmethod
+    def _name_the_norms(cls, layers: Any) -> Any:
+        """Unless it has a name, the one after the third weighted layer is norm3."""
+        if not (isinstance(layers, list | tuple) and all(isinstance(layer, dict) for layer in layers)):
+            return layers
+        numbers = accumulate(int(layer.get("type") in ("conv", "local", "dense")) for layer in layers)
+        return [
+            {"name": f"norm{number}", **layer} if layer.get("type") == "batch_norm" else layer
+            for number, layer in zip(numbers, layers, strict=True)
+        ]
 
     @model_validator(mode="after")
     def _is_a_classifier(self) -> Self:
@@ -149,7 +192,7 @@ class ModelSpec(_Table):
             raise ValueError('the last layer must be dense, with activation = "none" and no units')
         if self.columns > len(self.layers):
             raise ValueError("two columns need a layer before the last")
-        names = [layer.name for layer in self.layers if isinstance(layer, WeightedSpec)]
+        names = [layer.name for layer in self.layers if isinstance(layer, NamedSpec)]
         if repeated := {name for name in names if names.count(name) > 1}:
             raise ValueError(f"two layers are named {min(repeated)}")
         return self

@@ -1,12 +1,13 @@
 """Follows an image through a model, to find each layer's shapes and cost."""
 
 from dataclasses import dataclass
+from itertools import zip_longest
 from math import prod, sqrt
 from typing import NamedTuple
 
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.models.geometry import Shape, Window, ceil_div
-from alexnet_cupy.models.schema import ConvSpec, DenseSpec, LayerSpec, ModelSpec, SlidingSpec, WeightedSpec
+from alexnet_cupy.models.schema import ConvSpec, DenseSpec, LayerSpec, ModelSpec, NamedSpec, SlidingSpec, WeightedSpec
 
 MAX_PARAMETERS = 2_000_000_000
 
@@ -32,10 +33,11 @@ class ShapedLayer:
     window: Window
     groups: int
     """2 where each column's filters see only their own column's maps, else 1."""
+    has_bias: bool = True
 
     @property
     def name(self) -> str:
-        return self.spec.name if isinstance(self.spec, WeightedSpec) else self.spec.type
+        return self.spec.name if isinstance(self.spec, NamedSpec) else self.spec.type
 
     @property
     def fan_in(self) -> int:
@@ -47,15 +49,21 @@ class ShapedLayer:
     def arrays(self) -> dict[str, ArraySpec]:
         """All that the layer keeps. Initialising, saving, loading and exporting follow this."""
         spec, size = self.spec, self.window.size
+        units = tuple(self.output) if spec.type == "local" else (self.output.channels,)
+        if spec.type == "batch_norm":
+            return {
+                "gain": ArraySpec(units, constant=1),
+                "bias": ArraySpec(units),
+                "mean": ArraySpec(units, learns=False),
+                "variance": ArraySpec(units, constant=1, learns=False),
+            }
         if not isinstance(spec, WeightedSpec):
             return {}
-        units = tuple(self.output) if spec.type == "local" else (self.output.channels,)
         inputs = (self.fan_in // size**2, size, size) if isinstance(spec, ConvSpec) else (self.fan_in,)
         deviation = sqrt(2 / self.fan_in) if spec.weight_std == "he" else spec.weight_std
-        return {
-            "weight": ArraySpec((*units, *inputs), deviation=deviation, column_axis=len(units) - 1),
-            "bias": ArraySpec(units, constant=spec.bias, column_axis=len(units) - 1),
-        }
+        weight = ArraySpec((*units, *inputs), deviation=deviation, column_axis=len(units) - 1)
+        bias = ArraySpec(units, constant=spec.bias, column_axis=len(units) - 1)
+        return {"weight": weight, "bias": bias} if self.has_bias else {"weight": weight}
 
     @property
     def parameters(self) -> int:
@@ -69,8 +77,8 @@ class ShapedLayer:
 def shape_layers(model: ModelSpec, classes: int) -> list[ShapedLayer]:
     layers = []
     maps = Shape(model.input.crop, model.input.crop, 3)
-    for number, spec in enumerate(model.layers, 1):
-        window = _slide(spec, maps) if isinstance(spec, SlidingSpec) else Window(1, 1, 0, 0, *maps[:2])
+    for number, (spec, following) in enumerate(zip_longest(model.layers, model.layers[1:]), 1):
+        window = slide(spec, maps) if isinstance(spec, SlidingSpec) else Window(1, 1, 0, 0, *maps[:2])
         if min(window.out_height, window.out_width) < 1:
             raise AlexNetError(
                 f"Layer {number} of {model.name} has a {window.size}-pixel kernel, but its input is only "
@@ -81,7 +89,7 @@ def shape_layers(model: ModelSpec, classes: int) -> list[ShapedLayer]:
         else:
             output = Shape(window.out_height, window.out_width, spec.filters if isinstance(spec, ConvSpec) else maps[2])
         groups = model.columns if isinstance(spec, ConvSpec) and spec.reads == "own" else 1
-        layers.append(ShapedLayer(spec, maps, output, window, groups))
+        layers.append(ShapedLayer(spec, maps, output, window, groups, not _cancels_bias(spec, following)))
         maps = output
     if (total := sum(layer.parameters for layer in layers)) > MAX_PARAMETERS:
         raise AlexNetError(
@@ -106,7 +114,13 @@ def hidden_units(model: ModelSpec) -> int:
     return last.fan_in
 
 
-def _slide(spec: SlidingSpec, maps: Shape) -> Window:
+def _cancels_bias(spec: LayerSpec, following: LayerSpec | None) -> bool:
+    """Batch normalisation would subtract it again, with the mean."""
+    is_linear = isinstance(spec, WeightedSpec) and spec.type != "local" and spec.activation == "none"
+    return is_linear and following is not None and following.type == "batch_norm"
+
+
+def slide(spec: SlidingSpec, maps: Shape) -> Window:
     def count(length: int, before: int, after: int) -> int:
         room = before + length + after - spec.kernel
         if room < 0 or spec.rounding == "floor":

@@ -8,15 +8,26 @@ from alexnet_cupy.backends.interface import Device, ResponseRule
 from alexnet_cupy.backends.link import Link
 from alexnet_cupy.backends.patches import PatchLayout
 from alexnet_cupy.layers.base import Layer, Maps
+from alexnet_cupy.layers.batch_norm import BatchNorm
 from alexnet_cupy.layers.convolution import CompactConvolution, Convolution
 from alexnet_cupy.layers.dense import Dense
 from alexnet_cupy.layers.dropout import Dropout
 from alexnet_cupy.layers.exchange import Exchange
 from alexnet_cupy.layers.local import LocallyConnected
+from alexnet_cupy.layers.own_half import OwnHalf
 from alexnet_cupy.layers.response import Response
 from alexnet_cupy.layers.weighted import WeightedLayer
 from alexnet_cupy.models.geometry import Window
-from alexnet_cupy.models.schema import DenseSpec, DropoutSpec, LrnSpec, ModelSpec, PoolSpec, WeightedSpec
+from alexnet_cupy.models.schema import (
+    BatchNormSpec,
+    DenseSpec,
+    DropoutSpec,
+    LrnSpec,
+    ModelSpec,
+    NamedSpec,
+    PoolSpec,
+    WeightedSpec,
+)
 from alexnet_cupy.models.shapes import ShapedLayer, shape_layers
 from alexnet_cupy.network.compact_trial import compact_form_works
 from alexnet_cupy.network.controls import Controls
@@ -41,9 +52,9 @@ def assemble(
     """From each device's input maps: the layers in forward order, the devices' turns interleaved, and the logits."""
     layers: list[Layer] = []
     shaped, columns, dropouts = shape_layers(model, classes), model.columns // len(maps), 0
-    for together in _passes(shaped) if options.fused else [[layer] for layer in shaped]:
+    for together in _passes(shaped, is_split=link is not None) if options.fused else [[layer] for layer in shaped]:
         head, is_last = together[0], together[0] is shaped[-1]
-        if link and layers and isinstance(head.spec, WeightedSpec) and head.groups == 1:  # it reads both columns
+        if link and layers and _reads_both_columns(head):
             layers.append(exchange := Exchange(maps, link, both_read=not is_last))
             maps = exchange.outputs
         if not options.fused:
@@ -51,9 +62,13 @@ def assemble(
                 input.writer_does_im2col = input.writer_does_col2im = False
 
         rule = _response_rule(together, columns)
-        built: Sequence[WeightedLayer | Dropout | Response]
+        built: Sequence[WeightedLayer | BatchNorm | Dropout | Response | OwnHalf]
         if isinstance(head.spec, WeightedSpec):
-            built = [_weighted(head, input, len(maps), rule, options, is_last) for input in maps]
+            response = rule if head.has_bias else None
+            built = [_weighted(head, input, len(maps), response, options, is_last) for input in maps]
+        elif isinstance(head.spec, BatchNormSpec):
+            group, learning = model.images_together, head.name in options.learners
+            built = [BatchNorm(head.spec, own, group, controls[own.device].count, rule, learning) for own in maps]
         elif isinstance(head.spec, DropoutSpec):
             seed, first = options.seed, options.first_image
             built = [
@@ -63,17 +78,28 @@ def assemble(
             dropouts += 1
         else:
             built = [Response(head.name, rule, input) for input in maps]
+            if link and _reads_both_columns(head):
+                layers += built
+                built = [OwnHalf(layer.output, column) for column, layer in enumerate(built)]
         layers += built
         maps = [layer.output for layer in built]
     return layers, maps[0]
 
 
-def _passes(layers: Sequence[ShapedLayer]) -> list[list[ShapedLayer]]:
+def _reads_both_columns(layer: ShapedLayer) -> bool:
+    if isinstance(layer.spec, LrnSpec):
+        return layer.spec.reads == "all"
+    return isinstance(layer.spec, WeightedSpec) and layer.groups == 1
+
+
+def _passes(layers: Sequence[ShapedLayer], is_split: bool) -> list[list[ShapedLayer]]:
     """Group what one `Response` can do together: weights, then normalisation, then pooling."""
-    may_follow = {"lrn": ("conv", "dense"), "max_pool": ("conv", "lrn"), "average_pool": ("conv", "lrn")}
+    before_pooling = ("conv", "batch_norm", "lrn")
+    may_follow = {"lrn": ("conv", "dense", "batch_norm"), "max_pool": before_pooling, "average_pool": before_pooling}
     passes: list[list[ShapedLayer]] = []
     for layer in layers:
-        if passes and passes[-1][-1].spec.type in may_follow.get(layer.spec.type, ()):
+        needs_exchange = is_split and _reads_both_columns(layer)
+        if passes and passes[-1][-1].spec.type in may_follow.get(layer.spec.type, ()) and not needs_exchange:
             passes[-1].append(layer)
         else:
             passes.append([layer])
@@ -85,17 +111,17 @@ def _response_rule(together: Sequence[ShapedLayer], columns: int) -> ResponseRul
     height, width = (1, 1) if head.spec.type == "local" else head.output[:2]
     rule = ResponseRule(Window(1, 1, 0, 0, height, width))
     for layer in together:
-        if isinstance(layer.spec, WeightedSpec):
+        if isinstance(layer.spec, NamedSpec):
             rule = replace(rule, activation=layer.spec.activation)
         elif isinstance(layer.spec, LrnSpec):
-            rule = replace(rule, lrn=layer.spec, columns=columns)
+            rule = replace(rule, lrn=layer.spec, columns=columns if layer.spec.reads == "own" else 1)
         elif isinstance(layer.spec, PoolSpec):
             rule = replace(rule, pool=layer.spec.type, window=layer.window)
     return rule
 
 
 def _weighted(
-    layer: ShapedLayer, input: Maps, devices: int, rule: ResponseRule, options: Options, is_last: bool
+    layer: ShapedLayer, input: Maps, devices: int, rule: ResponseRule | None, options: Options, is_last: bool
 ) -> WeightedLayer:
     outputs, learning = layer.output.channels // devices, layer.name in options.learners
     if isinstance(layer.spec, DenseSpec):

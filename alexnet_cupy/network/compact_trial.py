@@ -28,7 +28,7 @@ def compact_form_works(compact: CompactConvolution) -> bool:
     device, input, groups = compact.device, compact.input, compact.layout.groups
     single = Maps.new(device, 1, input.shape, input.gradient is not None)
     filters, layout = compact.product.shape.channels, replace(compact.layout, compact=False)
-    plain = Convolution(compact.name, single, layout, filters, compact.response.rule, bool(compact.parameters))
+    plain = Convolution(compact.name, single, layout, filters, compact.rule, bool(compact.parameters))
 
     random, size = np.random.default_rng(0), layout.window.size
     image = random.standard_normal(input.shape, np.float32)

@@ -2,6 +2,7 @@
 
 A convolution's gradient is small, so the replicas add theirs up. A dense layer's is huge, but is only the
 product dz^T x of two thin matrices: the replicas exchange those, and each multiplies them for itself.
+The drifts of running averages are added up with the gradients.
 """
 
 from collections.abc import Sequence
@@ -17,7 +18,7 @@ class Replicas:
 
     def __init__(self, team: Team, devices: Sequence[Device], learners: Sequence[Layer]) -> None:
         self._collectives = {device: team.collectives(device) for device in devices}
-        self._summed = {layer: layer.parameters for layer in learners if team.size > 1}
+        self._summed = {layer: [*layer.parameters, *layer.averages] for layer in learners if team.size > 1}
         self._gathered: dict[Layer, list[tuple[Array, Array]]] = {}
         for layer, parameters in self._summed.items():
             # Gathering passes every replica's factors round a ring once; summing passes an fp32 gradient round twice.

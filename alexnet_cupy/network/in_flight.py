@@ -22,7 +22,7 @@ class InFlight:
         self._records = device.pinned((self.slots, 1), record_type(batch_size))
         self._scores = device.pinned((self.slots, batch_size, 2), device.master_dtype)
         self._done = [device.main.event() for _ in range(self.slots)]
-        self._queued: deque[tuple[int, int, object]] = deque()
+        self._queued: deque[tuple[int, int, bool, object]] = deque()
         self.next_slot = 0
 
     def next_record(self) -> NDArray[Any]:
@@ -30,11 +30,11 @@ class InFlight:
         record: NDArray[Any] = self._records[self.next_slot]
         return record
 
-    def add(self, scores: Array, count: int, keep_alive: object) -> None:
+    def add(self, scores: Array, count: int, is_test: bool, keep_alive: object) -> None:
         """The step that used `next_slot` is queued; queue the return of its scores."""
         self._device.main.copy(scores, self._scores[self.next_slot])
         self._done[self.next_slot].record()
-        self._queued.append((self.next_slot, count, keep_alive))
+        self._queued.append((self.next_slot, count, is_test, keep_alive))
         self.next_slot = (self.next_slot + 1) % self.slots
 
     def collect(self, everything: bool) -> list[Scores]:
@@ -44,8 +44,10 @@ class InFlight:
             steps = steps - self.slots // 2 if steps == self.slots else 0
         if steps:
             self._done[self._queued[steps - 1][0]].synchronize()
-        return [self._read(*self._queued.popleft()[:2]) for _ in range(steps)]
+        return [self._read(*self._queued.popleft()[:3]) for _ in range(steps)]
 
-    def _read(self, slot: int, count: int) -> Scores:
+    def _read(self, slot: int, count: int, is_test: bool) -> Scores:
         losses, ranks = self._scores[slot, :count].T
-        return Scores(count, float(losses.sum(dtype=np.float64)), int((ranks >= 1).sum()), int((ranks >= 5).sum()))
+        missed = self._records[slot]["labels"][0, :count][ranks >= 1].tolist() if is_test else []
+        misses = int((ranks >= 1).sum()), int((ranks >= 5).sum())
+        return Scores(count, float(losses.sum(dtype=np.float64)), *misses, tuple(missed))

@@ -13,7 +13,9 @@ from alexnet_cupy.backends.team import ALONE, Team
 from alexnet_cupy.batch import Batch, Scores
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.layers.arrays import LayerArray
-from alexnet_cupy.layers.base import Layer
+from alexnet_cupy.layers.base import Layer, Maps
+from alexnet_cupy.layers.batch_norm import BatchNorm
+from alexnet_cupy.layers.own_half import OwnHalf
 from alexnet_cupy.layers.response import Response
 from alexnet_cupy.layers.softmax import SoftmaxLoss
 from alexnet_cupy.layers.weighted import WeightedLayer
@@ -54,7 +56,8 @@ class Network:
         """
         if len(devices) > model.columns:
             raise AlexNetError(f"{model.name} has one column, so it runs on one GPU. Give --gpus one id.")
-        self.model, self.devices, self.team, self.places = model, devices, team, team.places(batch_size)
+        places = team.places(batch_size, model.images_together)
+        self.model, self.devices, self.team, self.places = model, devices, team, places
         self.batch_size, self._declared = len(self.places), declared_arrays(model, classes)
         # Every image pushes as hard as any other. Averaged over itself, a last batch of one would take a whole step.
         self._full_batch = min(batch_size, set_size or batch_size)
@@ -68,7 +71,8 @@ class Network:
         options = Options(learners, compact, fused, seed, self.places.start)
         self.layers, logits = assemble(model, classes, self.intake.images, self._controls, link, options)
         first = self._controls[devices[0]]
-        self.loss = SoftmaxLoss(logits, classes, first.labels, first.count, self.loss_scale.value[devices[0]])
+        scale, smoothing = self.loss_scale.value[devices[0]], model.training.label_smoothing
+        self.loss = SoftmaxLoss(logits, classes, first.labels, first.count, scale, smoothing)
         self.layers.append(self.loss)
         self.weighted = [layer for layer in self.layers if isinstance(layer, WeightedLayer)]
 
@@ -100,7 +104,7 @@ class Network:
             controls.load(record)
         self.intake.load(batch)
         work()
-        self._in_flight.add(self.loss.scores, own, keep_alive=batch)
+        self._in_flight.add(self.loss.scores, own, is_test=work is self._inference, keep_alive=batch)
 
     def collect(self, everything: bool = False) -> list[Scores]:
         """The scores of the oldest batches, in order: of all, or of just enough to make room for more."""
@@ -109,8 +113,15 @@ class Network:
     def read_hidden(self) -> NDArray[Any]:
         """The last batch's last hidden layer, before its dropout, ordered by channel, y and x."""
         earlier = self.layers[: self.layers.index(self.weighted[-1])]
-        hidden = [layer for layer in earlier if isinstance(layer, WeightedLayer | Response)][-len(self.devices) :]
-        maps = np.concatenate([layer.output.device.download(layer.output.value) for layer in hidden], axis=3)
+        hidden = [layer for layer in earlier if isinstance(layer, WeightedLayer | BatchNorm | Response | OwnHalf)]
+        return self._read_rows([layer.output for layer in hidden[-len(self.devices) :]])
+
+    def read_last_input(self) -> NDArray[Any]:
+        """Likewise, but after any dropout: what the last layer's weights multiply."""
+        return self._read_rows([self.weighted[-1].input])
+
+    def _read_rows(self, shares: Sequence[Maps]) -> NDArray[Any]:
+        maps = np.concatenate([own.device.download(own.value) for own in shares], axis=3)
         return maps.transpose(0, 3, 1, 2).reshape(self.batch_size, -1)
 
     def read_input_gradient(self) -> NDArray[Any]:

@@ -11,7 +11,7 @@ from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.models.class_lists import class_order
 from alexnet_cupy.models.schema import ModelSpec
-from alexnet_cupy.models.shapes import weighted_layers
+from alexnet_cupy.models.shapes import declared_arrays, weighted_layers
 from alexnet_cupy.models.weights import Arrays
 
 log = logging.getLogger(__name__)
@@ -25,13 +25,18 @@ def frozen_layers(model: ModelSpec, last: str | None) -> list[str]:
     if last is not None and last not in hidden:
         cause = f"Freezing {last} leaves nothing to train" if last == output else f"{model.name} has no layer {last}"
         raise AlexNetError(f"{cause}. Choose from: {', '.join(hidden) or 'none'}.")
-    return hidden[: hidden.index(last) + 1] if last else []
+    if last is None:
+        return []
+    # A batch normalisation goes with the weighted layer before it.
+    names, first_to_learn = list(declared_arrays(model, classes=1)), [*hidden, output][hidden.index(last) + 1]
+    return names[: names.index(first_to_learn)]
 
 
 def with_preprocessing_of(donor: WeightsFile, model: ModelSpec) -> ModelSpec:
     """A first layer only works on pixels that are centred and scaled like those it learnt from."""
     ours, theirs = (weighted_layers(own, len(donor.classes))[0] for own in (model, donor.model))
-    if (ours.name, ours.arrays["weight"].shape) != (theirs.name, theirs.arrays["weight"].shape):
+    is_alike = (ours.name, ours.arrays["weight"].shape) == (theirs.name, theirs.arrays["weight"].shape)
+    if not is_alike or (ours.has_bias and not theirs.has_bias):
         return model
     preprocessing = donor.model.input.model_dump(include={"mean", "scale"})
     return model.model_copy(update={"input": model.input.model_copy(update=preprocessing)})
@@ -40,6 +45,9 @@ def with_preprocessing_of(donor: WeightsFile, model: ModelSpec) -> ModelSpec:
 def take_layers(fresh: WeightsFile, donor: WeightsFile, origin: Path, frozen: Sequence[str]) -> WeightsFile:
     """Those of the same name and shape. The last must also stand for the same classes."""
     offered, last = dict(donor.weights), list(donor.weights)[-1]
+    for name in offered.keys() & fresh.weights.keys():
+        if "bias" not in fresh.weights[name]:  # batch normalisation cancels it
+            offered[name] = {part: array for part, array in offered[name].items() if part != "bias"}
     outputs = offered.pop(last)
     if order := class_order(donor.classes, fresh.classes):
         offered[last] = {name: array[order] for name, array in outputs.items()}
@@ -68,4 +76,4 @@ def take_layers(fresh: WeightsFile, donor: WeightsFile, origin: Path, frozen: Se
 
 
 def _fits(offered: Arrays, own: Arrays) -> bool:
-    return all(name in offered and offered[name].shape == array.shape for name, array in own.items())
+    return offered.keys() == own.keys() and all(offered[name].shape == array.shape for name, array in own.items())

@@ -20,9 +20,11 @@ class DivergenceError(AlexNetError):
 
 
 class LossWatch:
-    def __init__(self, labels: NDArray[np.int32]) -> None:
+    def __init__(self, labels: NDArray[np.int32], smoothing: float = 0) -> None:
+        """`labels` has each class as often as training shows it."""
         counts = np.bincount(labels)
         shares = counts[counts > 0] / len(labels)
+        shares = (1 - smoothing) * shares + smoothing / len(shares)
         # The loss of a network that ignores the image: ln(classes), if they are balanced.
         self._chance = float(-(shares * np.log(shares)).sum())
         # A healthy AlexNet also stays there for a while, and for longer with more classes.

@@ -11,6 +11,7 @@ from alexnet_cupy.batch import Batch, Scores, with_top5
 from alexnet_cupy.checkpoint.state import Epoch, EpochSoFar
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.inference.class_balance import Labels, mean_class_error
 from alexnet_cupy.network.network import Network
 from alexnet_cupy.progress import ShowProgress
 from alexnet_cupy.training.health import DivergenceError, LossWatch
@@ -34,21 +35,22 @@ class Trainer:
         watch: LossWatch,
         lockstep: Lockstep,
         show_progress: ShowProgress,
+        reports_classes: bool = False,
     ) -> None:
         """`start` is a checkpoint, or the initial weights with the state of a new run. Only the leader has a folder."""
         assert start.settings and start.state
         self.step, self.settings, self.state = start.step, start.settings, start.state
         self._network, self._lockstep, self._folder = network, lockstep, folder
-        self._watch, self._show = watch, show_progress
+        self._watch, self._show, self._reports_classes = watch, show_progress, reports_classes
         self._saver, self._classes = folder and Saver(network, start, folder), len(start.classes)
         self._scored_step = self._saved_step = self.step
         self._has_news, self._checkpoint_is_suspect = start.momentum is None, False
         self._restore(start)
 
-    def run(self, batches: Iterator[Batch], held_out: Iterator[Batch], held_out_images: int, last_step: int) -> None:
+    def run(self, batches: Iterator[Batch], held_out: Iterator[Batch], held_out_labels: Labels, last_step: int) -> None:
         """`batches` starts at the current step. Both streams run on through the epochs."""
         try:
-            self._run(batches, held_out, held_out_images, last_step)
+            self._run(batches, held_out, held_out_labels, last_step)
         except AlexNetError as error:
             if self._saver:
                 with suppress(AlexNetError):
@@ -60,11 +62,13 @@ class Trainer:
             remedy = way_out(self._network.team, self._folder, is_sane, rate, self.settings, recipe)
             raise AlexNetError(f"Training diverged: {error}. {remedy}") from None
 
-    def _run(self, batches: Iterator[Batch], held_out: Iterator[Batch], held_out_images: int, last_step: int) -> None:
+    def _run(
+        self, batches: Iterator[Batch], held_out: Iterator[Batch], held_out_labels: Labels, last_step: int
+    ) -> None:
         while self._lockstep.may_go_on():
             epoch_end = (len(self.state.history) + 1) * self.settings.steps_per_epoch
             if self.step >= epoch_end:
-                self._finish_epoch(held_out, held_out_images)
+                self._finish_epoch(held_out, held_out_labels)
             elif self.step < last_step:
                 self._train(batches, min(epoch_end, last_step), last_step)
                 if self.step < epoch_end:
@@ -104,8 +108,8 @@ class Trainer:
             self.state.current.scores += scores
         return bool(finished)
 
-    def _finish_epoch(self, batches: Iterator[Batch], images: int) -> None:
-        validation, batch_size = Scores(), self.settings.batch_size
+    def _finish_epoch(self, batches: Iterator[Batch], labels: Labels) -> None:
+        validation, batch_size, images = Scores(), self.settings.batch_size, len(labels)
         for start in range(0, images, batch_size):
             self._network.infer(next(batches), min(batch_size, images - start))
             validation = sum(self._lockstep.collect(), validation)
@@ -128,12 +132,14 @@ class Trainer:
             val_top5_error=validation.top5_error,
             images_per_second=current.scores.images / current.seconds,
             data_wait_fraction=current.data_wait_seconds / current.seconds,
+            val_mean_class_error=mean_class_error(labels, validation.missed_labels) if self._reports_classes else None,
         )
         state.history.append(epoch)
         state.current = EpochSoFar()
-        state.schedule.validated(self.step, validation.top1_error, self._network.model.training)
-        if state.best_error is None or validation.top1_error <= state.best_error:  # small sets often tie
-            state.best_error, state.best_step = validation.top1_error, self.step
+        error = epoch.deciding_error(self.settings.balance)
+        state.schedule.validated(self.step, error, self._network.model.training)
+        if state.best_error is None or error <= state.best_error:  # small sets often tie
+            state.best_error, state.best_step = error, self.step
             if self._saver:
                 self._saver.note_best(self.step, state)
         log.info("%s", _summary(epoch, self.settings.epochs, self._classes))
@@ -191,8 +197,9 @@ class Trainer:
 
 
 def _summary(epoch: Epoch, epochs: int, classes: int) -> str:
+    per_class = "" if epoch.val_mean_class_error is None else f"mean per class {epoch.val_mean_class_error:5.1%}  "
     return (
         f"epoch {epoch.epoch:>{len(str(epochs))}}/{epochs}  rate {epoch.lr:<7.2g} loss {epoch.train_loss:.3f}  "
         f"validation error {epoch.val_top1_error:5.1%}{with_top5(epoch.val_top5_error, classes, '5.1%')}  "
-        f"{epoch.images_per_second:,.0f} images/s"
+        f"{per_class}{epoch.images_per_second:,.0f} images/s"
     )

@@ -12,7 +12,7 @@ from alexnet_cupy.models.schema import ModelSpec
 
 log = logging.getLogger(__name__)
 
-_FIXED = ("init", "freeze", "without", "activation", "batch_size", "schedule", "warmup", "seed")
+_FIXED = ("init", "freeze", "without", "activation", "batch_size", "schedule", "warmup", "balance", "seed")
 _FREE = ("devices", "precision", "loader", "lr", "epochs")
 
 
@@ -32,6 +32,10 @@ def resumed_state(saved: WeightsFile, model: ModelSpec, settings: Settings, run:
         state.schedule.extend(saved.step, settings.total_steps, model.training)
     if settings.lr != saved.settings.lr:
         state.schedule.set_rate(saved.step, settings.lr)
+    elif settings.epochs != saved.settings.epochs and state.schedule.kind == "cosine":
+        rate = state.schedule.at(saved.step, model.training)
+        if rate < settings.lr / 100 and saved.step >= state.schedule.warmup:
+            log.warning("The cosine has fallen to %.2g, so more epochs will change little. Give a new --lr too.", rate)
     return state
 
 
@@ -51,6 +55,8 @@ def _differences(old_model: ModelSpec, old: Settings, model: ModelSpec, new: Set
 
 
 def _as_typed(value: object) -> str:
+    if isinstance(value, bool):
+        return "given" if value else "not given"
     return "not given" if value in (None, []) else ", ".join(value) if isinstance(value, list) else str(value)
 
 
@@ -63,4 +69,5 @@ def _edits(old: Any, new: Any, place: str) -> Iterator[str]:
     elif place == "layers":
         yield f"the model had {len(old)} layers and now has {len(new)}"
     elif old != new:
-        yield f"the model's {place} was {old} and is now {new}"
+        before, after = ("the default" if value is None else value for value in (old, new))
+        yield f"the model's {place} was {before} and is now {after}"

@@ -43,6 +43,7 @@ class TrainingPlan:
     eigenvalues: NDArray[Any]
     eigenvectors: NDArray[Any]
     """The principal components of the training set's colours, on the 0..255 scale. The i-th is `[:, i]`."""
+    labels_to_balance: NDArray[np.int32] | None = None
 
     def draws(self, first_step: int = 0) -> Iterator[Draw]:
         """Without end. An epoch's last batch is short."""
@@ -59,8 +60,19 @@ class TrainingPlan:
                     yield drawn.share(range(place, place + self.batch_size))
 
     def _order(self, epoch: int) -> NDArray[np.int64]:
+        order = self._shuffled(epoch, 0)
+        if (labels := self.labels_to_balance) is None:
+            return order
+        # The classes take turns, and each goes round its own images. The epoch is as long as any other.
+        by_class, counts = order[np.argsort(labels[order], kind="stable")], np.unique_counts(labels).counts
+        rounds, places = np.divmod(np.arange(self.images), len(counts))
+        classes = (places + epoch * self.images) % len(counts)
+        in_turn = by_class.take((np.cumsum(counts) - counts)[classes] + rounds % counts[classes])
+        return np.asarray(in_turn[self._shuffled(epoch, 1)])
+
+    def _shuffled(self, epoch: int, use: int) -> NDArray[np.int64]:
         """Sorting by random keys shuffles alike in every release of NumPy, which its generators do not promise."""
-        words = philox((self.seed, Purpose.ORDER), np.arange(self.images), epoch, 0, 0).astype(np.uint64)
+        words = philox((self.seed, Purpose.ORDER), np.arange(self.images), epoch, use, 0).astype(np.uint64)
         return np.argsort(words[:, 0] << np.uint64(32) | words[:, 1], kind="stable")
 
     def _views(self, steps: NDArray[Any], places: NDArray[Any]) -> Views:

@@ -39,7 +39,7 @@ def check(name: str, batch_size: int, gpus: list[int], cpu: bool, precision: Pre
     devices = choose_devices(ids, cpu, precision)
 
     from alexnet_cupy.backends.cuda.device import compute_capability, driver_version
-    from alexnet_cupy.checks.kernels import check_kernels
+    from alexnet_cupy.checks.kernels import LATER_IDEAS, check_kernels
 
     def guarded(part: str, run: Callable[[], Iterable[Finding]]) -> Iterator[Finding]:
         try:
@@ -49,7 +49,7 @@ def check(name: str, batch_size: int, gpus: list[int], cpu: bool, precision: Pre
 
     trial = (model, CLASSES, ids, devices[0].precision, batch_size)
     yield Finding("passed", "devices", f"{describe(devices)}; the driver supports CUDA {driver_version()}")
-    yield from guarded("kernels", lambda: check_kernels(*trial))
+    yield from guarded("kernels", lambda: check_kernels(*trial, extra=read_model(str(LATER_IDEAS))))
     yield from guarded("whole step", lambda: check_steps(*trial))
     yield from guarded("DALI feed", lambda: [_check_dali_feed(model, devices[0])])
     if has_dali():

@@ -24,6 +24,11 @@ class Run:
     """A number for its prepared set, if the runs have more than one."""
 
     @property
+    def best(self) -> Epoch:
+        balance = bool(self.header and self.header.settings and self.header.settings.balance)
+        return min(reversed(self.history), key=lambda epoch: epoch.deciding_error(balance))
+
+    @property
     def has_top5(self) -> bool:
         if self.header:
             return has_top5(len(self.header.classes))
@@ -48,13 +53,19 @@ def read_runs(folders: Sequence[Path]) -> list[Run]:
 
 
 def table(runs: Sequence[Run]) -> list[Sequence[str]]:
-    rows = [("run", "epochs", "last train top-1", "last val top-1", "best epoch", "val top-1", "val top-5")]
+    header = ("run", "epochs", "last train top-1", "last val top-1", "best epoch", "val top-1", "val top-5")
+    rows: list[Sequence[str]] = [header]
     for run in runs:
-        last, best = run.history[-1], min(reversed(run.history), key=lambda epoch: epoch.val_top1_error)
+        last, best = run.history[-1], run.best
         errors = (last.train_top1_error, last.val_top1_error, best.val_top1_error, best.val_top5_error)
         train, val, top1, top5 = (f"{error:.1%}" for error in errors)
         rows.append((run.name, str(last.epoch), train, val, str(best.epoch), top1, top5 if run.has_top5 else "-"))
-    return [row if any(run.has_top5 for run in runs) else row[:-1] for row in rows]
+    rows = [row if any(run.has_top5 for run in runs) else row[:-1] for row in rows]
+    means = [run.best.val_mean_class_error for run in runs]
+    if all(mean is None for mean in means):
+        return rows
+    cells = ["val per class", *("-" if mean is None else f"{mean:.1%}" for mean in means)]
+    return [(*row, cell) for row, cell in zip(rows, cells, strict=True)]
 
 
 def _header(folder: Path) -> WeightsFile | None:

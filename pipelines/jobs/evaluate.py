@@ -34,6 +34,13 @@ class Evaluation:
     probabilities: NDArray[np.float32]
     """Of the scorecard's guesses."""
 
+    def describe_classes(self) -> str:
+        errors, names = self.scorecard.class_errors(1, len(self.split.classes)), self.split.class_names
+        mean, worst = f"mean error per class {self.scorecard.mean_class_error:.2%}", int(np.nanargmax(errors))
+        if errors[worst] == 1:
+            return f"{mean}; always wrong: {some([names[label] for label in np.flatnonzero(errors == 1)])}"
+        return f"{mean}; the worst is '{names[worst]}', with {errors[worst]:.0%}" if errors[worst] else mean
+
     def write_class_errors(self, path: Path) -> None:
         split, count = self.split, len(self.split.classes)
         images = np.bincount(split.labels, minlength=count).tolist()
@@ -97,7 +104,7 @@ def _own_classes_first(of_net: Sequence[str], of_data: Sequence[str]) -> list[in
     if missing := [key for key in of_data if composed(key) not in places]:
         raise AlexNetError(
             f"The weights and --data have different classes ({describe_difference(of_net, of_data)}), and the weights "
-            f"lack {some(missing)}. Give the --data that they were trained on, or fine-tune them with `train --init`."
+            f"lack {some(missing)}. Give the --data that they were trained on, or fit them to it with `adapt`."
         )
     order = [places[composed(key)] for key in of_data]
     if others := sorted(set(range(len(of_net))) - set(order)):

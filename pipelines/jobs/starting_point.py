@@ -10,11 +10,13 @@ from alexnet_cupy.checkpoint.state import Settings, TrainerState
 from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.text import printable
+from alexnet_cupy.interchange.published import locate
 from alexnet_cupy.models.ablations import ablate
 from alexnet_cupy.models.reading import read_model
 from alexnet_cupy.models.schema import Activation, ModelSpec, Schedule, TrainingSpec
+from alexnet_cupy.models.shapes import shape_layers
 from alexnet_cupy.models.weights import initial_weights, mean_to_subtract
-from alexnet_cupy.pipelines.prepared.split import Split, require_fit
+from alexnet_cupy.pipelines.prepared.split import Split, require_classes, require_fit
 from alexnet_cupy.training import fine_tuning
 from alexnet_cupy.training.resuming import resumed_state
 from alexnet_cupy.training.run_folder import RunFolder
@@ -39,14 +41,15 @@ class Request:
     activation: Activation | None = None
     init: Path | None = None
     freeze: str | None = None
-    warmup: int = 0
+    warmup: int | None = None
+    balance: bool = False
     tensorboard: bool = False
 
 
 def starting_point(request: Request, split: Split, folder: RunFolder, hardware: dict[str, str]) -> WeightsFile:
     saved = folder.checkpoint()
     # A checkpoint holds all that --init gave it, so that file is not needed again.
-    donor = (saved or read_weights(request.init)) if request.init else None
+    donor = (saved or read_weights(locate(request.init))) if request.init else None
     model = _model(request, donor)
     frozen = fine_tuning.frozen_layers(model, request.freeze)
     settings = _settings(request, model.training, split, saved.settings if saved else None, hardware)
@@ -55,12 +58,9 @@ def starting_point(request: Request, split: Split, folder: RunFolder, hardware: 
         folder.repair(saved)
         return replace(saved, settings=settings, state=state)
 
-    if len(split.classes) < 2:
-        raise AlexNetError(
-            f"--data has a single class, '{split.classes[0]}', so there is nothing to learn. "
-            "It needs two or more: a folder for each, or a table of labels."
-        )
+    require_classes(split)
     require_fit(model, split)
+    _require_a_variance(model, settings.batch_size, frozen)
     schedule = RateSchedule.start(
         model.training, settings.schedule, settings.lr, settings.total_steps, settings.warmup * settings.steps_per_epoch
     )
@@ -78,12 +78,23 @@ def starting_point(request: Request, split: Split, folder: RunFolder, hardware: 
     return fine_tuning.take_layers(fresh, donor, request.init, frozen) if donor and request.init else fresh
 
 
+def _require_a_variance(model: ModelSpec, batch_size: int, frozen: Sequence[str]) -> None:
+    images = min(batch_size, model.images_together)
+    for layer in shape_layers(model, classes=1):
+        if layer.spec.type == "batch_norm" and layer.name not in frozen and images * layer.window.positions == 1:
+            raise AlexNetError(
+                f"{layer.name} would normalise each value by itself, which always gives 0. "
+                "Both --batch-size and the model's batch_norm_group must be 2 or more."
+            )
+
+
 def peek_model(request: Request) -> ModelSpec:
     """The devices and the photos' size depend on this, and are chosen before the run folder is opened."""
     if request.model or not request.init:
         return _model(request, None)
     last = request.run / "last.h5"
-    return read_weights(last if last.exists() and not request.init.exists() else request.init).model
+    path = last if last.exists() and not request.init.is_file() else locate(request.init)
+    return read_weights(path, with_weights=False).model
 
 
 def _model(request: Request, donor: WeightsFile | None) -> ModelSpec:
@@ -96,20 +107,25 @@ def _model(request: Request, donor: WeightsFile | None) -> ModelSpec:
 def _settings(
     request: Request, recipe: TrainingSpec, split: Split, earlier: Settings | None, hardware: dict[str, str]
 ) -> Settings:
-    """--epochs and --lr may change in mid-run, so leaving them out keeps what the run has."""
+    """Leaving out a flag that shapes the rate keeps what the run has."""
     usual_rate = recipe.learning_rate / (fine_tuning.RATE_DIVISOR if request.init else 1)
+    # A fine-tuning is short, and there the milestones would all fall together.
+    usual_schedule = "cosine" if request.init else recipe.schedule
+    epochs = request.epochs or (earlier.epochs if earlier else recipe.epochs)
+    usual_warmup = earlier.warmup if earlier else min(recipe.warmup, epochs // 2)
     return Settings(
         data=split.fingerprint,
         train_images=len(split),
-        epochs=request.epochs or (earlier.epochs if earlier else recipe.epochs),
+        epochs=epochs,
         batch_size=request.batch_size or recipe.batch_size,
         lr=request.lr or (earlier.lr if earlier else usual_rate),
-        schedule=request.schedule or recipe.schedule,
+        schedule=request.schedule or (earlier.schedule if earlier else usual_schedule),
         seed=request.seed,
         without=sorted(set(request.without)),
         activation=request.activation,
         init=printable(str(request.init)) if request.init else None,
         freeze=request.freeze,
-        warmup=request.warmup,
+        warmup=usual_warmup if request.warmup is None else request.warmup,
+        balance=request.balance,
         **hardware,  # only for the record
     )

@@ -9,12 +9,17 @@ from pathlib import Path
 from signal import Signals
 from typing import Any
 
+import numpy as np
+
 from alexnet_cupy.backends.choice import choose_devices, describe
 from alexnet_cupy.backends.interface import Device
 from alexnet_cupy.backends.team import ALONE, Team
 from alexnet_cupy.checkpoint.state import Epoch, Settings, TrainerState
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.inference.class_balance import are_uneven, describe_unevenness
+from alexnet_cupy.models.geometry import round_up
+from alexnet_cupy.models.schema import ModelSpec
 from alexnet_cupy.network.network import Network
 from alexnet_cupy.pipelines.feeds.choice import FeedOptions, Sampling, choose_loader, open_feeds
 from alexnet_cupy.pipelines.feeds.plan import TrainingPlan, validation_draws
@@ -136,6 +141,7 @@ def train_on(
 
         action = f"Continuing from step {start.step:,}: training" if start.momentum else "Training"
         log.info("%s %s on %s%s.", action, model.name, replicas, describe(devices))
+        _warn_of_doubts(model, settings, training, team)
         frozen = frozen_layers(model, settings.freeze)
         options: dict[str, Any] = {"seed": settings.seed, "frozen": frozen, "team": team, "set_size": len(training)}
         network = Network(model, classes, start.mean, devices, settings.batch_size, **options)
@@ -144,10 +150,31 @@ def train_on(
             open_feeds(feed, network.intake, samplings, log.info, lambda: bool(interruption.signal))
         )
         lockstep = Lockstep(network, stack.enter_context(interruption.by(FROM_THE_FIRST_STEP)))
-        trainer = Trainer(network, start, folder, LossWatch(training.labels), lockstep, show_progress)
+        shown = np.unique(training.labels) if settings.balance else training.labels
+        watch = LossWatch(shown, model.training.label_smoothing)
+        reports_classes = settings.balance or are_uneven(training.labels) or are_uneven(validation.labels)
+        trainer = Trainer(network, start, folder, watch, lockstep, show_progress, reports_classes)
         del start  # half a gigabyte that the devices now hold
-        trainer.run(batches, held_out, len(validation), last_step)
+        trainer.run(batches, held_out, validation.labels, last_step)
         return outcome(trainer.step, lockstep.signal)
+
+
+def _warn_of_doubts(model: ModelSpec, settings: Settings, training: Split, team: Team) -> None:
+    if are_uneven(training.labels) and not settings.balance:
+        log.warning(
+            "%s A net can score well there and never get a rare class right, so watch the mean error per class. "
+            "--balance, in a new run, shows the classes equally often.",
+            describe_unevenness(training.labels, training.class_names),
+        )
+    group, batch_size = model.images_together, settings.batch_size
+    share = len(team.places(batch_size, group))
+    if group > 1 and share * (team.size - 1) >= batch_size:
+        log.warning(
+            "Batch normalisation keeps groups of %d images together, which leaves a replica with none. "
+            "Raise --batch-size to %d, or lower the model's batch_norm_group.",
+            group,
+            round_up(batch_size, group * team.size),
+        )
 
 
 def _best_epoch(folder: RunFolder, state: TrainerState) -> Epoch | None:
@@ -161,7 +188,8 @@ def _best_epoch(folder: RunFolder, state: TrainerState) -> Epoch | None:
 
 def _samplings(network: Network, settings: Settings, step: int, training: Split, validation: Split) -> list[Sampling]:
     model, batch_size, own = network.model, settings.batch_size, network.places
-    plan = TrainingPlan(model, len(training), batch_size, settings.seed, training.eigenvalues, training.eigenvectors)
+    colours, labels = (training.eigenvalues, training.eigenvectors), training.labels if settings.balance else None
+    plan = TrainingPlan(model, len(training), batch_size, settings.seed, *colours, labels)
     centres = validation_draws(model, len(validation), batch_size)
     return [
         (training, (draw.share(own) for draw in plan.draws(step))),

@@ -33,6 +33,14 @@ def split_names(folder: str | os.PathLike[str]) -> list[str]:
     return list(read_manifest(Path(folder)).shards)
 
 
+def require_classes(split: "Split") -> None:
+    if len(split.classes) < 2:
+        raise AlexNetError(
+            f"--data has a single class, '{split.classes[0]}', so there is nothing to learn. "
+            "It needs two or more: a folder for each, or a table of labels."
+        )
+
+
 def require_fit(model: ModelSpec, split: "Split") -> None:
     if (size := model.input.size) != split.size:
         raise AlexNetError(

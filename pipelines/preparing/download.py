@@ -1,16 +1,11 @@
 """Real photos for people who have no ImageNet."""
 
-import logging
 from pathlib import Path
 from typing import NamedTuple
 
-import pooch
-
-from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.atomic import replacing
+from alexnet_cupy.files.download import Remote, fetch
 from alexnet_cupy.files.user_cache import cache_folder
-
-log = logging.getLogger(__name__)
 
 _IMAGENETTE_NAMES = """\
 n01440764 tench
@@ -47,18 +42,7 @@ DOWNLOADS = {
 def download(name: str) -> Path:
     """Fetch the archive into the user's cache, unless it is there, and return a folder to prepare from."""
     (url, checksum, class_names), folder = DOWNLOADS[name], cache_folder(name)
-    if not (folder / (file_name := url.rpartition("/")[2])).exists():
-        log.info("Fetching %s into %s.", url, folder)
-    pooch.get_logger().setLevel(logging.WARNING)
-    try:
-        pooch.retrieve(url, checksum, file_name, folder)
-    except OSError as error:  # which the errors of `requests` are too
-        raise AlexNetError(
-            f"Cannot download {url} to {folder} ({error.strerror or type(error).__name__}). "
-            "Try again, or fetch it another way and give it to --imagenet."
-        ) from error
-    except ValueError as error:
-        raise AlexNetError(f"The download of {url} fails its checksum. Try again.") from error
+    fetch(Remote(url, checksum), folder, "give it to --imagenet")
     if class_names:
         with replacing(folder / "synset_words.txt") as draft:
             draft.write(class_names.encode())

@@ -17,7 +17,7 @@ def alexnet_sources(machine, precision):
     """{source: file} for every module that two cards load."""
     from alexnet_cupy.backends.cuda import launcher
     from alexnet_cupy.backends.cuda.operations import CudaStream
-    from alexnet_cupy.checks.kernels import exercise
+    from alexnet_cupy.checks.kernels import LATER_IDEAS, exercise
 
     if precision not in _sources:
         found, specialise = {}, launcher.specialise
@@ -33,6 +33,7 @@ def alexnet_sources(machine, precision):
             for fast in (True, False):
                 patch.setattr(CudaStream, "uses_fast_forms", fast)
                 exercise(model, 1000, devices, 8)
+            exercise(read_model(str(LATER_IDEAS)), 1000, devices[:1], 8)
         _sources[precision] = found
     return _sources[precision]
 

@@ -9,7 +9,7 @@ from alexnet_cupy.backends.interface import ARITHMETIC
 from tests.backends.planting import plant
 from tests.gpusim.host_build import sanitizer_environment
 from tests.nets import CLASSES, TINY
-from tests.zoo import ODD, TILED
+from tests.zoo import NORMALISED, ODD, TILED, unused_operations
 
 
 def findings(model, ids, precision):
@@ -23,7 +23,7 @@ FAST_FORMS = {"augment_im2col", "respond_tile", "respond_backward_quad", "col2im
 
 @pytest.mark.parametrize(
     ("model", "precision"),
-    [(TINY, "bf16"), (TINY, "fp16"), (TINY, "tf32"), (ODD, "bf16"), (TILED, "bf16")],
+    [(TINY, "bf16"), (TINY, "fp16"), (TINY, "tf32"), (ODD, "bf16"), (TILED, "bf16"), (NORMALISED, "bf16")],
     ids=lambda x: getattr(x, "name", x),
 )
 def test_every_operation(model, precision, gpus):
@@ -32,8 +32,7 @@ def test_every_operation(model, precision, gpus):
     if model is TILED:
         assert set(found) >= FAST_FORMS | {"augment", "im2col", "respond", "respond_backward"}
     else:
-        unused = set() if precision == "fp16" else {"flag_overflow", "adjust_loss_scale"}
-        assert set(ARITHMETIC) - set(found) == unused
+        assert set(ARITHMETIC) - set(found) == unused_operations(model, precision)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +79,7 @@ def sanitized(name, right="", wrong=""):
     return subprocess.run(command, env=sanitizer_environment(), capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("name", ["tiled", "odd"])
+@pytest.mark.parametrize("name", ["tiled", "odd", "normalised"])
 def test_sanitizers_are_silent(name, machine):
     result = sanitized(name)
     assert result.returncode == 0, result.stderr

@@ -6,7 +6,7 @@ import pytest
 from alexnet_cupy.backends.interface import ARITHMETIC, Learner, Patches
 from tests.backends.planting import plant
 from tests.nets import CLASSES, TINY
-from tests.zoo import ODD
+from tests.zoo import NORMALISED, ODD, unused_operations
 
 # The places among each operation's arguments of its floating-point inputs, then of its results.
 # The update's are inside its learners.
@@ -19,6 +19,12 @@ PLACES = {
     "sum_parts": ((0,), (1,)),
     "respond": ((1, 2), (3, 5)),
     "respond_backward": ((1, 2, 4), (5,)),
+    "image_moments": ((0,), (1,)),
+    "group_moments": ((2, 3, 4), (5, 6, 7, 8)),
+    "normalise": ((2, 3, 4, 5), (6,)),
+    "normalise_sums": ((1, 2, 3, 4), (5, 6)),
+    "normalise_backward": ((2, 3, 4, 5, 6, 7, 8), (9,)),
+    "add_drift": ((1,), (2,)),
     "dropout": ((2,), (3,)),
     "join": ((0, 1), (2,)),
     "take_half": ((0, 2), (3,)),
@@ -95,13 +101,19 @@ def follow_nans(model, ids, precision, fast):
 
 @pytest.mark.parametrize(
     ("model", "precision", "fast"),
-    [(TINY, "bf16", True), (TINY, "bf16", False), (TINY, "fp16", True), (ODD, "bf16", True)],
+    [
+        (TINY, "bf16", True),
+        (TINY, "bf16", False),
+        (TINY, "fp16", True),
+        (ODD, "bf16", True),
+        (NORMALISED, "bf16", True),
+    ],
     ids=lambda x: getattr(x, "name", x),
 )
 def test_through_every_operation(model, precision, fast, gpus):
     passed, wrong = follow_nans(model, gpus, precision, fast)
     assert not wrong
-    assert set(PLACES) - passed == (set() if precision == "fp16" else {"flag_overflow"})
+    assert set(PLACES) - passed == unused_operations(model, precision) - {"adjust_loss_scale"}
     assert set(ARITHMETIC) - set(PLACES) == {"adjust_loss_scale"}  # which is given no data
 
 

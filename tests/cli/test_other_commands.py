@@ -7,6 +7,7 @@ from alexnet_cupy.backends.choice import choose_devices
 from alexnet_cupy.checks import speed
 from alexnet_cupy.cli import demo
 from alexnet_cupy.pipelines.jobs import bench
+from tests.backends.planting import plant
 from tests.commands import metrics, refusal, run, succeed
 from tests.nets import TINY, TINY_FILE, assert_close
 
@@ -27,6 +28,7 @@ def test_check_passes(gpus):
         "devices",
         "respond_backward in",
         "matmul in",
+        *("image_moments", "group_moments", "normalise in", "normalise_sums", "normalise_backward", "add_drift"),
         "whole step in fp32",
         "two-device exchange",
         "DALI feed",
@@ -54,9 +56,13 @@ def test_check_fails_on_a_wrong_kernel(machine, monkeypatch):
     monkeypatch.setattr(
         launcher, "specialise", lambda *arguments: specialise(*arguments).replace("if (addend)", "if (false)")
     )
+    plant(monkeypatch, "own * (1 - own)", "own")  # the model has no sigmoid, and no smoothing
+    plant(monkeypatch, " + smoothing / classes", "")
     result = run("check", "--model", TINY_FILE)
     assert result.exit_code == 1
     assert "FAILED   take_half" in result.stdout
+    assert "FAILED   respond_backward_quad" in result.stdout
+    assert "FAILED   softmax_loss" in result.stdout
     assert "FAILED   two-device exchange" in result.stdout
     assert "passed   whole step in fp32" in result.stdout
 

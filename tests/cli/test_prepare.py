@@ -1,11 +1,7 @@
-import hashlib
 import os
 import signal
 import subprocess
 import sys
-import threading
-from functools import partial
-from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import psutil
 import pytest
@@ -168,36 +164,26 @@ convert._start_worker = functools.partial(signal.raise_signal, signal.SIGKILL)
 
 
 @pytest.fixture
-def server(tmp_path, monkeypatch):
+def hosted(server, monkeypatch):
     """Stands in for the data sets' hosts. Gives Imagenette's archive."""
     imagenette = tar({"imagenette2-320": TREE | {"noisy_imagenette.csv": "path,noisy_labels_0"}}, "gz")
     cifar = tar({"cifar-10-batches-bin": cifar_10("bin")}, "gz")
     archives = {"imagenette": ("imagenette.tgz", imagenette), "cifar10": ("cifar-10-binary.tar.gz", cifar)}
-    folder = write_tree(tmp_path / "served", dict(archives.values()))
-
-    class Quiet(SimpleHTTPRequestHandler):
-        def log_message(self, *arguments):
-            pass
-
-    with HTTPServer(("127.0.0.1", 0), partial(Quiet, directory=folder)) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        for name, (file, archive) in archives.items():
-            url, checksum = f"http://127.0.0.1:{server.server_port}/{file}", f"md5:{hashlib.md5(archive).hexdigest()}"
-            monkeypatch.setitem(download.DOWNLOADS, name, download.DOWNLOADS[name]._replace(url=url, checksum=checksum))
-        yield folder / "imagenette.tgz"
-        server.shutdown()
+    for name, (file, archive) in archives.items():
+        url, checksum = server.offer(file, archive)
+        monkeypatch.setitem(download.DOWNLOADS, name, download.DOWNLOADS[name]._replace(url=url, checksum=checksum))
+    return server.folder / "imagenette.tgz"
 
 
-def test_imagenette_is_downloaded_once(server):
+def test_imagenette_is_downloaded_once(hosted):
     assert run("--download", "imagenette", "--size", "8").exit_code == 0
     assert_labels_match_pixels("prepared", "val", 6)
     assert open_split("prepared", "val").class_names[0] == "tench"
-    server.unlink()
+    hosted.unlink()
     assert run("--download", "imagenette", "--size", "8").exit_code == 0
 
 
-def test_cifar_10_is_downloaded_and_keeps_its_size(server):
+def test_cifar_10_is_downloaded_and_keeps_its_size(hosted):
     assert "15 train, 3 val images of 32x32" in run("--download", "cifar10").stdout
     assert_labels_match_pixels("prepared", "train", 15)
 
@@ -205,8 +191,8 @@ def test_cifar_10_is_downloaded_and_keeps_its_size(server):
 @pytest.mark.parametrize(
     ("spoil", "message"), [(os.unlink, "Cannot download"), (lambda path: os.truncate(path, 99), "fails its checksum")]
 )
-def test_a_failed_download_keeps_nothing(spoil, message, server, user_cache):
-    spoil(server)
+def test_a_failed_download_keeps_nothing(spoil, message, hosted, user_cache):
+    spoil(hosted)
     result = run("--download", "imagenette")
     assert result.exit_code == 1
     assert message in result.stderr.splitlines()[-1]

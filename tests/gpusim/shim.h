@@ -19,6 +19,7 @@ using std::isfinite, std::max, std::min;
 
 // As a card computes it, which rounds differently from powf.
 #define __powf(base, exponent) exp2f((exponent) * log2f(base))
+#define rsqrtf(value) (1 / sqrtf(value))
 
 #define NOT_SHARED __attribute__((section(".data")))
 // The scheduler would spend most of its time telling the race finder about itself.

@@ -1,5 +1,4 @@
 import json
-import sys
 
 import numpy as np
 import onnx
@@ -49,13 +48,10 @@ def test_safetensors_holds_everything_and_comes_back(tmp_path):
     assert_close(back.mean, file.mean, 0)
 
 
-def test_bad_input(tmp_path, monkeypatch):
+def test_bad_input(tmp_path):
     save_random_weights(tmp_path / "local.h5", LOCAL)
     save_random_weights(tmp_path / "tiny.h5", TINY)
     words = ["export", "--out", tmp_path / "model.onnx", "--weights"]
     assert "layer2 is locally connected" in refusal(*words, tmp_path / "local.h5")
     assert "End it in .onnx or .safetensors" in refusal(*words, tmp_path / "tiny.h5", "--out", tmp_path / "tiny.h5")
-    monkeypatch.setitem(sys.modules, "onnx", None)
-    monkeypatch.delitem(sys.modules, "alexnet_cupy.interchange.onnx_graph")
-    assert 'pip install -e ".[onnx]"' in refusal(*words, tmp_path / "tiny.h5")
     assert not (tmp_path / "model.onnx").exists()

@@ -68,7 +68,7 @@ def test_a_third_parameter_learns_and_a_buffer_is_only_saved(place, extended, re
 
 
 @pytest.mark.parametrize("place", ["cpu", "one gpu"])
-@pytest.mark.parametrize("activation", ["relu", "tanh"])
+@pytest.mark.parametrize("activation", ["relu", "tanh", "sigmoid"])
 def test_an_activation_needs_no_bias(activation, place, request):
     (device,), (x, dy) = devices_for(place, request), np.random.default_rng(0).standard_normal((2, 4, 3, 3, 16))
     input = Maps.new(device, 4, Shape(3, 3, 16), has_gradient=True)
@@ -77,6 +77,10 @@ def test_an_activation_needs_no_bias(activation, place, request):
     device.upload(dy, layer.output.gradient)
     layer.forward(training=True)
     layer.backward()
-    y, slope = {"relu": (np.maximum(x, 0), x > 0), "tanh": (np.tanh(x), np.cosh(x) ** -2)}[activation]
+    y, slope = {
+        "relu": (np.maximum(x, 0), x > 0),
+        "tanh": (np.tanh(x), np.cosh(x) ** -2),
+        "sigmoid": (0.5 + np.tanh(x / 2) / 2, np.cosh(x / 2) ** -2 / 4),
+    }[activation]
     assert_close(device.download(layer.output.value), y, 1e-5)
     assert_close(device.download(input.gradient), dy * slope, 1e-5)

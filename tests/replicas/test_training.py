@@ -9,12 +9,12 @@ from alexnet_cupy.checkpoint.weights_file import read_weights
 from alexnet_cupy.models.weights import initial_weights
 from benchmarks.replica_traffic import count_traffic
 from tests.commands import MPIEXEC, ROOT, finish, metrics, start, succeed, train_words
-from tests.nets import TINY, assert_close, changes
+from tests.nets import TINY_FILE, TINY_MODERN_FILE, assert_close, changes
 
 
 def assert_same_training(folder, expected, tolerance=1e-4):
     ours, theirs = (read_weights(run / "last.h5", with_momentum=True) for run in (folder, expected))
-    before = initial_weights(TINY, 8, 0)
+    before = initial_weights(ours.model, 8, 0)
     assert_close(changes(ours.weights, before), changes(theirs.weights, before), tolerance)
     assert_close(ours.momentum, theirs.momentum, tolerance)
     assert metrics(folder) == [pytest.approx(line, rel=tolerance) for line in metrics(expected)]
@@ -26,6 +26,7 @@ def assert_same_training(folder, expected, tolerance=1e-4):
         (2, ["--batch-size", 13]),  # shares of 7 and 6; the last batches, of 1 and 3, leave rank 1 nothing
         (3, ["--batch-size", 7, "--loader", "dali", "--warmup", 1]),  # 3, 3 and 1; then 3, 2 and 0
         (3, ["--batch-size", 40, "--freeze", "conv1"]),  # rank 2 never validates, and fc8's gradient is summed
+        (2, ["--batch-size", 13, "--model", TINY_MODERN_FILE, "--balance"]),  # in groups of 4: shares of 8 and 5
     ],
 )
 def test_replicas_on_the_cpu_train_as_one_process_does(ranks, flags, tiny_set, tmp_path):
@@ -36,11 +37,17 @@ def test_replicas_on_the_cpu_train_as_one_process_does(ranks, flags, tiny_set, t
 
 
 @pytest.mark.parametrize(
-    "flags", [["--gpus", 0, 1, 2, 3], ["--gpus", 3, 1, 2, "--gpus-per-replica", 1, "--loader", "pillow"]], ids=str
+    ("model", "flags"),
+    [
+        (TINY_FILE, ["--gpus", 0, 1, 2, 3]),
+        (TINY_MODERN_FILE, ["--gpus", 0, 1, 2, 3]),
+        (TINY_FILE, ["--gpus", 3, 1, 2, "--gpus-per-replica", 1, "--loader", "pillow"]),
+    ],
+    ids=["two pairs", "two pairs, normalised", "three cards"],
 )
-def test_more_gpus_than_a_pair_start_replicas_over_nccl(flags, tiny_set, tmp_path, machine):
+def test_more_gpus_than_a_pair_start_replicas_over_nccl(model, flags, tiny_set, tmp_path, machine):
     """The simulator ends with an error if it finds a race, or a call that NCCL forbids."""
-    common = ["--epochs", 1, "--batch-size", 13, "--precision", "fp32"]
+    common = ["--model", model, "--epochs", 1, "--batch-size", 13, "--precision", "fp32"]
     succeed(*train_words(tiny_set, tmp_path / "one", *common))
     words = train_words(tiny_set, tmp_path / "many", *common, *flags)
     job = subprocess.run([sys.executable, "-m", "tests.gpusim", *words], cwd=ROOT, capture_output=True, text=True)

@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 from numpy.typing import DTypeLike, NDArray
 
-from alexnet_cupy.backends.cpu import inputs, learning, products, response
+from alexnet_cupy.backends.cpu import batch_norm, inputs, learning, products, response
 from alexnet_cupy.backends.cpu.cores import CORES, one_blas_thread
 from alexnet_cupy.backends.interface import Array, Device, Event, Precision
 from alexnet_cupy.errors import AlexNetError
@@ -39,6 +39,12 @@ class CpuStream:
     sum_parts = staticmethod(products.sum_parts)
     respond = staticmethod(response.respond)
     respond_backward = staticmethod(response.respond_backward)
+    image_moments = staticmethod(batch_norm.image_moments)
+    group_moments = staticmethod(batch_norm.group_moments)
+    normalise = staticmethod(batch_norm.normalise)
+    normalise_sums = staticmethod(batch_norm.normalise_sums)
+    normalise_backward = staticmethod(batch_norm.normalise_backward)
+    add_drift = staticmethod(batch_norm.add_drift)
     dropout = staticmethod(learning.dropout)
     softmax_loss = staticmethod(learning.softmax_loss)
     update = staticmethod(learning.update)

@@ -31,6 +31,7 @@ def softmax_loss(
     probabilities: Array,
     scores: Array,
     gradient: Array | None,
+    smoothing: float,
 ) -> None:
     images, classes = probabilities.shape
     z, rows, numbers = logits[:, :classes], np.arange(images), np.arange(classes)
@@ -42,10 +43,13 @@ def softmax_loss(
     own = z[rows, labels, None]
     beaten = (z < own) | ((z == own) & (numbers > labels[:, None]))
     scores[:, 0], scores[:, 1] = -log_probabilities[rows, labels], classes - 1 - beaten.sum(axis=1)
+    if smoothing:
+        scores[:, 0] += smoothing * (own[:, 0] - z.mean(axis=1))
 
     if gradient is not None:
         real = int(count[0])
-        errors = probabilities[:real] - (numbers == labels[:real, None])
+        is_label = (numbers == labels[:real, None]).astype(z.dtype)
+        errors = probabilities[:real] - ((1 - smoothing) * is_label + smoothing / classes)
         gradient[...] = 0
         gradient[:real, :classes] = errors * loss_scale[0] / int(count[1])
 

@@ -1,12 +1,22 @@
 """The bias and the ReLU (section 3.1), then `lrn.py` (3.3) and `pooling.py` (3.4), a few images at a time."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from alexnet_cupy.backends.cpu.cores import in_cached_pieces
 from alexnet_cupy.backends.cpu.lrn import lrn, lrn_backward
 from alexnet_cupy.backends.cpu.pooling import average_pool, average_pool_backward, max_pool, max_pool_backward
 from alexnet_cupy.backends.cpu.products import col2im, im2col
+from alexnet_cupy.backends.cpu.windows import without_groups
 from alexnet_cupy.backends.interface import Array, Patches, ResponseRule
+
+# By the output, from which each is quickest to find.
+_SLOPES: dict[str, Callable[[Array], Array]] = {
+    "relu": lambda a: a > 0,
+    "tanh": lambda a: 1 - a * a,
+    "sigmoid": lambda a: a * (1 - a),
+}
 
 
 def respond(
@@ -41,8 +51,7 @@ def respond_backward(
         patches, dy = dy, np.empty_like(x)
         col2im(patches.layout, patches.values, dy)
     images, height, width, channels = x.shape
-    margin = (dx.shape[3] - width) // 2
-    ungrouped = dx[:, :, :, margin : margin + width].transpose(1, 2, 3, 0, 4)
+    ungrouped = without_groups(dx, width)
     bias_gradients = np.empty((images, channels), x.dtype)
 
     def backward_from(piece: slice) -> None:
@@ -54,7 +63,7 @@ def respond_backward(
         if rule.lrn:
             gradient = lrn_backward(rule.lrn, rule.columns, a, gradient)
         if rule.activation != "none":
-            gradient = gradient * (a > 0 if rule.activation == "relu" else 1 - a * a)
+            gradient = gradient * _SLOPES[rule.activation](a)
         ungrouped[piece] = gradient.reshape(ungrouped[piece].shape)
         bias_gradients[piece] = np.ones(height * width, x.dtype) @ gradient.reshape(len(a), -1, channels)
 
@@ -67,4 +76,6 @@ def _activate(rule: ResponseRule, x: Array, bias: Array | None) -> Array:
     z = x.copy() if bias is None else x + bias
     if rule.activation == "relu":
         return np.maximum(z, 0, out=z)
+    if rule.activation == "sigmoid":
+        return 1 / (1 + np.exp(-z))
     return np.tanh(z, out=z) if rule.activation == "tanh" else z

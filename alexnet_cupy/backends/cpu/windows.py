@@ -20,3 +20,9 @@ def pad(maps: Array, window: Window, fill: float = 0) -> Array:
 
 def unpad(padded: Array, window: Window, height: int, width: int) -> Array:
     return padded[:, window.top : window.top + height, window.left : window.left + width]
+
+
+def without_groups(dx: Array, width: int) -> Array:
+    """A convolution's grouped gradient as a view of (images, height, width, group, channel), without its margins."""
+    margin = (dx.shape[3] - width) // 2
+    return dx[:, :, :, margin : margin + width].transpose(1, 2, 3, 0, 4)

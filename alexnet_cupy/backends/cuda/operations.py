@@ -7,22 +7,18 @@ from typing import Any
 import numpy as np
 
 from alexnet_cupy.backends.cuda import fast_forms
+from alexnet_cupy.backends.cuda.batch_norm import BatchNormStream
+from alexnet_cupy.backends.cuda.constants import dx_constants, map_constants, pack_for
 from alexnet_cupy.backends.cuda.launcher import THREADS, Constants
-from alexnet_cupy.backends.cuda.stream import BareStream
 from alexnet_cupy.backends.interface import Array, DropoutRule, Learner, Patches, ResponseRule, UpdateRule
 from alexnet_cupy.backends.patches import PatchLayout
 from alexnet_cupy.backends.philox import Purpose
 from alexnet_cupy.models.geometry import Shape, Window, ceil_div
 
-_ACTIVATIONS = ("none", "relu", "tanh")
+_ACTIVATIONS = ("none", "relu", "tanh", "sigmoid")
 _POOLS = (None, "max_pool", "average_pool")
 _SUM_LANES = 32
 """The threads that share a sum of many parts. Those are short, and alone would not fill the card."""
-
-
-def _pack(*counts: int) -> int:
-    """The values that a thread moves at once: eight, which is 16 bytes of 16-bit values, if the counts allow."""
-    return gcd(8, *counts)
 
 
 def _window_constants(window: Window) -> Constants:
@@ -36,28 +32,24 @@ def _window_constants(window: Window) -> Constants:
     }
 
 
-def _map_constants(maps: Array) -> Constants:
-    return dict(zip(("HEIGHT", "WIDTH", "CHANNELS"), maps.shape[1:], strict=True))
-
-
 def _patch_constants(layout: PatchLayout, maps: Array) -> Constants:
     return {
         "Real": maps.dtype,
-        **_map_constants(maps),
+        **map_constants(maps),
         **_window_constants(layout.window),
         "GROUPS": layout.groups,
         "STRIP": layout.strip,
         "RUNS": layout.runs,
         "RUN_STRIPS": layout.run_strips,
         "RUN": layout.run,
-        "PACK": _pack(layout.group_channels),
+        "PACK": pack_for(layout.group_channels),
     }
 
 
 def _response_constants(rule: ResponseRule, x: Array, bias: Array | None) -> dict[str, Any]:
     return {
         "Real": x.dtype,
-        **_map_constants(x),
+        **map_constants(x),
         **_window_constants(rule.window),
         "HAS_BIAS": bias is not None,
         "ACTIVATION": _ACTIVATIONS.index(rule.activation),
@@ -81,13 +73,9 @@ def _lrn_arguments(rule: ResponseRule) -> tuple[float, float, float]:
     return (rule.lrn.k, rule.lrn.alpha, rule.lrn.beta) if rule.lrn else (1, 0, 0)
 
 
-class CudaStream(BareStream):
+class CudaStream(BatchNormStream):
     uses_fast_forms = True
     """`check` also tries the general kernels, on the same shapes."""
-
-    def _for_each(self, kernel: str, constants: Constants, threads: int, *arguments: Any) -> None:
-        """Launch a kernel whose first argument is the number of threads that have work."""
-        self.launch(kernel, constants, (ceil_div(threads, THREADS),), (THREADS,), threads, *arguments)
 
     def augment(
         self,
@@ -110,7 +98,7 @@ class CudaStream(BareStream):
             grid = (len(images) * ceil_div(patches.layout.window.out_height, constants["BAND"]),)
             self.launch("augment_im2col.cu:augment_im2col", constants, grid, (THREADS,), *inputs, patches.values)
             return
-        pack = _pack(crop * 3)
+        pack = pack_for(crop * 3)
         constants = {**source, "Real": images.dtype, "PACK": pack}
         self._for_each("augment.cu:augment", constants, images.size // pack, *inputs, images)
         if patches:
@@ -121,12 +109,12 @@ class CudaStream(BareStream):
         self._for_each("im2col.cu:im2col", constants, patches.size // 8, len(maps), maps, patches)
 
     def col2im(self, layout: PatchLayout, patches: Array, maps: Array) -> None:
-        constants, threads = _patch_constants(layout, maps), maps.size // _pack(layout.group_channels)
+        constants, threads = _patch_constants(layout, maps), maps.size // pack_for(layout.group_channels)
         self._for_each("im2col.cu:col2im", constants, threads, len(maps), patches, maps)
 
     def flip(self, weights: Array, flipped: Array) -> None:
         _, size, strip, filters = weights.shape
-        pack = _pack(filters)
+        pack = pack_for(filters)
         arguments = (size, strip, filters // pack, weights, flipped)
         self._for_each("flip.cu:flip", {"Real": weights.dtype, "PACK": pack}, weights.size // pack, *arguments)
 
@@ -144,7 +132,7 @@ class CudaStream(BareStream):
         may_fuse = patches and self.uses_fast_forms and fast_forms.response_writes_patches(patches.layout)
         fused = patches if may_fuse else None
         images, height, width, channels = y.shape
-        pack = _pack(channels // rule.columns, fused.layout.group_channels if fused else channels)
+        pack = pack_for(channels // rule.columns, fused.layout.group_channels if fused else channels)
         constants = _response_constants(rule, x, bias) | {"PACK": pack}
         constants |= _next_layer_constants(fused.layout if fused else None)
         arguments = (images, *_lrn_arguments(rule), x, bias, fused.values if fused else y, winners)
@@ -168,15 +156,15 @@ class CudaStream(BareStream):
         bias_parts: Array | None,
     ) -> None:
         images, height, width, channels = x.shape
-        pack = _pack(channels // rule.columns, dx.shape[4], dy.layout.group_channels if isinstance(dy, Patches) else 0)
+        pack = pack_for(
+            channels // rule.columns, dx.shape[4], dy.layout.group_channels if isinstance(dy, Patches) else 0
+        )
         packs = min(channels // pack, 64)
         lanes = THREADS // packs
         constants = _response_constants(rule, x, bias) | {
-            "Gradient": dx.dtype,
+            **dx_constants(dx, width),
             "BIAS_LEARNS": bias_parts is not None,
             "PACK": pack,
-            "DX_CHANNELS": dx.shape[4],
-            "MARGIN": (dx.shape[3] - width) // 2,
             "BLOCK_PACKS": packs,
             "LANES": lanes,
         }
@@ -196,19 +184,19 @@ class CudaStream(BareStream):
 
     def dropout(self, rule: DropoutRule, step: Array, x: Array, y: Array) -> None:
         _, height, width, channels = x.shape
-        pack = _pack(channels)
+        pack = pack_for(channels)
         constants = {"Real": x.dtype, "PIXELS": height * width, "CHANNELS": channels, "PACK": pack}
         mask = (rule.threshold, rule.seed, Purpose.DROPOUT.value, rule.layer, step)
         place = (rule.first_image, rule.first_channel, rule.all_channels)
         self._for_each("dropout.cu:dropout", constants, x.size // pack, *mask, *place, rule.gain, x, y)
 
     def join(self, first: Array, second: Array, whole: Array) -> None:
-        pack = _pack(first.shape[3])
+        pack = pack_for(first.shape[3])
         constants = {"Real": whole.dtype, "HALF": first.shape[3], "PACK": pack}
         self._for_each("exchange.cu:join", constants, whole.size // pack, first, second, whole)
 
     def take_half(self, whole: Array, column: int, addend: Array | None, half: Array) -> None:
-        pack = _pack(half.shape[3])
+        pack = pack_for(half.shape[3])
         constants = {"Real": whole.dtype, "HALF": half.shape[3], "PACK": pack}
         self._for_each("exchange.cu:take_half", constants, half.size // pack, whole, column, addend, half)
 
@@ -221,16 +209,17 @@ class CudaStream(BareStream):
         probabilities: Array,
         scores: Array,
         gradient: Array | None,
+        smoothing: float,
     ) -> None:
         images, classes = probabilities.shape
-        arguments = (classes, logits.shape[1], logits, labels, count, loss_scale, probabilities, scores, gradient)
-        self.launch("softmax.cu:softmax_loss", {}, (images,), (THREADS,), *arguments)
+        arrays = (logits, labels, count, loss_scale, probabilities, scores, gradient)
+        self.launch("softmax.cu:softmax_loss", {}, (images,), (THREADS,), classes, logits.shape[1], smoothing, *arrays)
 
     def update(
         self, rule: UpdateRule, rate: Array, loss_scale: Array, overflow: Array, weight: Learner, bias: Learner
     ) -> None:
         groups, parts, pitch = weight.gradient.shape
-        pack, bias_pack, width = _pack(pitch, weight.length), gcd(4, bias.length), THREADS // _SUM_LANES
+        pack, bias_pack, width = pack_for(pitch, weight.length), gcd(4, bias.length), THREADS // _SUM_LANES
         constants = {
             "Real": weight.value.dtype,
             "Rest": weight.value.dtype if weight.rest is None else weight.rest.dtype,
@@ -247,7 +236,7 @@ class CudaStream(BareStream):
         self.launch("sgd.cu:update", constants, grid, (width, _SUM_LANES), *controls, *weights, *biases)
 
     def flag_overflow(self, gradient: Array, flag: Array) -> None:
-        pack = _pack(gradient.size)
+        pack = pack_for(gradient.size)
         constants = {"Part": gradient.dtype, "PACK": pack}
         self._for_each("loss_scale.cu:flag_overflow", constants, gradient.size // pack, gradient, flag)
 

@@ -11,8 +11,9 @@ from cupy.cuda import runtime
 
 from alexnet_cupy.backends.cuda.gemm import WORKSPACE_BYTES, Gemm
 from alexnet_cupy.backends.cuda.graphs import Call, Lane, submit
-from alexnet_cupy.backends.cuda.launcher import Constants, Kernel
+from alexnet_cupy.backends.cuda.launcher import THREADS, Constants, Kernel
 from alexnet_cupy.backends.interface import Array, Device, Event
+from alexnet_cupy.models.geometry import ceil_div
 
 
 class CudaEvent:
@@ -94,3 +95,7 @@ class BareStream:
             with self.lane.card:
                 self._kernels[key] = Kernel(self.lane.card.id, file, name, constants)
         submit(Call(self.lane, self._kernels[key].bind(grid, block, arguments)))
+
+    def _for_each(self, kernel: str, constants: Constants, threads: int, *arguments: Any) -> None:
+        """Launch a kernel whose first argument is the number of threads that have work."""
+        self.launch(kernel, constants, (ceil_div(threads, THREADS),), (THREADS,), threads, *arguments)

@@ -74,3 +74,15 @@ def test_without_crops_and_lighting_training_sees_what_validation_does():
         == table(validation_draws(ALEXNET, 9, 9)[0])[:, 1:].tolist()
         == [[16, 16, 0, 0, 0, 0]] * 9
     )
+
+
+def test_a_balanced_epoch_shows_the_classes_equally_and_spreads_itself_over_their_images():
+    labels = np.random.default_rng(0).permutation(np.repeat([0, 1, 3], [90, 7, 3])).astype(np.int32)
+    balanced = TrainingPlan(ALEXNET, 100, 25, 0, EIGENVALUES, EIGENVECTORS, labels)
+    epochs = np.reshape([draw.rows for draw in islice(balanced.draws(), 4 * 30)], (30, 100))
+    assert np.bincount(labels[epochs[:3].ravel()]).tolist() == [100, 100, 0, 100]
+    for rows in epochs:
+        assert all(np.ptp(np.bincount(rows, minlength=100)[labels == label]) <= 1 for label in (0, 1, 3))
+        assert len(set(labels[rows[:25]])) == 3
+    assert len(np.unique(epochs)) == 100
+    assert np.array_equal(next(balanced.draws(9)).rows, epochs[2, 25:50])

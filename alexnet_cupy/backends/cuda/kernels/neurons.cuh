@@ -3,7 +3,7 @@
 // Constants: Real, PACK; the input's HEIGHT, WIDTH, CHANNELS; HAS_BIAS, ACTIVATION; RADIUS (0 without
 // normalisation), COLUMN_CHANNELS; POOL and its window's SIZE, STRIDE, TOP, LEFT, OUT_HEIGHT, OUT_WIDTH.
 
-constexpr int RELU = 1, TANH = 2;
+constexpr int RELU = 1, TANH = 2, SIGMOID = 3;
 constexpr int MAX_POOL = 1, AVERAGE_POOL = 2;
 
 // A pixel's PACK channels from `channel` on, with HALO more either side. Those beyond the column are 0.
@@ -24,7 +24,13 @@ __device__ __forceinline__ Values<As, PACK + 2 * HALO> load_with_halo(const T* p
 
 template <int HALO>
 __device__ __forceinline__ Floats<PACK + 2 * HALO> load_bias(const float* bias, int channel) {
-    return HAS_BIAS ? load_with_halo<HALO>(bias, channel) : Floats<PACK + 2 * HALO>{};
+    auto biases = HAS_BIAS ? load_with_halo<HALO>(bias, channel) : Floats<PACK + 2 * HALO>{};
+    // Channels beyond the column must come out as 0, and a sigmoid gives that only for minus infinity.
+#pragma unroll
+    for (int i = 0; i < PACK + 2 * HALO; i++)
+        if (ACTIVATION == SIGMOID && !within(channel % COLUMN_CHANNELS + i - HALO, COLUMN_CHANNELS))
+            biases[i] = -__int_as_float(0x7f800000);
+    return biases;
 }
 
 // Section 3.1. Unlike fmaxf, this lets a NaN through, so that a run which diverges is noticed.
@@ -32,9 +38,13 @@ __device__ __forceinline__ float relu(float x) { return x <= 0 ? 0 : x; }
 
 template <int N>
 __device__ __forceinline__ Floats<N> activate(Floats<N> x, const Floats<N>& bias) {
-    if (HAS_BIAS) x += bias;
+    if (HAS_BIAS || ACTIVATION == SIGMOID) x += bias;
 #pragma unroll
-    for (int i = 0; i < N; i++) x[i] = ACTIVATION == RELU ? relu(x[i]) : ACTIVATION == TANH ? tanhf(x[i]) : x[i];
+    for (int i = 0; i < N; i++) {
+        if (ACTIVATION == RELU) x[i] = relu(x[i]);
+        if (ACTIVATION == TANH) x[i] = tanhf(x[i]);
+        if (ACTIVATION == SIGMOID) x[i] = 1 / (1 + expf(-x[i]));
+    }
     return x;
 }
 

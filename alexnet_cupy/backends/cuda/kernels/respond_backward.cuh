@@ -1,6 +1,6 @@
 // What the forms of the response's backward pass share. A block is BLOCK_PACKS packs of channels by LANES threads,
 // which stride over the maps.
-// dx is (groups, images, HEIGHT, MARGIN + WIDTH + MARGIN, DX_CHANNELS) of type Gradient.
+#include "grouped.cuh"
 #include "lrn.cuh"
 #include "sums.cuh"
 
@@ -14,13 +14,9 @@ __device__ __forceinline__ Floats<PACK> activate_backward(const Floats<N>& a, Fl
         const float own = a[(N - PACK) / 2 + i];
         if (ACTIVATION == RELU && own <= 0) gradient[i] = 0;
         if (ACTIVATION == TANH) gradient[i] *= 1 - own * own;
+        if (ACTIVATION == SIGMOID) gradient[i] *= own * (1 - own);
     }
     return gradient;
-}
-
-__device__ __forceinline__ int place_in_dx(int images, int image, int y, int x, int channel) {
-    const int line = (channel / DX_CHANNELS * images + image) * HEIGHT + y;
-    return (line * (WIDTH + 2 * MARGIN) + MARGIN + x) * DX_CHANNELS + channel % DX_CHANNELS;
 }
 
 // The block's part of the bias's gradient. Every thread must call this.

@@ -18,6 +18,7 @@ struct Sum { __device__ float operator()(float a, float b) const { return a + b;
 
 extern "C" __global__ void softmax_loss(
     int classes, int pitch,
+    float smoothing,
     const float* __restrict__ logits,
     const int* __restrict__ labels,
     const int* __restrict__ count,  // the real images here, and what their summed gradient is divided by
@@ -31,23 +32,26 @@ extern "C" __global__ void softmax_loss(
     const float own = z[label];
 
     // The rank is counted from what the label beats, so that a NaN is never a right answer.
-    float largest = own, beaten = 0, total = 0;
+    float largest = own, beaten = 0, lead = 0, total = 0;
     for (int c = threadIdx.x; c < classes; c += THREADS) {
         largest = fmaxf(largest, z[c]);
         beaten += z[c] < own || (z[c] == own && c > label);
+        lead += (own - z[c]) / classes;
     }
     largest = over_block(largest, Larger{});
     beaten = over_block(beaten, Sum{});
+    lead = smoothing ? over_block(lead, Sum{}) : 0;  // of the label's logit over the mean one
     for (int c = threadIdx.x; c < classes; c += THREADS) total += expf(z[c] - largest);
     total = over_block(total, Sum{});
 
     for (int c = threadIdx.x; c < pitch; c += THREADS) {
         const float p = c < classes ? expf(z[c] - largest) / total : 0;
         if (c < classes) probabilities[image * classes + c] = p;
-        if (gradient) gradient[image * pitch + c] = image < count[0] ? (p - (c == label)) * *loss_scale / count[1] : 0;
+        const float target = c < classes ? (1 - smoothing) * (c == label) + smoothing / classes : 0;
+        if (gradient) gradient[image * pitch + c] = image < count[0] ? (p - target) * *loss_scale / count[1] : 0;
     }
     if (threadIdx.x == 0) {
-        scores[2 * image] = logf(total) - (own - largest);
+        scores[2 * image] = logf(total) - (own - largest) + smoothing * lead;
         scores[2 * image + 1] = classes - 1 - beaten;
     }
 }

@@ -1,0 +1,77 @@
+"""Batch normalisation (Ioffe and Szegedy, 2015), which took the place of the paper's LRN.
+
+In training, each channel is brought to a mean of 0 and a variance of 1 over a group of images, and then gets a learnt
+gain and bias. At test time, and in a frozen layer, running averages stand in for the group's mean and variance.
+
+A group is a fixed run of places in the batch, and no replica's share ends inside one. So replicas normalise alone,
+and still train as one process does. The arithmetic is in `backends/cpu/batch_norm.py`.
+"""
+
+from dataclasses import replace
+
+from alexnet_cupy.backends.interface import Array, BatchNormRule, ResponseRule
+from alexnet_cupy.layers.arrays import LayerArray
+from alexnet_cupy.layers.base import Layer, Maps
+from alexnet_cupy.layers.response import Response, bias_parts
+from alexnet_cupy.models.geometry import ceil_div
+from alexnet_cupy.models.schema import BatchNormSpec
+
+
+class BatchNorm(Layer):
+    def __init__(
+        self, spec: BatchNormSpec, input: Maps, group: int, count: Array, rule: ResponseRule, learning: bool
+    ) -> None:
+        """`input.gradient` may be grouped, with margins: see `Stream.respond_backward`."""
+        device, images, (height, width, channels) = input.device, input.images, input.shape
+        self.name, self.device, self.input, self._count = spec.name, device, input, count
+        group, groups = min(group, images), ceil_div(images, group)
+        self._by_group = BatchNormRule(group, height * width, spec.epsilon, spec.averaging_rate)
+
+        self._z = input.followed_by(input.shape, learning)
+        self._gain = LayerArray(device, (channels,), learning, parts=groups * group)
+        bias = LayerArray(device, (channels,), learning, parts=bias_parts(self._z))
+        mean, variance = (LayerArray(device, (channels,), learning, parts=groups) for _ in range(2))
+        self.arrays = {"gain": self._gain, "bias": bias, "mean": mean, "variance": variance}
+        self._running = [mean.value.reshape(1, -1), variance.value.reshape(1, -1)]
+        self._response = Response(spec.name, rule, self._z, bias)
+        self.output = self._response.output
+        if learning:
+            self.averages = [mean, variance]
+            self._image_moments = device.empty((2, images, channels), device.master_dtype)
+            self._group_moments = [device.empty((groups, channels), device.master_dtype) for _ in range(2)]
+            sums = device.zeros((groups, group, channels), device.master_dtype)
+            self._image_sums = [sums, self._gain.parts.reshape(sums.shape)]
+            self._group_sums = [device.empty((groups, 1, channels), device.master_dtype) for _ in range(2)]
+
+    def forward(self, training: bool) -> None:
+        stream, x = self.device.main, self.input.value
+        self._uses_groups = training and bool(self.averages)
+        if self._uses_groups:
+            drifts = [average.parts[0] for average in self.averages]
+            stream.image_moments(x, self._image_moments)
+            stream.group_moments(
+                self._by_group, self._count, self._image_moments, *self._running, *self._group_moments, *drifts
+            )
+        rule, mean, variance = self._statistics()
+        stream.normalise(rule, self._count, x, mean, variance, self._gain.value, self._z.value)
+        self._response.forward(training)
+
+    def backward(self) -> None:
+        self._response.backward()
+        stream, x, dz, (rule, mean, variance) = self.device.main, self.input.value, self._z.gradient, self._statistics()
+        if self._uses_groups:
+            stream.normalise_sums(rule, x, mean, variance, dz, *self._image_sums)
+        if (dx := self.input.gradient) is None:
+            return
+        sums = products = None
+        if self._uses_groups:
+            for parts, total in zip(self._image_sums, self._group_sums, strict=True):
+                stream.sum_parts(parts, total)
+            sums, products = self._group_sums
+        dx = dx if dx.ndim == 5 else dx[None]
+        stream.normalise_backward(rule, self._count, x, mean, variance, self._gain.value, dz, sums, products, dx)
+
+    def _statistics(self) -> tuple[BatchNormRule, Array, Array]:
+        """To the running averages, the whole batch is one group."""
+        mean, variance = self._group_moments if self._uses_groups else self._running
+        return self._by_group if self._uses_groups else replace(self._by_group, group=self.input.images), mean, variance

@@ -1,0 +1,43 @@
+"""`alexnet-cupy adapt`"""
+
+from functools import partial
+from pathlib import Path
+
+import click
+
+from alexnet_cupy.cli.options import PATH, DeviceCommand, data_option, device_options
+from alexnet_cupy.cli.terminal import fetching, preparing, progress, say
+
+
+@click.command(cls=DeviceCommand)
+@data_option
+@click.option(
+    "--weights",
+    type=PATH,
+    default="caffe",
+    metavar="FILE|NAME",
+    help="The net to build on: a file, caffe or torchvision.",
+)
+@click.option("--run", type=PATH, default="run", metavar="DIR", help="Where best.h5 goes.")
+@device_options
+def adapt(data: Path, weights: Path, run: Path, gpus: list[int], cpu: bool, batch_size: int | None) -> None:
+    """Make a classifier of your photos in a minute, from a net that knows ImageNet.
+
+    The net looks at each photo once, and only a new last layer is fitted. There is nothing to tune, and rare classes
+    count as much as common ones. The other commands then find the result in run/best.h5.
+
+    \b
+    Example:
+      alexnet-cupy adapt --data photos
+    """
+    from alexnet_cupy.backends.choice import choose_test_devices
+    from alexnet_cupy.batch import with_top5
+    from alexnet_cupy.inference.class_balance import are_uneven
+    from alexnet_cupy.pipelines.jobs.adapt import Displays, adapt
+
+    displays = Displays(fetching, preparing, partial(progress, "Looking"))
+    result = adapt(weights, data, run, choose_test_devices(gpus, cpu), batch_size, displays)
+    errors = f"{result.scorecard.error(1):.1%}{with_top5(result.scorecard.error(5), len(result.classes))}"
+    say(f"{run / 'best.h5'}: validation error {errors} on {len(result.split):,} photos, with the centre crop.")
+    if are_uneven(result.split.labels):
+        say(f"The classes are uneven: {result.describe_classes()}.")

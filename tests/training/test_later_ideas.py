@@ -1,0 +1,116 @@
+"""Whole runs with batch normalisation, the recipe's warm-up, and uneven classes."""
+
+import json
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+
+from alexnet_cupy.checkpoint.weights_file import read_weights
+from alexnet_cupy.pipelines.preparing.prepare import prepare
+from alexnet_cupy.pipelines.preparing.synthetic import draw_photos
+from tests.commands import ROOT, assert_same_run, metrics, refusal, succeed, train_words
+from tests.nets import TINY_MODERN_FILE
+
+MODERN = ["--model", TINY_MODERN_FILE]
+
+
+@pytest.fixture(scope="module")
+def uneven_set(tmp_path_factory):
+    """30 training and 10 validation images of one figure, and a fifth as many of each of the others."""
+    folder = tmp_path_factory.mktemp("uneven")
+    draw_photos(folder / "photos", 28, train=30, val=10)
+    for path in (folder / "photos").rglob("*.jpg"):
+        if path.parent.name != "disc" and int(path.stem) % 5:
+            path.unlink()
+    prepare(folder / "photos", folder / "set", 28, workers=1)
+    return folder / "set"
+
+
+def test_a_normalised_and_balanced_run_resumes_exactly(uneven_set, tmp_path):
+    succeed(*train_words(uneven_set, tmp_path / "whole", *MODERN, "--balance"))
+    for steps in (["--steps", 4], ["--steps", 20], []):
+        succeed(*train_words(uneven_set, tmp_path / "parts", *MODERN, "--balance", *steps))
+    assert_same_run(tmp_path / "parts", tmp_path / "whole")
+    assert read_weights(tmp_path / "parts/last.h5").weights["norm2"]["mean"].all()
+    assert "--balance was given and is now not given" in refusal(*train_words(uneven_set, tmp_path / "parts", *MODERN))
+
+
+@pytest.mark.parametrize(
+    ("flags", "epochs"), [([], 1), (["--warmup", 0], 0), (["--warmup", 3], 3), (["--epochs", 1], 0)]
+)
+def test_the_warm_up_defaults_to_the_models(flags, epochs, tiny_set, tmp_path):
+    succeed(*train_words(tiny_set, tmp_path, *MODERN, "--steps", 0, *flags))
+    assert read_weights(tmp_path / "last.h5").state.schedule.warmup == 5 * epochs
+
+
+def test_a_lone_value_cannot_be_normalised(tiny_set, tmp_path):
+    (model := tmp_path / "m.toml").write_text(
+        TINY_MODERN_FILE.read_text().replace("kernel = 3, reads", "kernel = 4, reads")
+    )
+    assert "norm2 would normalise" in refusal(
+        *train_words(tiny_set, tmp_path / "run", "--model", model, "--batch-size", 1)
+    )
+
+
+def test_fine_tuning_follows_a_cosine_unless_the_run_began_otherwise(tiny_set, tiny_run, tmp_path):
+    def rates(run, *flags):
+        log = succeed(*train_words(tiny_set, tmp_path / run, "--init", tiny_run / "last.h5", *flags)).stderr
+        return [line["lr"] for line in metrics(tmp_path / run)], log
+
+    assert rates("new", "--epochs", 3)[0] == pytest.approx(0.0005 * (1 + np.cos(np.pi * np.array([4, 9, 14]) / 15)))
+    rates("old", "--epochs", 4, "--schedule", "steps", "--steps", 1)
+    assert rates("old")[0] == pytest.approx([1e-3, 1e-3, 1e-4, 1e-5])
+    rates("long", "--epochs", 4)
+    assert "Give a new --lr too" in rates("long", "--epochs", 5)[1]
+
+
+def test_uneven_classes_get_a_warning_and_their_mean_error(uneven_set, tiny_run, tmp_path):
+    log = succeed(*train_words(uneven_set, tmp_path, "--epochs", 1)).stderr
+    assert "have 30 of 'disc' and 6 of" in log
+    (line,), words = metrics(tmp_path), ["eval", "--cpu", "--data", uneven_set, "--weights", tmp_path / "best.h5"]
+    assert f"mean per class {line['val_mean_class_error']:.1%}" in log
+    report = json.loads(succeed(*words, "--json", "--per-class", tmp_path / "errors.csv").stdout)
+    by_class = np.loadtxt(tmp_path / "errors.csv", delimiter=",", skiprows=1, usecols=3)
+    assert report["mean_class_error"] == pytest.approx(by_class.mean()) == line["val_mean_class_error"]
+    assert report["mean_class_error"] > report["top1_error"]
+    assert "always wrong: " in succeed(*words).stdout
+    assert "val_mean_class_error" not in metrics(tiny_run)[0]
+
+
+@pytest.mark.parametrize(("flags", "best"), [([], 3), (["--balance"], 2)])
+def test_with_balance_that_mean_picks_the_best_epoch(flags, best, uneven_set, tmp_path, monkeypatch):
+    """At so low a rate the plain errors tie, and the last epoch wins."""
+    means = iter([0.5, 0.25, 0.75])
+    monkeypatch.setattr("alexnet_cupy.training.loop.mean_class_error", lambda *_: next(means))
+    log = succeed(*train_words(uneven_set, tmp_path, "--epochs", 3, "--lr", 1e-20, *flags)).stderr
+    assert ("are uneven" in log) == (not flags)
+    assert len(read_weights(tmp_path / "best.h5").state.history) == best
+    row = succeed("compare", tmp_path, "--out", tmp_path / "compare.png").stdout.splitlines()[1].split()
+    assert (row[4], row[-1]) == (str(best), "25.0%" if flags else "75.0%")
+
+
+def keys_in(path: Path):
+    def keys(value, place):
+        items = (
+            value.items()
+            if isinstance(value, dict)
+            else [("", own) for own in value]
+            if isinstance(value, list)
+            else []
+        )
+        return {place, *(key for name, own in items for key in keys(own, f"{place}.{name}"))}
+
+    with h5py.File(path) as file:
+        return keys({name: json.loads(file.attrs[name]) for name in ("model", "settings", "state")}, "") | set(
+            file.attrs
+        )
+
+
+def test_a_run_that_uses_nothing_new_writes_no_new_key(tmp_path):
+    """The first release refuses a model with a key that it does not know."""
+    released = ROOT / "tests/released/v1"
+    succeed(*train_words(released / "prepared", tmp_path, "--model", released / "model.toml", "--epochs", 1))
+    known = {".settings.init", ".settings.freeze", ".settings.warmup", ".state.schedule.warmup"}
+    assert keys_in(tmp_path / "last.h5") - keys_in(released / "weights.h5") == known

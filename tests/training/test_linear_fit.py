@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+from scipy.special import softmax
+
+from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.models.geometry import Shape
+from alexnet_cupy.training import linear_fit
+from alexnet_cupy.training.linear_fit import blurred, fit_last_layer
+from tests.nets import assert_close
+
+
+def clouds(counts, units, seed, apart=2.0):
+    labels = np.repeat(np.arange(len(counts)), counts).astype(np.int32)
+    return 3 + apart * np.eye(units)[labels] + np.random.default_rng(seed).normal(size=(len(labels), units)), labels
+
+
+def probabilities(fit, features):
+    return softmax(features @ fit.weight.T + fit.bias, axis=1)
+
+
+@pytest.mark.parametrize("units", [6, 40], ids=["more images", "more units"])
+def test_the_left_out_scores_are_those_of_real_fits_without_each_image(units, monkeypatch):
+    (x, labels), seen, calibrate = clouds([12, 5, 3], units, 0), [], linear_fit._calibrate
+    monkeypatch.setattr(linear_fit, "PENALTIES", [0.01])
+    monkeypatch.setattr(linear_fit, "_calibrate", lambda *given: seen.append(given[0]) or calibrate(*given))
+    fit = fit_last_layer(x.copy(), labels, 3)
+
+    shares, design = 1 / (3 * np.bincount(labels)[labels]), np.column_stack([x, np.ones(20)])
+    penalty = np.diag([0.01 * (shares @ (x - shares @ x) ** 2).sum()] * units + [0])
+
+    def ridge(shares):
+        return np.linalg.solve(design.T * shares @ design + penalty, design.T * shares @ np.eye(3)[labels])
+
+    assert_close(seen[0], np.array([design[i] @ ridge(shares * (np.arange(20) != i)) for i in range(20)]), 1e-8)
+    assert_close(fit.weight, calibrate(seen[0], labels).sharpness * ridge(shares)[:-1].T, 1e-6)
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1e12])
+def test_the_scale_of_the_features_does_not_matter(scale):
+    x, labels = clouds([10, 10, 10], 50, 0)
+    found, expected = (probabilities(fit_last_layer(own * x, labels, 3), own * x) for own in (scale, 1))
+    assert_close(found, expected, 1e-4)
+
+
+def test_rare_classes_do_as_well_as_common_ones_and_the_probabilities_are_honest():
+    fit, (x, labels) = fit_last_layer(*clouds([600, 100, 20], 200, 0, apart=3), 3), clouds([1000] * 3, 200, 1, apart=3)
+    found = probabilities(fit, x)
+    recalls = (found.argmax(axis=1) == labels).reshape(3, -1).mean(axis=1)
+    assert recalls.min() > 0.7
+    assert found.max(axis=1).mean() == pytest.approx(recalls.mean(), abs=0.05)
+
+
+@pytest.mark.parametrize("counts", [[1, 1, 1], [5, 1, 1], [5, 3, 1], [2, 2, 2], [4, 0, 4]], ids=str)
+def test_very_few_images(counts):
+    x, labels = clouds(counts, 20, 0, apart=20)
+    assert np.array_equal(probabilities(fit_last_layer(x.copy(), labels, 3), x).argmax(axis=1), labels)
+
+
+@pytest.mark.parametrize("value", [0, 0.1])
+def test_features_that_say_nothing_are_refused(value):
+    with pytest.raises(AlexNetError, match="the same features"):
+        fit_last_layer(np.full((6, 4), float(value)), np.int32([0, 0, 0, 1, 1, 1]), 2)
+
+
+def test_the_blur_is_its_own_transpose_and_keeps_to_its_channel():
+    blur = blurred(np.eye(24), Shape(3, 4, 2))
+    assert_close(blur, blur.T, 1e-12)
+    assert (blur[:12, :12].all(), blur[:12, 12:].any()) == (True, False)
+    assert_close(blurred(np.eye(5), Shape(1, 1, 5)), np.eye(5), 1e-12)

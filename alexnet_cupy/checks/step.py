@@ -15,6 +15,7 @@ from alexnet_cupy.checks.finding import Finding
 from alexnet_cupy.checks.random_data import random_batch
 from alexnet_cupy.checks.speed import bench_network
 from alexnet_cupy.models.schema import ModelSpec
+from alexnet_cupy.models.shapes import shape_layers
 from alexnet_cupy.models.weights import Arrays, by_full_name
 from alexnet_cupy.network.network import Network
 
@@ -36,6 +37,19 @@ class _Step:
         findings.append(Finding.within(part, updates, _LIMITS[precision][1], "updates"))
         status = min(finding.status for finding in findings)  # "failed" sorts first
         return Finding(status, part, "; ".join(finding.detail for finding in findings))
+
+
+def without_idle_biases(model: ModelSpec) -> ModelSpec:
+    """A later batch normalisation may cancel a linear layer's bias, whose gradient is then rounding alone.
+
+    No two devices agree on that, so such a layer is checked with a tanh.
+    """
+    layers = list(model.layers)
+    for place, layer in enumerate(shape_layers(model, classes=1)):
+        is_linear = "bias" in layer.arrays and getattr(layer.spec, "activation", None) == "none"
+        if is_linear and any(later.type == "batch_norm" for later in layers[place + 1 :]):
+            layers[place] = layer.spec.model_copy(update={"activation": "tanh"})
+    return model.model_copy(update={"layers": tuple(layers)})
 
 
 def trial_network(model: ModelSpec, classes: int, devices: Sequence[Device], batch_size: int) -> Network:

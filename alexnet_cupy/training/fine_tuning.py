@@ -1,7 +1,7 @@
 """`--init` and `--freeze`: starting from trained weights, as section 6 does with its sixth-convolution nets."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +10,7 @@ import numpy as np
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.models.class_lists import class_order
-from alexnet_cupy.models.schema import ModelSpec
+from alexnet_cupy.models.schema import BatchNormSpec, ModelSpec, NamedSpec, WeightedSpec
 from alexnet_cupy.models.shapes import declared_arrays, weighted_layers
 from alexnet_cupy.models.weights import Arrays
 
@@ -52,6 +52,8 @@ def take_layers(fresh: WeightsFile, donor: WeightsFile, origin: Path, frozen: Se
     if order := class_order(donor.classes, fresh.classes):
         offered[last] = {name: array[order] for name, array in outputs.items()}
     taken = {name: offered[name] for name, own in fresh.weights.items() if _fits(offered.get(name, {}), own)}
+    reasons = _unsuited(fresh, donor, taken)
+    taken = {name: arrays for name, arrays in taken.items() if name not in reasons}
     if not taken:
         raise AlexNetError(
             f"No layer of {origin} ({donor.model.name}) has the name and shape of one in {fresh.model.name}. "
@@ -64,7 +66,8 @@ def take_layers(fresh: WeightsFile, donor: WeightsFile, origin: Path, frozen: Se
             log.info("%s starts fresh, for the data's %s classes.", name, f"{len(fresh.classes):,}")
         elif name not in taken:
             level = logging.WARNING if name in frozen else logging.INFO
-            log.log(level, "%s starts fresh: the file has no layer of that name and shape.", name)
+            reason = reasons.get(name, "the file has no layer of that name and shape")
+            log.log(level, "%s starts fresh: %s.", name, reason)
     if frozen:
         log.info("Frozen: %s.", ", ".join(frozen))
 
@@ -73,6 +76,20 @@ def take_layers(fresh: WeightsFile, donor: WeightsFile, origin: Path, frozen: Se
         colour = donor.mean.mean(axis=(0, 1), dtype=np.float64)
         mean = donor.mean if donor.mean.shape == mean.shape else np.full(mean.shape, colour, np.float32)
     return replace(fresh, weights=fresh.weights | taken, mean=mean)
+
+
+def _unsuited(fresh: WeightsFile, donor: WeightsFile, taken: Collection[str]) -> dict[str, str]:
+    """Layers that batch normalisation, in one net or the other, has made depend on a neighbour; with the reason."""
+    theirs = {spec.name: spec for spec in donor.model.layers if isinstance(spec, NamedSpec)}
+    reasons, is_as_it_was = {}, True
+    for spec in fresh.model.layers:
+        if isinstance(spec, WeightedSpec):
+            is_as_it_was = spec.name in taken and spec.activation == theirs[spec.name].activation
+            if "bias" in fresh.weights[spec.name] and list(donor.weights.get(spec.name, ())) == ["weight"]:
+                reasons[spec.name] = "the file's works only with the batch normalisation after it"
+        elif isinstance(spec, BatchNormSpec) and spec.name in taken and not is_as_it_was:
+            reasons[spec.name] = "the file's measured another layer's output"
+    return reasons
 
 
 def _fits(offered: Arrays, own: Arrays) -> bool:

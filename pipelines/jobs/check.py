@@ -11,7 +11,7 @@ from alexnet_cupy.backends.choice import NoGpuError, choose_devices, count_gpus,
 from alexnet_cupy.backends.interface import Device, Precision
 from alexnet_cupy.checks.finding import Finding
 from alexnet_cupy.checks.installation import check_jpeg_engine, check_one_cupy
-from alexnet_cupy.checks.step import check_steps
+from alexnet_cupy.checks.step import check_steps, without_idle_biases
 from alexnet_cupy.models.reading import read_model
 from alexnet_cupy.models.schema import ModelSpec
 from alexnet_cupy.pipelines.feeds.choice import FeedOptions, has_dali
@@ -26,7 +26,7 @@ BATCH_SIZE, BATCHES = 7, 6  # for the feed; of 24 images, so the fourth is short
 
 
 def check(name: str, batch_size: int, gpus: list[int], cpu: bool, precision: Precision | None) -> Iterator[Finding]:
-    model = read_model(name)
+    model = without_idle_biases(read_model(name))
     yield from check_one_cupy()  # first, since CuPy may then fail in any way
     try:
         if cpu and not gpus:

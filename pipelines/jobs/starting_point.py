@@ -8,16 +8,15 @@ from pathlib import Path
 from alexnet_cupy.checkpoint.schedule import RateSchedule
 from alexnet_cupy.checkpoint.state import Settings, TrainerState
 from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights
-from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.text import printable
 from alexnet_cupy.interchange.published import locate
 from alexnet_cupy.models.ablations import ablate
 from alexnet_cupy.models.reading import read_model
 from alexnet_cupy.models.schema import Activation, ModelSpec, Schedule, TrainingSpec
-from alexnet_cupy.models.shapes import shape_layers
 from alexnet_cupy.models.weights import initial_weights, mean_to_subtract
 from alexnet_cupy.pipelines.prepared.split import Split, require_classes, require_fit
 from alexnet_cupy.training import fine_tuning
+from alexnet_cupy.training.norm_groups import require_sound_groups
 from alexnet_cupy.training.resuming import resumed_state
 from alexnet_cupy.training.run_folder import RunFolder
 
@@ -60,7 +59,7 @@ def starting_point(request: Request, split: Split, folder: RunFolder, hardware: 
 
     require_classes(split)
     require_fit(model, split)
-    _require_a_variance(model, settings.batch_size, frozen)
+    require_sound_groups(model, settings, frozen)
     schedule = RateSchedule.start(
         model.training, settings.schedule, settings.lr, settings.total_steps, settings.warmup * settings.steps_per_epoch
     )
@@ -76,16 +75,6 @@ def starting_point(request: Request, split: Split, folder: RunFolder, hardware: 
     if frozen and not donor:
         log.warning("Without --init, the frozen layers (%s) keep their random weights.", ", ".join(frozen))
     return fine_tuning.take_layers(fresh, donor, request.init, frozen) if donor and request.init else fresh
-
-
-def _require_a_variance(model: ModelSpec, batch_size: int, frozen: Sequence[str]) -> None:
-    images = min(batch_size, model.images_together)
-    for layer in shape_layers(model, classes=1):
-        if layer.spec.type == "batch_norm" and layer.name not in frozen and images * layer.window.positions == 1:
-            raise AlexNetError(
-                f"{layer.name} would normalise each value by itself, which always gives 0. "
-                "Both --batch-size and the model's batch_norm_group must be 2 or more."
-            )
 
 
 def peek_model(request: Request) -> ModelSpec:

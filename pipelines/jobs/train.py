@@ -18,8 +18,6 @@ from alexnet_cupy.checkpoint.state import Epoch, Settings, TrainerState
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.inference.class_balance import are_uneven, describe_unevenness
-from alexnet_cupy.models.geometry import round_up
-from alexnet_cupy.models.schema import ModelSpec
 from alexnet_cupy.network.network import Network
 from alexnet_cupy.pipelines.feeds.choice import FeedOptions, Sampling, choose_loader, open_feeds
 from alexnet_cupy.pipelines.feeds.plan import TrainingPlan, validation_draws
@@ -33,6 +31,7 @@ from alexnet_cupy.training.fine_tuning import frozen_layers
 from alexnet_cupy.training.health import LossWatch
 from alexnet_cupy.training.lockstep import Lockstep
 from alexnet_cupy.training.loop import Trainer
+from alexnet_cupy.training.norm_groups import warn_of_idle_replicas
 from alexnet_cupy.training.run_folder import RunFolder, open_run_folder
 from alexnet_cupy.training.signals import FROM_THE_FIRST_STEP, Interruption
 
@@ -141,7 +140,9 @@ def train_on(
 
         action = f"Continuing from step {start.step:,}: training" if start.momentum else "Training"
         log.info("%s %s on %s%s.", action, model.name, replicas, describe(devices))
-        _warn_of_doubts(model, settings, training, team)
+        if are_uneven(training.labels) and not settings.balance:
+            _warn_of_uneven_classes(training)
+        warn_of_idle_replicas(model, settings.batch_size, team)
         frozen = frozen_layers(model, settings.freeze)
         options: dict[str, Any] = {"seed": settings.seed, "frozen": frozen, "team": team, "set_size": len(training)}
         network = Network(model, classes, start.mean, devices, settings.batch_size, **options)
@@ -159,22 +160,12 @@ def train_on(
         return outcome(trainer.step, lockstep.signal)
 
 
-def _warn_of_doubts(model: ModelSpec, settings: Settings, training: Split, team: Team) -> None:
-    if are_uneven(training.labels) and not settings.balance:
-        log.warning(
-            "%s A net can score well there and never get a rare class right, so watch the mean error per class. "
-            "--balance, in a new run, shows the classes equally often.",
-            describe_unevenness(training.labels, training.class_names),
-        )
-    group, batch_size = model.images_together, settings.batch_size
-    share = len(team.places(batch_size, group))
-    if group > 1 and share * (team.size - 1) >= batch_size:
-        log.warning(
-            "Batch normalisation keeps groups of %d images together, which leaves a replica with none. "
-            "Raise --batch-size to %d, or lower the model's batch_norm_group.",
-            group,
-            round_up(batch_size, group * team.size),
-        )
+def _warn_of_uneven_classes(training: Split) -> None:
+    log.warning(
+        "%s A net can score well there and never get a rare class right, so watch the mean error per class. "
+        "--balance, in a new run, shows the classes equally often.",
+        describe_unevenness(training.labels, training.class_names),
+    )
 
 
 def _best_epoch(folder: RunFolder, state: TrainerState) -> Epoch | None:

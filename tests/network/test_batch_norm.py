@@ -7,6 +7,7 @@ from torch.nn.functional import cross_entropy
 
 from alexnet_cupy.backends.choice import choose_devices
 from alexnet_cupy.backends.team import Team
+from alexnet_cupy.checks.step import without_idle_biases
 from alexnet_cupy.models.ablations import ablate
 from alexnet_cupy.models.reading import validate_model
 from alexnet_cupy.models.shapes import declared_arrays
@@ -106,3 +107,16 @@ def test_no_replica_splits_a_group(replicas, starts):
     team.size = replicas
     for team.rank, start in enumerate(starts):
         assert team.places(100, together=32).start == start
+
+
+def test_check_does_not_compare_a_gradient_that_is_only_rounding(request):
+    table = TINY_MODERN.model_dump()
+    table["layers"][1]["activation"] = "none"  # its bias goes through a maximum and conv2, and norm2 takes it away
+    model = validate_model(table, "a test")
+
+    def gradient(model):
+        train(network := build(model, devices_for("cpu", request, "fp64")), random_batch(model, CLASSES, 4), 0)
+        return np.abs(network.read("gradient")["norm1"]["bias"]).max()
+
+    assert gradient(model) < 1e-12 < 1e-3 < gradient(without_idle_biases(model))
+    assert without_idle_biases(TINY_MODERN) == TINY_MODERN

@@ -7,11 +7,13 @@ import h5py
 import numpy as np
 import pytest
 
+from alexnet_cupy.backends.team import Team
 from alexnet_cupy.checkpoint.weights_file import read_weights
 from alexnet_cupy.pipelines.preparing.prepare import prepare
 from alexnet_cupy.pipelines.preparing.synthetic import draw_photos
+from alexnet_cupy.training.norm_groups import warn_of_idle_replicas
 from tests.commands import ROOT, assert_same_run, metrics, refusal, succeed, train_words
-from tests.nets import TINY_MODERN_FILE
+from tests.nets import TINY_MODERN, TINY_MODERN_FILE
 
 MODERN = ["--model", TINY_MODERN_FILE]
 
@@ -45,13 +47,42 @@ def test_the_warm_up_defaults_to_the_models(flags, epochs, tiny_set, tmp_path):
     assert read_weights(tmp_path / "last.h5").state.schedule.warmup == 5 * epochs
 
 
-def test_a_lone_value_cannot_be_normalised(tiny_set, tmp_path):
-    (model := tmp_path / "m.toml").write_text(
-        TINY_MODERN_FILE.read_text().replace("kernel = 3, reads", "kernel = 4, reads")
-    )
-    assert "norm2 would normalise" in refusal(
-        *train_words(tiny_set, tmp_path / "run", "--model", model, "--batch-size", 1)
-    )
+def edited(folder, old, new):
+    assert old in (text := TINY_MODERN_FILE.read_text())
+    (folder / "edited.toml").write_text(text.replace(old, new))
+    return ["--model", folder / "edited.toml"]
+
+
+def test_groups_too_small_for_a_variance(tiny_set, tmp_path):
+    """norm2 gets maps of one pixel. There are 40 images, in groups of 4."""
+    model = edited(tmp_path, "kernel = 3, reads", "kernel = 4, reads")
+
+    def words(batch_size):
+        return train_words(tiny_set, tmp_path / str(batch_size), *model, "--batch-size", batch_size, "--steps", 0)
+
+    assert all("norm2 would normalise" in refusal(*words(size)) for size in (1, 5))
+    assert ["only two images" in succeed(*words(size)).stderr for size in (6, 19, 8)] == [True, True, False]
+
+
+def test_fine_tuning_takes_a_norm_only_with_what_it_measured(tiny_set, tmp_path):
+    def log(run, donor, *model):
+        words = train_words(tiny_set, tmp_path / run, *model, "--steps", 0)
+        return succeed(*words, *["--init", tmp_path / donor / "last.h5"] * bool(donor)).stderr
+
+    relu_first = edited(tmp_path, 'reads = "own", activation = "none"', 'reads = "own"')
+    log("before", "", *MODERN), log("after", "", *relu_first)
+    assert "Took conv1, norm1, conv2, norm2, fc8" in log("a", "before", *MODERN)
+    assert "norm2 starts fresh: the file's measured another" in log("b", "after", *MODERN)
+    assert "conv2 starts fresh: the file's works only with" in log("c", "before", *relu_first)
+
+
+def test_a_replica_left_without_a_group_is_warned_of(caplog):
+    team = Team()
+    team.size = 3
+    warn_of_idle_replicas(TINY_MODERN, 9, team)
+    assert not caplog.records
+    warn_of_idle_replicas(TINY_MODERN, 8, team)
+    assert "Raise --batch-size to 12" in caplog.text
 
 
 def test_fine_tuning_follows_a_cosine_unless_the_run_began_otherwise(tiny_set, tiny_run, tmp_path):

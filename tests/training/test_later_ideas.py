@@ -48,7 +48,8 @@ def test_the_warm_up_defaults_to_the_models(flags, epochs, tiny_set, tmp_path):
 
 
 def edited(folder, old, new):
-    assert old in (text := TINY_MODERN_FILE.read_text())
+    text = TINY_MODERN_FILE.read_text()
+    assert old in text
     (folder / "edited.toml").write_text(text.replace(old, new))
     return ["--model", folder / "edited.toml"]
 

@@ -39,7 +39,7 @@ def save_random_weights(path, model, classes=CLASSES, seed=0):
     keys = [f"class{number}" for number in range(classes)] if isinstance(classes, int) else classes
     file = WeightsFile(model, keys, keys, random_mean(model), initial_weights(model, len(keys), seed))
     for arrays in file.weights.values():
-        if "gain" in arrays:  # ones and zeros would hide a mix-up
+        if "variance" in arrays:  # ones and zeros would hide a mix-up
             for array, values in zip(arrays.values(), default_rng(seed).random((4, len(arrays["gain"]))), strict=True):
                 array += values - 0.5
     write_weights(path, file)

@@ -45,7 +45,7 @@ def _differences(old_model: ModelSpec, old: Settings, model: ModelSpec, new: Set
     if edits and old_model.name != model.name and old.init == new.init:
         yield f"--model was {old_model.name} and is now {model.name}"
     if old.data != new.data:
-        yield "--data is not the prepared set that it began with"
+        yield "--data is not the prepared set that it began with, or its photos have changed"
     for name in _FIXED:
         if (before := getattr(old, name)) != (after := getattr(new, name)):
             yield f"--{name.replace('_', '-')} was {_as_typed(before)} and is now {_as_typed(after)}"

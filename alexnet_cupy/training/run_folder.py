@@ -38,7 +38,8 @@ class RunFolder:
         if not (last.exists() or previous.exists()):
             if (self.path / "best.h5").exists():
                 raise AlexNetError(
-                    f"{self.path} holds best.h5 but no checkpoint to continue from. Move it, or choose another --run."
+                    f"{self.path} holds best.h5 but no checkpoint to continue from, as after `adapt`. "
+                    "Choose another --run, or move that file."
                 )
             return None
         try:

@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 
 VIEWS = (0, 1, 2, 9)
 """Of the paper's ten crops: the centre, its mirror image, and two opposite corners. More gain nothing."""
+FEW_PHOTOS = 10
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ def adapt(
 ) -> Evaluation:
     """Writes `best.h5` in `run`, and returns how it does on the validation images."""
     if not data.exists():  # before any download
-        raise AlexNetError(f"There is no {data}. Give --data a folder of photos, or a prepared set.")
+        raise AlexNetError(f"There is no folder '{data}'. Give --data your photos, in one folder for each class.")
     taken, unusable = f"Another command is using {run}. Wait for it", f"Cannot use {run} as the run folder"
     with locked_folder(run, "--run", if_taken=taken, if_unusable=unusable) as lock:
         earlier_classes = _earlier_classes(run)
@@ -57,6 +58,7 @@ def adapt(
                     f"{run / 'best.h5'} knows classes that these photos lack: {some(sorted(lost))}. "
                     "Delete it, or choose another --run."
                 )
+            _warn_of_scarce_classes(training, validation)
             with displays.looking() as show:
                 fit, evaluation = _fit(Classifier(donor, devices, batch_size), training, validation, show)
 
@@ -91,8 +93,15 @@ def _require_a_task(donor: WeightsFile, training: Split) -> None:
             f"Fitting {classes:,} classes to {units:,} features of {images:,} photos needs {needed / 1e9:.1f} GB of "
             f"memory, and {free / 1e9:.1f} GB are free. Give fewer photos, or use `train --init`, which streams them."
         )
-    if empty := np.flatnonzero(np.bincount(training.labels, minlength=classes) == 0).tolist():
-        log.warning("No training photo is of %s.", some(training.class_names[label] for label in empty))
+
+
+def _warn_of_scarce_classes(training: Split, validation: Split) -> None:
+    names = training.class_names
+    learnt, scored = (np.bincount(split.labels, minlength=len(names)) for split in (training, validation))
+    if few := [f"{names[label]} ({learnt[label]})" for label in np.flatnonzero(learnt < FEW_PHOTOS)]:
+        log.warning("Too few training photos to learn well from: %s. Add more.", some(few))
+    if unscored := [names[label] for label in np.flatnonzero(scored == 0)]:
+        log.warning("No validation photo is of %s, so the error says nothing of that.", some(unscored))
 
 
 def _fit(

@@ -36,7 +36,7 @@ class Run:
 
 
 def read_runs(folders: Sequence[Path]) -> list[Run]:
-    runs = [Run(str(folder), read_history(folder), _header(folder)) for folder in dict.fromkeys(folders)]
+    runs = [_read_run(folder) for folder in dict.fromkeys(folders)]
     by_data: dict[str, list[Run]] = {}
     for run in runs:
         if run.header and run.header.settings:
@@ -66,6 +66,12 @@ def table(runs: Sequence[Run]) -> list[Sequence[str]]:
         return rows
     cells = ["val per class", *("-" if mean is None else f"{mean:.1%}" for mean in means)]
     return [(*row, cell) for row, cell in zip(rows, cells, strict=True)]
+
+
+def _read_run(folder: Path) -> Run:
+    if (header := _header(folder)) and header.adaptation:
+        raise AlexNetError(f"{folder} is from `adapt`, so it has no epochs to compare. `info` gives its error.")
+    return Run(str(folder), read_history(folder), header)
 
 
 def _header(folder: Path) -> WeightsFile | None:

@@ -16,7 +16,7 @@ from alexnet_cupy.inference.scoring import Scorecard, best_guesses
 from alexnet_cupy.models.class_lists import class_order, describe_difference
 from alexnet_cupy.pipelines.feeds.pillow_feed import in_order
 from alexnet_cupy.pipelines.prepared.split import Split, open_split, require_fit, split_names
-from alexnet_cupy.pipelines.preparing.cache import as_prepared, was_trained_on
+from alexnet_cupy.pipelines.preparing.cache import as_prepared, is_photos, was_trained_on
 from alexnet_cupy.progress import Progress, ShowProgress
 
 log = logging.getLogger(__name__)
@@ -73,6 +73,14 @@ def open_images(data: Path, split: str | None, ensemble: Ensemble, preparing: Pr
         names = split_names(folder)
         if split not in (None, *names):
             raise AlexNetError(f"{data} has no split '{split}'. Choose from: {', '.join(names)}.")
+        if split == "val" and is_photos(data):
+            fingerprint = open_split(folder, split).fingerprint
+            if any(member.trained_on not in (None, fingerprint) for member in ensemble.members):
+                log.warning(
+                    "The net learnt from other photos than %s now holds. If that has only been edited, "
+                    "some of its training photos may be among those scored.",
+                    data,
+                )
         if split is not None or "val" in names:
             yield open_split(folder, name := "val" if split is None else split), name
             return

@@ -85,7 +85,7 @@ def _floats(file: h5py.File, name: str, shape: tuple[int, ...], low: int, high: 
 
 def _why_no_manifest(folder: Path) -> str:
     if folder.is_file():
-        return f"{folder} is a file, and a prepared set is a folder. Give the folder that `prepare` wrote."
+        return f"{folder} is a file, and a prepared set is a folder. Give --data photos in folders, or such a set."
     if any(folder.glob(shard.name_pattern("*"))):
         return f"The prepared set in {folder} is unfinished. Run the same `alexnet-cupy prepare` again."
-    return f"There is no prepared set in {folder}. Make one with `alexnet-cupy prepare --imagenet DIR`."
+    return f"There is no prepared set in {folder}. Give --data your photos, or run `alexnet-cupy prepare` first."

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from types import SimpleNamespace
 
@@ -66,8 +67,25 @@ def test_it_replaces_only_its_own_work_on_the_same_classes(tiny_set, tiny_run, t
     assert "holds trained weights" in refusal(*ADAPT, tiny_set)
 
 
+def test_it_says_what_its_error_does_not_show(tmp_path):
+    draw_photos(tmp_path / "photos", 28, train=12, val=0)
+    for photo in sorted((tmp_path / "photos/train/disc").iterdir())[1:]:
+        photo.unlink()
+    result = succeed(*ADAPT, "photos/train")
+    assert "learn well from: disc (1). Add more" in result.stderr
+    assert "No validation photo is of disc, so" in result.stderr
+    error, low, high = map(float, re.search(r"error (.+?)%.*may be (\d+)% to (\d+)%", result.stdout, re.S).groups())
+    assert low <= error <= high > low + 30  # of seven photos
+    assert "is from `adapt`" in refusal("compare", "run")
+
+    held_out = ["eval", "--cpu", "--data", "photos/train", "--split", "val"]
+    assert "learnt from other photos" not in succeed(*held_out).stderr
+    min((tmp_path / "photos/train/stripes").iterdir()).unlink()
+    assert "learnt from other photos" in succeed(*held_out).stderr
+
+
 def test_bad_input(tiny_set, tmp_path, monkeypatch):
-    assert "There is no nowhere" in refusal("adapt", "--cpu", "--data", "nowhere")
+    assert "There is no folder 'nowhere'" in refusal("adapt", "--cpu", "--data", "nowhere")
     draw_photos(tmp_path / "photos", 28, train=4, val=0)
     shutil.copytree("photos/train/disc", "one/disc")
     assert "a single class" in refusal(*ADAPT, "one")

@@ -98,7 +98,8 @@ def default_weights_path(run: Path = Path("run")) -> Path:
         if (run / name).exists():
             return run / name
     raise AlexNetError(
-        f"There is no {run}/best.h5 or {run}/last.h5. Run `alexnet-cupy train`, or give --weights: a file, or caffe."
+        f"There is no {run}/best.h5 or {run}/last.h5. Run `alexnet-cupy train` or `alexnet-cupy adapt`, "
+        "or give --weights: a file, or caffe."
     )
 
 

@@ -1,7 +1,7 @@
 """The Python interface to a trained network."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cached_property, partial
 from io import IOBase
 from itertools import islice
 from os import PathLike
@@ -18,10 +18,12 @@ from alexnet_cupy.checkpoint.weights_file import read_weights
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.images import decode
 from alexnet_cupy.inference.classifier import Classifier
+from alexnet_cupy.inference.probe import Probe
 from alexnet_cupy.interchange.published import locate
-from alexnet_cupy.models.shapes import hidden_units
+from alexnet_cupy.models.shapes import hidden_units, weighted_layers
 
 _Photo = str | PathLike[str] | Image.Image | NDArray[np.uint8]
+_Compute = Callable[[NDArray[np.uint8]], NDArray[np.float32]]
 
 
 def load(path: str | PathLike[str], device: Literal["cpu"] | int | None = None) -> "Model":
@@ -38,7 +40,7 @@ def load(path: str | PathLike[str], device: Literal["cpu"] | int | None = None) 
 
 
 class Model:
-    """What `load` returns. Images may be paths, PIL images or uint8 (height, width, 3) arrays, of any size."""
+    """From `load` or `train`. Images may be paths, PIL images or uint8 (height, width, 3) arrays, of any size."""
 
     def __init__(self, classifier: Classifier) -> None:
         self._classifier, self._buffers = classifier, Lock()
@@ -46,6 +48,8 @@ class Model:
         """The class keys, such as folder names, in the order of `predict`'s probabilities."""
         self.class_names: list[str] = list(classifier.class_names)
         """Their readable names."""
+        self.layer_names: list[str] = [layer.name for layer in weighted_layers(classifier.model, len(self.classes))]
+        """The layers that have weights, in order: those that `activations` takes."""
 
     def predict(self, images: Iterable[_Photo] | _Photo, crops: int = 1) -> NDArray[np.float32]:
         """(images, classes) probabilities, from the centre crop or, as in the paper, the mean over 10 crops."""
@@ -57,11 +61,30 @@ class Model:
         """(images, units): the last hidden layer, before its dropout, for the centre crop."""
         return self._in_batches(images, self._classifier.features, hidden_units(self._classifier.model))
 
-    def _in_batches(
-        self, images: Iterable[_Photo] | _Photo, compute: Callable[[NDArray[np.uint8]], NDArray[np.float32]], width: int
-    ) -> NDArray[np.float32]:
+    def activations(self, images: Iterable[_Photo] | _Photo, layer: str) -> NDArray[np.float32]:
+        """(images, channels, height, width), or of a dense layer (images, units), for the centre crop.
+
+        They are taken after the nonlinearity, and before LRN and pooling. The last layer's are the logits.
+        """
+        stage = self._probe.stage_called(layer)
+        height, width, channels = stage.shape
+        shape = (channels,) if stage.is_dense else (channels, height, width)
+        return self._in_batches(images, lambda own: self._probe.maps(own, [stage])[0].reshape(-1, *shape), *shape)
+
+    def saliency(self, images: Iterable[_Photo] | _Photo) -> NDArray[np.float32]:
+        """(images, crop, crop, 3): the gradient of the top class's logit by the centre crop's 0..255 pixels."""
+        crop = self._classifier.model.input.crop
+        return self._in_batches(images, self._probe.saliency, crop, crop, 3)
+
+    @cached_property
+    def _probe(self) -> Probe:
+        """A second copy of the network, which only those who look inside pay for."""
+        with self._buffers:
+            return Probe(self._classifier.as_file(), self._classifier.devices, min(self._classifier.batch_size, 32))
+
+    def _in_batches(self, images: Iterable[_Photo] | _Photo, compute: _Compute, *shape: int) -> NDArray[np.float32]:
         squares = (self._classifier.square(_as_photo(image)) for image in _as_many(images))
-        results = [np.empty((0, width), np.float32)]
+        results = [np.empty((0, *shape), np.float32)]
         while batch := list(islice(squares, self._classifier.batch_size)):
             with self._buffers:
                 results.append(compute(np.stack(batch)))

@@ -54,8 +54,7 @@ def train(network, batch, step, rate=0.01):
 def logits(network, batch):
     network.infer(batch)
     network.collect(everything=True)
-    padded = network.devices[0].download(network.loss.logits.value)
-    return padded[: len(batch.labels), 0, 0, : network.loss.probabilities.shape[1]]
+    return network.read_logits()[: len(batch.labels)]
 
 
 def mapped(function, weights, *more):

@@ -39,6 +39,7 @@ class Reference:
     def logits(self, batch, step=None, full_batch=None):
         """With a step, as in training."""
         x, columns, dropouts = self.inputs(batch), self.model.columns, 0
+        self.outputs = []
         for layer in self.model.layers:
             if layer.type in ("conv", "local"):
                 groups = columns if layer.reads == "own" else 1
@@ -61,6 +62,7 @@ class Reference:
             else:
                 x, dropouts = self._dropout(x, layer, step, dropouts), dropouts + 1
             x = ACTIVATIONS[getattr(layer, "activation", "none")](x)
+            self.outputs.append(x)
         return x.flatten(1)
 
     def probabilities(self, squares, places):

@@ -2,7 +2,9 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,13 +33,21 @@ class Classifier:
         self.seed = file.settings.seed if file.settings else None
         self.trained_on = made.data if (made := file.settings or file.adaptation) else None
         self.batch_size = batch_size or (CPU_BATCH_SIZE if devices[0].gpu_id is None else GPU_BATCH_SIZE)
-        devices = devices[: file.model.columns]  # an ensemble may mix nets of one column and of two
-        self._network = Network(file.model, len(file.classes), file.mean, devices, self.batch_size, learning=False)
+        self.devices = devices[: file.model.columns]  # an ensemble may mix nets of one column and of two
+        self._header = file.header()
+        self._network = self._build(file)
         self._network.assign(file.weights)
 
-    def square(self, photo: Image.Image) -> NDArray[np.uint8]:
-        """The photo at the size of the images that the network was trained on."""
-        size = self.model.input.size
+    def _build(self, file: WeightsFile, **options: Any) -> Network:
+        classes = len(file.classes)
+        return Network(file.model, classes, file.mean, self.devices, self.batch_size, learning=False, **options)
+
+    def as_file(self) -> WeightsFile:
+        return replace(self._header, weights=self._network.read())
+
+    def square(self, photo: Image.Image, enlarged: int = 1) -> NDArray[np.uint8]:
+        """The photo at the size of the images that the network was trained on, or at a multiple of it."""
+        size = self.model.input.size * enlarged
         if self.model.input.resize == "squash":
             return np.asarray(photo.resize((size, size), Image.Resampling.BILINEAR))
         return np.asarray(central_square(photo, size))
@@ -47,6 +57,11 @@ class Classifier:
         loss, places = self._network.loss, self.crop_places(crops)
         outputs = [loss.device.download(loss.probabilities)[:count] for count in self._passes(squares, places)]
         return np.asarray(np.concatenate(outputs).reshape(len(squares), crops, -1).mean(axis=1), np.float32)
+
+    def logits(self, squares: NDArray[np.uint8]) -> NDArray[np.float32]:
+        """For the centre crop."""
+        outputs = [self._network.read_logits()[:count] for count in self._passes(squares, self.crop_places(1))]
+        return np.concatenate(outputs, dtype=np.float32)
 
     def features(self, squares: NDArray[np.uint8]) -> NDArray[np.float32]:
         """The last hidden layer's response to the centre crop."""

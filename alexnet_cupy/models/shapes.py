@@ -40,6 +40,12 @@ class ShapedLayer:
         return self.spec.name if isinstance(self.spec, NamedSpec) else self.spec.type
 
     @property
+    def reads_both_columns(self) -> bool:
+        if self.spec.type == "lrn":
+            return self.spec.reads == "all"
+        return isinstance(self.spec, WeightedSpec) and self.groups == 1
+
+    @property
     def fan_in(self) -> int:
         if isinstance(self.spec, ConvSpec):
             return self.input.channels // self.groups * self.window.size**2

@@ -48,13 +48,17 @@ def assemble(
     controls: Mapping[Device, Controls],
     link: Link | None,
     options: Options,
-) -> tuple[list[Layer], Maps]:
-    """From each device's input maps: the layers in forward order, the devices' turns interleaved, and the logits."""
+) -> tuple[list[Layer], list[Sequence[Maps]]]:
+    """From each device's input maps: the layers in forward order, the devices' turns interleaved.
+
+    Also each pass's output, on each device. The last is the logits.
+    """
     layers: list[Layer] = []
+    outputs: list[Sequence[Maps]] = []
     shaped, columns, dropouts = shape_layers(model, classes), model.columns // len(maps), 0
     for together in _passes(shaped, is_split=link is not None) if options.fused else [[layer] for layer in shaped]:
         head, is_last = together[0], together[0] is shaped[-1]
-        if link and layers and _reads_both_columns(head):
+        if link and layers and head.reads_both_columns:
             layers.append(exchange := Exchange(maps, link, both_read=not is_last))
             maps = exchange.outputs
         if not options.fused:
@@ -78,18 +82,12 @@ def assemble(
             dropouts += 1
         else:
             built = [Response(head.name, rule, input) for input in maps]
-            if link and _reads_both_columns(head):
+            if link and head.reads_both_columns:
                 layers += built
                 built = [OwnHalf(layer.output, column) for column, layer in enumerate(built)]
         layers += built
-        maps = [layer.output for layer in built]
-    return layers, maps[0]
-
-
-def _reads_both_columns(layer: ShapedLayer) -> bool:
-    if isinstance(layer.spec, LrnSpec):
-        return layer.spec.reads == "all"
-    return isinstance(layer.spec, WeightedSpec) and layer.groups == 1
+        outputs.append(maps := [layer.output for layer in built])
+    return layers, outputs
 
 
 def _passes(layers: Sequence[ShapedLayer], is_split: bool) -> list[list[ShapedLayer]]:
@@ -98,7 +96,7 @@ def _passes(layers: Sequence[ShapedLayer], is_split: bool) -> list[list[ShapedLa
     may_follow = {"lrn": ("conv", "dense", "batch_norm"), "max_pool": before_pooling, "average_pool": before_pooling}
     passes: list[list[ShapedLayer]] = []
     for layer in layers:
-        needs_exchange = is_split and _reads_both_columns(layer)
+        needs_exchange = is_split and layer.reads_both_columns
         if passes and passes[-1][-1].spec.type in may_follow.get(layer.spec.type, ()) and not needs_exchange:
             passes[-1].append(layer)
         else:

@@ -1,7 +1,6 @@
 """A model on its devices: queue a batch, and collect its scores later."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -51,7 +50,7 @@ class Network:
     ) -> None:
         """The weights start at zero: `assign` them. Of each batch, this replica takes its `places`.
 
-        Unfused, every layer of the model writes its own maps. With `input_gradient`, `infer` also runs backward.
+        Unfused, every layer of the model writes its own maps. `input_gradient` makes room for `trace_back`.
         `set_size` is the number of training images, in case they do not fill one batch.
         """
         if len(devices) > model.columns:
@@ -69,10 +68,10 @@ class Network:
 
         learners = [name for name in self._declared if learning and name not in frozen]
         options = Options(learners, compact, fused, seed, self.places.start)
-        self.layers, logits = assemble(model, classes, self.intake.images, self._controls, link, options)
+        self.layers, self._outputs = assemble(model, classes, self.intake.images, self._controls, link, options)
         first = self._controls[devices[0]]
         scale, smoothing = self.loss_scale.value[devices[0]], model.training.label_smoothing
-        self.loss = SoftmaxLoss(logits, classes, first.labels, first.count, scale, smoothing)
+        self.loss = SoftmaxLoss(self._outputs[-1][0], classes, first.labels, first.count, scale, smoothing)
         self.layers.append(self.loss)
         self.weighted = [layer for layer in self.layers if isinstance(layer, WeightedLayer)]
 
@@ -80,7 +79,9 @@ class Network:
         self.sgd = Sgd(self.layers, model.training, own_decay)
         rates = {device: controls.rate for device, controls in self._controls.items()}
         self.step = Step(self.layers, self.sgd, rates, self.loss_scale, team)
-        self._inference = devices[0].compile(partial(self.step.infer, input_gradient))
+        self._inference = devices[0].compile(self.step.infer)
+        if input_gradient:
+            self._tracing = devices[0].compile(self.step.trace_back)
         if learning:
             self._training = devices[0].compile(self.step.train)
 
@@ -95,6 +96,14 @@ class Network:
         """Queue a forward pass without dropout. Call `collect` after each."""
         images = images or len(batch.labels)
         self._queue(self._inference, batch, 0, 0, images, divisor=images)
+
+    def trace_back(self, logit_gradient: NDArray[Any]) -> None:
+        """After `infer`, carry a gradient of (images, classes) from the logits down to the input."""
+        logits, (images, classes) = self.loss.logits, logit_gradient.shape
+        padded = np.zeros(logits.value.shape)
+        padded[:images, 0, 0, :classes] = logit_gradient
+        logits.device.upload(padded, logits.gradient)
+        self._tracing()
 
     def _queue(self, work: Callable[[], None], batch: Batch, step: int, rate: float, images: int, divisor: int) -> None:
         own = len(range(images)[self.places.start : self.places.stop])
@@ -121,13 +130,19 @@ class Network:
         return self._read_rows([self.weighted[-1].input])
 
     def _read_rows(self, shares: Sequence[Maps]) -> NDArray[Any]:
-        maps = np.concatenate([own.device.download(own.value) for own in shares], axis=3)
-        return maps.transpose(0, 3, 1, 2).reshape(self.batch_size, -1)
+        return _join(shares, "value").reshape(self.batch_size, -1)
+
+    def read_logits(self) -> NDArray[Any]:
+        return self._read_rows([self.loss.logits])[:, : self.loss.probabilities.shape[1]]
+
+    def read_maps(self, number: int, what: Literal["value", "gradient"] = "value") -> NDArray[Any]:
+        """The output of the model's layer of that number, if unfused, as (images, channels, height, width)."""
+        return _join(self._outputs[number], what)
 
     def read_input_gradient(self) -> NDArray[Any]:
-        """Of the last batch's mean loss. Both columns read the image, so it is the sum of theirs."""
+        """After `trace_back`. Both columns read the image, so it is the sum of theirs."""
         shares = [maps.device.download(maps.gradient).astype(maps.device.master_dtype) for maps in self.intake.images]
-        return np.asarray(np.sum(shares, axis=0) / self.loss_scale.read(self.devices[0])[0])
+        return np.asarray(np.sum(shares, axis=0))
 
     def assign(self, weights: Weights, momentum: Weights | None = None) -> None:
         for array, values in self._shares(weights):
@@ -155,7 +170,9 @@ class Network:
     def _arrays(self) -> list[LayerArray]:
         return [array for layer in self.layers for array in layer.arrays.values()]
 
-    def read(self, what: Literal["master", "aside", "velocity", "gradient"] = "master") -> Weights:
+    def read(
+        self, what: Literal["master", "aside", "velocity", "gradient"] = "master", only: str | None = None
+    ) -> Weights:
         """The weights, those set aside, the momentum or the last gradient, once everything queued has run."""
         is_weights = what in ("master", "aside")
 
@@ -167,7 +184,8 @@ class Network:
             return array.read_gradient() if what == "gradient" else array.device.download(self.sgd.velocity[array])
 
         weights = {}
-        for name, specs in self._declared.items():
+        for name in [only] if only else self._declared:
+            specs = self._declared[name]
             keys = [key for key, spec in specs.items() if spec.learns or is_weights]
             shares = [layer.to_file({key: fetch(layer.arrays[key]) for key in keys}) for layer in self._holders(name)]
             weights[name] = {key: np.concatenate([own[key] for own in shares], specs[key].column_axis) for key in keys}
@@ -176,3 +194,7 @@ class Network:
     def _holders(self, name: str) -> list[Layer]:
         """The layer of that name, once for each device that has a share of it."""
         return [layer for layer in self.layers if layer.arrays and layer.name == name]
+
+
+def _join(shares: Sequence[Maps], what: str) -> NDArray[Any]:
+    return np.concatenate([own.device.download(getattr(own, what)) for own in shares], axis=3).transpose(0, 3, 1, 2)

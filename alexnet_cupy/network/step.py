@@ -57,12 +57,15 @@ class Step:
         if not self._gradient_crosses:
             self._hold_second_device()
 
-    def infer(self, input_gradient: bool) -> None:
+    def infer(self) -> None:
         for layer in self._layers:
             layer.forward(training=False)
-        if input_gradient:
-            for layer in reversed(self._layers):
-                layer.backward()
+        self._hold_second_device()
+
+    def trace_back(self) -> None:
+        """The backward pass alone, after `infer`: nothing learns."""
+        for layer in reversed(self._layers):
+            layer.backward()
         self._hold_second_device()
 
     def update(self, stream: Stream, layer: Layer) -> None:

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from torch.nn.functional import cross_entropy
 
 from alexnet_cupy.backends.choice import choose_devices
 from alexnet_cupy.backends.team import Team
@@ -48,8 +47,10 @@ def test_at_test_time_the_running_averages_stand_in(place, request, tmp_path):
     file, batch = save_random_weights(tmp_path / "w.h5", TINY_MODERN), random_batch(TINY_MODERN, CLASSES, 4)
     network = build(TINY_MODERN, devices_for(place, request), weights=file.weights, learning=False, input_gradient=True)
     reference = Reference(TINY_MODERN, file.weights, file.mean)
-    cross_entropy(expected := reference.logits(batch), torch.tensor(batch.labels).long()).backward()
+    dy = np.random.default_rng(0).normal(size=(4, CLASSES))
+    (expected := reference.logits(batch)).backward(torch.tensor(dy))
     assert_close(logits(network, batch), expected.detach().numpy(), 1e-5)
+    network.trace_back(dy)
     assert_close(network.read_input_gradient(), reference.crops.grad.numpy(), 1e-4)
     assert_close(network.read(), file.weights, 0)
 

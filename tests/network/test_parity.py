@@ -5,7 +5,6 @@ from functools import lru_cache
 import numpy as np
 import pytest
 import torch
-from torch.nn.functional import cross_entropy
 
 from alexnet_cupy.models.ablations import ablate
 from alexnet_cupy.models.reading import read_model
@@ -79,9 +78,10 @@ def test_the_gradient_by_the_input_though_nothing_learns(fused, place, request):
     start, batch = initial_weights(TINY, CLASSES, 0), random_batch(TINY, CLASSES, 4)
     network = build(TINY, devices_for(place, request), learning=False, fused=fused, input_gradient=True)
     reference = Reference(TINY, start, random_mean(TINY))
-    cross_entropy(reference.logits(batch), torch.tensor(batch.labels).long()).backward()
+    reference.logits(batch).backward(torch.tensor(dy := np.random.default_rng(0).normal(size=(4, CLASSES))))
     for _ in range(2):  # the second pass must not race with the first, or add to it
         network.infer(batch)
+        network.trace_back(dy)
         network.collect()
     network.collect(everything=True)
     assert_close(network.read_input_gradient(), reference.crops.grad.numpy(), 1e-4)

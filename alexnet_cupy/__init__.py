@@ -10,12 +10,18 @@ from alexnet_cupy.errors import AlexNetError
 
 if TYPE_CHECKING:
     from alexnet_cupy.api import Model, load
+    from alexnet_cupy.pipelines.api import train
 
-__all__ = ["AlexNetError", "Model", "load"]
+__all__ = ["AlexNetError", "Model", "load", "train"]
 
 
 def __getattr__(name: str) -> object:
     """On first use, so that the command line's `--help` need not wait for NumPy."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module("alexnet_cupy.api"), name)
+    return getattr(import_module("alexnet_cupy.pipelines.api" if name == "train" else "alexnet_cupy.api"), name)
+
+
+def __dir__() -> list[str]:
+    """For a notebook's completion."""
+    return sorted({*globals(), *__all__})

@@ -6,7 +6,8 @@ from pathlib import Path
 import click
 
 from alexnet_cupy.cli.options import PATH, DeviceCommand, data_option, device_options
-from alexnet_cupy.cli.terminal import fetching, preparing, progress, say
+from alexnet_cupy.cli.terminal import say
+from alexnet_cupy.console.bars import fetching, preparing, progress
 
 ROUGH_BELOW = 100
 """Validation photos. With as many, the error is good to about ten points."""

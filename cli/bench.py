@@ -7,7 +7,8 @@ from typing import Any
 import click
 
 from alexnet_cupy.cli.options import PATH, DeviceCommand, device_options, feed_options, model_option, precision_option
-from alexnet_cupy.cli.terminal import preparing, say, say_table
+from alexnet_cupy.cli.terminal import say, say_table
+from alexnet_cupy.console.bars import preparing
 
 
 @click.command(cls=DeviceCommand)

@@ -5,7 +5,8 @@ from pathlib import Path
 import click
 
 from alexnet_cupy.cli.options import PATH, PICTURES, output_option
-from alexnet_cupy.cli.terminal import note, say_table
+from alexnet_cupy.cli.terminal import say_table
+from alexnet_cupy.console.notes import note
 
 
 @click.command()

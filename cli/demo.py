@@ -8,20 +8,23 @@ import click
 from alexnet_cupy.cli.dump_filters import dump_filters
 from alexnet_cupy.cli.options import DeviceCommand, device_options
 from alexnet_cupy.cli.prepare import prepare
-from alexnet_cupy.cli.terminal import note, say
+from alexnet_cupy.cli.report import report
+from alexnet_cupy.cli.terminal import say
 from alexnet_cupy.cli.train import train
+from alexnet_cupy.console.notes import note
 
 FOLDER = Path("demo")
-SIZE, TRAIN_PER_CLASS, VAL_PER_CLASS, EPOCHS, RATE = 64, 400, 50, 15, 0.01
+SIZE, TRAIN_PER_CLASS, VAL_PER_CLASS = 64, 400, 50
+RECIPE: dict[str, Any] = {"epochs": 4, "lr": 0.01, "schedule": "cosine", "batch_size": 32}
 
 
 @click.command(cls=DeviceCommand)
 @device_options
 @click.pass_context
-def demo(context: click.Context, /, **devices: Any) -> None:
-    """Draw some pictures, train `mini` on them and show its filters.
+def demo(context: click.Context, /, batch_size: int | None, **devices: Any) -> None:
+    """Draw some pictures, train `mini` on them, and report on it.
 
-    Everything goes into ./demo. It takes about two minutes on two cores.
+    Everything goes into ./demo. It takes under a minute on two cores.
 
     \b
     Example:
@@ -29,14 +32,26 @@ def demo(context: click.Context, /, **devices: Any) -> None:
     """
     from alexnet_cupy.pipelines.preparing.synthetic import FIGURES, draw_photos
 
-    photos, data, run, picture = (FOLDER / name for name in ("synthetic", "prepared", "run", "conv1.png"))
+    names = ("synthetic", "prepared", "run", "conv1.png", "report.html")
+    photos, data, run, picture, page = (FOLDER / name for name in names)
     say(f"The demo's pictures are synthetic, drawn into {photos}: {', '.join(FIGURES)}.")
     draw_photos(photos, SIZE, TRAIN_PER_CLASS, VAL_PER_CLASS)
 
     note(f"$ alexnet-cupy prepare --imagenet {photos} --out {data} --size {SIZE}")
     context.invoke(prepare, imagenet=photos, out=data, size=SIZE)
-    note(f"$ alexnet-cupy train --data {data} --run {run} --model mini --epochs {EPOCHS} --lr {RATE}")
-    context.invoke(train, data=data, run=run, model="mini", epochs=EPOCHS, lr=RATE, without=(), **devices)
+    recipe = _recipe(run) | ({"batch_size": batch_size} if batch_size else {})
+    flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in recipe.items())
+    note(f"$ alexnet-cupy train --data {data} --run {run} --model mini {flags}")
+    context.invoke(train, data=data, run=run, model="mini", without=(), **recipe, **devices)
     note(f"$ alexnet-cupy dump-filters conv1 --weights {run / 'best.h5'} --out {picture}")
     context.invoke(dump_filters, layer="conv1", weights=run / "best.h5", out=picture)
-    say(f"Look at {picture} and {run / 'curves.png'}.")
+    note(f"$ alexnet-cupy report {run} --data {data} --out {page}")
+    context.invoke(report, runs=(run,), data=data, out=page, **devices | {"gpus": devices["gpus"][:1]})
+
+
+def _recipe(run: Path) -> dict[str, Any]:
+    """A demo that is there already goes on as it began, which may have been under another release."""
+    from alexnet_cupy.pipelines.jobs.compare import read_header
+
+    earlier = read_header(run)
+    return {name: getattr(earlier.settings, name) for name in RECIPE} if earlier and earlier.settings else RECIPE

@@ -6,7 +6,8 @@ from pathlib import Path
 import click
 
 from alexnet_cupy.cli.options import DeviceCommand, data_option, device_options, ensemble_options, output_option
-from alexnet_cupy.cli.terminal import fetching, preparing, progress, say
+from alexnet_cupy.cli.terminal import say
+from alexnet_cupy.console.bars import fetching, preparing, progress
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.paths import is_same_place
 

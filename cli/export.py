@@ -5,7 +5,8 @@ from pathlib import Path
 import click
 
 from alexnet_cupy.cli.options import output_option, weights_option
-from alexnet_cupy.cli.terminal import fetching, say
+from alexnet_cupy.cli.terminal import say
+from alexnet_cupy.console.bars import fetching
 
 
 @click.command()

@@ -5,7 +5,8 @@ from pathlib import Path
 import click
 
 from alexnet_cupy.cli.options import PATH, output_option
-from alexnet_cupy.cli.terminal import note, say
+from alexnet_cupy.cli.terminal import say
+from alexnet_cupy.console.notes import note
 from alexnet_cupy.errors import AlexNetError
 
 

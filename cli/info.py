@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from alexnet_cupy.cli.terminal import fetching, say, say_table
+from alexnet_cupy.cli.terminal import say, say_table
+from alexnet_cupy.console.bars import fetching
 
 if TYPE_CHECKING:
     from alexnet_cupy.models.schema import ModelSpec

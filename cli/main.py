@@ -12,8 +12,8 @@ from alexnet_cupy.files.text import printable
 # Each command imports NumPy and the rest inside its function, so that `--help` is instant.
 COMMANDS = [
     *("demo", "prepare", "adapt", "train"),
-    *("eval", "predict", "neighbours", "dump-filters", "compare", "info"),
-    *("import", "export", "check", "bench"),
+    *("eval", "predict", "neighbours", "show", "dump-filters", "compare", "report"),
+    *("info", "import", "export", "check", "bench"),
 ]
 _MODULES = {"dump-filters": "dump_filters", "eval": "evaluate", "import": "import_"}
 

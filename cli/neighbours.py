@@ -15,7 +15,9 @@ from alexnet_cupy.cli.options import (
     output_option,
     weights_option,
 )
-from alexnet_cupy.cli.terminal import BadFiles, fetching, note, preparing, progress, say
+from alexnet_cupy.cli.terminal import BadFiles, say
+from alexnet_cupy.console.bars import fetching, preparing, progress
+from alexnet_cupy.console.notes import note
 
 if TYPE_CHECKING:
     from alexnet_cupy.pipelines.prepared.split import Split

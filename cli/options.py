@@ -65,24 +65,26 @@ def output_option(name: str, endings: Sequence[str], help: str, **settings: Any)
 
     def check(context: click.Context, option: click.Parameter, path: Path | None) -> Path | None:
         if path and not context.resilient_parsing:
-            if path.suffix.lower() not in endings:
-                raise AlexNetError(f"{path} is no name for {name}. End it in {' or '.join(endings[:2])}.")
-            require_no_loop(path, name)
-            if not path.parent.is_dir():
-                raise AlexNetError(f"Cannot write {path}: there is no folder {path.parent}. Make it first.")
-            if path.is_dir() or not os.access(path.parent, os.W_OK):
-                cause = "it is a folder" if path.is_dir() else "its folder is read-only"
-                raise AlexNetError(f"Cannot write {path}: {cause}. Choose another {name}.")
-            if endings == PICTURES and path.exists() and path.stat().st_size:
-                from alexnet_cupy.figures.saving import is_our_picture
-
-                if not is_our_picture(path):  # as after `--figure *.jpg`
-                    raise AlexNetError(
-                        f"{name} would replace {path}, which alexnet-cupy did not draw. Give a new name."
-                    )
+            require_writable(path, name, endings)
         return path
 
     return click.option(name, type=PATH, metavar="FILE", callback=check, help=help, **settings)
+
+
+def require_writable(path: Path, name: str, endings: Sequence[str]) -> None:
+    if path.suffix.lower() not in endings:
+        raise AlexNetError(f"{path} is no name for {name}. End it in {' or '.join(endings[:2])}.")
+    require_no_loop(path, name)
+    if not path.parent.is_dir():
+        raise AlexNetError(f"Cannot write {path}: there is no folder {path.parent}. Make it first.")
+    if path.is_dir() or not os.access(path.parent, os.W_OK):
+        cause = "it is a folder" if path.is_dir() else "its folder is read-only"
+        raise AlexNetError(f"Cannot write {path}: {cause}. Choose another {name}.")
+    if endings == PICTURES and path.exists() and path.stat().st_size:
+        from alexnet_cupy.figures.saving import is_our_picture
+
+        if not is_our_picture(path):  # as after `--figure *.jpg`
+            raise AlexNetError(f"{name} would replace {path}, which alexnet-cupy did not draw. Give a new name.")
 
 
 def complete_model(context: click.Context, option: click.Parameter, start: str) -> list[CompletionItem]:

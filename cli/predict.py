@@ -13,7 +13,9 @@ from alexnet_cupy.cli.options import (
     images_argument,
     output_option,
 )
-from alexnet_cupy.cli.terminal import BadFiles, fetching, note, say
+from alexnet_cupy.cli.terminal import BadFiles, say
+from alexnet_cupy.console.bars import fetching
+from alexnet_cupy.console.notes import note
 
 
 @click.command(cls=DeviceCommand)

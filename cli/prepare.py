@@ -7,7 +7,9 @@ import click
 from click.core import ParameterSource
 
 from alexnet_cupy.cli.options import PATH
-from alexnet_cupy.cli.terminal import note, preparing, say
+from alexnet_cupy.cli.terminal import say
+from alexnet_cupy.console.bars import preparing
+from alexnet_cupy.console.notes import note
 
 
 @click.command()

@@ -1,23 +1,17 @@
-"""Text for people: results on standard output, progress and warnings on standard error."""
+"""The command line's results, on standard output. `alexnet_cupy.console` has what goes to standard error."""
 
 import io
 import logging
 import os
 import sys
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from datetime import timedelta
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
 
 import click
 
+from alexnet_cupy.console.notes import Notes, note
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.text import printable
-from alexnet_cupy.progress import ShowProgress
-
-SECONDS_BETWEEN_PLAIN_LINES = 15
 
 
 def mend_streams() -> None:
@@ -33,15 +27,6 @@ def mend_streams() -> None:
 
 def say(line: str) -> None:
     click.echo(printable(line))
-
-
-def note(line: str) -> None:
-    # Looked up on each call: a progress bar replaces sys.stderr, to keep lines above itself.
-    try:
-        print(printable(line), file=sys.stderr, flush=True)
-    except OSError:  # its reader has gone, or its disk is full
-        with Path(os.devnull).open("w") as nowhere:
-            os.dup2(nowhere.fileno(), sys.stderr.fileno())
 
 
 def say_table(rows: Sequence[Sequence[str]], text_fields: int = 1) -> None:
@@ -67,69 +52,8 @@ class BadFiles:
             raise SystemExit(1)
 
 
-class _Notes(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        note({logging.WARNING: "Warning: ", logging.ERROR: "Error: "}.get(record.levelno, "") + record.getMessage())
-
-
 def show_log() -> None:
     """The library logs what it is doing; the command line prints that."""
     logger = logging.getLogger("alexnet_cupy")
-    logger.handlers = [_Notes()]
+    logger.handlers = [Notes()]
     logger.setLevel(logging.INFO)
-
-
-@contextmanager
-def progress(title: str) -> Iterator[ShowProgress]:
-    """A progress bar on a terminal; in a log file, a plain line now and then."""
-    if not sys.stderr.isatty():
-        yield _PlainProgress(title)
-        return
-
-    from rich import progress as bars
-    from rich.console import Console
-
-    with bars.Progress(
-        bars.TextColumn(title, markup=False),
-        bars.BarColumn(bar_width=None),
-        bars.TaskProgressColumn(),
-        bars.TextColumn("{task.description}", markup=False),
-        bars.TimeRemainingColumn(),
-        console=Console(stderr=True, soft_wrap=True),
-        transient=True,
-        redirect_stdout=sys.stdout.isatty(),
-    ) as bar:
-        task = bar.add_task("", total=None)
-        started = False
-
-        def show(done: int, total: int | None, status: str) -> None:
-            nonlocal started
-            if not started:  # work done before a resume must not count as speed
-                bar.reset(task, completed=done)
-                started = True
-            bar.update(task, completed=done, total=total, description=printable(status))
-
-        yield show
-
-
-preparing = partial(progress, "Preparing")
-fetching = partial(progress, "Fetching")
-
-
-class _PlainProgress:
-    def __init__(self, title: str) -> None:
-        self.title = title
-        self.last: tuple[float, int] | None = None
-
-    def __call__(self, done: int, total: int | None, status: str) -> None:
-        now = time.monotonic()
-        if self.last is None:
-            self.last = now, done
-        then, done_then = self.last
-        if now - then < SECONDS_BETWEEN_PLAIN_LINES:
-            return
-        parts = [f"{self.title} {done:,}" + (f"/{total:,}" if total else ""), status]
-        if total and done > done_then:
-            parts.append(f"{timedelta(seconds=round((total - done) * (now - then) / (done - done_then)))} left")
-        note("  ".join(filter(None, parts)))
-        self.last = now, done

@@ -16,7 +16,9 @@ from alexnet_cupy.cli.options import (
     finite,
     precision_option,
 )
-from alexnet_cupy.cli.terminal import note, preparing, progress, say
+from alexnet_cupy.cli.terminal import say
+from alexnet_cupy.console.bars import preparing, progress
+from alexnet_cupy.console.notes import note
 from alexnet_cupy.training.signals import FROM_THE_START, Interruption
 
 if TYPE_CHECKING:
@@ -91,22 +93,16 @@ def train(no_cache: bool, **flags: Any) -> None:
 def _train(no_cache: bool, flags: dict[str, Any], interruption: Interruption) -> "Outcome":
     from alexnet_cupy.pipelines.feeds.choice import FeedOptions
     from alexnet_cupy.pipelines.jobs.starting_point import Request
-    from alexnet_cupy.pipelines.jobs.train import train
+    from alexnet_cupy.pipelines.jobs.train import Caller, train
     from alexnet_cupy.replicas.placement import Placement
 
     placement = Placement(*(flags.pop(name) for name in Placement._fields))
     feed = FeedOptions(flags.pop("loader"), flags.pop("workers"), flags.pop("hw_decoder_load"), may_cache=not no_cache)
-    return train(Request(**flags), placement, feed, preparing, partial(progress, "Step"), _report, interruption)
+    return train(Request(**flags), placement, feed, Caller(preparing, partial(progress, "Step"), _report, interruption))
 
 
 def _report(outcome: "Outcome") -> None:
-    from alexnet_cupy.batch import with_top5
-
     if outcome.signal:
         note(f"Stopped by {outcome.signal.name}, and saved. The same command continues.")
-    say(f"{outcome.run / 'last.h5'}: step {outcome.step:,} of {outcome.settings.total_steps:,}.")
-    if best := outcome.best:
-        errors = f"{best.val_top1_error:.1%}{with_top5(best.val_top5_error, outcome.classes)}"
-        say(f"{outcome.run / 'best.h5'}: epoch {best.epoch}, validation error {errors} with the centre crop.")
-        if best.val_mean_class_error is not None:
-            say(f"Its mean error per class is {best.val_mean_class_error:.1%}. `eval --per-class` lists the classes.")
+    for line in outcome.describe():
+        say(line)

@@ -17,7 +17,7 @@ slow = pytest.mark.skipif(not os.environ.get("ALL_INSTALLS"), reason="takes minu
 
 SHORT_DEMO = """
 from alexnet_cupy.cli import demo, main
-demo.TRAIN_PER_CLASS, demo.VAL_PER_CLASS, demo.EPOCHS = 4, 1, 1
+demo.TRAIN_PER_CLASS, demo.VAL_PER_CLASS, demo.RECIPE["epochs"] = 4, 1, 1
 main.main(["demo", "--cpu"])
 """
 
@@ -89,7 +89,7 @@ def test_the_wheel_holds_every_file_under_one_name(wheel):
     names = [
         str(path.relative_to(ROOT))
         for path in sources
-        if path.suffix in (".py", ".cu", ".cuh", ".toml", ".txt", ".typed")
+        if path.suffix in (".py", ".cu", ".cuh", ".toml", ".txt", ".html", ".css", ".typed")
     ]
     assert found == {f"alexnet_cupy/{name.removeprefix('alexnet_cupy/')}" for name in names}
 
@@ -99,6 +99,7 @@ def test_the_wheel_alone_runs_and_names_each_missing_extra(wheel, place):
     status, _, errors = call(place, "python", "-c", SHORT_DEMO)
     assert status == 0, errors
     assert Image.open(place / "demo/conv1.png").mode == "RGB"
+    assert "Where it looks" in (place / "demo/report.html").read_text()
     assert call(place, "alexnet-cupy", "predict", "demo/synthetic/val", "--weights", "demo/run/best.h5")[0] == 0
     assert call(place, "alexnet-cupy", "export", "--weights", "demo/run/best.h5")[0] == 0
     assert call(place, "alexnet-cupy", "import", "model.onnx", "--out", "back.h5")[0] == 0

@@ -1,1 +1,1 @@
-"""Pictures: the learning curves, and the filters of Figure 3."""
+"""Pictures: the learning curves, the paper's figures, and the views into a net."""

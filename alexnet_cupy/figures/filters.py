@@ -1,7 +1,6 @@
 """Figure 3: a convolution's filters, the first column's above the second's."""
 
 from math import isqrt
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +8,7 @@ from PIL import Image
 
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.models.geometry import ceil_div
+from alexnet_cupy.figures.mosaic import mosaic
 from alexnet_cupy.models.shapes import weighted_layers
 
 
@@ -30,10 +29,10 @@ def draw_filters(file: WeightsFile, name: str, width: int = 1200) -> Image.Image
         tiles, gap = shades.transpose(0, 2, 3, 1), 1
     else:  # a grey tile for each input channel, in a block for each filter
         across = isqrt(shades.shape[1] - 1) + 1
-        tiles, gap = np.array([_mosaic(channels[..., None], across, 1) for channels in shades]), 2
+        tiles, gap = np.array([mosaic(channels[..., None], across, 1) for channels in shades]), 2
     across = 16 if len(tiles) >= 64 else 8
-    halves = [_mosaic(column, across, gap) for column in np.split(tiles, file.model.columns)]
-    picture = _mosaic(np.array(halves), 1, 3 * gap)
+    halves = [mosaic(column, across, gap) for column in np.split(tiles, file.model.columns)]
+    picture = mosaic(np.array(halves), 1, 3 * gap)
     picture = np.pad(picture, ((gap, gap), (gap, gap), (0, 0)))
 
     factor = max(1, round(width / picture.shape[1]))
@@ -51,13 +50,3 @@ def colour_shares(filters: NDArray[np.float32], columns: int) -> list[float]:
         colour = column - column.mean(axis=1, keepdims=True)
         shares.append(float((colour**2).sum() / ((column**2).sum() or 1)))
     return shares
-
-
-def _mosaic(tiles: NDArray[Any], across: int, gap: int) -> NDArray[Any]:
-    """(tile, y, x, colour) as one picture, with black between the tiles."""
-    across = min(across, len(tiles))
-    down = ceil_div(len(tiles), across)
-    framed = np.pad(tiles, ((0, down * across - len(tiles)), (0, gap), (0, gap), (0, 0)))
-    _, height, width, colours = framed.shape
-    grid = framed.reshape(down, across, height, width, colours).transpose(0, 2, 1, 3, 4)
-    return grid.reshape(down * height, across * width, colours)[:-gap, :-gap]

@@ -3,7 +3,7 @@
 import logging
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from PIL import ExifTags, Image
 
@@ -26,14 +26,20 @@ def save_picture(
     exif = Image.Exif()
     exif[ExifTags.Base.Software] = _SIGNATURE
     with replacing(path, lock) as draft:
-        if isinstance(picture, Image.Image):
-            picture.save(draft, Image.registered_extensions()[path.suffix.lower()], exif=exif.tobytes())
-        else:
-            from alexnet_cupy.figures.fonts import find_letters
+        if not write_picture(picture, draft, path.suffix.lower(), exif=exif.tobytes()) and warn:
+            log.warning("The font lacks some letters in %s, as do all installed ones. Add one, such as Noto.", path)
 
-            if not find_letters(picture) and warn:
-                log.warning("The font lacks some letters in %s, as do all installed ones. Add one, such as Noto.", path)
-            picture.savefig(draft, format=path.suffix[1:].lower(), pil_kwargs={"exif": exif.tobytes()})
+
+def write_picture(picture: "Image.Image | Figure", stream: BinaryIO, ending: str, **options: Any) -> bool:
+    """The options are Pillow's. False if no font has some letter."""
+    if isinstance(picture, Image.Image):
+        picture.save(stream, Image.registered_extensions()[ending], **options)
+        return True
+    from alexnet_cupy.figures.fonts import find_letters
+
+    has_letters = find_letters(picture)
+    picture.savefig(stream, format=ending[1:], pil_kwargs=options)
+    return has_letters
 
 
 def is_our_picture(path: Path) -> bool:

@@ -42,10 +42,14 @@ def join_team() -> Iterator[Team]:
             f"{tasks} processes were started, but MPI sees {team.size}: the launcher belongs to another MPI. "
             "Use the mpiexec of this Python environment, or srun --mpi=pmi2."
         )
-    if team.rank:
-        logging.getLogger("alexnet_cupy").setLevel(logging.ERROR)
-    with ending_together(team):
-        yield team
+    logger = logging.getLogger("alexnet_cupy")
+    level = logger.level
+    logger.setLevel(logging.ERROR if team.rank else level)
+    try:
+        with ending_together(team):
+            yield team
+    finally:
+        logger.setLevel(level)
 
 
 def restart_as_replicas(count: int, noted: Signals | None) -> NoReturn:

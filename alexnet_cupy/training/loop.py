@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from math import isfinite
@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 COASTING_STEPS = 10
 """In about this many steps, a checkpoint's momentum has had its way."""
 
+OnEpoch = Callable[[Epoch], None]
+
 
 class Trainer:
     def __init__(
@@ -36,6 +38,7 @@ class Trainer:
         lockstep: Lockstep,
         show_progress: ShowProgress,
         reports_classes: bool = False,
+        on_epoch: OnEpoch = lambda _: None,
     ) -> None:
         """`start` is a checkpoint, or the initial weights with the state of a new run. Only the leader has a folder."""
         assert start.settings and start.state
@@ -45,6 +48,7 @@ class Trainer:
         self._saver, self._classes = folder and Saver(network, start, folder), len(start.classes)
         self._scored_step = self._saved_step = self.step
         self._has_news, self._checkpoint_is_suspect = start.momentum is None, False
+        self._on_epoch = on_epoch
         self._restore(start)
 
     def run(self, batches: Iterator[Batch], held_out: Iterator[Batch], held_out_labels: Labels, last_step: int) -> None:
@@ -142,9 +146,12 @@ class Trainer:
             state.best_error, state.best_step = error, self.step
             if self._saver:
                 self._saver.note_best(self.step, state)
+        if self._saver:
+            self._saver.note_filters(epoch.epoch)
         log.info("%s", _summary(epoch, self.settings.epochs, self._classes))
         self._has_news = True
         self._save(may_wait=not self._lockstep.save_is_due)
+        self._on_epoch(epoch)
 
     def _save(self, may_wait: bool = False) -> None:
         def save() -> None:

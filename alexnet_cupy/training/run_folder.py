@@ -7,6 +7,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from alexnet_cupy.checkpoint import filter_history
+from alexnet_cupy.checkpoint.filter_history import FilterHistory
 from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights, write_weights
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.extras import needing
@@ -27,6 +29,7 @@ class RunFolder:
         self._writing: Future[None] | None = None
         self._last_is_damaged = False
         self._pace = Pace()
+        self._written_filters: FilterHistory | None = None
 
     @property
     def path(self) -> Path:
@@ -66,6 +69,15 @@ class RunFolder:
             return read_weights(self.path / name, with_momentum=with_weights, with_weights=with_weights)
         return None
 
+    def filter_history(self, start: WeightsFile) -> FilterHistory | None:
+        """As far as the run's starting point; None if it has no filters that learn."""
+        assert start.settings
+        if (first := start.model.layers[0]).type != "conv" or start.settings.freeze:
+            return None
+        if start.step == 0:
+            return {0: start.weights[first.name]["weight"]}
+        return filter_history.read_history(self.path, start)
+
     @property
     def has_time_to_save(self) -> bool:
         """Until there is a checkpoint to fall back on, always."""
@@ -81,9 +93,11 @@ class RunFolder:
         if is_paced:
             self._pace.begin()
 
-    def save(self, checkpoint: WeightsFile, best: WeightsFile | None, keep_previous: bool) -> None:
+    def save(
+        self, checkpoint: WeightsFile, best: WeightsFile | None, filters: FilterHistory | None, keep_previous: bool
+    ) -> None:
         """Start writing, and return."""
-        self._writing = self._writer.submit(self._write, checkpoint, best, keep_previous)
+        self._writing = self._writer.submit(self._write, checkpoint, best, filters, keep_previous)
 
     def save_best(self, best: WeightsFile) -> None:
         self.wait()
@@ -112,7 +126,12 @@ class RunFolder:
         self.wait()
         self._records.draw()
 
-    def _write(self, checkpoint: WeightsFile, best: WeightsFile | None, keep_previous: bool) -> None:
+    def _write(
+        self, checkpoint: WeightsFile, best: WeightsFile | None, filters: FilterHistory | None, keep_previous: bool
+    ) -> None:
+        if filters and filters is not self._written_filters:  # first, so that a kill leaves no epoch out
+            filter_history.write_history(self.path, filters, self._lock)
+            self._written_filters = filters
         # No checkpoint may name a best epoch whose weights a kill could lose. `repair` can remake only its own.
         if best and best.step < checkpoint.step:
             self._write_weights("best.h5", best)

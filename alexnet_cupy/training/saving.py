@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from alexnet_cupy.checkpoint.filter_history import with_epoch
 from alexnet_cupy.checkpoint.state import TrainerState
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.models.weights import Weights, by_full_name
@@ -17,7 +18,13 @@ class Saver:
         self._network, self._folder = network, folder
         self._header = start.header()
         self._unsaved_best: WeightsFile | None = None
+        self._filters = folder.filter_history(start)
         network.make_room_aside()
+
+    def note_filters(self, epoch: int) -> None:
+        if self._filters is not None:
+            name = self._network.weighted[0].name
+            self._filters = with_epoch(self._filters, epoch, self._network.read(only=name)[name]["weight"])
 
     def note_best(self, step: int, state: TrainerState) -> None:
         """A short epoch may go unsaved, so its weights wait in memory for the next checkpoint."""
@@ -29,9 +36,9 @@ class Saver:
         checkpoint = replace(self._header_at(step, state), weights=weights, momentum=self._network.read("velocity"))
         if self._unsaved_best and self._unsaved_best.step == step:
             best, self._unsaved_best = replace(self._unsaved_best, weights=weights), None
-            self._folder.save(checkpoint, best, keep_previous)
+            self._folder.save(checkpoint, best, self._filters, keep_previous)
         else:
-            self._folder.save(checkpoint, self._take_best(), keep_previous)
+            self._folder.save(checkpoint, self._take_best(), self._filters, keep_previous)
 
     def rescue_best(self) -> None:
         """For a run that fails."""

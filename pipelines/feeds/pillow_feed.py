@@ -25,10 +25,11 @@ def decoder(split: Split, threads: Executor) -> ReadPixels:
     return decode
 
 
-def in_order(split: Split, batch_size: int) -> Iterator[NDArray[np.uint8]]:
-    """Every image once, decoded ahead of its use."""
+def in_order(split: Split, batch_size: int, rows: range | None = None) -> Iterator[NDArray[np.uint8]]:
+    """Every image once, or those of `rows`, decoded ahead of its use."""
+    rows = rows or range(len(split))
     with (
         ThreadPoolExecutor(DEFAULT_THREADS, "alexnet-decode") as threads,
-        closing(read_ahead(in_chunks(decoder(split, threads), range(len(split)), split.size, batch_size))) as batches,
+        closing(read_ahead(in_chunks(decoder(split, threads), rows, split.size, batch_size))) as batches,
     ):
         yield from batches

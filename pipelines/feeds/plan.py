@@ -59,6 +59,13 @@ class TrainingPlan:
                 for place in range(max(first_step - first, 0) * self.batch_size, len(rows), self.batch_size):
                     yield drawn.share(range(place, place + self.batch_size))
 
+    def showings(self, row: int, epochs: int) -> Iterator[tuple[int, Views]]:
+        """Each time that `draws` holds one image, with the epoch, counted from 1."""
+        for epoch in range(epochs):
+            for position in np.flatnonzero(self._order(epoch) == row):
+                later, place = np.divmod([position], self.batch_size)
+                yield epoch + 1, self._views(epoch * ceil_div(self.images, self.batch_size) + later, place)
+
     def _order(self, epoch: int) -> NDArray[np.int64]:
         order = self._shuffled(epoch, 0)
         if (labels := self.labels_to_balance) is None:

@@ -1,7 +1,7 @@
 """`compare`: several runs side by side, with a warning if their errors are not about the same images."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +24,12 @@ class Run:
     """A number for its prepared set, if the runs have more than one."""
 
     @property
+    def fingerprint(self) -> str | None:
+        """That of the prepared set that it learnt from."""
+        made = self.header and (self.header.settings or self.header.adaptation)
+        return made.data if made else None
+
+    @property
     def best(self) -> Epoch:
         balance = bool(self.header and self.header.settings and self.header.settings.balance)
         return min(reversed(self.history), key=lambda epoch: epoch.deciding_error(balance))
@@ -35,12 +41,25 @@ class Run:
         return any(epoch.train_top5_error for epoch in self.history)
 
 
-def read_runs(folders: Sequence[Path]) -> list[Run]:
-    runs = [_read_run(folder) for folder in dict.fromkeys(folders)]
+def with_epochs(folder: Path) -> Run:
+    if (header := read_header(folder)) and header.adaptation:
+        raise AlexNetError(f"{folder} is from `adapt`, so it has no epochs to compare. `report` gives its error.")
+    return Run(str(folder), read_history(folder), header)
+
+
+def of_any_kind(folder: Path) -> Run:
+    """Also one from `adapt`, or one that has not finished an epoch."""
+    if header := read_header(folder):
+        return Run(str(folder), header.state.history if header.state else [], header)
+    return with_epochs(folder)
+
+
+def read_runs(folders: Sequence[Path], read: Callable[[Path], Run] = with_epochs) -> list[Run]:
+    runs = [read(folder) for folder in dict.fromkeys(folders)]
     by_data: dict[str, list[Run]] = {}
     for run in runs:
-        if run.header and run.header.settings:
-            by_data.setdefault(run.header.settings.data, []).append(run)
+        if run.fingerprint:
+            by_data.setdefault(run.fingerprint, []).append(run)
         elif len(runs) > 1:
             log.warning("%s has no readable weights file, so its data may not be the other runs'.", run.name)
     if len(by_data) > 1:
@@ -56,25 +75,23 @@ def table(runs: Sequence[Run]) -> list[Sequence[str]]:
     header = ("run", "epochs", "last train top-1", "last val top-1", "best epoch", "val top-1", "val top-5")
     rows: list[Sequence[str]] = [header]
     for run in runs:
+        if not run.history:
+            adapted = run.header and run.header.adaptation
+            rows.append((run.name, "0", "-", "-", "-", f"{adapted.val_top1_error:.1%}" if adapted else "-", "-"))
+            continue
         last, best = run.history[-1], run.best
         errors = (last.train_top1_error, last.val_top1_error, best.val_top1_error, best.val_top5_error)
         train, val, top1, top5 = (f"{error:.1%}" for error in errors)
         rows.append((run.name, str(last.epoch), train, val, str(best.epoch), top1, top5 if run.has_top5 else "-"))
     rows = [row if any(run.has_top5 for run in runs) else row[:-1] for row in rows]
-    means = [run.best.val_mean_class_error for run in runs]
+    means = [run.best.val_mean_class_error if run.history else None for run in runs]
     if all(mean is None for mean in means):
         return rows
     cells = ["val per class", *("-" if mean is None else f"{mean:.1%}" for mean in means)]
     return [(*row, cell) for row, cell in zip(rows, cells, strict=True)]
 
 
-def _read_run(folder: Path) -> Run:
-    if (header := _header(folder)) and header.adaptation:
-        raise AlexNetError(f"{folder} is from `adapt`, so it has no epochs to compare. `info` gives its error.")
-    return Run(str(folder), read_history(folder), header)
-
-
-def _header(folder: Path) -> WeightsFile | None:
+def read_header(folder: Path) -> WeightsFile | None:
     for name in ("last.h5", "best.h5", "previous.h5"):
         with suppress(AlexNetError):
             return read_weights(folder / name, with_weights=False)

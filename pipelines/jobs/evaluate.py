@@ -90,7 +90,7 @@ def open_images(data: Path, split: str | None, ensemble: Ensemble, preparing: Pr
 
 
 def score_split(ensemble: Ensemble, split: Split, crops: int, show_progress: ShowProgress) -> Evaluation:
-    order = _own_classes_first(ensemble.classes, split.classes)
+    order = own_classes_first(ensemble.classes, split.classes)
     for member in ensemble.members:
         require_fit(member.model, split)
 
@@ -104,7 +104,7 @@ def score_split(ensemble: Ensemble, split: Split, crops: int, show_progress: Sho
     return Evaluation(split, classes, Scorecard(split.labels, guesses), probabilities)
 
 
-def _own_classes_first(of_net: Sequence[str], of_data: Sequence[str]) -> list[int]:
+def own_classes_first(of_net: Sequence[str], of_data: Sequence[str]) -> list[int]:
     """The data may have only some of the net's classes. A guess of any other is then simply wrong."""
     if (order := class_order(of_net, of_data)) is not None:
         return order

@@ -14,6 +14,7 @@ import numpy as np
 from alexnet_cupy.backends.choice import choose_devices, describe
 from alexnet_cupy.backends.interface import Device
 from alexnet_cupy.backends.team import ALONE, Team
+from alexnet_cupy.batch import with_top5
 from alexnet_cupy.checkpoint.state import Epoch, Settings, TrainerState
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.errors import AlexNetError
@@ -30,7 +31,7 @@ from alexnet_cupy.replicas.placement import Placement, count_replicas, deal_devi
 from alexnet_cupy.training.fine_tuning import frozen_layers
 from alexnet_cupy.training.health import LossWatch
 from alexnet_cupy.training.lockstep import Lockstep
-from alexnet_cupy.training.loop import Trainer
+from alexnet_cupy.training.loop import OnEpoch, Trainer
 from alexnet_cupy.training.norm_groups import warn_of_idle_replicas
 from alexnet_cupy.training.run_folder import RunFolder, open_run_folder
 from alexnet_cupy.training.signals import FROM_THE_FIRST_STEP, Interruption
@@ -48,36 +49,59 @@ class Outcome:
     """Where the folder is by now."""
     best: Epoch | None
     """That of `best.h5`, if there is one."""
+    gpu_id: int | None
+
+    def describe(self) -> Iterator[str]:
+        yield f"{self.run / 'last.h5'}: step {self.step:,} of {self.settings.total_steps:,}."
+        if best := self.best:
+            errors = f"{best.val_top1_error:.1%}{with_top5(best.val_top5_error, self.classes)}"
+            yield f"{self.run / 'best.h5'}: epoch {best.epoch}, validation error {errors} with the centre crop."
+            if best.val_mean_class_error is not None:
+                mean = best.val_mean_class_error
+                yield f"Its mean error per class is {mean:.1%}. `eval --per-class` lists the classes."
 
 
-def train(
-    request: Request,
-    placement: Placement,
-    feed: FeedOptions,
-    preparing: Progress,
-    progress: Progress,
-    report: Callable[[Outcome], None],
-    interruption: Interruption,
-) -> Outcome:
-    """Only the leader shows progress and reports. Given GPUs for several replicas, it becomes their launcher."""
+@dataclass(frozen=True)
+class Caller:
+    """Whoever asked for the run. Among replicas, only the leader shows progress and reports."""
+
+    preparing: Progress
+    progress: Progress
+    report: Callable[[Outcome], None]
+    interruption: Interruption
+    on_epoch: OnEpoch = lambda _: None
+    owns_process: bool = True
+    """The command does. Someone else's program must not be started again, nor have its current card changed."""
+
+
+def train(request: Request, placement: Placement, feed: FeedOptions, caller: Caller) -> Outcome:
+    """Given GPUs for several replicas, the command becomes their launcher."""
+    interruption, as_guest = caller.interruption, not caller.owns_process
     # Photos are prepared first: once replicas have met, they do not wait that long for one another.
-    with _with_prepared_data(request, preparing, interruption) as request, join_team() as team:
+    with _with_prepared_data(request, caller) as request, join_team() as team:
         if team.size > 1:
             devices = deal_devices(team, placement, team.from_leader(lambda: peek_model(request).columns))
-        elif (count := count_replicas(placement, lambda: peek_model(request).columns)) > 1:
-            restart_as_replicas(count, interruption.signal)
+        elif (count := count_replicas(placement, lambda: peek_model(request).columns)) == 1:
+            devices = choose_devices(placement.gpus, placement.cpu, placement.precision, as_guest)
+        elif as_guest:
+            raise AlexNetError(
+                f"These GPUs make {count} replicas, each a process of its own. "
+                f"Start the script with `mpiexec -n {count} python`, or use `alexnet-cupy train`."
+            )
         else:
-            devices = choose_devices(placement.gpus, placement.cpu, placement.precision)
+            restart_as_replicas(count, interruption.signal)
         if team.rank:
             return train_on(request, devices, feed, lambda *_: None, team, interruption)
-        with progress() as show_progress:
-            outcome = train_on(request, devices, feed, show_progress, team, interruption)
-        report(outcome)  # before the others leave, since a launcher may then end this one
+        with caller.progress() as show_progress:
+            outcome = train_on(request, devices, feed, show_progress, team, interruption, caller.on_epoch)
+        caller.report(outcome)  # before the others leave, since a launcher may then end this one
         return outcome
 
 
 @contextmanager
-def _with_prepared_data(request: Request, preparing: Progress, interruption: Interruption) -> Iterator[Request]:
+def _with_prepared_data(request: Request, caller: Caller) -> Iterator[Request]:
+    interruption = caller.interruption
+
     @contextmanager
     def until_interrupted() -> Iterator[ShowProgress]:
         def show(done: int, total: int | None, status: str) -> None:
@@ -86,13 +110,14 @@ def _with_prepared_data(request: Request, preparing: Progress, interruption: Int
                 raise SystemExit(128 + interruption.signal)
             show_progress(done, total, status)
 
-        with preparing() as show_progress:
+        with caller.preparing() as show_progress:
             yield show
 
     if not is_photos(request.data):
         yield request
         return
-    with as_prepared(request.data, peek_model(request).input.size, until_interrupted) as data:
+    size = peek_model(request).input.size
+    with as_prepared(request.data, size, until_interrupted, in_threads=not caller.owns_process) as data:
         yield replace(request, data=data)
 
 
@@ -103,6 +128,7 @@ def train_on(
     show_progress: ShowProgress,
     team: Team = ALONE,
     interruption: Interruption | None = None,
+    on_epoch: OnEpoch = lambda _: None,
 ) -> Outcome:
     training, validation = open_split(request.data, "train"), open_split(request.data, "val")
     _require_one_job(team, request, training)
@@ -128,9 +154,9 @@ def train_on(
 
         def outcome(step: int, signal: Signals | None = None) -> Outcome:
             if not folder:
-                return Outcome(step, settings, classes, signal, request.run, None)
+                return Outcome(step, settings, classes, signal, request.run, None, devices[0].gpu_id)
             folder.finish()  # while signals are still caught
-            return Outcome(step, settings, classes, signal, folder.path, _best_epoch(folder, state))
+            return Outcome(step, settings, classes, signal, folder.path, _best_epoch(folder, state), devices[0].gpu_id)
 
         last_step = settings.total_steps if request.steps is None else min(request.steps, settings.total_steps)
         is_validated = len(state.history) == start.step // settings.steps_per_epoch
@@ -154,7 +180,7 @@ def train_on(
         shown = np.unique(training.labels) if settings.balance else training.labels
         watch = LossWatch(shown, model.training.label_smoothing)
         reports_classes = settings.balance or are_uneven(training.labels) or are_uneven(validation.labels)
-        trainer = Trainer(network, start, folder, watch, lockstep, show_progress, reports_classes)
+        trainer = Trainer(network, start, folder, watch, lockstep, show_progress, reports_classes, on_epoch)
         del start  # half a gigabyte that the devices now hold
         trainer.run(batches, held_out, validation.labels, last_step)
         return outcome(trainer.step, lockstep.signal)

@@ -40,7 +40,9 @@ def is_photos(data: Path) -> bool:
 
 
 @contextmanager
-def as_prepared(data: Path, size: int, progress: Progress, only_to_score: bool = False) -> Iterator[Path]:
+def as_prepared(
+    data: Path, size: int, progress: Progress, only_to_score: bool = False, in_threads: bool = False
+) -> Iterator[Path]:
     """The folder of the prepared set. `only_to_score` is as in `read_source`."""
     if not is_photos(data):
         yield data
@@ -56,7 +58,7 @@ def as_prepared(data: Path, size: int, progress: Progress, only_to_score: bool =
                 if not _opens(out):
                     log.info("Preparing %s at %d pixels, once, in %s.", data, size, out)
                     introduce(source, log.info)
-                    summary = make_set(source, out, size, ledger, show_progress=show_progress)
+                    summary = make_set(source, out, size, ledger, in_threads=in_threads, show_progress=show_progress)
                     for line in (
                         *summary.notes(out),
                         f"Prepared {summary.describe_images()}.",

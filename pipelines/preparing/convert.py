@@ -1,4 +1,4 @@
-"""Turning source images into the set's JPEGs, on many processes but in order."""
+"""Turning source images into the set's JPEGs, on many workers but in order."""
 
 import gzip
 import io
@@ -6,10 +6,11 @@ import multiprocessing
 import os
 import signal
 import threading
+import warnings
 import zlib
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -48,12 +49,26 @@ class Converted:
     """How many had deep samples that were scaled by their own values."""
 
 
-def convert_in_order(jobs: Iterable[Job], workers: int) -> Generator[Converted, None, None]:
-    if workers <= 1:
+class Workers(NamedTuple):
+    number: int
+    are_threads: bool = False
+    """For work inside someone else's script, which each new process would run again from its top."""
+
+
+def convert_in_order(jobs: Iterable[Job], workers: Workers) -> Generator[Converted, None, None]:
+    if workers.number <= 1:
         yield from map(_convert, jobs)
-        return
-    # Spawned, because forking is unsafe in a process that may hold threads or CUDA.
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker)
+    elif workers.are_threads:
+        # Each decoding hides Pillow's warnings, and threads may put the filters back in the wrong order.
+        with warnings.catch_warnings(), threadpool_limits(1):
+            yield from _hand_out(jobs, ThreadPoolExecutor(workers.number, "alexnet-convert"), workers.number)
+    else:
+        # Spawned, because forking is unsafe in a process that may hold threads or CUDA.
+        pool = ProcessPoolExecutor(workers.number, multiprocessing.get_context("spawn"), _start_worker)
+        yield from _hand_out(jobs, pool, workers.number)
+
+
+def _hand_out(jobs: Iterable[Job], pool: Executor, workers: int) -> Iterator[Converted]:
     ahead: deque[tuple[Future[Converted], int]] = deque()
     try:
         for job in jobs:

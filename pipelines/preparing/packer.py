@@ -1,6 +1,7 @@
 """Packs a source, and draws its validation images anew where the draw would part copies of one image."""
 
 from alexnet_cupy.pipelines.preparing import copies
+from alexnet_cupy.pipelines.preparing.convert import Workers
 from alexnet_cupy.pipelines.preparing.packing import Part, cut_into_parts, pack_the_rest, read_packed
 from alexnet_cupy.pipelines.sources.hold_out import keep_together
 from alexnet_cupy.pipelines.sources.source import Source
@@ -8,7 +9,7 @@ from alexnet_cupy.progress import ShowProgress
 
 
 class Packer:
-    def __init__(self, source: Source, parts: list[Part], workers: int, show_progress: ShowProgress) -> None:
+    def __init__(self, source: Source, parts: list[Part], workers: Workers, show_progress: ShowProgress) -> None:
         self._source, self._workers, self._show_progress = source, workers, show_progress
         self._held_out, self.parts = source.held_out, parts
         self.identical: list[list[copies.Copy]] = []

@@ -13,7 +13,7 @@ from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files import hdf5
 from alexnet_cupy.pipelines.prepared import shard
 from alexnet_cupy.pipelines.preparing.colour import ColourSums
-from alexnet_cupy.pipelines.preparing.convert import Converted, Job, convert_in_order
+from alexnet_cupy.pipelines.preparing.convert import Converted, Job, Workers, convert_in_order
 from alexnet_cupy.pipelines.sources.files import File
 from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES
 from alexnet_cupy.pipelines.sources.source import Sample, Source
@@ -96,7 +96,7 @@ def _made_from(path: Path) -> str:
         raise AlexNetError(f"{path} is damaged or is not a shard. Remove it and run the command again.") from error
 
 
-def pack_the_rest(parts: list[Part], workers: int, show_progress: ShowProgress) -> int:
+def pack_the_rest(parts: list[Part], workers: Workers, show_progress: ShowProgress) -> int:
     """Write the shards that are not there yet. Returns how many files the others had dealt with."""
     remaining, total = [part for part in parts if not _is_packed(part)], sum(len(part.samples) for part in parts)
     done = reused = total - sum(len(part.samples) for part in remaining)
@@ -109,13 +109,14 @@ def pack_the_rest(parts: list[Part], workers: int, show_progress: ShowProgress) 
     return reused
 
 
-def _pack(parts: list[Part], workers: int, advance: Callable[[int, str], None]) -> None:
+def _pack(parts: list[Part], workers: Workers, advance: Callable[[int, str], None]) -> None:
     jobs = (
         Job([sample.file.fetch() for sample in run], part.size, sum_colours=part.split == "train")
         for part in parts
         for run in part.runs()
     )
-    workers = min(workers, sum(len(part.samples) for part in parts) // IMAGES_WORTH_A_WORKER)
+    needed = sum(len(part.samples) for part in parts) // IMAGES_WORTH_A_WORKER
+    workers = workers._replace(number=min(workers.number, needed))
     with closing(convert_in_order(jobs, workers)) as converted:
         for part in parts:
             _write(part, _gather(part, converted, advance))

@@ -18,6 +18,7 @@ from alexnet_cupy.pipelines.prepared.raw import SPLITS as RAW_SPLITS
 from alexnet_cupy.pipelines.preparing import copies
 from alexnet_cupy.pipelines.preparing.accounting import Ledger
 from alexnet_cupy.pipelines.preparing.colour import ColourSums
+from alexnet_cupy.pipelines.preparing.convert import Workers
 from alexnet_cupy.pipelines.preparing.packer import Packer
 from alexnet_cupy.pipelines.preparing.packing import (
     Part,
@@ -101,6 +102,7 @@ def make_set(
     *,
     raw: bool = False,
     workers: int | None = None,
+    in_threads: bool = False,
     show_progress: ShowProgress,
     announce: Callable[[str], None] = lambda line: None,
 ) -> Summary:
@@ -117,7 +119,7 @@ def make_set(
         if raw:  # before any of the work
             announce(require_room(out, {p.path: len(p.samples) for p in parts if p.split in RAW_SPLITS}, size))
 
-        packer = Packer(source, parts, workers or CORES, show_progress)
+        packer = Packer(source, parts, Workers(workers or CORES, in_threads), show_progress)
         if source.pool and not finished:
             packer.pack_keeping_copies_together()
         else:

@@ -9,12 +9,12 @@ from importlib.metadata import version
 import pytest
 from click.testing import CliRunner
 
-from alexnet_cupy.cli import terminal
 from alexnet_cupy.cli.main import COMMANDS, main
+from alexnet_cupy.console import bars
 from tests.commands import succeed
 
 PROGRESS = """
-from alexnet_cupy.cli.terminal import progress
+from alexnet_cupy.console.bars import progress
 with progress("Step") as show:
     show(1, 4, "loss 2.3")
 """
@@ -63,8 +63,8 @@ def test_help_has_examples_and_imports_nothing_heavy():
 
 
 def test_progress_is_plain_lines_in_a_log(capsys, monkeypatch):
-    monkeypatch.setattr(terminal, "SECONDS_BETWEEN_PLAIN_LINES", 0)
-    with terminal.progress("Step") as show:
+    monkeypatch.setattr(bars, "SECONDS_BETWEEN_PLAIN_LINES", 0)
+    with bars.progress("Step") as show:
         show(1000, 4000, "loss 2.3")
         show(2000, 4000, "loss 2.1")
     assert capsys.readouterr().err.splitlines()[-1].startswith("Step 2,000/4,000  loss 2.1  0:00:")

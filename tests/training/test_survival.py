@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 
+import h5py
 import pytest
 
 from alexnet_cupy.checkpoint.weights_file import read_weights
@@ -36,7 +37,8 @@ def test_killed_at_random_moments_it_ends_bit_for_bit_the_same(flags, tiny_set, 
 
     assert finish(start(words("whole")))[0] == 0
     chance, steps = random.Random(" ".join(flags)), set()
-    # A checkpoint holds 23 arrays; the first kill comes once one is whole, and not at an epoch's end.
+    # A checkpoint holds 23 arrays, and the filters' history 2;
+    # the first kill comes once one is whole, and not at an epoch's end.
     moments = [("step", 4), ("array", chance.randint(24, 70)), ("sync", chance.randint(2, 14))]
     for moment in [*moments, ("validation", chance.randint(1, 2)), ("step", chance.randint(3, 7))]:
         faults = {"kill_at": moment, "save_seconds": 0, "draws": "plateau" in flags}
@@ -48,12 +50,17 @@ def test_killed_at_random_moments_it_ends_bit_for_bit_the_same(flags, tiny_set, 
     assert (status, "Continuing from step" in log) == (0, True)
     assert_same_run(tmp_path / "killed", tmp_path / "whole")
     assert not list(tmp_path.glob("killed/.*.partial"))
+    with (
+        h5py.File(tmp_path / "killed/filter_history.h5") as ours,
+        h5py.File(tmp_path / "whole/filter_history.h5") as whole,
+    ):
+        assert ours["filters"][()].tolist() == whole["filters"][()].tolist()
     assert [line["epoch"] for line in metrics(tmp_path / "killed")] == [1, 2, 3, 4, 5, 6]
 
 
 def test_killed_between_the_last_checkpoint_and_its_other_files(tiny_set, tmp_path):
     words = train_words(tiny_set, tmp_path / "killed", "--epochs", 1)
-    assert finish(start(words, kill_at=("sync", 2)))[0] == -signal.SIGKILL
+    assert finish(start(words, kill_at=("sync", 4)))[0] == -signal.SIGKILL  # the filters' history has two
     assert not (tmp_path / "killed/best.h5").exists()
     assert "already reached step 5" in succeed(*words).stderr
     succeed(*train_words(tiny_set, tmp_path / "whole", "--epochs", 1))

@@ -1,0 +1,1 @@
+"""Progress and notes for people, from the command line and from Python."""

@@ -1,0 +1,134 @@
+"""`show maps`: Figure 2, filled with what one photo makes of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.figure import Figure
+from numpy.typing import NDArray
+
+from alexnet_cupy.figures.mosaic import best_across, mosaic, resized
+from alexnet_cupy.figures.saving import caption
+from alexnet_cupy.figures.slide import FAINT, MARGIN, SMALL, TOP, WIDTH, Slide, class_caption, letters_in
+from alexnet_cupy.models.geometry import ceil_div
+from alexnet_cupy.models.schema import ModelSpec
+from alexnet_cupy.models.stages import Stage
+
+PHOTO, BARS, HEIGHT, BETWEEN_COLUMNS = 200, 230, 1080, 56
+_SHORT_NAMES = {"lrn": "LRN", "max_pool": "pool", "average_pool": "average"}
+
+
+class Seen(NamedTuple):
+    stage: Stage
+    maps: NDArray[np.float32]
+    """(channels, height, width)."""
+
+
+@dataclass(frozen=True)
+class Journey:
+    name: str
+    model: ModelSpec
+    crop: NDArray[np.uint8]
+    stages: Sequence[Seen]
+    guesses: Sequence[tuple[str, float]]
+
+
+def draw_journey(journey: Journey) -> Figure:
+    *hidden, last = journey.stages
+    columns, left = journey.model.columns, MARGIN + PHOTO + 50
+    pitch = min(max((WIDTH - left - BARS - MARGIN) // max(len(hidden), 1), 100), 220)
+    bars_left, side, top = left + len(hidden) * pitch, pitch - 12, TOP + 70
+    band = (HEIGHT - top - MARGIN - (columns - 1) * BETWEEN_COLUMNS) // columns
+    middle, tops = (top + HEIGHT - MARGIN) / 2, [top + column * (band + BETWEEN_COLUMNS) for column in range(columns)]
+    slide = Slide(
+        f"{caption(journey.name, 40)} on its way through {caption(journey.model.name, 24)}",
+        "Each layer's most varied maps, each on its own scale; LRN and pooling show the same ones again."
+        + " An arrow marks a layer that reads both columns." * (columns == 2),
+        HEIGHT,
+        max(WIDTH, bars_left + BARS + MARGIN),
+    )
+    _show_photo(slide, journey, middle - PHOTO / 2, PHOTO)
+    for column, y in enumerate(tops if columns == 2 else []):
+        slide.column_label(column, left - 38, y + band / 2)
+
+    chosen: list[NDArray[np.int64]] = []
+    for place, (stage, maps) in enumerate(hidden):
+        x, halves = left + place * pitch, np.split(maps, columns)
+        _name_stage(slide, stage, x + side / 2, pitch)
+        if stage.has_weights:
+            chosen = [np.argsort(-half.std(axis=(1, 2)), kind="stable")[: band // (side + 4)] for half in halves]
+        for y, half, own in zip(tops, halves, chosen, strict=True):
+            if half[0].size == 1:
+                units = _shade(half, np.abs(maps).max(), maps.min() < 0)
+                slide.picture(mosaic(units, best_across(len(half), side, band), 0, 255), x, y, side, band)
+            else:
+                tiles = _shade(half[own], np.abs(half[own]).max(axis=(1, 2), keepdims=True), maps.min() < 0)
+                slide.picture(strip := mosaic(resized(tiles, side), 1, 4, 255), x, y + (band - len(strip)) // 2)
+        if columns == 2 and place and stage.layer.reads_both_columns:
+            arrow = {"arrowstyle": "<|-|>", "linewidth": 2.5, "color": "C0", "mutation_scale": 20}
+            slide.canvas.annotate("", (x + side / 2, middle - 26), (x + side / 2, middle + 26), arrowprops=arrow)
+
+    _name_stage(slide, last.stage, bars_left + BARS / 2, BARS)
+    _show_guesses(slide, journey.guesses, bars_left + 8, middle - 30 * len(journey.guesses), BARS - 8)
+    return slide.figure
+
+
+def draw_layer(journey: Journey) -> Figure:
+    """All the maps of its one stage."""
+    ((stage, maps),) = journey.stages
+    columns = 1 if stage.name == getattr(journey.model.layers[-1], "name", "") else journey.model.columns
+    left, count = MARGIN + 260 + 110, len(maps) // columns
+    width, room = WIDTH - left - MARGIN, (HEIGHT - TOP - MARGIN - 30) // columns
+    across = best_across(count, width, room)
+    down = ceil_div(count, across)
+    pitch = max(min(width // across, room // down), 1)
+    gap, peak = min(pitch // 10, 4), np.percentile(np.abs(maps), 99.9) or np.abs(maps).max()
+    what = "units" if maps[0].size == 1 else f"maps of {stage.shape.height} x {stage.shape.width}"
+    scale = f"blue at -{peak:.3g} to red at {peak:.3g}" if maps.min() < 0 else f"black at 0 to yellow at {peak:.3g}"
+    slide = Slide(
+        f"All {len(maps):,} {what} of {stage.name}, for {caption(journey.name, 36)}",
+        f"In {caption(journey.model.name, 24)}, on one scale: from {scale}. Each row begins with the unit named.",
+        max(TOP + columns * (down * pitch + 30), TOP + 660),
+    )
+    _show_photo(slide, journey, TOP, 260)
+    _show_guesses(slide, journey.guesses, MARGIN, TOP + 330, 260)
+    for column, half in enumerate(np.split(maps, columns)):
+        top = TOP + column * (down * pitch + 30)
+        slide.picture(mosaic(resized(_shade(half, peak, maps.min() < 0), pitch - gap), across, gap, 255), left, top)
+        for row in range(0, down, ceil_div(30, pitch)):
+            first = str(column * count + row * across)
+            slide.text(left - 8, top + (row + 0.5) * pitch, first, SMALL, ha="right", va="center", color=FAINT)
+        if columns == 2:
+            slide.column_label(column, left - 92, top + down * pitch / 2)
+    return slide.figure
+
+
+def _shade(maps: NDArray[np.float32], peak: NDArray[np.float32], is_signed: bool) -> NDArray[np.uint8]:
+    levels = maps / np.where(peak > 0, peak, 1)
+    colours = (
+        colormaps["RdBu_r"]((levels + 1) / 2, bytes=True) if is_signed else colormaps["inferno"](levels, bytes=True)
+    )
+    return np.asarray(colours)[..., :3]
+
+
+def _name_stage(slide: Slide, stage: Stage, middle: float, width: float) -> None:
+    name = _SHORT_NAMES.get(stage.layer.spec.type, stage.name)
+    weight = "bold" if stage.has_weights else "normal"
+    slide.text(middle, TOP + 5, caption(name, letters_in(width, 22)), 22, ha="center", weight=weight)
+    slide.text(middle, TOP + 38, str(stage.shape), 16, ha="center", color=FAINT)
+
+
+def _show_photo(slide: Slide, journey: Journey, top: float, side: int) -> None:
+    slide.picture(journey.crop, MARGIN, top, side)
+    shape = f"the centre crop, {len(journey.crop)}x{len(journey.crop)}"
+    slide.text(MARGIN + side / 2, top + side + 10, shape, 16, ha="center", color=FAINT)
+
+
+def _show_guesses(slide: Slide, guesses: Sequence[tuple[str, float]], x: float, top: float, width: float) -> None:
+    for rank, (name, probability) in enumerate(guesses):
+        y = top + 60 * rank
+        slide.text(x, y, class_caption(name, letters_in(width - 50, SMALL)), SMALL)
+        slide.text(x + width, y, f"{probability:.0%}", SMALL, ha="right")
+        slide.canvas.barh([y + 35] * 2, [width, width * probability], 18, x, color=["#e6e6e6", "C0"])

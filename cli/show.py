@@ -1,0 +1,265 @@
+"""`alexnet-cupy show`"""
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from alexnet_cupy.cli.options import (
+    PICTURES,
+    DeviceCommand,
+    complete_model,
+    data_option,
+    device_options,
+    output_option,
+    require_writable,
+    weights_option,
+)
+from alexnet_cupy.cli.terminal import BadFiles, say, say_table
+from alexnet_cupy.console.bars import fetching, preparing, progress
+from alexnet_cupy.console.notes import note
+from alexnet_cupy.errors import AlexNetError
+
+if TYPE_CHECKING:
+    from alexnet_cupy.inference.probe import Probe
+    from alexnet_cupy.pipelines.prepared.split import Split
+
+_PHOTO = click.Path(readable=False, path_type=Path)
+
+
+@click.group()
+def show() -> None:
+    """Look inside a net. Each view is one picture, made for a slide.
+
+    \b
+    Example:
+      alexnet-cupy show maps cat.jpg --weights caffe
+      alexnet-cupy show units conv2
+      alexnet-cupy show mistakes --split train
+    """
+
+
+@show.command(cls=DeviceCommand)
+@click.argument("photo", type=_PHOTO)
+@click.option("--layer", metavar="NAME", help="Draw all of this layer's maps instead.")
+@weights_option
+@output_option("--out", PICTURES, "The picture to write.  [default: maps.png, or maps-LAYER.png]")
+@device_options
+def maps(photo: Path, layer: str | None, weights: Path | None, out: Path | None, **devices: Any) -> None:
+    """Follow a photo through every layer, with the columns apart.
+
+    \b
+    Example:
+      alexnet-cupy show maps cat.jpg --weights caffe
+      alexnet-cupy show maps cat.jpg --layer conv1
+    """
+    from alexnet_cupy.figures.maps import draw_journey, draw_layer
+    from alexnet_cupy.figures.saving import save_picture
+    from alexnet_cupy.files.images import decode
+    from alexnet_cupy.pipelines.jobs.show.maps import follow
+
+    image, probe = decode(photo), _probe(weights, **devices | {"batch_size": 1})
+    journey = follow(probe, photo.name, probe.square(image), layer)
+    out = out or _default_out("maps" if layer is None else f"maps-{layer}")
+    save_picture((draw_journey if layer is None else draw_layer)(journey), out)
+    say(f"{out}: {photo} in {layer or 'every layer'}. The guess is {journey.guesses[0][0]}.")
+
+
+def _ranges(context: click.Context, option: click.Parameter, text: str | None) -> list[range]:
+    parts = [re.fullmatch(r"\s*([0-9]{1,9})(?:-([0-9]{1,9}))?\s*", part) for part in (text or "0").split(",")]
+    ranges = [range(int(part[1]), int(part[2] or part[1]) + 1) if part else range(0) for part in parts]
+    if not all(ranges):
+        raise click.BadParameter(f"{text!r} is not a list of units, such as 0-15,40.")
+    return ranges if text else []
+
+
+@show.command(cls=DeviceCommand)
+@click.argument("layer")
+@click.option(
+    "--units",
+    "wish",
+    callback=_ranges,
+    metavar="LIST",
+    help="Such as 0-15,40.  [default: all; of more than 96, 32 evenly spaced]",
+)
+@weights_option
+@data_option
+@output_option("--out", PICTURES, "The picture to write.  [default: units-LAYER.png]")
+@device_options
+def units(layer: str, wish: list[range], weights: Path | None, data: Path, out: Path | None, **devices: Any) -> None:
+    """Find the patches of the training photos that excite each unit most.
+
+    \b
+    Example:
+      alexnet-cupy show units conv2
+      alexnet-cupy show units conv5 --units 0-15 --weights caffe --data photos
+    """
+    from alexnet_cupy.figures.saving import save_picture
+    from alexnet_cupy.figures.units import draw_units
+    from alexnet_cupy.pipelines.jobs.show.units import Leaderboard, choose_units, find_favourites
+
+    probe = _probe(weights, **devices)
+    board = Leaderboard(stage := probe.stage_called(layer), choose_units(stage, wish))
+    out, split = out or _default_out(f"units-{layer}"), _training_photos(data, probe.model.input.size)
+    with progress("Looking") as show_progress:
+        (favourites,) = find_favourites(probe, split, [board], show_progress)
+    save_picture(draw_units(favourites), out)
+    say(f"{out}: {len(board.units)} of the {stage.shape.channels:,} units of {layer}, on {len(split):,} photos.")
+    if not wish and len(board.units) < stage.shape.channels:
+        note("--units chooses others.")
+
+
+@show.command(cls=DeviceCommand)
+@click.argument("photos", nargs=-1, required=True, type=_PHOTO, metavar="PHOTO...")
+@click.option("--class", "wish", metavar="NAME", help="The class to explain.  [default: each photo's guess]")
+@click.option(
+    "--layer", metavar="NAME", help="An earlier one is finer, and says less.  [default: the last convolution]"
+)
+@weights_option
+@output_option("--out", PICTURES, "The picture to write.", default="focus.png")
+@device_options
+def focus(
+    photos: tuple[Path, ...], wish: str | None, layer: str | None, weights: Path | None, out: Path, **devices: Any
+) -> None:
+    """Show where the net looks, by Grad-CAM, in up to 32 photos.
+
+    A file that cannot be read is reported, the rest are drawn, and the status is 1.
+
+    \b
+    Example:
+      alexnet-cupy show focus cat.jpg holiday/
+      alexnet-cupy show focus pets.jpg --class tabby --weights caffe
+    """
+    from alexnet_cupy.figures.figure4 import MAX_PHOTOS
+    from alexnet_cupy.figures.focus import Look, draw_focus
+    from alexnet_cupy.figures.saving import save_picture
+    from alexnet_cupy.files.images import UnreadableImageError, decode
+    from alexnet_cupy.pipelines.jobs.loose_photos import find_photos
+    from alexnet_cupy.pipelines.jobs.show.focus import find_class, focus_stage, look_at
+
+    probe, bad_files, looks = _probe(weights, **devices | {"batch_size": 1}), BadFiles(), list[Look]()
+    stage, label = (
+        focus_stage(probe, layer),
+        None if wish is None else find_class(wish, probe.classes, probe.class_names),
+    )
+    for path in (paths := find_photos(photos, bad_files.report)):
+        if len(looks) == MAX_PHOTOS:
+            note(f"Only the first {MAX_PHOTOS} of {len(paths):,} photos are drawn.")
+            break
+        try:
+            looks.append(look_at(probe, path.name, decode(path), stage, label))
+        except UnreadableImageError as error:
+            bad_files.report(error)
+    if looks:
+        save_picture(draw_focus(looks, probe.model.name, stage.name, label is not None), out)
+        say(f"{out}: where {stage.name} speaks for {'the guess' if wish is None else wish}, in {len(looks)} photo(s).")
+    bad_files.exit_if_any()
+
+
+@show.command()
+@weights_option
+@click.option(
+    "--model",
+    metavar="NAME|FILE",
+    shell_complete=complete_model,
+    help="Before there is a run: a preset or a TOML file.",
+)
+@data_option
+@output_option("--out", PICTURES, "The picture to write.", default="batch.png")
+def batch(weights: Path | None, model: str | None, data: Path, out: Path) -> None:
+    """Put photos beside the crops, mirrors and lighting that training draws.
+
+    \b
+    Example:
+      alexnet-cupy show batch
+      alexnet-cupy show batch --model mini --data photos
+    """
+    from alexnet_cupy.checkpoint.weights_file import read_weights
+    from alexnet_cupy.figures.batch import draw_batch
+    from alexnet_cupy.figures.saving import save_picture
+    from alexnet_cupy.models.reading import read_model
+    from alexnet_cupy.pipelines.jobs.show.batch import first_photos
+
+    if weights and model:
+        raise AlexNetError("--weights and --model both say what is trained. Give one of them.")
+    if not (weights or model or Path("run").exists()):
+        raise AlexNetError("There is no run here yet. Give --model, such as mini, or --weights.")
+    file = None if model else read_weights(_located(weights), with_weights=False)
+    spec, settings = (file.model, file.settings) if file else (read_model(str(model)), None)
+    split = _training_photos(data, spec.input.size)
+    save_picture(draw_batch(first_photos(spec, settings, split), spec.name), out)
+    is_the_runs = settings and settings.data == split.fingerprint
+    say(f"{out}: what {'the run draws' if is_the_runs else 'a new run would draw'} for its first photos.")
+
+
+@show.command(cls=DeviceCommand)
+@weights_option
+@data_option
+@click.option("--split", metavar="NAME", help="train, val or test.  [default: val; of photos with no splits, all]")
+@click.option("--top", type=click.IntRange(1), default=12, metavar="N", help="Photos to list. The first 12 are drawn.")
+@output_option("--out", PICTURES, "The picture to write.", default="mistakes.png")
+@device_options
+def mistakes(
+    weights: Path | None,
+    data: Path,
+    split: str | None,
+    top: int,
+    out: Path,
+    gpus: list[int],
+    cpu: bool,
+    batch_size: int | None,
+) -> None:
+    """Draw what is confused with what, and the photos with the highest loss.
+
+    Those are listed too, with their paths, since they are often wrongly labelled.
+
+    \b
+    Example:
+      alexnet-cupy show mistakes
+      alexnet-cupy show mistakes --data photos --split train --top 50
+    """
+    from alexnet_cupy.backends.choice import choose_test_devices
+    from alexnet_cupy.figures.mistakes import draw_mistakes
+    from alexnet_cupy.figures.saving import first_synonym, save_picture
+    from alexnet_cupy.inference.classifier import Ensemble
+    from alexnet_cupy.pipelines.jobs.evaluate import WHOLE, open_images
+    from alexnet_cupy.pipelines.jobs.show.mistakes import find_mistakes
+    from alexnet_cupy.pipelines.preparing.cache import is_photos
+
+    ensemble = Ensemble([_located(weights)], choose_test_devices(gpus, cpu), batch_size)
+    images, split = click.get_current_context().with_resource(open_images(data, split, ensemble, preparing))
+    with progress("Scoring") as show_progress:
+        found = find_mistakes(ensemble.members[0], images, show_progress, top, data if is_photos(data) else None)
+    rows = [(own.path, first_synonym(own.label), first_synonym(own.guess), f"{own.loss:.2f}") for own in found.worst]
+    say_table([("photo", "label", "guess", "loss"), *rows], text_fields=3)
+    which = f"{len(images):,} photos" if split == WHOLE else f"{len(images):,} {split} photos"
+    save_picture(draw_mistakes(found, ensemble.members[0].model.name, which), out)
+    note(f"{out}: the error is {found.error:.1%} on {which}, with the centre crop.")
+
+
+def _located(weights: Path | None) -> Path:
+    from alexnet_cupy.checkpoint.weights_file import default_weights_path
+    from alexnet_cupy.interchange.published import locate
+
+    return locate(weights or default_weights_path(), fetching)
+
+
+def _probe(weights: Path | None, gpus: list[int], cpu: bool, batch_size: int | None) -> "Probe":
+    from alexnet_cupy.backends.choice import choose_test_devices
+    from alexnet_cupy.checkpoint.weights_file import read_weights
+    from alexnet_cupy.inference.probe import Probe
+
+    return Probe(read_weights(_located(weights)), choose_test_devices(gpus, cpu), batch_size)
+
+
+def _training_photos(data: Path, size: int) -> "Split":
+    from alexnet_cupy.pipelines.prepared.split import open_split
+    from alexnet_cupy.pipelines.preparing.cache import as_prepared
+
+    return open_split(click.get_current_context().with_resource(as_prepared(data, size, preparing)), "train")
+
+
+def _default_out(stem: str) -> Path:
+    require_writable(out := Path(f"{stem}.png"), "--out", PICTURES)
+    return out

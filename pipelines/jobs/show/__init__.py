@@ -1,0 +1,1 @@
+"""`show`: gathers what each view of a net draws."""

@@ -1,0 +1,88 @@
+"""`show units`: one pass over the training photos, keeping only each unit's best so far."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.figures.units import GREY, PATCHES, Favourites, Unit
+from alexnet_cupy.inference.probe import Probe
+from alexnet_cupy.models.stages import ReceptiveField, Stage
+from alexnet_cupy.pipelines.feeds.pillow_feed import in_order
+from alexnet_cupy.pipelines.prepared.split import Split, require_fit
+from alexnet_cupy.progress import ShowProgress
+
+ALL_UP_TO, OF_A_WIDER_LAYER, MAX_UNITS = 96, 32, 512
+
+
+class Leaderboard:
+    """For each unit, its strongest responses, the photos' rows, and the places in their maps. A photo counts once."""
+
+    def __init__(self, stage: Stage, units: Sequence[int]) -> None:
+        self.stage, self.units = stage, list(units)
+        self.responses = np.empty((0, len(units)), np.float32)
+        self.rows = self.places = np.empty((0, len(units)), np.int64)
+
+    def enter(self, maps: NDArray[np.float32], rows: Sequence[int]) -> None:
+        flat = maps[:, self.units].reshape(len(maps), len(self.units), -1)
+        responses = np.concatenate([self.responses, flat.max(axis=2)])
+        places = np.concatenate([self.places, flat.argmax(axis=2)])
+        owners = np.concatenate([self.rows, np.broadcast_to(np.array(rows)[:, None], flat.shape[:2])])
+        best = np.argsort(-responses, axis=0, kind="stable")[:PATCHES]
+        self.responses, self.rows, self.places = (
+            np.take_along_axis(own, best, 0) for own in (responses, owners, places)
+        )
+
+
+def choose_units(stage: Stage, wish: Sequence[range] = ()) -> list[int]:
+    """Of a wide layer, by default, as many as a slide has room for, evenly spaced."""
+    channels = stage.shape.channels
+    if not wish:
+        count = channels if channels <= ALL_UP_TO else OF_A_WIDER_LAYER
+        return [place * channels // count for place in range(count)]
+    if (last := max(own[-1] for own in wish)) >= channels:
+        raise AlexNetError(f"{stage.name} has no unit {last}. Choose from 0 to {channels - 1}.")
+    if len(units := set().union(*wish)) > MAX_UNITS:
+        raise AlexNetError(f"That is {len(units):,} units, and one picture holds {MAX_UNITS}. Choose fewer.")
+    return sorted(units)
+
+
+def find_favourites(
+    probe: Probe, split: Split, boards: Sequence[Leaderboard], show_progress: ShowProgress, every: int = 1
+) -> list[Favourites]:
+    """Among every photo, or every n-th."""
+    require_fit(probe.model, split)
+    rows, done = range(0, len(split), every), 0
+    for squares in in_order(split, probe.batch_size, rows):
+        for board, maps in zip(boards, probe.maps(squares, [board.stage for board in boards]), strict=True):
+            board.enter(maps, rows[done : done + len(squares)])
+        show_progress(done := done + len(squares), len(rows), "")
+    return [Favourites(probe.model, board.stage, _cut_out(probe, split, board), len(rows)) for board in boards]
+
+
+def _cut_out(probe: Probe, split: Split, board: Leaderboard) -> list[Unit]:
+    stage, units, image = board.stage, [], lru_cache(256)(split.image)
+    is_last = stage == probe.stages[-1]
+    for number, *entries in zip(board.units, board.responses.T, board.rows.T, board.places.T, strict=True):
+        patches = [
+            _patch(probe.centre(image(row)), stage.field, *divmod(place, stage.shape.width))
+            for response, row, place in zip(*entries, strict=True)
+            if response > 0 or stage.activation != "relu"
+        ]
+        column = None if is_last or probe.model.columns == 1 else 2 * number // stage.shape.channels
+        units.append(Unit(probe.class_names[number] if is_last else str(number), column, patches))
+    return units
+
+
+def _patch(crop: NDArray[np.uint8], field: ReceptiveField, y: int, x: int) -> NDArray[np.uint8]:
+    """The field, grey where it leaves the crop; or if it is the larger, the crop, grey where it leaves the field."""
+    (top, left), size = field.corner(y, x), field.size
+    inside = np.s_[max(top, 0) : top + size, max(left, 0) : left + size]
+    patch, seen = np.full((min(size, len(crop)),) * 2 + (3,), GREY, np.uint8), crop[inside]
+    if size >= len(crop):
+        patch[inside] = seen
+    else:
+        patch[max(-top, 0) :, max(-left, 0) :][: len(seen), : seen.shape[1]] = seen
+    return patch

@@ -62,7 +62,7 @@ def maps(photo: Path, layer: str | None, weights: Path | None, out: Path | None,
     image, probe = decode(photo), _probe(weights, **devices | {"batch_size": 1})
     journey = follow(probe, photo.name, probe.square(image), layer)
     out = out or _default_out("maps" if layer is None else f"maps-{layer}")
-    save_picture((draw_journey if layer is None else draw_layer)(journey), out)
+    save_picture((draw_journey if layer is None else draw_layer)(journey).figure, out)
     say(f"{out}: {photo} in {layer or 'every layer'}. The guess is {journey.guesses[0][0]}.")
 
 
@@ -104,8 +104,8 @@ def units(layer: str, wish: list[range], weights: Path | None, data: Path, out: 
     out, split = out or _default_out(f"units-{layer}"), _training_photos(data, probe.model.input.size)
     with progress("Looking") as show_progress:
         (favourites,) = find_favourites(probe, split, [board], show_progress)
-    save_picture(draw_units(favourites), out)
-    say(f"{out}: {len(board.units)} of the {stage.shape.channels:,} units of {layer}, on {len(split):,} photos.")
+    save_picture(draw_units(favourites).figure, out)
+    say(f"{out}: {favourites.which} units of {layer}, on {len(split):,} photos.")
     if not wish and len(board.units) < stage.shape.channels:
         note("--units chooses others.")
 
@@ -152,7 +152,7 @@ def focus(
         except UnreadableImageError as error:
             bad_files.report(error)
     if looks:
-        save_picture(draw_focus(looks, probe.model.name, stage.name, label is not None), out)
+        save_picture(draw_focus(looks, probe.model.name, stage.name, label is not None).figure, out)
         say(f"{out}: where {stage.name} speaks for {'the guess' if wish is None else wish}, in {len(looks)} photo(s).")
     bad_files.exit_if_any()
 
@@ -188,7 +188,7 @@ def batch(weights: Path | None, model: str | None, data: Path, out: Path) -> Non
     file = None if model else read_weights(_located(weights), with_weights=False)
     spec, settings = (file.model, file.settings) if file else (read_model(str(model)), None)
     split = _training_photos(data, spec.input.size)
-    save_picture(draw_batch(first_photos(spec, settings, split), spec.name), out)
+    save_picture(draw_batch(first_photos(spec, settings, split), spec.name).figure, out)
     is_the_runs = settings and settings.data == split.fingerprint
     say(f"{out}: what {'the run draws' if is_the_runs else 'a new run would draw'} for its first photos.")
 
@@ -234,7 +234,7 @@ def mistakes(
     rows = [(own.path, first_synonym(own.label), first_synonym(own.guess), f"{own.loss:.2f}") for own in found.worst]
     say_table([("photo", "label", "guess", "loss"), *rows], text_fields=3)
     which = f"{len(images):,} photos" if split == WHOLE else f"{len(images):,} {split} photos"
-    save_picture(draw_mistakes(found, ensemble.members[0].model.name, which), out)
+    save_picture(draw_mistakes(found, ensemble.members[0].model.name, which).figure, out)
     note(f"{out}: the error is {found.error:.1%} on {which}, with the centre crop.")
 
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from numpy.typing import NDArray
 
@@ -18,6 +17,8 @@ SIDE, PITCH, ROW = 250, 264, 314
 
 class Showing(NamedTuple):
     epoch: int
+    is_past_the_end: bool
+    """The run gets that far only if it is given more epochs."""
     view: Views
     pixels: NDArray[np.uint8]
 
@@ -28,12 +29,13 @@ class Augmented(NamedTuple):
     showings: Sequence[Showing]
 
 
-def draw_batch(rows: Sequence[Augmented], model: str) -> Figure:
+def draw_batch(rows: Sequence[Augmented], model: str) -> Slide:
     size, crop = len(rows[0].photo), len(rows[0].showings[0].pixels)
+    is_short = any(showing.is_past_the_end for row in rows for showing in row.showings)
     slide = Slide(
         f"What training shows {caption(model, 24)}",
-        f"The first photos of the first batch, at {size} pixels, and their {crop}-pixel crop each time that they are "
-        "drawn. The light is added to red, green and blue.",
+        f"The first batch's first photos, at {size} pixels, and each {crop}-pixel crop drawn of them. "
+        "The light is added to red, green and blue." + " The run ends before the epochs in brackets." * is_short,
         TOP + len(rows) * ROW + 8,
     )
     zoom = SIDE / size
@@ -41,15 +43,16 @@ def draw_batch(rows: Sequence[Augmented], model: str) -> Figure:
         top, side = TOP + place * ROW, crop * zoom
         slide.picture(row.photo, MARGIN, top, SIDE)
         slide.text(MARGIN, top + SIDE + 8, class_caption(row.class_name, 18), 22, weight="bold")
-        for turn, (epoch, view, pixels) in enumerate(row.showings):
+        for turn, (epoch, is_past_the_end, view, pixels) in enumerate(row.showings):
             x, frame = MARGIN + 40 + (turn + 1) * PITCH, {"fill": False, "color": f"C{turn}"}
             corner = (MARGIN + view.left[0] * zoom, top + view.top[0] * zoom)
             slide.canvas.add_patch(Rectangle(corner, side, side, linewidth=1.5, **frame))
             slide.picture(pixels, x, top, side)
             slide.canvas.add_patch(Rectangle((x, top), side, side, linewidth=3, **frame))
-            slide.text(x, top + side + 10, f"epoch {epoch}" + ", mirrored" * bool(view.mirror[0]), SMALL)
+            when = f"(epoch {epoch})" if is_past_the_end else f"epoch {epoch}"
+            slide.text(x, top + side + 10, when + ", mirrored" * bool(view.mirror[0]), SMALL)
             light = " ".join(f"{round(shift):+d}" for shift in view.lighting[0].tolist())
             slide.text(
                 x, top + side + 35, f"light {light}" if view.lighting.any() else "same light", SMALL, color=FAINT
             )
-    return slide.figure
+    return slide

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 from matplotlib import colormaps
-from matplotlib.figure import Figure
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -32,7 +31,7 @@ class Look:
         return np.asarray(0.5 * self.photo.mean(axis=2, keepdims=True) + 0.5 * colours, np.uint8)
 
 
-def draw_focus(looks: Sequence[Look], model: str, layer: str, is_asked: bool) -> Figure:
+def draw_focus(looks: Sequence[Look], model: str, layer: str, is_asked: bool) -> Slide:
     """Each photo stands beside its overlay. `is_asked` says that the class is the user's choice, not the net's."""
     across = next((across for most, across in ((1, 1), (4, 2), (9, 3)) if len(looks) <= most), 4)
     down, pitch = ceil_div(len(looks), across), (WIDTH - 2 * MARGIN + 24) // across
@@ -52,4 +51,4 @@ def draw_focus(looks: Sequence[Look], model: str, layer: str, is_asked: bool) ->
         slide.text(x, y + side + 40, caption(look.name, letters_in(2 * side, SMALL)), SMALL, color=FAINT)
         if not look.heat.any():
             slide.text(x + 1.5 * side, y + side / 2, "no place\nspeaks for it", ha="center", va="center", color="white")
-    return slide.figure
+    return slide

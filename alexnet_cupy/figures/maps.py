@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 from matplotlib import colormaps
-from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from alexnet_cupy.figures.mosaic import best_across, mosaic, resized
@@ -16,7 +15,7 @@ from alexnet_cupy.models.geometry import ceil_div
 from alexnet_cupy.models.schema import ModelSpec
 from alexnet_cupy.models.stages import Stage
 
-PHOTO, BARS, HEIGHT, BETWEEN_COLUMNS = 200, 230, 1080, 56
+PHOTO, BARS, HEIGHT, BETWEEN_COLUMNS = 200, 240, 1080, 56
 _SHORT_NAMES = {"lrn": "LRN", "max_pool": "pool", "average_pool": "average"}
 
 
@@ -35,18 +34,20 @@ class Journey:
     guesses: Sequence[tuple[str, float]]
 
 
-def draw_journey(journey: Journey) -> Figure:
+def draw_journey(journey: Journey) -> Slide:
     *hidden, last = journey.stages
     columns, left = journey.model.columns, MARGIN + PHOTO + 50
     pitch = min(max((WIDTH - left - BARS - MARGIN) // max(len(hidden), 1), 100), 220)
     bars_left, side, top = left + len(hidden) * pitch, pitch - 12, TOP + 70
-    band = (HEIGHT - top - MARGIN - (columns - 1) * BETWEEN_COLUMNS) // columns
-    middle, tops = (top + HEIGHT - MARGIN) / 2, [top + column * (band + BETWEEN_COLUMNS) for column in range(columns)]
+    tiles_down = round((HEIGHT - top - MARGIN - (columns - 1) * BETWEEN_COLUMNS) / columns / (side + 4))
+    band = tiles_down * (side + 4) - 4
+    bottom = top + columns * band + (columns - 1) * BETWEEN_COLUMNS
+    middle, tops = (top + bottom) / 2, [top + column * (band + BETWEEN_COLUMNS) for column in range(columns)]
     slide = Slide(
         f"{caption(journey.name, 40)} on its way through {caption(journey.model.name, 24)}",
         "Each layer's most varied maps, each on its own scale; LRN and pooling show the same ones again."
         + " An arrow marks a layer that reads both columns." * (columns == 2),
-        HEIGHT,
+        bottom + MARGIN,
         max(WIDTH, bars_left + BARS + MARGIN),
     )
     _show_photo(slide, journey, middle - PHOTO / 2, PHOTO)
@@ -58,7 +59,7 @@ def draw_journey(journey: Journey) -> Figure:
         x, halves = left + place * pitch, np.split(maps, columns)
         _name_stage(slide, stage, x + side / 2, pitch)
         if stage.has_weights:
-            chosen = [np.argsort(-half.std(axis=(1, 2)), kind="stable")[: band // (side + 4)] for half in halves]
+            chosen = [np.argsort(-half.std(axis=(1, 2)), kind="stable")[:tiles_down] for half in halves]
         for y, half, own in zip(tops, halves, chosen, strict=True):
             if half[0].size == 1:
                 units = _shade(half, np.abs(maps).max(), maps.min() < 0)
@@ -72,10 +73,10 @@ def draw_journey(journey: Journey) -> Figure:
 
     _name_stage(slide, last.stage, bars_left + BARS / 2, BARS)
     _show_guesses(slide, journey.guesses, bars_left + 8, middle - 30 * len(journey.guesses), BARS - 8)
-    return slide.figure
+    return slide
 
 
-def draw_layer(journey: Journey) -> Figure:
+def draw_layer(journey: Journey) -> Slide:
     """All the maps of its one stage."""
     ((stage, maps),) = journey.stages
     columns = 1 if stage.name == getattr(journey.model.layers[-1], "name", "") else journey.model.columns
@@ -84,12 +85,13 @@ def draw_layer(journey: Journey) -> Figure:
     across = best_across(count, width, room)
     down = ceil_div(count, across)
     pitch = max(min(width // across, room // down), 1)
-    gap, peak = min(pitch // 10, 4), np.percentile(np.abs(maps), 99.9) or np.abs(maps).max()
-    what = "units" if maps[0].size == 1 else f"maps of {stage.shape.height} x {stage.shape.width}"
+    gap, peak = min(pitch // 10, 4), np.percentile(np.abs(maps), 99.5) or np.abs(maps).max()
+    what = "units" if maps[0].size == 1 else "maps"
     scale = f"blue at -{peak:.3g} to red at {peak:.3g}" if maps.min() < 0 else f"black at 0 to yellow at {peak:.3g}"
     slide = Slide(
         f"All {len(maps):,} {what} of {stage.name}, for {caption(journey.name, 36)}",
-        f"In {caption(journey.model.name, 24)}, on one scale: from {scale}. Each row begins with the unit named.",
+        f"{stage.shape} in {caption(journey.model.name, 24)}, on one scale: from {scale}. "
+        "A row's number is its first unit's.",
         max(TOP + columns * (down * pitch + 30), TOP + 660),
     )
     _show_photo(slide, journey, TOP, 260)
@@ -102,7 +104,7 @@ def draw_layer(journey: Journey) -> Figure:
             slide.text(left - 8, top + (row + 0.5) * pitch, first, SMALL, ha="right", va="center", color=FAINT)
         if columns == 2:
             slide.column_label(column, left - 92, top + down * pitch / 2)
-    return slide.figure
+    return slide
 
 
 def _shade(maps: NDArray[np.float32], peak: NDArray[np.float32], is_signed: bool) -> NDArray[np.uint8]:
@@ -129,6 +131,6 @@ def _show_photo(slide: Slide, journey: Journey, top: float, side: int) -> None:
 def _show_guesses(slide: Slide, guesses: Sequence[tuple[str, float]], x: float, top: float, width: float) -> None:
     for rank, (name, probability) in enumerate(guesses):
         y = top + 60 * rank
-        slide.text(x, y, class_caption(name, letters_in(width - 50, SMALL)), SMALL)
+        slide.text(x, y, class_caption(name, letters_in(width - 44, SMALL)), SMALL)
         slide.text(x + width, y, f"{probability:.0%}", SMALL, ha="right")
         slide.canvas.barh([y + 35] * 2, [width, width * probability], 18, x, color=["#e6e6e6", "C0"])

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
@@ -65,7 +64,7 @@ class Mistakes:
         return [(self.names[label], self.names[guess], -count) for count, label, guess in pairs[:PAIRS]]
 
 
-def draw_mistakes(mistakes: Mistakes, model: str, which: str) -> Figure:
+def draw_mistakes(mistakes: Mistakes, model: str, which: str) -> Slide:
     has_matrix = mistakes.classes <= MAX_MATRIX
     slide = Slide(
         f"{caption(model, 24)} is wrong about {mistakes.error:.1%} of {which}",
@@ -82,7 +81,7 @@ def draw_mistakes(mistakes: Mistakes, model: str, which: str) -> Figure:
         guess = f"guess: {class_caption(mistake.guess, 13)} {mistake.probability:.0%}"
         slide.text(x, y + 230, guess, 17, color=FAINT if mistake.guess == mistake.label else "firebrick")
         slide.text(x, y + 254, _path_caption(mistake.path), 14, color=FAINT)
-    return slide.figure
+    return slide
 
 
 def _draw_matrix(slide: Slide, mistakes: Mistakes) -> None:

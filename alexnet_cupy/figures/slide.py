@@ -23,6 +23,13 @@ class Slide:
         self.canvas.set_axis_off()
         self.text(MARGIN, 24, title, 38, weight="bold")
         self.text(MARGIN, 78, explanation, 22, color=FAINT)
+        self.explanation = explanation
+
+    def without_heading(self) -> Figure:
+        """For a page that gives it as text. The slide must have no chart."""
+        self.canvas.set_ylim(top=TOP - 4)
+        self.figure.set_figheight((self._height - TOP + 4) / 100)
+        return self.figure
 
     def text(self, x: float, y: float, words: str, size: float = LARGE, **style: Any) -> None:
         self.canvas.text(x, y, words, size=size * POINTS_PER_PIXEL, **{"va": "top"} | style)

@@ -6,7 +6,6 @@ from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
-from matplotlib.figure import Figure
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -35,8 +34,13 @@ class Favourites:
     units: Sequence[Unit]
     photos: int
 
+    @property
+    def which(self) -> str:
+        shown, channels = len(self.units), self.stage.shape.channels
+        return f"the {channels}" if shown == channels else f"{shown} of the {channels:,}"
 
-def draw_units(favourites: Favourites) -> Figure:
+
+def draw_units(favourites: Favourites) -> Slide:
     model, stage, units = favourites.model, favourites.stage, favourites.units
     columns = [(column, list(own)) for column, own in groupby(units, lambda unit: unit.column)]
     left = MARGIN + 40 * (columns[0][0] is not None)
@@ -45,16 +49,11 @@ def draw_units(favourites: Favourites) -> Figure:
     side = (pitch - 8 - 2) // 3
     heights = [ceil_div(len(own), across) * (pitch + LABEL) for _, own in columns]
 
-    channels, field = stage.shape.channels, stage.field.size
-    which = f"the {channels}" if len(units) == channels else f"{len(units)} of the {channels:,}"
-    cut = (
-        "It sees the whole crop."
-        if stage.is_dense
-        else f"Its field is {field} pixels wide; grey is outside that or the crop."
-    )
+    field = f"Its receptive field is {stage.field.size} pixels wide; grey is outside that or the crop."
     slide = Slide(
-        f"What excites {which} units of {stage.name} in {caption(model.name, 24)}",
-        f"For each unit, its strongest place in each of its nine best photos, out of {favourites.photos:,}. {cut}",
+        f"What excites {favourites.which} units of {stage.name} in {caption(model.name, 24)}",
+        f"A unit's strongest place in each of its nine best photos, out of {favourites.photos:,}. "
+        + ("It sees the whole crop." if stage.is_dense else field),
         TOP + sum(heights) + (len(columns) - 1) * BETWEEN_COLUMNS + MARGIN // 2,
     )
     top = TOP
@@ -70,7 +69,7 @@ def draw_units(favourites: Favourites) -> Figure:
                     x + pitch / 2 - 4, y + LABEL + pitch / 2, "never\nfires", ha="center", va="center", color=FAINT
                 )
         top += height + BETWEEN_COLUMNS
-    return slide.figure
+    return slide
 
 
 def _block(patches: Sequence[NDArray[np.uint8]], side: int) -> NDArray[np.uint8]:

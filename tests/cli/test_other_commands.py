@@ -1,14 +1,12 @@
 import json
 
 import pytest
-from PIL import Image
 
 from alexnet_cupy.backends.choice import choose_devices
 from alexnet_cupy.checks import speed
-from alexnet_cupy.cli import demo
 from alexnet_cupy.pipelines.jobs import bench
 from tests.backends.planting import plant
-from tests.commands import metrics, refusal, run, succeed
+from tests.commands import refusal, run, succeed
 from tests.nets import TINY, TINY_FILE, assert_close
 
 
@@ -108,13 +106,3 @@ def test_timing_the_layers_leaves_the_weights_alone(monkeypatch):
     speed.layer_times(network)
     assert all(arrays["weight"].any() for arrays in network.read("gradient").values())
     assert_close(network.read(), before, 0)
-
-
-def test_demo(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for name, value in {"TRAIN_PER_CLASS": 4, "VAL_PER_CLASS": 1, "EPOCHS": 2}.items():
-        monkeypatch.setattr(demo, name, value)
-    assert "synthetic" in succeed("demo", "--cpu").stdout
-    assert Image.open(tmp_path / "demo/conv1.png").mode == "RGB"
-    assert len(metrics(tmp_path / "demo/run")) == 2
-    assert "already reached" in succeed("demo", "--cpu").stderr

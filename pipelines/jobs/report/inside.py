@@ -68,7 +68,7 @@ def look_inside(probe: Probe, file: WeightsFile, data: Path, photos: Path | None
     training, validation = open_split(data, "train"), open_split(data, "val")
     mistakes = find_mistakes(probe, validation, show_progress, photos=photos)
     stages = dict.fromkeys([*probe.convolutions[:2], *probe.convolutions[-1:]])
-    boards = [Leaderboard(stage, choose_units(stage)) for stage in stages]
+    boards = [Leaderboard(stage, choose_units(stage, all_up_to=48)) for stage in stages]
     favourites = find_favourites(probe, training, boards, show_progress, ceil_div(len(training), MAX_SEARCHED))
     rows = _of_several_classes(validation)
     looks = [

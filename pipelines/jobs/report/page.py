@@ -46,7 +46,7 @@ def write_page(path: Path, chapters: Sequence[Chapter]) -> None:
     pages = Environment(
         loader=FileSystemLoader(Path(__file__).parent),
         autoescape=True,
-        finalize=lambda value: printable(value) if isinstance(value, str) else value,
+        finalize=lambda value: printable(value) if type(value) is str else value,  # a macro's markup is a subclass
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

@@ -20,13 +20,16 @@ MAX_EPOCHS = 50
 def first_photos(model: ModelSpec, settings: Settings | None, split: Split) -> list[Augmented]:
     """As the run with these settings draws them; without any, as `train` does by default."""
     require_fit(model, split)
-    batch_size, seed = (settings.batch_size, settings.seed) if settings else (model.training.batch_size, 0)
+    recipe, seed = settings or model.training, settings.seed if settings else 0
     labels = split.labels if settings and settings.balance else None
-    plan = TrainingPlan(model, len(split), batch_size, seed, split.eigenvalues, split.eigenvectors, labels)
+    plan = TrainingPlan(model, len(split), recipe.batch_size, seed, split.eigenvalues, split.eigenvectors, labels)
     photos = []
     for row in list(dict.fromkeys(next(plan.draws()).rows.tolist()))[:PHOTOS]:
         photo, drawn = split.image(row), islice(plan.showings(row, MAX_EPOCHS), SHOWINGS)
-        showings = [Showing(epoch, view, _as_shown(photo, view, model.input.crop)) for epoch, view in drawn]
+        showings = [
+            Showing(epoch, epoch > recipe.epochs, view, _as_shown(photo, view, model.input.crop))
+            for epoch, view in drawn
+        ]
         photos.append(Augmented(split.class_names[split.labels[row]], photo, showings))
     return photos
 

@@ -14,7 +14,7 @@ from alexnet_cupy.pipelines.feeds.pillow_feed import in_order
 from alexnet_cupy.pipelines.prepared.split import Split, require_fit
 from alexnet_cupy.progress import ShowProgress
 
-ALL_UP_TO, OF_A_WIDER_LAYER, MAX_UNITS = 96, 32, 512
+OF_A_WIDER_LAYER, MAX_UNITS = 32, 512
 
 
 class Leaderboard:
@@ -36,11 +36,11 @@ class Leaderboard:
         )
 
 
-def choose_units(stage: Stage, wish: Sequence[range] = ()) -> list[int]:
+def choose_units(stage: Stage, wish: Sequence[range] = (), all_up_to: int = 96) -> list[int]:
     """Of a wide layer, by default, as many as a slide has room for, evenly spaced."""
     channels = stage.shape.channels
     if not wish:
-        count = channels if channels <= ALL_UP_TO else OF_A_WIDER_LAYER
+        count = channels if channels <= all_up_to else OF_A_WIDER_LAYER
         return [place * channels // count for place in range(count)]
     if (last := max(own[-1] for own in wish)) >= channels:
         raise AlexNetError(f"{stage.name} has no unit {last}. Choose from 0 to {channels - 1}.")

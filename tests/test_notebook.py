@@ -1,0 +1,55 @@
+import json
+import sys
+
+import nbformat
+from nbclient import NotebookClient
+
+from alexnet_cupy.pipelines.preparing.synthetic import draw_photos
+from tests.commands import ROOT, metrics
+
+NOTEBOOK = ROOT / "notebooks/paper.ipynb"
+
+# Jupyter's stop button sends the kernel a SIGINT.
+INTERRUPTED = """
+import logging, os, signal
+def state():
+    return signal.getsignal(signal.SIGINT), *logging.root.handlers, *logging.getLogger("alexnet_cupy").handlers
+def stop(line):
+    os.kill(os.getpid(), signal.SIGINT)
+before = state()
+try:
+    alexnet_cupy.train("work/prepared", model="mini", run="stopped", on_epoch=stop)
+except KeyboardInterrupt:
+    print("interrupted", state() == before)
+"""
+
+
+def test_it_is_stored_without_outputs():
+    nbformat.validate(notebook := nbformat.read(NOTEBOOK, 4))
+    assert not any(cell.get("outputs") or cell.get("execution_count") for cell in notebook.cells)
+
+
+def test_it_runs_in_a_real_kernel_at_a_tiny_size(tmp_path, monkeypatch):
+    draw_photos(tmp_path / "photos", 64, train=2, val=1)
+    (kernel := tmp_path / "kernels/python3").mkdir(parents=True)  # this environment's, whatever the user has installed
+    start = [sys.executable, "-m", "ipykernel", "-f", "{connection_file}"]
+    (kernel / "kernel.json").write_text(json.dumps({"argv": start, "display_name": "test", "language": "python"}))
+    for name in ("JUPYTER_PATH", "IPYTHONDIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+
+    notebook = nbformat.read(NOTEBOOK, 4)
+    (parameters,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))
+    parameters.source += '\nPHOTOS, EPOCHS = "photos", 2'
+    notebook.cells.append(nbformat.v4.new_code_cell(INTERRUPTED))
+    client, messages = NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}), []
+    process = client.process_message
+    monkeypatch.setattr(client, "process_message", lambda *what: messages.append(what[0]) or process(*what))
+    client.execute()
+
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    printed = "".join(output.get("text", "") for output in outputs)
+    assert sum("image/png" in output.get("data", ()) for output in outputs) == 12
+    assert ("epoch 2/2" in printed, printed.count("  ok"), "Warning" in printed) == (True, 8, False)
+    assert any("Step <progress" in own["content"].get("data", {}).get("text/html", "") for own in messages)
+    assert (tmp_path / "work/report.html").exists()
+    assert ("interrupted True" in printed, len(metrics(tmp_path / "stopped"))) == (True, 1)

@@ -15,7 +15,7 @@ from alexnet_cupy.console.notes import note
 
 FOLDER = Path("demo")
 SIZE, TRAIN_PER_CLASS, VAL_PER_CLASS = 64, 400, 50
-RECIPE: dict[str, Any] = {"epochs": 4, "lr": 0.01, "schedule": "cosine", "batch_size": 32}
+RECIPE: dict[str, Any] = {"epochs": 3, "lr": 0.01, "schedule": "cosine", "batch_size": 32}
 
 
 @click.command(cls=DeviceCommand)

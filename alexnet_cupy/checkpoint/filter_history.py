@@ -32,7 +32,8 @@ def with_epoch(history: FilterHistory, epoch: int, filters: NDArray[np.float32])
 def write_history(run: Path, history: FilterHistory, lock: FolderLock) -> None:
     with hdf5.create(run / FILE_NAME, KIND, lock) as file:
         hdf5.write_array(file, "epochs", np.array(list(history), np.int64))
-        hdf5.write_array(file, "filters", np.array(list(history.values()), np.float32))
+        filters = np.array(list(history.values()), np.float32)
+        file.create_dataset("filters", data=filters, chunks=(1, *filters.shape[1:]), fletcher32=True)
 
 
 def read_history(run: Path, checkpoint: WeightsFile) -> FilterHistory:

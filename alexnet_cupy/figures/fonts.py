@@ -17,7 +17,7 @@ def find_letters(figure: Figure) -> bool:
             continue
         families = list(text.get_fontfamily())
         own = [_letters_of(font_manager.findfont(font_manager.FontProperties(family=[name]))) for name in families]
-        for letter in dict.fromkeys(words):
+        for letter in dict.fromkeys(words.replace("\n", "")):
             if not any(ord(letter) in letters for letters in own):
                 if family := _family_with(letter):
                     families += [family] * (family not in families)

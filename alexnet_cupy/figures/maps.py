@@ -59,7 +59,7 @@ def draw_journey(journey: Journey) -> Slide:
         x, halves = left + place * pitch, np.split(maps, columns)
         _name_stage(slide, stage, x + side / 2, pitch)
         if stage.has_weights:
-            chosen = [np.argsort(-half.std(axis=(1, 2)), kind="stable")[:tiles_down] for half in halves]
+            chosen = [_most_varied(half)[:tiles_down] for half in halves]
         for y, half, own in zip(tops, halves, chosen, strict=True):
             if half[0].size == 1:
                 units = _shade(half, np.abs(maps).max(), maps.min() < 0)
@@ -105,6 +105,12 @@ def draw_layer(journey: Journey) -> Slide:
         if columns == 2:
             slide.column_label(column, left - 92, top + down * pitch / 2)
     return slide
+
+
+def _most_varied(maps: NDArray[np.float32]) -> NDArray[np.int64]:
+    """Away from the edge, since some units answer to nothing but the padding."""
+    inside = maps[:, 1:-1, 1:-1] if min(maps.shape[1:]) > 4 else maps
+    return np.argsort(-inside.std(axis=(1, 2)), kind="stable")
 
 
 def _shade(maps: NDArray[np.float32], peak: NDArray[np.float32], is_signed: bool) -> NDArray[np.uint8]:

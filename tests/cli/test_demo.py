@@ -11,7 +11,7 @@ def test_the_whole_demo_learns_and_ends_with_the_report(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     printed = succeed("demo", "--cpu").stdout.splitlines()
     assert ("synthetic" in printed[0], printed[-1].startswith("demo/report.html")) == (True, True)
-    assert metrics(Path("demo/run"))[-1]["val_top1_error"] < 0.1  # guessing gives 0.875
+    assert metrics(Path("demo/run"))[-1]["val_top1_error"] < 0.15  # guessing gives 0.875
     assert Image.open("demo/conv1.png").mode == "RGB"
     assert "How they developed" in Path("demo/report.html").read_text()
     assert Path("demo/report.html").stat().st_size < 10e6

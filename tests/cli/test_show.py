@@ -17,7 +17,7 @@ from alexnet_cupy import AlexNetError
 from alexnet_cupy.backends.cpu.device import CpuDevice
 from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights, write_weights
 from alexnet_cupy.figures import saving
-from alexnet_cupy.figures.mistakes import Mistakes, draw_mistakes
+from alexnet_cupy.figures.mistakes import Mistake, Mistakes, draw_mistakes
 from alexnet_cupy.figures.units import GREY
 from alexnet_cupy.inference.probe import Probe
 from alexnet_cupy.models.reading import validate_model
@@ -178,6 +178,13 @@ def test_mistakes_finds_planted_wrong_labels(split, spotter, drawn, words):
     assert float(rows[2][3]) > 1 > float(rows[3][3])
     assert found[0].matrix()[0].tolist() == [[8, 2], [1, 8]]
     assert f"photos/{split}/red/\ngreen-13-13.png" in words
+
+
+def test_a_long_path_keeps_its_end_on_two_lines(spotter, caplog):
+    mistake = Mistake(f"{'deep/' * 9}café/photo.jpg", "a", "b", 1, 1, np.zeros((4, 4, 3), np.uint8))
+    slide = draw_mistakes(Mistakes(["a", "b"], 2, Counter([(0, 1)]), [mistake]), "net", "one photo")
+    saving.save_picture(slide.figure, Path("mistakes.png"))
+    assert (slide.canvas.texts[-1].get_text(), caplog.text) == ("…p/deep/deep/deep/deep/café/\nphoto.jpg", "")
 
 
 def test_a_guess_outside_the_datas_classes_is_a_mistake_too(spotter, drawn, words):

@@ -37,7 +37,7 @@ def test_killed_at_random_moments_it_ends_bit_for_bit_the_same(flags, tiny_set, 
 
     assert finish(start(words("whole")))[0] == 0
     chance, steps = random.Random(" ".join(flags)), set()
-    # A checkpoint holds 23 arrays, and the filters' history 2;
+    # A checkpoint holds 23 arrays, and the filters' history one more;
     # the first kill comes once one is whole, and not at an epoch's end.
     moments = [("step", 4), ("array", chance.randint(24, 70)), ("sync", chance.randint(2, 14))]
     for moment in [*moments, ("validation", chance.randint(1, 2)), ("step", chance.randint(3, 7))]:

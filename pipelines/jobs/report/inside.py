@@ -26,7 +26,7 @@ from alexnet_cupy.pipelines.jobs.show.units import Leaderboard, choose_units, fi
 from alexnet_cupy.pipelines.prepared.split import Split, open_split
 from alexnet_cupy.progress import ShowProgress
 
-MAX_SEARCHED = 5000
+MAX_SEARCHED = 2000
 """Training photos, evenly spaced, for the units' patches. `show units` searches them all."""
 SNAPSHOTS, LOOKS = 6, 8
 

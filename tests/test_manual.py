@@ -1,5 +1,6 @@
 import re
 import shlex
+import shutil
 import tomllib
 from pathlib import Path
 
@@ -39,6 +40,17 @@ def test_the_walk_through(tmp_path, monkeypatch, capsys, request, server):
     name, probability = capsys.readouterr().out.split()
     (expected,) = load("run/best.h5", "cpu").predict("photos/cat/IMG_0001.jpg")
     assert (name, float(probability)) == (["cat", "dog"][expected.argmax()], pytest.approx(expected.max(), abs=1e-4))
+
+
+def test_the_commands_that_look_inside(tiny_set, tiny_run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("prepared").symlink_to(tiny_set)
+    shutil.copytree(tiny_run, "run")
+    shutil.copy(tiny_set.with_name("photos") / "val/disc/0000.jpg", "cat.jpg")
+    for line in re.search(r"```sh\n(.*?)```", (ROOT / "docs/looking.md").read_text(), re.DOTALL)[1].splitlines():
+        succeed(*line.split()[1:], *["--cpu"] * ("batch" not in line))
+    written = {path.name for path in Path().glob("*.*")} - {"cat.jpg"}
+    assert written == {"maps.png", "units-conv2.png", "focus.png", "batch.png", "mistakes.png", "report.html"}
 
 
 def test_every_link_leads_somewhere_and_the_readme_lists_every_page():

@@ -10,6 +10,7 @@ import pytest
 from click.testing import CliRunner
 
 from alexnet_cupy.cli.main import COMMANDS, main
+from alexnet_cupy.cli.show import show
 from alexnet_cupy.console import bars
 from tests.commands import succeed
 
@@ -54,8 +55,8 @@ def test_a_terminal_gets_a_bar_in_colour_unless_it_asks_not_to(no_color):
 
 
 def test_help_has_examples_and_imports_nothing_heavy():
-    for command in COMMANDS:
-        assert f"alexnet-cupy {command}" in succeed(command, "--help").stdout.partition("Example:")[2]
+    for command in (*COMMANDS, *(f"show {view}" for view in show.commands)):
+        assert f"alexnet-cupy {command}" in succeed(*command.split(), "--help").stdout.partition("Example:")[2]
     script = "import sys; from alexnet_cupy.cli.main import main; main(['-h'], standalone_mode=False); "
     script += "print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()

@@ -59,7 +59,7 @@ def maps(photo: Path, layer: str | None, weights: Path | None, out: Path | None,
     from alexnet_cupy.files.images import decode
     from alexnet_cupy.pipelines.jobs.show.maps import follow
 
-    image, probe = decode(photo), _probe(weights, **devices | {"batch_size": 1})
+    image, probe = decode(photo), _probe(weights, **devices, usual_batch=1)
     journey = follow(probe, photo.name, probe.square(image), layer)
     out = out or _default_out("maps" if layer is None else f"maps-{layer}")
     save_picture((draw_journey if layer is None else draw_layer)(journey).figure, out)
@@ -138,7 +138,7 @@ def focus(
     from alexnet_cupy.pipelines.jobs.loose_photos import find_photos
     from alexnet_cupy.pipelines.jobs.show.focus import find_class, focus_stage, look_at
 
-    probe, bad_files, looks = _probe(weights, **devices | {"batch_size": 1}), BadFiles(), list[Look]()
+    probe, bad_files, looks = _probe(weights, **devices, usual_batch=1), BadFiles(), list[Look]()
     stage, label = (
         focus_stage(probe, layer),
         None if wish is None else find_class(wish, probe.classes, probe.class_names),
@@ -245,12 +245,14 @@ def _located(weights: Path | None) -> Path:
     return locate(weights or default_weights_path(), fetching)
 
 
-def _probe(weights: Path | None, gpus: list[int], cpu: bool, batch_size: int | None) -> "Probe":
+def _probe(
+    weights: Path | None, gpus: list[int], cpu: bool, batch_size: int | None, usual_batch: int | None = None
+) -> "Probe":
     from alexnet_cupy.backends.choice import choose_test_devices
     from alexnet_cupy.checkpoint.weights_file import read_weights
     from alexnet_cupy.inference.probe import Probe
 
-    return Probe(read_weights(_located(weights)), choose_test_devices(gpus, cpu), batch_size)
+    return Probe(read_weights(_located(weights)), choose_test_devices(gpus, cpu), batch_size or usual_batch)
 
 
 def _training_photos(data: Path, size: int) -> "Split":

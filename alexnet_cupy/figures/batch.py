@@ -44,11 +44,11 @@ def draw_batch(rows: Sequence[Augmented], model: str) -> Slide:
         slide.picture(row.photo, MARGIN, top, SIDE)
         slide.text(MARGIN, top + SIDE + 8, class_caption(row.class_name, 18), 22, weight="bold")
         for turn, (epoch, is_past_the_end, view, pixels) in enumerate(row.showings):
-            x, frame = MARGIN + 40 + (turn + 1) * PITCH, {"fill": False, "color": f"C{turn}"}
+            x, colour = MARGIN + 40 + (turn + 1) * PITCH, f"C{turn}"
             corner = (MARGIN + view.left[0] * zoom, top + view.top[0] * zoom)
-            slide.canvas.add_patch(Rectangle(corner, side, side, linewidth=1.5, **frame))
+            slide.canvas.add_patch(Rectangle(corner, side, side, linewidth=1.5, fill=False, color=colour))
             slide.picture(pixels, x, top, side)
-            slide.canvas.add_patch(Rectangle((x, top), side, side, linewidth=3, **frame))
+            slide.canvas.add_patch(Rectangle((x, top), side, side, linewidth=3, fill=False, color=colour))
             when = f"(epoch {epoch})" if is_past_the_end else f"epoch {epoch}"
             slide.text(x, top + side + 10, when + ", mirrored" * bool(view.mirror[0]), SMALL)
             light = " ".join(f"{round(shift):+d}" for shift in view.lighting[0].tolist())

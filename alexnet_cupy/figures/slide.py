@@ -31,8 +31,8 @@ class Slide:
         self.figure.set_figheight((self._height - TOP + 4) / 100)
         return self.figure
 
-    def text(self, x: float, y: float, words: str, size: float = LARGE, **style: Any) -> None:
-        self.canvas.text(x, y, words, size=size * POINTS_PER_PIXEL, **{"va": "top"} | style)
+    def text(self, x: float, y: float, words: str, size: float = LARGE, va: str = "top", **style: Any) -> None:
+        self.canvas.text(x, y, words, size=size * POINTS_PER_PIXEL, va=va, **style)
 
     def picture(self, pixels: NDArray[Any], x: float, y: float, width: float = 0, height: float = 0) -> None:
         """At its own size, or at a width that keeps its shape, or stretched."""

@@ -76,5 +76,5 @@ def _block(patches: Sequence[NDArray[np.uint8]], side: int) -> NDArray[np.uint8]
     tiles = np.full((PATCHES, side, side, 3), 240, np.uint8)
     for tile, patch in zip(tiles, patches, strict=False):
         sampling = Image.Resampling.NEAREST if 3 * len(patch) <= side else Image.Resampling.LANCZOS
-        tile[...] = Image.fromarray(patch).resize((side, side), sampling)
+        tile[...] = np.asarray(Image.fromarray(patch).resize((side, side), sampling))
     return mosaic(tiles, 3, 1, 255)

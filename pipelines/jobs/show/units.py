@@ -31,9 +31,8 @@ class Leaderboard:
         places = np.concatenate([self.places, flat.argmax(axis=2)])
         owners = np.concatenate([self.rows, np.broadcast_to(np.array(rows)[:, None], flat.shape[:2])])
         best = np.argsort(-responses, axis=0, kind="stable")[:PATCHES]
-        self.responses, self.rows, self.places = (
-            np.take_along_axis(own, best, 0) for own in (responses, owners, places)
-        )
+        self.responses = np.take_along_axis(responses, best, 0)
+        self.rows, self.places = np.take_along_axis(owners, best, 0), np.take_along_axis(places, best, 0)
 
 
 def choose_units(stage: Stage, wish: Sequence[range] = (), all_up_to: int = 96) -> list[int]:

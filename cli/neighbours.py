@@ -110,7 +110,7 @@ def neighbours(
                 for image in near:
                     say(f"  {image['distance']:8.4g}  {image['file']}  {image['name']}")
             if figure and len(pictures) < MAX_PHOTOS:
-                shown = [(split.image(row), split.class_names[split.labels[row]]) for row in rows[:MAX_NEIGHBOURS]]
+                shown = [(split.image(row), split.short_names[split.labels[row]]) for row in rows[:MAX_NEIGHBOURS]]
                 pictures.append([(square, path.name), *shown])
         photos = next(batches, None)
 

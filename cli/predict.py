@@ -80,6 +80,6 @@ def predict(
     if csv and results:
         write_guesses(csv, results)
     if figure and verdicts:
-        save_picture(draw_verdicts(verdicts, names), figure)
+        save_picture(draw_verdicts(verdicts, ensemble.members[0].short_names), figure)
         note(f"{figure}: the first {len(verdicts)} photo(s).")
     bad_files.exit_if_any()

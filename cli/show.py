@@ -133,7 +133,7 @@ def focus(
     """
     from alexnet_cupy.figures.figure4 import MAX_PHOTOS
     from alexnet_cupy.figures.focus import Look, draw_focus
-    from alexnet_cupy.figures.saving import save_picture
+    from alexnet_cupy.figures.saving import is_our_picture, save_picture
     from alexnet_cupy.files.images import UnreadableImageError, decode
     from alexnet_cupy.pipelines.jobs.loose_photos import find_photos
     from alexnet_cupy.pipelines.jobs.show.focus import find_class, focus_stage, look_at
@@ -144,6 +144,8 @@ def focus(
         None if wish is None else find_class(wish, probe.classes, probe.class_names),
     )
     for path in (paths := find_photos(photos, bad_files.report)):
+        if path not in photos and is_our_picture(path):  # as when `show focus .` is repeated
+            continue
         if len(looks) == MAX_PHOTOS:
             note(f"Only the first {MAX_PHOTOS} of {len(paths):,} photos are drawn.")
             break
@@ -152,7 +154,7 @@ def focus(
         except UnreadableImageError as error:
             bad_files.report(error)
     if looks:
-        save_picture(draw_focus(looks, probe.model.name, stage.name, label is not None).figure, out)
+        save_picture(draw_focus(looks, probe.title, stage.name, label is not None).figure, out)
         say(f"{out}: where {stage.name} speaks for {'the guess' if wish is None else wish}, in {len(looks)} photo(s).")
     bad_files.exit_if_any()
 
@@ -188,7 +190,7 @@ def batch(weights: Path | None, model: str | None, data: Path, out: Path) -> Non
     file = None if model else read_weights(_located(weights), with_weights=False)
     spec, settings = (file.model, file.settings) if file else (read_model(str(model)), None)
     split = _training_photos(data, spec.input.size)
-    save_picture(draw_batch(first_photos(spec, settings, split), spec.name).figure, out)
+    save_picture(draw_batch(first_photos(spec, settings, split), file.title if file else spec.name).figure, out)
     is_the_runs = settings and settings.data == split.fingerprint
     say(f"{out}: what {'the run draws' if is_the_runs else 'a new run would draw'} for its first photos.")
 
@@ -221,7 +223,7 @@ def mistakes(
     """
     from alexnet_cupy.backends.choice import choose_test_devices
     from alexnet_cupy.figures.mistakes import draw_mistakes
-    from alexnet_cupy.figures.saving import first_synonym, save_picture
+    from alexnet_cupy.figures.saving import save_picture
     from alexnet_cupy.inference.classifier import Ensemble
     from alexnet_cupy.pipelines.jobs.evaluate import WHOLE, open_images
     from alexnet_cupy.pipelines.jobs.show.mistakes import find_mistakes
@@ -231,10 +233,10 @@ def mistakes(
     images, split = click.get_current_context().with_resource(open_images(data, split, ensemble, preparing))
     with progress("Scoring") as show_progress:
         found = find_mistakes(ensemble.members[0], images, show_progress, top, data if is_photos(data) else None)
-    rows = [(own.path, first_synonym(own.label), first_synonym(own.guess), f"{own.loss:.2f}") for own in found.worst]
+    rows = [(own.path, own.label, own.guess, f"{own.loss:.2f}") for own in found.worst]
     say_table([("photo", "label", "guess", "loss"), *rows], text_fields=3)
-    which = f"{len(images):,} photos" if split == WHOLE else f"{len(images):,} {split} photos"
-    save_picture(draw_mistakes(found, ensemble.members[0].model.name, which).figure, out)
+    which = f"all {len(images):,} photos" if split == WHOLE else f"{len(images):,} {split} photos"
+    save_picture(draw_mistakes(found, ensemble.members[0].title, which).figure, out)
     note(f"{out}: the error is {found.error:.1%} on {which}, with the centre crop.")
 
 

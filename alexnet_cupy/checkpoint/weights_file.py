@@ -36,6 +36,12 @@ class WeightsFile:
     momentum: Weights | None = None
     adaptation: Adaptation | None = None
 
+    @property
+    def title(self) -> str:
+        """The model's name, and the ideas that the run's flags changed."""
+        ideas = [own for own in (self.settings.departures if self.settings else ()) if own.startswith("with")]
+        return f"{self.model.name} ({', '.join(ideas)})" if ideas else self.model.name
+
     def header(self) -> "WeightsFile":
         """Without what takes memory."""
         return replace(self, weights={}, momentum=None)

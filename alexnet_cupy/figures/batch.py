@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from alexnet_cupy.batch import Views
 from alexnet_cupy.figures.saving import caption
-from alexnet_cupy.figures.slide import FAINT, MARGIN, SMALL, TOP, Slide, class_caption
+from alexnet_cupy.figures.slide import FAINT, MARGIN, SMALL, TOP, Slide
 
 PHOTOS, SHOWINGS = 3, 6
 SIDE, PITCH, ROW = 250, 264, 314
@@ -33,16 +33,17 @@ def draw_batch(rows: Sequence[Augmented], model: str) -> Slide:
     size, crop = len(rows[0].photo), len(rows[0].showings[0].pixels)
     is_short = any(showing.is_past_the_end for row in rows for showing in row.showings)
     slide = Slide(
-        f"What training shows {caption(model, 24)}",
+        f"What training shows {caption(model, 60)}",
         f"The first batch's first photos, at {size} pixels, and each {crop}-pixel crop drawn of them. "
-        "The light is added to red, green and blue." + " The run ends before the epochs in brackets." * is_short,
+        + "The light is added to red, green and blue. " * bool(rows[0].showings[0].view.lighting.any())
+        + "The run ends before the epochs in brackets." * is_short,
         TOP + len(rows) * ROW + 8,
     )
     zoom = SIDE / size
     for place, row in enumerate(rows):
         top, side = TOP + place * ROW, crop * zoom
         slide.picture(row.photo, MARGIN, top, SIDE)
-        slide.text(MARGIN, top + SIDE + 8, class_caption(row.class_name, 18), 22, weight="bold")
+        slide.text(MARGIN, top + SIDE + 8, caption(row.class_name, 18), 22, weight="bold")
         for turn, (epoch, is_past_the_end, view, pixels) in enumerate(row.showings):
             x, colour = MARGIN + 40 + (turn + 1) * PITCH, f"C{turn}"
             corner = (MARGIN + view.left[0] * zoom, top + view.top[0] * zoom)

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from alexnet_cupy.figures.saving import caption, first_synonym
+from alexnet_cupy.figures.saving import caption
 from alexnet_cupy.models.geometry import ceil_div
 
 MAX_PHOTOS = 32
@@ -36,13 +36,13 @@ def draw_verdicts(verdicts: Sequence[Verdict], class_names: Sequence[str]) -> Fi
         photo = figure.add_axes((left, bottom + 0.41 / down, width, 0.57 / down), xticks=[], yticks=[])
         photo.imshow(verdict.square)
         if verdict.label is not None:
-            photo.set_xlabel(caption(first_synonym(class_names[verdict.label]), 20), labelpad=3, weight="bold")
+            photo.set_xlabel(caption(class_names[verdict.label], 20), labelpad=3, weight="bold")
 
         bars = figure.add_axes((left, bottom + 0.02 / down, width, 0.32 / down), xticks=[], yticks=[])
         bars.set(xlim=(0, 1), ylim=(BARS - 0.5, -0.5))
         for rank, (guess, probability) in enumerate(zip(verdict.guesses[:BARS], verdict.probabilities, strict=False)):
             bars.barh(rank, probability, 0.9, color="lightcoral" if guess == verdict.label else "lightsteelblue")
-            bars.text(0.98, rank, caption(first_synonym(class_names[guess]), 24), ha="right", va="center", size=9)
+            bars.text(0.98, rank, caption(class_names[guess], 24), ha="right", va="center", size=9)
     return figure
 
 
@@ -56,6 +56,6 @@ def draw_neighbours(rows: Sequence[Sequence[Titled]]) -> Figure:
             left = 1 - (across - place) * width if place else 0  # the spare width sets the query apart
             axes = figure.add_axes((left + 0.02 * width, 1 - (row + 0.98) / down, 0.96 * width, 0.84 / down))
             axes.imshow(square)
-            axes.set_title(caption(first_synonym(title), 20), size=8, pad=3)
+            axes.set_title(caption(title, 20), size=8, pad=3)
             axes.set_axis_off()
     return figure

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from alexnet_cupy.figures.saving import caption
-from alexnet_cupy.figures.slide import FAINT, LARGE, MARGIN, SMALL, TOP, WIDTH, Slide, class_caption, letters_in
+from alexnet_cupy.figures.slide import FAINT, LARGE, MARGIN, SMALL, TOP, WIDTH, Slide, letters_in
 from alexnet_cupy.models.geometry import ceil_div
 
 CAPTIONS = 84
@@ -36,9 +36,9 @@ def draw_focus(looks: Sequence[Look], model: str, layer: str, is_asked: bool) ->
     across = next((across for most, across in ((1, 1), (4, 2), (9, 3)) if len(looks) <= most), 4)
     down, pitch = ceil_div(len(looks), across), (WIDTH - 2 * MARGIN + 24) // across
     side = min((pitch - 28) // 2, 820)
-    what = f"'{class_caption(looks[0].class_name, 30)}'" if is_asked else "its guess"
+    what = f"'{caption(looks[0].class_name, 30)}'" if is_asked else "its guess"
     slide = Slide(
-        f"Where {caption(model, 24)} looks for {what}",
+        f"Where {caption(model, 60)} looks for {what}",
         f"Grad-CAM at {layer}, on the centre crop. Red speaks most for the class, and dark blue not at all.",
         TOP + down * (side + CAPTIONS),
     )
@@ -46,7 +46,7 @@ def draw_focus(looks: Sequence[Look], model: str, layer: str, is_asked: bool) ->
         x, y = MARGIN + place % across * pitch, TOP + place // across * (side + CAPTIONS)
         slide.picture(look.photo, x, y, side)
         slide.picture(look.overlay(), x + side + 4, y, side)
-        name = class_caption(look.class_name, letters_in(2 * side, LARGE) - 8)
+        name = caption(look.class_name, letters_in(2 * side, LARGE) - 8)
         slide.text(x, y + side + 8, f"{name}  {look.probability:.0%}", weight="bold")
         slide.text(x, y + side + 40, caption(look.name, letters_in(2 * side, SMALL)), SMALL, color=FAINT)
         if not look.heat.any():

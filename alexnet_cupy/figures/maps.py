@@ -10,9 +10,8 @@ from numpy.typing import NDArray
 
 from alexnet_cupy.figures.mosaic import best_across, mosaic, resized
 from alexnet_cupy.figures.saving import caption
-from alexnet_cupy.figures.slide import FAINT, MARGIN, SMALL, TOP, WIDTH, Slide, class_caption, letters_in
+from alexnet_cupy.figures.slide import FAINT, MARGIN, SMALL, TOP, WIDTH, Slide, letters_in
 from alexnet_cupy.models.geometry import ceil_div
-from alexnet_cupy.models.schema import ModelSpec
 from alexnet_cupy.models.stages import Stage
 
 PHOTO, BARS, HEIGHT, BETWEEN_COLUMNS = 200, 240, 1080, 56
@@ -28,15 +27,18 @@ class Seen(NamedTuple):
 @dataclass(frozen=True)
 class Journey:
     name: str
-    model: ModelSpec
+    model: str
+    columns: int
     crop: NDArray[np.uint8]
     stages: Sequence[Seen]
     guesses: Sequence[tuple[str, float]]
+    class_names: Sequence[str] = ()
+    """Where the one stage is the last layer, whose units they are."""
 
 
 def draw_journey(journey: Journey) -> Slide:
     *hidden, last = journey.stages
-    columns, left = journey.model.columns, MARGIN + PHOTO + 50
+    columns, left = journey.columns, MARGIN + PHOTO + 50
     pitch = min(max((WIDTH - left - BARS - MARGIN) // max(len(hidden), 1), 100), 220)
     bars_left, side, top = left + len(hidden) * pitch, pitch - 12, TOP + 70
     tiles_down = round((HEIGHT - top - MARGIN - (columns - 1) * BETWEEN_COLUMNS) / columns / (side + 4))
@@ -44,9 +46,9 @@ def draw_journey(journey: Journey) -> Slide:
     bottom = top + columns * band + (columns - 1) * BETWEEN_COLUMNS
     middle, tops = (top + bottom) / 2, [top + column * (band + BETWEEN_COLUMNS) for column in range(columns)]
     slide = Slide(
-        f"{caption(journey.name, 40)} on its way through {caption(journey.model.name, 24)}",
+        f"{caption(journey.name, 40)} on its way through {caption(journey.model, 60)}",
         "Each layer's most varied maps, each on its own scale; LRN and pooling show the same ones again."
-        + " An arrow marks a layer that reads both columns." * (columns == 2),
+        + " An arrow marks a hidden layer that reads both columns." * (columns == 2),
         bottom + MARGIN,
         max(WIDTH, bars_left + BARS + MARGIN),
     )
@@ -79,19 +81,18 @@ def draw_journey(journey: Journey) -> Slide:
 def draw_layer(journey: Journey) -> Slide:
     """All the maps of its one stage."""
     ((stage, maps),) = journey.stages
-    columns = 1 if stage.name == getattr(journey.model.layers[-1], "name", "") else journey.model.columns
+    columns = 1 if journey.class_names else journey.columns
     left, count = MARGIN + 260 + 110, len(maps) // columns
     width, room = WIDTH - left - MARGIN, (HEIGHT - TOP - MARGIN - 30) // columns
     across = best_across(count, width, room)
     down = ceil_div(count, across)
     pitch = max(min(width // across, room // down), 1)
     gap, peak = min(pitch // 10, 4), np.percentile(np.abs(maps), 99.5) or np.abs(maps).max()
-    what = "units" if maps[0].size == 1 else "maps"
+    what = "units" if maps[0].size == 1 else f"{stage.shape.height}x{stage.shape.width} maps"
     scale = f"blue at -{peak:.3g} to red at {peak:.3g}" if maps.min() < 0 else f"black at 0 to yellow at {peak:.3g}"
     slide = Slide(
         f"All {len(maps):,} {what} of {stage.name}, for {caption(journey.name, 36)}",
-        f"{stage.shape} in {caption(journey.model.name, 24)}, on one scale: from {scale}. "
-        "A row's number is its first unit's.",
+        f"In {caption(journey.model, 60)}, on one scale: from {scale}. A row's number is its first unit's.",
         max(TOP + columns * (down * pitch + 30), TOP + 660),
     )
     _show_photo(slide, journey, TOP, 260)
@@ -102,6 +103,12 @@ def draw_layer(journey: Journey) -> Slide:
         for row in range(0, down, ceil_div(30, pitch)):
             first = str(column * count + row * across)
             slide.text(left - 8, top + (row + 0.5) * pitch, first, SMALL, ha="right", va="center", color=FAINT)
+        for place, value in enumerate(half.ravel() if half[0].size == 1 and pitch >= 120 else ()):
+            x, y = left + (place % across + 0.5) * pitch, top + (place // across + 0.5) * pitch
+            name = (
+                f"{caption(journey.class_names[place], letters_in(pitch - 20, SMALL))}\n" if journey.class_names else ""
+            )
+            slide.text(x, y, f"{name}{value:.2f}", SMALL, "center", ha="center", backgroundcolor="white")
         if columns == 2:
             slide.column_label(column, left - 92, top + down * pitch / 2)
     return slide
@@ -137,6 +144,6 @@ def _show_photo(slide: Slide, journey: Journey, top: float, side: int) -> None:
 def _show_guesses(slide: Slide, guesses: Sequence[tuple[str, float]], x: float, top: float, width: float) -> None:
     for rank, (name, probability) in enumerate(guesses):
         y = top + 60 * rank
-        slide.text(x, y, class_caption(name, letters_in(width - 44, SMALL)), SMALL)
+        slide.text(x, y, caption(name, letters_in(width - 44, SMALL)), SMALL)
         slide.text(x + width, y, f"{probability:.0%}", SMALL, ha="right")
         slide.canvas.barh([y + 35] * 2, [width, width * probability], 18, x, color=["#e6e6e6", "C0"])

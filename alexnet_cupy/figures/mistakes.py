@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
 from alexnet_cupy.figures.saving import caption
-from alexnet_cupy.figures.slide import FAINT, MARGIN, POINTS_PER_PIXEL, SMALL, TOP, Slide, class_caption
+from alexnet_cupy.figures.slide import FAINT, MARGIN, POINTS_PER_PIXEL, SMALL, TOP, Slide
 
 MAX_MATRIX, PAIRS, PHOTOS = 20, 15, 12
 ANOTHER = "(another)"
@@ -67,9 +68,9 @@ class Mistakes:
 def draw_mistakes(mistakes: Mistakes, model: str, which: str) -> Slide:
     has_matrix = mistakes.classes <= MAX_MATRIX
     slide = Slide(
-        f"{caption(model, 24)} is wrong about {mistakes.error:.1%} of {which}",
+        f"{caption(model, 60)} gets {mistakes.error:.1%} of {which} wrong",
         f"Left: {'how often each label got each guess' if has_matrix else 'the pairs most often confused'}. "
-        "Right: the photos with the highest loss, which are often wrongly labelled.",
+        "Right: the photos with the highest loss, with label → guess. They are often wrongly labelled.",
         1080,
     )
     (_draw_matrix if has_matrix else _draw_pairs)(slide, mistakes)
@@ -77,8 +78,8 @@ def draw_mistakes(mistakes: Mistakes, model: str, which: str) -> Slide:
         x, y = 900 + place % 4 * 250, TOP + place // 4 * 314
         assert mistake.photo is not None
         slide.picture(mistake.photo, x, y, 200)
-        slide.text(x, y + 206, class_caption(mistake.label, 19), SMALL, weight="bold")
-        guess = f"guess: {class_caption(mistake.guess, 13)} {mistake.probability:.0%}"
+        slide.text(x, y + 206, caption(mistake.label, 19), SMALL, weight="bold")
+        guess = f"→ {caption(mistake.guess, 19)} {mistake.probability:.0%}"
         slide.text(x, y + 230, guess, 17, color=FAINT if mistake.guess == mistake.label else "firebrick")
         slide.text(x, y + 254, _path_caption(mistake.path), 14, color=FAINT)
     return slide
@@ -93,21 +94,31 @@ def _draw_matrix(slide: Slide, mistakes: Mistakes) -> None:
         colour = "white" if shares[label, guess] > 0.55 else "black"
         style = {"ha": "center", "va": "center", "color": colour, "size": 0.9 * size * POINTS_PER_PIXEL}
         axes.text(guess, label, str(counts[label, guess]), style)
-    names = [class_caption(name, 16) for name in guesses]
-    axes.set_yticks(range(mistakes.classes), names[: mistakes.classes])
-    axes.set_xticks(range(len(names)), names, rotation=50, ha="right", rotation_mode="anchor")
-    axes.set_ylabel("label", size=16, color=FAINT)
-    axes.set_xlabel("guess", size=16, color=FAINT)
+    names = [caption(name, 18) for name in guesses]
+    _name_rows(axes, names[: mistakes.classes])
+    axes.set_xticks([])
+    for guess, name in enumerate(names):
+        place = {"transform": axes.get_xaxis_transform(), "rotation": 50, "rotation_mode": "anchor"}
+        axes.text(guess, -0.01, name, place, ha="right", va="top", size=SMALL * POINTS_PER_PIXEL)
+    slide.text(MARGIN + 520, TOP + 880, "A row is a label, and a column a guess.", 22, ha="center", color=FAINT)
 
 
 def _draw_pairs(slide: Slide, mistakes: Mistakes) -> None:
     pairs, axes = mistakes.confused_pairs(), slide.chart(MARGIN + 450, TOP, 380, 850)
     axes.bar_label(axes.barh(range(len(pairs)), [count for _, _, count in pairs]), size=14, padding=4)
-    axes.set_yticks(range(len(pairs)), [f"{class_caption(a, 18)} → {class_caption(b, 18)}" for a, b, _ in pairs])
+    _name_rows(axes, [f"{caption(a, 18)} → {caption(b, 18)}" for a, b, _ in pairs])
     axes.set_ylim(PAIRS - 0.5, -0.5)
     axes.set_xlabel("photos with that label → guess", size=16, color=FAINT)
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.spines[["top", "right"]].set_visible(False)
+
+
+def _name_rows(axes: Axes, names: Sequence[str]) -> None:
+    """Not as ticks' labels, which are written anew at each drawing, over the letters that `fonts.py` has found."""
+    axes.set_yticks([])
+    for row, name in enumerate(names):
+        place = axes.get_yaxis_transform()
+        axes.text(-0.015, row, name, transform=place, ha="right", va="center", size=SMALL * POINTS_PER_PIXEL)
 
 
 def _path_caption(path: str, letters: int = 28) -> str:

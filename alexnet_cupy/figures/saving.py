@@ -49,11 +49,10 @@ def is_our_picture(path: Path) -> bool:
 
 
 def caption(name: str, letters: int) -> str:
-    """Shortened, and safe from matplotlib, which takes what stands between dollar signs for a formula."""
-    name = printable(name)
-    return (name if len(name) <= letters else f"{name[: letters - 1]}…").replace("$", r"\$")
+    """Safe from matplotlib, which takes what stands between dollar signs for a formula.
 
-
-def first_synonym(name: str) -> str:
-    """ImageNet's names run on: "tench, Tinca tinca"."""
-    return name.partition(", ")[0]
+    It is shortened in the middle, since names that begin alike differ at the end.
+    """
+    if len(name := printable(name)) > letters:
+        name = f"{name[: letters // 2]}…{name[len(name) - (letters - 1) // 2 :]}"
+    return name.replace("$", r"\$")

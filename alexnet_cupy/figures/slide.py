@@ -6,8 +6,6 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from alexnet_cupy.figures.saving import caption, first_synonym
-
 WIDTH, MARGIN, TOP = 1920, 30, 130
 """The title and its explanation stand above `TOP`."""
 LARGE, SMALL = 24, 19
@@ -21,8 +19,8 @@ class Slide:
         self.figure, self._width, self._height = Figure((width / 100, height / 100), dpi=100), width, height
         self.canvas = self.figure.add_axes((0, 0, 1, 1), xlim=(0, width), ylim=(height, 0), autoscale_on=False)
         self.canvas.set_axis_off()
-        self.text(MARGIN, 24, title, 38, weight="bold")
-        self.text(MARGIN, 78, explanation, 22, color=FAINT)
+        self.text(MARGIN, 24, title, min(38, (width - 2 * MARGIN) / (0.64 * len(title) or 1)), weight="bold")
+        self.text(MARGIN, 78, explanation, min(22, (width - 2 * MARGIN) / (0.53 * len(explanation) or 1)), color=FAINT)
         self.explanation = explanation
 
     def without_heading(self) -> Figure:
@@ -53,7 +51,3 @@ class Slide:
 
 def letters_in(width: float, size: float) -> int:
     return max(int(width / (0.58 * size)), 4)
-
-
-def class_caption(name: str, letters: int) -> str:
-    return caption(first_synonym(name), letters)

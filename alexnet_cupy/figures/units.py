@@ -11,9 +11,8 @@ from PIL import Image
 
 from alexnet_cupy.figures.mosaic import mosaic
 from alexnet_cupy.figures.saving import caption
-from alexnet_cupy.figures.slide import FAINT, MARGIN, SMALL, TOP, WIDTH, Slide, class_caption, letters_in
+from alexnet_cupy.figures.slide import FAINT, MARGIN, SMALL, TOP, WIDTH, Slide, letters_in
 from alexnet_cupy.models.geometry import ceil_div
-from alexnet_cupy.models.schema import ModelSpec
 from alexnet_cupy.models.stages import Stage
 
 PATCHES, GREY = 9, 128
@@ -29,7 +28,7 @@ class Unit(NamedTuple):
 
 @dataclass(frozen=True)
 class Favourites:
-    model: ModelSpec
+    model: str
     stage: Stage
     units: Sequence[Unit]
     photos: int
@@ -51,9 +50,10 @@ def draw_units(favourites: Favourites) -> Slide:
 
     field = f"Its receptive field is {stage.field.size} pixels wide; grey is outside that or the crop."
     slide = Slide(
-        f"What excites {favourites.which} units of {stage.name} in {caption(model.name, 24)}",
+        f"What excites {favourites.which} units of {stage.name} in {caption(model, 60)}",
         f"A unit's strongest place in each of its nine best photos, out of {favourites.photos:,}. "
-        + ("It sees the whole crop." if stage.is_dense else field),
+        + ("It sees the whole crop." if stage.is_dense else field)
+        + " A blank means that no further photo excites it." * any(0 < len(unit.patches) < PATCHES for unit in units),
         TOP + sum(heights) + (len(columns) - 1) * BETWEEN_COLUMNS + MARGIN // 2,
     )
     top = TOP
@@ -62,7 +62,7 @@ def draw_units(favourites: Favourites) -> Slide:
             slide.column_label(column, MARGIN, top + height / 2)
         for place, unit in enumerate(own):
             x, y = left + place % across * pitch, top + place // across * (pitch + LABEL)
-            slide.text(x, y + 4, class_caption(unit.name, letters_in(pitch, SMALL)), SMALL)
+            slide.text(x, y + 4, caption(unit.name, letters_in(pitch, SMALL)), SMALL)
             slide.picture(_block(unit.patches, side), x, y + LABEL)
             if not unit.patches:
                 slide.text(

@@ -15,7 +15,7 @@ from alexnet_cupy.batch import PixelBatch, Views
 from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.images import central_square
-from alexnet_cupy.models.class_lists import class_order, describe_difference
+from alexnet_cupy.models.class_lists import class_order, describe_difference, short_names
 from alexnet_cupy.network.network import Network
 
 log = logging.getLogger(__name__)
@@ -30,6 +30,7 @@ Place = tuple[int, int, bool]
 class Classifier:
     def __init__(self, file: WeightsFile, devices: Sequence[Device], batch_size: int | None = None) -> None:
         self.model, self.classes, self.class_names = file.model, file.classes, file.class_names
+        self.title, self.short_names = file.title, short_names(file.classes, file.class_names)
         self.seed = file.settings.seed if file.settings else None
         self.trained_on = made.data if (made := file.settings or file.adaptation) else None
         self.batch_size = batch_size or (CPU_BATCH_SIZE if devices[0].gpu_id is None else GPU_BATCH_SIZE)

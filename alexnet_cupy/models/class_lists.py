@@ -1,5 +1,6 @@
-"""Whether two files speak of the same classes."""
+"""Whether two files speak of the same classes, and what to call those in a picture."""
 
+from collections import Counter
 from collections.abc import Sequence
 from unicodedata import normalize
 
@@ -19,3 +20,10 @@ def describe_difference(first: Sequence[str], second: Sequence[str]) -> str:
     counts = f"{len(first):,} and {len(second):,}"
     strays = sorted(set(first) ^ set(second))
     return f"{counts}; only the {'first' if strays[0] in first else 'second'} has '{strays[0]}'" if strays else counts
+
+
+def short_names(keys: Sequence[str], names: Sequence[str]) -> list[str]:
+    """ImageNet's names run on: "tench, Tinca tinca". A folder's stays whole, as does one that would be another's."""
+    firsts = [name if name == key else name.partition(", ")[0] for key, name in zip(keys, names, strict=True)]
+    counts = Counter(firsts)
+    return [first if counts[first] == 1 else name for first, name in zip(firsts, names, strict=True)]

@@ -16,6 +16,7 @@ from PIL import Image
 
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files import hdf5
+from alexnet_cupy.models.class_lists import short_names
 from alexnet_cupy.models.schema import ModelSpec
 from alexnet_cupy.pipelines.prepared import shard
 from alexnet_cupy.pipelines.prepared.manifest import read_manifest
@@ -84,6 +85,10 @@ class Split:
     def names(self) -> list[str]:
         """The images' file names in the source. Read on first use, since training never needs them."""
         return [name for part in self.shards for name in part.names()]
+
+    @cached_property
+    def short_names(self) -> list[str]:
+        return short_names(self.classes, self.class_names)
 
     @cached_property
     def paths(self) -> list[str]:

@@ -128,6 +128,15 @@ def test_runs_of_every_kind_without_their_photos(tiny_set, tiny_run):
     results = page.table("run")[1]
     assert (results["adapted"][4], results["begun"][4], results["bare"][0]) == (f"{error:.1%}", "-", "10")
     assert (page.text.count("What needs its photos is left out"), "Curves" in page.text) == (2, True)
+    assert page.text.count("It has no weights") == 1
+
+
+def test_a_damaged_best_gives_way_to_the_checkpoint(tiny_run):
+    shutil.copytree(tiny_run, "run")
+    Path("run/best.h5").write_bytes(b"")
+    succeed("report", "run", "--cpu")
+    assert all(words in Page().text for words in ("best.h5 is damaged", "those of last.h5, at step 50"))
+    assert re.search(r"rate divided at steps\s*25, 38", Page().text)
 
 
 def test_data_need_only_fit_one_run(tiny_set, tiny_run):
@@ -138,7 +147,7 @@ def test_data_need_only_fit_one_run(tiny_set, tiny_run):
     shutil.copytree(tiny_set, "prepared")
     succeed("report", "old", tiny_run, "--cpu")
     assert Page().table("class")[0] == ["photos", str(tiny_run)]
-    assert "learnt from different data" in Page().text
+    assert "learnt from different prepared sets" in Page().text
 
 
 def test_bad_input(tiny_run):

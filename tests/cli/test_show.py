@@ -13,13 +13,14 @@ from matplotlib import rc_context
 from matplotlib.text import Text
 from PIL import Image
 
-from alexnet_cupy import AlexNetError
+from alexnet_cupy import AlexNetError, load
 from alexnet_cupy.backends.cpu.device import CpuDevice
 from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights, write_weights
 from alexnet_cupy.figures import saving
 from alexnet_cupy.figures.mistakes import Mistake, Mistakes, draw_mistakes
 from alexnet_cupy.figures.units import GREY
 from alexnet_cupy.inference.probe import Probe
+from alexnet_cupy.models.class_lists import short_names
 from alexnet_cupy.models.reading import validate_model
 from alexnet_cupy.network.network import Network
 from alexnet_cupy.pipelines import open_split
@@ -88,10 +89,10 @@ def words(monkeypatch):
     """The texts of the last picture. Drawing it in full takes longer than all the rest, so it is drawn small."""
     texts, save = [], saving.save_picture
 
-    def save_small(figure, path):
+    def save_small(figure, *where, **options):
         texts[:] = [text.get_text() for text in figure.findobj(Text)]
         with rc_context({"savefig.dpi": 20}):
-            save(figure, path)
+            save(figure, *where, **options)
 
     monkeypatch.setattr(saving, "save_picture", save_small)
     return texts
@@ -156,6 +157,7 @@ def test_focus_draws_the_photos_that_can_be_read(spotter, words):
     Path("bad.jpg").write_text("not a photo")
     result = run("show", "focus", "bad.jpg", "good.png", "--cpu")
     assert (result.exit_code, "Cannot read bad.jpg" in result.stderr, "good.png" in words) == (1, True, True)
+    assert "in 1 photo(s)" in run("show", "focus", ".", "--cpu").stdout  # and not its own picture
 
 
 @pytest.mark.parametrize("split", ["val", "train"])
@@ -196,12 +198,31 @@ def test_a_guess_outside_the_datas_classes_is_a_mistake_too(spotter, drawn, word
     assert (counts.tolist(), guesses) == ([[2, 1]], ["green", "(another)"])
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("count", [4, 24])
+def test_classes_that_begin_alike_or_have_no_font_can_be_told_apart(count, tmp_path):
+    keys = [
+        "sick, early",
+        "sick, late",
+        "n1",
+        "\U00030000",
+        *(f"A rather long species name {own}" for own in range(20)),
+    ]
+    names = short_names(keys, [key if key != "n1" else "tench, Tinca tinca" for key in keys])[:count]
+    counts = Counter((label, 0) for label in range(count)[:16])
+    figure = draw_mistakes(Mistakes(names, count, counts, []), "net", "some photos").figure
+    saving.save_picture(figure, tmp_path / "mistakes.png")
+    rows = [own.get_text() for own in figure.axes[1].texts if own.get_position()[0] < 0]
+    assert len(set(rows)) == min(count, 15)
+    assert names[:3] == ["sick, early", "sick, late", "tench"]
+
+
 def test_many_classes_get_their_most_confused_pairs():
     counts = Counter(
         {(label, label): 50 for label in range(30)} | {(label, 29 - label): label for label in range(1, 30)}
     )
     figure = draw_mistakes(Mistakes([f"c{label}" for label in range(30)], 30, counts, []), "net", "some photos").figure
-    pairs = [text.get_text() for text in figure.axes[1].get_yticklabels()]
+    pairs = [text.get_text() for text in figure.axes[1].texts if "→" in text.get_text()]
     assert pairs == [f"c{label} → c{29 - label}" for label in range(29, 14, -1)]
 
 
@@ -265,6 +286,17 @@ def test_any_model_can_be_drawn_and_names_stay_text(model, tmp_path, monkeypatch
     for view in views:
         assert "\x1b" not in succeed("show", *view, "--weights", "w.h5", "--cpu").output
         assert any("\\$\\a\\$" in text or "b\\x1b" in text for text in words), view
+
+
+def test_the_last_layers_units_are_named_and_so_are_the_runs_ideas(tiny_set, tmp_path, monkeypatch, words):
+    monkeypatch.chdir(tmp_path)
+    succeed(*train_words(tiny_set, "run", "--steps", 1, "--without", "lrn", "--activation", "tanh"))
+    spotted().save("photo.png")
+    succeed("show", "maps", "photo.png", "--layer", "fc8", "--cpu")
+    model = load("run/last.h5", "cpu")
+    logits = zip(model.classes, model.activations("photo.png", "fc8")[0], strict=True)
+    assert {f"{name}\n{logit:.2f}" for name, logit in logits} < set(words)
+    assert any("tiny (without lrn, with tanh)" in text for text in words)
 
 
 def test_two_gpus_draw_the_same(spotter, drawn, words, gpus):

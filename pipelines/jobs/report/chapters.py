@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from alexnet_cupy.backends.interface import Device
-from alexnet_cupy.checkpoint.weights_file import WeightsFile, default_weights_path, read_weights
+from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.inference.probe import Probe
 from alexnet_cupy.pipelines.jobs.compare import Run
@@ -45,7 +45,7 @@ class Reporter:
     def chapters(self, runs: Sequence[Run]) -> list[Chapter]:
         """Runs on different data may share a report, so `--data` need only fit one of them."""
         chapters = [Chapter(run) for run in runs]
-        misfits = [(own, error) for own in chapters if own.run.header and (error := self._fill(own))]
+        misfits = [(own, error) for own in chapters if (error := self._fill(own))]
         if self.data and misfits and not any(chapter.views for chapter in chapters):
             raise misfits[0][1]
         for chapter, error in misfits:
@@ -53,11 +53,12 @@ class Reporter:
         return chapters
 
     def _fill(self, chapter: Chapter) -> AlexNetError | None:
-        assert chapter.run.header
-        path = default_weights_path(folder := Path(chapter.run.name))
-        file = read_weights(path)
-        chapter.weights = path.name + (f", at step {file.step:,}" if file.settings else "")
-        chapter.filters, chapter.earlier_filters = first_filters(file), filters_over_time(folder, chapter.run.header)
+        if not (file := _best_weights(chapter, folder := Path(chapter.run.name))):
+            return None
+        chapter.filters, chapter.earlier_filters = (
+            first_filters(file),
+            filters_over_time(folder, chapter.run.header or file),
+        )
         data = self.data or Path("prepared")
         if not (self.data or data.exists()):
             return AlexNetError("Give --data the set or the photos that it learnt from.")
@@ -72,6 +73,19 @@ class Reporter:
                 probe, photos = Probe(file, self.devices, self.batch_size), data if is_photos(data) else None
                 chapter.views = look_inside(probe, file, prepared, photos, show_progress)
         return None
+
+
+def _best_weights(chapter: Chapter, folder: Path) -> WeightsFile | None:
+    for path in filter(Path.exists, (folder / name for name in ("best.h5", "last.h5", "previous.h5"))):
+        try:
+            file = read_weights(path)
+        except AlexNetError as error:
+            chapter.remark(str(error))
+        else:
+            chapter.weights = path.name + (f", at step {file.step:,}" if file.settings else "")
+            return file
+    chapter.remark("It has no weights that can be read, so only its errors and curves are reported.")
+    return None
 
 
 def _misfit(file: WeightsFile, prepared: Path) -> AlexNetError | None:

@@ -16,7 +16,7 @@ from alexnet_cupy.figures.batch import draw_batch
 from alexnet_cupy.figures.comparison import draw_panel, mark_of
 from alexnet_cupy.figures.maps import draw_journey
 from alexnet_cupy.figures.mistakes import MAX_MATRIX
-from alexnet_cupy.figures.saving import first_synonym, write_picture
+from alexnet_cupy.figures.saving import write_picture
 from alexnet_cupy.figures.units import draw_units
 from alexnet_cupy.files.atomic import replacing
 from alexnet_cupy.files.text import printable
@@ -51,7 +51,7 @@ def write_page(path: Path, chapters: Sequence[Chapter]) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    pages.filters.update(png=_as_png, jpeg=_as_jpeg, short=first_synonym, percent="{:.0%}".format, count="{:,}".format)
+    pages.filters.update(png=_as_png, jpeg=_as_jpeg, percent="{:.0%}".format, count="{:,}".format)
     drawers = {own.__name__: own for own in (draw_batch, draw_journey, draw_panel, draw_units, mark_of)}
     runs, scored = [chapter.run for chapter in chapters], [chapter for chapter in chapters if chapter.views]
     page = pages.get_template("page.html").render(

@@ -7,7 +7,7 @@ from alexnet_cupy.models.schema import ModelSpec, NamedSpec
 from alexnet_cupy.pipelines.jobs.compare import Run
 
 UNSET = "-"
-_SET_BY_FLAGS = {"batch_size", "epochs", "learning_rate", "schedule", "warmup"}
+_SET_BY_FLAGS = {"batch_size", "epochs", "learning_rate", "schedule", "warmup", "milestones"}
 
 
 class SettingsTable(NamedTuple):
@@ -34,8 +34,11 @@ def _settings_of(run: Run) -> dict[str, str]:
     values: dict[str, Any] = {"model": file.model.name, "classes": len(file.classes)}
     if made := file.settings or file.adaptation:
         values |= made.model_dump(exclude={"val_top1_error"}) | {"data": f"set {made.data[:8]}"}
-    if file.settings:
-        values |= file.model.training.model_dump(exclude=_SET_BY_FLAGS)
+    if file.state:
+        schedule = file.state.schedule
+        unused = set() if schedule.kind == "plateau" else {"plateau_patience", "plateau_drops"}
+        values["rate divided at steps"] = [step for step in schedule.milestones if step < schedule.end]
+        values |= file.model.training.model_dump(exclude=_SET_BY_FLAGS | unused)
     values |= {"columns": file.model.columns} | file.model.input.model_dump()
     return {name.replace("_", " "): _in_words(value) for name, value in values.items()} | _layers(file.model)
 

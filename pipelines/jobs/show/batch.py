@@ -30,7 +30,7 @@ def first_photos(model: ModelSpec, settings: Settings | None, split: Split) -> l
             Showing(epoch, epoch > recipe.epochs, view, _as_shown(photo, view, model.input.crop))
             for epoch, view in drawn
         ]
-        photos.append(Augmented(split.class_names[split.labels[row]], photo, showings))
+        photos.append(Augmented(split.short_names[split.labels[row]], photo, showings))
     return photos
 
 

@@ -19,7 +19,7 @@ SHARP_PIXELS = 640
 def look_at(probe: Probe, name: str, photo: Image.Image, stage: Stage, label: int | None) -> Look:
     (focus,) = probe.focus(probe.square(photo)[None], stage, label)
     sharp = probe.centre(probe.square(photo, enlarged=ceil_div(SHARP_PIXELS, probe.model.input.size)))
-    return Look(name, sharp, focus.heat, probe.class_names[focus.label], focus.probability)
+    return Look(name, sharp, focus.heat, probe.short_names[focus.label], focus.probability)
 
 
 def focus_stage(probe: Probe, name: str | None) -> Stage:

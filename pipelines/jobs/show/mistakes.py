@@ -29,7 +29,7 @@ def find_mistakes(
         show_progress(done := done + len(logs), len(split), "")
     losses, guesses, probabilities = map(np.concatenate, zip(*batches, strict=True))
 
-    names = [*split.class_names, *(classifier.class_names[place] for place in order[len(split.classes) :])]
+    names = [*split.short_names, *(classifier.short_names[place] for place in order[len(split.classes) :])]
     worst = [
         Mistake(
             str(photos / split.paths[row]) if photos else split.paths[row],

@@ -58,7 +58,7 @@ def find_favourites(
         for board, maps in zip(boards, probe.maps(squares, [board.stage for board in boards]), strict=True):
             board.enter(maps, rows[done : done + len(squares)])
         show_progress(done := done + len(squares), len(rows), "")
-    return [Favourites(probe.model, board.stage, _cut_out(probe, split, board), len(rows)) for board in boards]
+    return [Favourites(probe.title, board.stage, _cut_out(probe, split, board), len(rows)) for board in boards]
 
 
 def _cut_out(probe: Probe, split: Split, board: Leaderboard) -> list[Unit]:
@@ -71,7 +71,7 @@ def _cut_out(probe: Probe, split: Split, board: Leaderboard) -> list[Unit]:
             if response > 0 or stage.activation != "relu"
         ]
         column = None if is_last or probe.model.columns == 1 else 2 * number // stage.shape.channels
-        units.append(Unit(probe.class_names[number] if is_last else str(number), column, patches))
+        units.append(Unit(probe.short_names[number] if is_last else str(number), column, patches))
     return units
 
 

@@ -59,7 +59,8 @@ def train(request: Request) -> None:
 
 def saving(counts: list[int], scratch: Path) -> None:
     """The writer's thread counts in full, though training goes on beside it."""
-    for place in ((Saver, "save"), (Saver, "note_best"), (RunFolder, "_write"), (RunFolder, "finish")):
+    noting = (Saver, "note_best"), (Saver, "note_filters")
+    for place in ((Saver, "save"), *noting, (RunFolder, "_write"), (RunFolder, "finish")):
         time_calls(*place)
     data = synthetic_set(scratch, size=28, train=5, val=2)
     for epochs in counts:

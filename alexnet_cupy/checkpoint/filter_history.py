@@ -15,8 +15,8 @@ from alexnet_cupy.models.shapes import weighted_layers
 log = logging.getLogger(__name__)
 
 FILE_NAME, KIND = "filter_history.h5", "filter history"
-MAX_BYTES = 16 << 20
-"""Room for `alexnet`'s 90 epochs."""
+MAX_BYTES, MAX_EPOCHS = 16 << 20, 600
+"""Room for `alexnet`'s 90 epochs, and for the CIFAR nets' 520."""
 
 FilterHistory = dict[int, NDArray[np.float32]]
 """By epoch, in order. Epoch 0 is the start."""
@@ -24,7 +24,7 @@ FilterHistory = dict[int, NDArray[np.float32]]
 
 def with_epoch(history: FilterHistory, epoch: int, filters: NDArray[np.float32]) -> FilterHistory:
     """A new one, since the old may still be being written. A long run keeps every second epoch, then every fourth."""
-    room = max(MAX_BYTES // filters.nbytes - 2, 1)
+    room = min(max(MAX_BYTES // filters.nbytes - 2, 1), MAX_EPOCHS)
     stride = 1 << ((epoch - 1) // room).bit_length()
     return {number: own for number, own in history.items() if number % stride == 0} | {epoch: filters}
 

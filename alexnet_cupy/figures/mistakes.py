@@ -79,7 +79,7 @@ def draw_mistakes(mistakes: Mistakes, model: str, which: str) -> Slide:
         assert mistake.photo is not None
         slide.picture(mistake.photo, x, y, 200)
         slide.text(x, y + 206, caption(mistake.label, 19), SMALL, weight="bold")
-        guess = f"→ {caption(mistake.guess, 19)} {mistake.probability:.0%}"
+        guess = f"→ {caption(mistake.guess, 18)} ({mistake.probability:.0%})"
         slide.text(x, y + 230, guess, 17, color=FAINT if mistake.guess == mistake.label else "firebrick")
         slide.text(x, y + 254, _path_caption(mistake.path), 14, color=FAINT)
     return slide

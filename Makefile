@@ -16,13 +16,16 @@ TEST_EXTRA := $(or $(GPU_EXTRA),cuda12)
 TORCH := $(if $(filter cuda12,$(GPU_EXTRA)),$(shell [ $(CAPABILITY) -ge 70 ] && echo 2.9.1 || echo 2.7.1),2.13.0)
 REFERENCE := .venv/reference/installed-$(TORCH)
 
-.PHONY: demo test test-installs lint wheel types imports bench gpu-report
+.PHONY: demo test test-all test-installs lint wheel types imports bench gpu-report
 
 demo: .venv/installed
 	$(BIN)/alexnet-cupy demo
 
 test: lint types imports $(REFERENCE)
 	$(BIN)/pytest -n 2 --dist worksteal
+
+test-all:
+	ALL_TESTS=1 $(MAKE) test
 
 test-installs: .venv/installed-for-tests
 	ALL_INSTALLS=1 $(BIN)/pytest tests/test_install.py

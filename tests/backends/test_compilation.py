@@ -9,6 +9,7 @@ from alexnet_cupy.backends.choice import choose_devices
 from alexnet_cupy.models.reading import read_model
 from benchmarks.counts import without_trial
 from benchmarks.estimate.machine_code import compile_module, disassemble
+from tests.marks import further
 
 _sources = {}
 
@@ -50,7 +51,10 @@ def as_one_module(sources):
 
 @pytest.mark.parametrize(
     ("architecture", "precision"),
-    [(75, "fp16"), (80, "fp16"), (90, "fp16"), (120, "fp16"), (80, "bf16"), (90, "bf16"), (120, "bf16"), (75, "fp32")],
+    [
+        *[(75, "fp16"), (80, "bf16"), (90, "bf16"), (120, "bf16"), (75, "fp32")],  # each card's default, and fp32
+        *(pytest.param(architecture, "fp16", marks=further) for architecture in (80, 90, 120)),
+    ],
 )
 def test_no_spills(architecture, precision, machine):
     sources = alexnet_sources(machine, precision)

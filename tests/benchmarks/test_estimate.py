@@ -9,10 +9,11 @@ from benchmarks.estimate.__main__ import estimate, show
 from benchmarks.estimate.cards import CARDS
 from benchmarks.estimate.product_time import product_time
 from tests.gpusim.records import Product
+from tests.marks import further
 from tests.outside_data import require_outside
 
 
-@pytest.mark.parametrize(("card", "least"), [("h100", 62_000), ("t4", 6_650)])
+@pytest.mark.parametrize(("card", "least"), [("h100", 62_000), pytest.param("t4", 6_650, marks=further)])
 def test_the_modelled_rate(card, least, machine, capsys):
     report = estimate(machine, card)
     slowest, fastest = report["images_per_second_range"]

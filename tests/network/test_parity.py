@@ -9,6 +9,7 @@ import torch
 from alexnet_cupy.models.ablations import ablate
 from alexnet_cupy.models.reading import read_model
 from alexnet_cupy.models.weights import by_full_name, initial_weights
+from tests.marks import further
 from tests.nets import CLASSES, TINY, assert_close, build, devices_for, logits, mapped, random_batch, random_mean, train
 from tests.pytorch_reference import Reference
 from tests.zoo import SMOOTH, ZOO
@@ -89,8 +90,14 @@ def test_the_gradient_by_the_input_though_nothing_learns(fused, place, request):
     assert_close(network.read(), start, 0)
 
 
-@pytest.mark.parametrize("place", ["cpu in fp64", *PLACES])
-@pytest.mark.parametrize("preset", ["alexnet", "alexnet-paper"])
+@pytest.mark.parametrize(
+    ("preset", "place"),
+    [
+        *(("alexnet", place) for place in ("cpu in fp64", *PLACES)),
+        *(("alexnet-paper", place) for place in ("cpu in fp64", "cpu")),
+        *(pytest.param("alexnet-paper", place, marks=further) for place in PLACES[1:]),
+    ],
+)
 def test_full_size(preset, place, request):
     """Among a million units, fp32's rounding flips a ReLU or a pooling winner now and then."""
     precision, *tolerances = ("fp64", 1e-12, 1e-10) if "fp64" in place else ("fp32", 1e-5, 5e-3)

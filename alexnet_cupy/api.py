@@ -7,7 +7,7 @@ from itertools import islice
 from os import PathLike
 from pathlib import Path
 from threading import Lock
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,9 +18,11 @@ from alexnet_cupy.checkpoint.weights_file import read_weights
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.images import decode
 from alexnet_cupy.inference.classifier import Classifier
-from alexnet_cupy.inference.probe import Probe
 from alexnet_cupy.interchange.published import locate
 from alexnet_cupy.models.shapes import hidden_units, weighted_layers
+
+if TYPE_CHECKING:
+    from alexnet_cupy.inference.probe import Probe
 
 _Photo = str | PathLike[str] | Image.Image | NDArray[np.uint8]
 _Compute = Callable[[NDArray[np.uint8]], NDArray[np.float32]]
@@ -77,8 +79,10 @@ class Model:
         return self._in_batches(images, self._probe.saliency, crop, crop, 3)
 
     @cached_property
-    def _probe(self) -> Probe:
+    def _probe(self) -> "Probe":
         """A second copy of the network, which only those who look inside pay for."""
+        from alexnet_cupy.inference.probe import Probe  # and likewise for importing SciPy
+
         with self._buffers:
             return Probe(self._classifier.as_file(), self._classifier.devices, min(self._classifier.batch_size, 32))
 

@@ -37,6 +37,11 @@ class WeightsFile:
     adaptation: Adaptation | None = None
 
     @property
+    def trained_on(self) -> str | None:
+        """The fingerprint of the prepared set that it learnt from."""
+        return made.data if (made := self.settings or self.adaptation) else None
+
+    @property
     def title(self) -> str:
         """The model's name, and the ideas that the run's flags changed."""
         ideas = [own for own in (self.settings.departures if self.settings else ()) if own.startswith("with")]

@@ -32,7 +32,7 @@ class Classifier:
         self.model, self.classes, self.class_names = file.model, file.classes, file.class_names
         self.title, self.short_names = file.title, short_names(file.classes, file.class_names)
         self.seed = file.settings.seed if file.settings else None
-        self.trained_on = made.data if (made := file.settings or file.adaptation) else None
+        self.trained_on = file.trained_on
         self.batch_size = batch_size or (CPU_BATCH_SIZE if devices[0].gpu_id is None else GPU_BATCH_SIZE)
         self.devices = devices[: file.model.columns]  # an ensemble may mix nets of one column and of two
         self._header = file.header()

@@ -24,12 +24,6 @@ class Run:
     """A number for its prepared set, if the runs have more than one."""
 
     @property
-    def fingerprint(self) -> str | None:
-        """That of the prepared set that it learnt from."""
-        made = self.header and (self.header.settings or self.header.adaptation)
-        return made.data if made else None
-
-    @property
     def best(self) -> Epoch:
         balance = bool(self.header and self.header.settings and self.header.settings.balance)
         return min(reversed(self.history), key=lambda epoch: epoch.deciding_error(balance))
@@ -58,8 +52,8 @@ def read_runs(folders: Sequence[Path], read: Callable[[Path], Run] = with_epochs
     runs = [read(folder) for folder in dict.fromkeys(folders)]
     by_data: dict[str, list[Run]] = {}
     for run in runs:
-        if run.fingerprint:
-            by_data.setdefault(run.fingerprint, []).append(run)
+        if run.header and run.header.trained_on:
+            by_data.setdefault(run.header.trained_on, []).append(run)
         elif len(runs) > 1:
             log.warning("%s has no readable weights file, so its data may not be the other runs'.", run.name)
     if len(by_data) > 1:

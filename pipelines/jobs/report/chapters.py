@@ -65,7 +65,7 @@ class Reporter:
         with as_prepared(data, file.model.input.size, self.preparing) as prepared:
             if misfit := _misfit(file, prepared):
                 return misfit
-            if chapter.run.fingerprint not in (None, open_split(prepared, "val").fingerprint):
+            if file.trained_on not in (None, open_split(prepared, "val").fingerprint):
                 chapter.remark(
                     f"It learnt from other photos than {data} now holds, so it may have seen some of those scored."
                 )

@@ -14,14 +14,21 @@ from math import ceil
 from pathlib import Path
 
 from alexnet_cupy.pipelines import open_split
-from experiments.runs import history, start_training
+from experiments.lab import Lab
+from experiments.runs import Run, history, start_training
 
 RATES = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1)
 TRIAL_EPOCHS, BATCH_SIZE, TARGET = 4, 128, 0.25
 
 
 def epochs_to_target(run: Path) -> int | None:
-    return next((int(epoch["epoch"]) for epoch in history(run) if epoch["train_top1_error"] <= TARGET), None)
+    return Run(run).epochs_to(TARGET)
+
+
+def finished_run(activation: str, lab: Lab) -> Run:
+    out = lab.results / "relu"
+    kept = next((run for run in out.glob(f"{activation}-*") if epochs_to_target(run)), None)
+    return Run(kept or tune_and_train(activation, lab.data(), out, list(lab.device_flags)))
 
 
 def tune_and_train(activation: str, data: Path, out: Path, more_flags: list[str]) -> Path:

@@ -1,17 +1,58 @@
-"""Starting runs and reading their metrics."""
+"""Calling the command line, and reading what a run leaves behind."""
 
 import json
 import subprocess
 import sys
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
+
+_COMMAND = (sys.executable, "-m", "alexnet_cupy.cli")
 
 
 def start_training(run: Path, *flags: object) -> subprocess.Popen[bytes]:
     """A run that has been started before continues, so an experiment may be interrupted too."""
-    command = [sys.executable, "-m", "alexnet_cupy.cli", "train", "--run", run, *flags]
-    return subprocess.Popen(list(map(str, command)), stdout=sys.stderr)
+    return subprocess.Popen(list(map(str, (*_COMMAND, "train", "--run", run, *flags))), stdout=sys.stderr)
+
+
+def run_command(*words: object) -> str:
+    """Returns what it printed. A command that fails has said why, and ends the experiment."""
+    result = subprocess.run(list(map(str, (*_COMMAND, *words))), stdout=subprocess.PIPE, text=True)
+    if result.returncode:
+        sys.exit(f"`alexnet-cupy {words[0]}` failed.")
+    return result.stdout
 
 
 def history(run: Path) -> list[dict[str, float]]:
     metrics = run / "metrics.jsonl"
     return [json.loads(line) for line in metrics.read_text().splitlines()] if metrics.exists() else []
+
+
+def read_scores(folder: Path) -> dict[str, Any]:
+    file = folder / "scores.json"
+    return json.loads(file.read_text()) if file.exists() else {}
+
+
+def add_score(folder: Path, name: str, value: object) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    draft = folder / "scores.draft"
+    draft.write_text(json.dumps(read_scores(folder) | {name: value}) + "\n")
+    draft.replace(folder / "scores.json")
+
+
+@dataclass(frozen=True)
+class Run:
+    """Of its folder, only `metrics.jsonl` and `scores.json` are needed."""
+
+    folder: Path
+
+    @cached_property
+    def scores(self) -> dict[str, Any]:
+        return read_scores(self.folder)
+
+    def curve(self, metric: str) -> list[float]:
+        return [epoch[metric] for epoch in history(self.folder)]
+
+    def epochs_to(self, training_error: float) -> int | None:
+        return next((i for i, error in enumerate(self.curve("train_top1_error"), 1) if error <= training_error), None)

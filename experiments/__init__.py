@@ -1,1 +1,1 @@
-"""The paper's experiments that take more than one run. They only call the command line."""
+"""The paper's claims, put to the test. `python -m experiments --help` lists them, and `docs/paper.md` has the verdicts."""

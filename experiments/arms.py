@@ -20,7 +20,7 @@ class Arm:
     on_few_images: bool = False
     seeds: tuple[int, ...] = (0, 1, 2)
     scores: tuple[str, ...] = ()
-    """What is measured on the last weights: "test", "train" or "ten_crops", each a top-1 error."""
+    """What is measured at the end: the top-1 errors "test", "train" and "ten_crops", or conv1's "colour"."""
 
     def model_text(self) -> str:
         text = self.net.read_text("utf-8")
@@ -62,3 +62,12 @@ _SIXTY_EPOCHS = {"epochs = 520": "epochs = 60", r"milestones = \[500, 510\]": "m
 CIFAR_11 = Arm("cifar/11", PRESETS / "cifar-11.toml", epochs=60, edits=_SIXTY_EPOCHS, seeds=(0,))
 CIFAR_13 = replace(CIFAR_11, folder="cifar/13", net=PRESETS / "cifar-13.toml")
 CIFAR_11_NO_LRN = replace(CIFAR_11, folder="cifar/11-without-lrn", flags=("--without", "lrn"))
+
+_MEETING_AT = {"conv2": {'reads = "own"': 'reads = "all"'}, "conv3": {}, "fc4": {'reads = "all"': 'reads = "own"'}}
+
+
+def colour_net(filters: int, meeting_at: str) -> Arm:
+    """Trials with seeds 0 to 3 chose the net, so it is judged on others."""
+    edits = {'"conv1", filters = 64': f'"conv1", filters = {filters}', **_MEETING_AT[meeting_at]}
+    folder = f"colour/{filters}-{meeting_at}"
+    return Arm(folder, NETS / "colour.toml", epochs=6, edits=edits, seeds=(10, 11, 12, 13, 14), scores=("colour",))

@@ -77,6 +77,7 @@ EARLY = Quantity(
 )
 # The whole of CIFAR-10 is validated on its test images.
 LAST_VALIDATION = Quantity("test error", lambda run: 100 * run.curve("val_top1_error")[-1])
+COLOUR_GAP = Quantity("gap in colour's share", lambda run: run.colour_gaps()[-1])
 
 
 def _arm(label: str, arm: arms.Arm, instead: Quantity | None = None) -> _Setting:
@@ -89,6 +90,12 @@ def _activation(name: str, lab: Lab, quantity: Quantity) -> Side:
 
 def _ensemble(lab: Lab, _: Quantity) -> Side:
     return Side("three nets", [], [100 * lab.ensemble_error(arms.BASELINE)] * len(arms.BASELINE.seeds))
+
+
+def _colour_split(statement: str, filters: int, meeting_at: str) -> Claim:
+    """Few filters divide unevenly by chance, which the control measures. The 70 is Berkeley's net: 82% against 12%."""
+    control, split = (_arm(f"{filters}, {layer}", arms.colour_net(filters, layer)) for layer in ("conv2", meeting_at))
+    return Claim("colour", statement, "70", 70, COLOUR_GAP, control, split)
 
 
 _WITH, _CIFAR_11 = _arm("with", arms.BASELINE), _arm("cifar-11", arms.CIFAR_11)
@@ -126,6 +133,10 @@ CLAIMS = (
           EARLY, _arm("biases of 1", arms.BASELINE), _arm("of 0", arms.ZERO_BIASES)),
     Claim("ensemble", "6: An ensemble beats one net", "2.6, with five", 2.6,
           TEN_CROPS, _ensemble, _arm("one net", arms.BASELINE)),
+    _colour_split("6.1: One column takes the colour", 64, "conv3"),
+    _colour_split("6.1: The same, if they meet a layer later", 64, "fc4"),
+    _colour_split("6.1: That, with 32 filters for 64", 32, "fc4"),
+    _colour_split("6.1: That, with 16", 16, "fc4"),
     Claim("depth", "7: Each middle convolution is needed", "about 2", 2,
           TEST, _arm("with conv4", arms.BASELINE), _without(arms.NO_CONV4)),
 )

@@ -7,6 +7,9 @@ from math import ceil
 from pathlib import Path
 from tomllib import loads
 
+import h5py
+
+from alexnet_cupy.figures.filters import colour_shares
 from alexnet_cupy.pipelines import open_split
 from experiments.arms import Arm
 from experiments.few_images import prepare_few_images
@@ -30,13 +33,14 @@ class Lab:
             self._train(arm, seed, folder)
         for name in arm.scores:
             if name not in read_scores(folder):
-                add_score(folder, name, self._error(arm, [folder], *_EVALUATIONS[name]))
+                score = _colour_by_epoch(folder) if name == "colour" else self._error(arm, [folder], name)
+                add_score(folder, name, score)
         return Run(folder)
 
     def ensemble_error(self, arm: Arm) -> float:
         members, folder = [run.folder for run in self.runs(arm)], self.results / "ensemble"
         if "ten_crops" not in read_scores(folder):
-            add_score(folder, "ten_crops", self._error(arm, members, *_EVALUATIONS["ten_crops"]))
+            add_score(folder, "ten_crops", self._error(arm, members, "ten_crops"))
         return float(read_scores(folder)["ten_crops"])
 
     def data(self, few_images: bool = False) -> Path:
@@ -59,7 +63,14 @@ class Lab:
         if start_training(folder, *flags).wait():
             sys.exit(f"{folder} did not finish.")
 
-    def _error(self, arm: Arm, folders: list[Path], split: str, crops: int) -> float:
+    def _error(self, arm: Arm, folders: list[Path], name: str) -> float:
+        split, crops = _EVALUATIONS[name]
         weights = [word for folder in folders for word in ("--weights", folder / "last.h5")]
         flags = ("--data", self.data(arm.on_few_images), "--split", split, "--crops", crops, *self.device_flags)
         return float(json.loads(run_command("eval", "--json", *weights, *flags))["top1_error"])
+
+
+def _colour_by_epoch(run: Path) -> list[list[float]]:
+    """Colour's share of each column's filters, from epoch 0."""
+    with h5py.File(run / "filter_history.h5") as file:
+        return [[round(share, 4) for share in colour_shares(filters, columns=2)] for filters in file["filters"]]

@@ -56,3 +56,7 @@ class Run:
 
     def epochs_to(self, training_error: float) -> int | None:
         return next((i for i, error in enumerate(self.curve("train_top1_error"), 1) if error <= training_error), None)
+
+    def colour_gaps(self) -> list[float]:
+        """Between the columns, in points, from epoch 0."""
+        return [100 * abs(first - second) for first, second in self.scores["colour"]]

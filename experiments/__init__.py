@@ -1,1 +1,1 @@
-"""The paper's claims, put to the test. `python -m experiments --help` lists them, and `docs/paper.md` has the verdicts."""
+"""The paper's claims, put to the test. `docs/paper.md` has the verdicts."""

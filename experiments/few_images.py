@@ -9,13 +9,18 @@ from PIL import Image
 from alexnet_cupy.pipelines import open_split
 from experiments.runs import run_command
 
-# The new split, the one it is taken from, and which images of each class. `prepare` calls CIFAR's test images "val".
-PARTS = (("train", "train", slice(500)), ("val", "train", slice(500, 600)), ("test", "val", slice(None)))
+TRAINING_PER_CLASS, VALIDATION_PER_CLASS = 500, 100
 
 
 def prepare_few_images(cifar: Path, out: Path) -> None:
+    # The new split, the one it is taken from, and which images of each class. `prepare` calls CIFAR's test set "val".
+    parts = (
+        ("train", "train", slice(TRAINING_PER_CLASS)),
+        ("val", "train", slice(TRAINING_PER_CLASS, TRAINING_PER_CLASS + VALIDATION_PER_CLASS)),
+        ("test", "val", slice(None)),
+    )
     with TemporaryDirectory(dir=out.parent) as work:
-        for name, source, part in PARTS:
+        for name, source, part in parts:
             split = open_split(cifar, source)
             for label, key in enumerate(split.classes):
                 folder = Path(work, "photos", name, key)

@@ -1,13 +1,16 @@
 """An experiment's figure: every run's curves, and for each claim the values that it compares."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from textwrap import fill
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from experiments.claims import Finding, Side
+from experiments.claims import COLOUR_GAP, Finding, Side
+from experiments.runs import Run
+
+_Curve = Callable[[Run], list[float]]
 
 
 def draw(findings: Sequence[Finding]) -> Figure:
@@ -16,23 +19,29 @@ def draw(findings: Sequence[Finding]) -> Figure:
     widths = [3, 3] + [2] * len(findings)
     figure = Figure(figsize=(1.4 * sum(widths), 4), dpi=100, layout="constrained")
     training, validation, *panels = figure.subplots(1, len(widths), width_ratios=widths)
-    _draw_curves(training, "train_top1_error", "training error in each epoch, %", sides, colours)
-    _draw_curves(validation, "val_top1_error", "validation error, %", sides, colours)
+    if findings[0].claim.quantity is COLOUR_GAP:
+        _draw_curves(training, lambda run: run.colour_gaps()[1:], COLOUR_GAP.name, sides, colours)
+    else:
+        _draw_curves(training, _percent("train_top1_error"), "training error in each epoch, %", sides, colours)
+    _draw_curves(validation, _percent("val_top1_error"), "validation error, %", sides, colours)
     training.legend()
     for axes, found in zip(panels, findings, strict=True):
         _draw_pairs(axes, found, colours)
     return figure
 
 
-def _draw_curves(axes: Axes, metric: str, title: str, sides: Sequence[Side], colours: dict[str, str]) -> None:
+def _percent(metric: str) -> _Curve:
+    return lambda run: [100 * error for error in run.curve(metric)]
+
+
+def _draw_curves(axes: Axes, curve: _Curve, title: str, sides: Sequence[Side], colours: dict[str, str]) -> None:
     # Sides that score the same runs in different ways have one set of curves.
     trained = {side.runs[0]: side for side in sides if side.runs}.values()
     for side in trained:
         for number, run in enumerate(side.runs):
-            errors = [100 * error for error in run.curve(metric)]
-            label = None if number else side.label
-            axes.plot(range(1, len(errors) + 1), errors, color=colours[side.label], linewidth=0.9, label=label)
-    axes.set(title=title, xlabel="epoch", ylim=(0, 90))
+            values, label = curve(run), None if number else side.label
+            axes.plot(range(1, len(values) + 1), values, color=colours[side.label], linewidth=0.9, label=label)
+    axes.set(title=title, xlabel="epoch", ylim=(0, None))
     axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
     axes.grid(alpha=0.3)
 

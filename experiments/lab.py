@@ -15,6 +15,7 @@ from experiments.arms import Arm
 from experiments.few_images import prepare_few_images
 from experiments.runs import Run, add_score, history, read_scores, run_command, start_training
 
+CIFAR_10 = (50_000, 32, 10)
 _EVALUATIONS = {"test": ("test", 1), "train": ("train", 1), "ten_crops": ("test", 10)}
 
 
@@ -46,6 +47,10 @@ class Lab:
     def data(self, few_images: bool = False) -> Path:
         if not self.cifar.exists():
             sys.exit(f"There is no {self.cifar}. Run `alexnet-cupy prepare --download cifar10 --out {self.cifar}`.")
+        training = open_split(self.cifar, "train")
+        if (found := (len(training), training.size, len(training.classes))) != CIFAR_10:
+            describe = "{:,} training images of {} pixels in {} classes".format
+            sys.exit(f"{self.cifar} has {describe(*found)}, but CIFAR-10 has {describe(*CIFAR_10)}.")
         if not few_images:
             return self.cifar
         if not (few := self.results / "few-images").exists():

@@ -1,7 +1,7 @@
 """Figure 1: the epochs that ReLU and tanh take to reach 25% training error on CIFAR-10.
 
 Each gets the rate, on a ladder of half decades, with the lowest training error in its fourth epoch. After only
-two, a rate that soon stalls may still be ahead.
+two, a rate that soon stalls may still be ahead. If the chosen one stalls later, the runner-up gets its turn.
 Flags that are not listed here go to `train`.
 """
 
@@ -9,7 +9,6 @@ import argparse
 import subprocess
 import sys
 from contextlib import suppress
-from functools import cache
 from math import ceil
 from pathlib import Path
 
@@ -37,23 +36,33 @@ def tune_and_train(activation: str, data: Path, out: Path, more_flags: list[str]
         settings = ("--data", data, "--model", "cifar-figure1", "--activation", activation, "--lr", rate)
         return run, start_training(run, *settings, "--batch-size", BATCH_SIZE, *flags, *more_flags)
 
-    @cache
+    trials: dict[int, float] = {}
+
     def trial_error(rung: int) -> float:
-        run, process = start(RATES[rung], "--steps", TRIAL_EPOCHS * ceil(len(open_split(data, "train")) / BATCH_SIZE))
-        error = 1.0 if process.wait() else history(run)[TRIAL_EPOCHS - 1]["train_top1_error"]
-        print(f"{activation} at {RATES[rung]}: " + ("failed" if process.returncode else f"{error:.1%}"), flush=True)
-        return error
+        if rung not in trials:
+            steps = TRIAL_EPOCHS * ceil(len(open_split(data, "train")) / BATCH_SIZE)
+            run, process = start(RATES[rung], "--steps", steps)
+            trials[rung] = 1.0 if process.wait() else history(run)[TRIAL_EPOCHS - 1]["train_top1_error"]
+            outcome = "failed" if process.returncode else f"{trials[rung]:.1%}"
+            print(f"{activation} at {RATES[rung]}: {outcome}", flush=True)
+        return trials[rung]
+
+    def train_to_target(rung: int) -> Path:
+        run, process = start(RATES[rung])
+        while process.poll() is None and not epochs_to_target(run):
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(1)
+        process.terminate()
+        process.wait()
+        return run
 
     best, before = RATES.index(0.003), None
     while best != before:
         before, best = best, min([best, *(r for r in (best - 1, best + 1) if 0 <= r < len(RATES))], key=trial_error)
 
-    run, process = start(RATES[best])
-    while process.poll() is None and not epochs_to_target(run):
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(1)
-    process.terminate()
-    process.wait()
+    if not epochs_to_target(run := train_to_target(best)):
+        runner_up = train_to_target(min(trials.keys() - {best}, key=trial_error))
+        run = runner_up if epochs_to_target(runner_up) else run
     if not history(run):
         sys.exit(f"No rate trained with {activation}.")
     return run

@@ -23,7 +23,7 @@ def measurement_table(findings: Sequence[Finding]) -> str:
 
 
 def _summary(side: Side) -> str:
-    spread = f" ± {stdev(side.values):.1f}" if len(set(side.values)) > 1 else ""
+    spread = f" ± {stdev(side.values):.1f}" if len(side.runs) > 1 else ""
     return f"{side.label}: {fmean(side.values):.1f}{spread}"
 
 

@@ -6,23 +6,48 @@ import sys
 from statistics import fmean
 from types import SimpleNamespace
 
+import pytest
+
+from experiments import figure1
 from tests.commands import ROOT, metrics, succeed
 from tests.nets import TINY_FILE
 
 
-def experiment(name, data, out, *flags):
-    words = [sys.executable, "-m", f"experiments.{name}", data, "--out", out, "--model", TINY_FILE, "--cpu", *flags]
-    result = subprocess.run(list(map(str, words)), cwd=ROOT, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    return result.stdout.splitlines()
+@pytest.mark.parametrize(
+    ("reaching", "chosen", "lengths"),
+    [
+        ({0.03: 7, 0.01: 6}, 0.03, {0.03: 7}),
+        ({0.01: 6}, 0.01, {0.03: 9, 0.01: 6}),
+        ({}, 0.03, {0.03: 9, 0.01: 9}),
+    ],
+    ids=["the best trial", "the runner-up", "neither"],
+)
+def test_which_rates_figure1_continues(reaching, chosen, lengths, tiny_set, tmp_path, monkeypatch):
+    after_trial = {0.001: 0.6, 0.003: 0.5, 0.01: 0.41, 0.03: 0.4, 0.1: 0.7}
+
+    def made_up_training(run, *flags):
+        rate = flags[flags.index("--lr") + 1]
+        errors = [after_trial[rate]] * (4 if "--steps" in flags else reaching.get(rate, 9))
+        if rate in reaching and "--steps" not in flags:
+            errors[-1] = 0.25
+        run.mkdir(exist_ok=True)
+        (run / "metrics.jsonl").write_text("".join(f'{{"train_top1_error": {error}}}\n' for error in errors))
+        return SimpleNamespace(wait=lambda: 0, poll=lambda: 0, terminate=lambda: None, returncode=0)
+
+    monkeypatch.setattr(figure1, "start_training", made_up_training)
+    assert figure1.tune_and_train("tanh", tiny_set, tmp_path, []).name == f"tanh-{chosen}"
+    found = {rate: len(metrics(tmp_path / f"tanh-{rate}")) for rate in after_trial}
+    assert found == dict.fromkeys(after_trial, 4) | lengths
 
 
 def test_figure1_continues_the_best_trial_past_its_fourth_epoch(tiny_set, tmp_path):
-    report = experiment("figure1", tiny_set, tmp_path, "--only", "relu", "--epochs", 6)[-1]
-    runs = {str(run): metrics(run) for run in tmp_path.iterdir()}
+    flags = ["--out", tmp_path, "--model", TINY_FILE, "--cpu", "--only", "relu", "--epochs", 6]
+    words = [sys.executable, "-m", "experiments.figure1", tiny_set, *flags]
+    result = subprocess.run(list(map(str, words)), cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    report, runs = result.stdout.splitlines()[-1], {str(run): metrics(run) for run in tmp_path.iterdir()}
     chosen = runs.pop(report.partition(": ")[0])
-    assert len(runs) >= 2
-    assert all(len(trial) == 4 for trial in runs.values())
+    assert sorted(map(len, runs.values())) == [*[4] * (len(runs) - 1), 6]
     assert all(trial[3]["train_top1_error"] >= chosen[3]["train_top1_error"] for trial in runs.values())
     assert report.endswith("more than 6 epochs to 25% training error")
 

@@ -60,7 +60,12 @@ if TYPE_CHECKING:
     multiple=True,
     help="Leave out one of the paper's ideas. May be repeated.",
 )
-@click.option("--activation", type=click.Choice(["relu", "tanh", "sigmoid"]), help="Replace the model's nonlinearity.")
+@click.option(
+    "--activation",
+    type=click.Choice(["relu", "tanh", "sigmoid"]),
+    help="Replace the model's nonlinearity. cifar-figure1 shows ReLU's advantage; mini, where tanh seldom saturates, "
+    "does not.",
+)
 @click.option("--tensorboard", is_flag=True, help="Also log to RUN/tensorboard.")
 @precision_option
 @feed_options

@@ -16,7 +16,7 @@ from PIL import Image
 from alexnet_cupy.backends.choice import choose_devices
 from alexnet_cupy.checkpoint.weights_file import read_weights
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.files.images import decode
+from alexnet_cupy.files.images import Photo
 from alexnet_cupy.inference.classifier import Classifier
 from alexnet_cupy.interchange.published import locate
 from alexnet_cupy.models.shapes import hidden_units, weighted_layers
@@ -104,13 +104,13 @@ def _as_many(images: Any) -> Any:
     return images if is_many else [images]
 
 
-def _as_photo(image: _Photo) -> Image.Image:
+def _as_photo(image: _Photo) -> Photo:
     if isinstance(image, str | PathLike | Image.Image):
-        return decode(image)
+        return image
     if isinstance(image, np.ndarray) and image.dtype == np.uint8 and image.ndim > 1:
         if image.shape[2:] in ((), (3,), (4,)):
-            return decode(Image.fromarray(image))
+            return Image.fromarray(image)
         if image.shape[2:] == (1,):
-            return decode(Image.fromarray(image[..., 0]))
+            return Image.fromarray(image[..., 0])
     kind = f"a {image.dtype} array of shape {image.shape}" if isinstance(image, np.ndarray) else type(image).__name__
     raise AlexNetError(f"An image is {kind}. Give paths, PIL images or uint8 arrays of (height, width, 3).")

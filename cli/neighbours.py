@@ -82,7 +82,8 @@ def neighbours(
 
     bad_files, weights = BadFiles(), locate(weights or default_weights_path(), fetching)
     file, devices = read_weights(weights), choose_test_devices(gpus, cpu)
-    data = click.get_current_context().with_resource(as_prepared(data, file.model.input.size, preparing))
+    prepared = as_prepared(data, file.model.input.size, preparing, ranges=file.sample_ranges)
+    data = click.get_current_context().with_resource(prepared)
     require_fit(file.model, split := open_split(data, "train"))
     classifier = Classifier(file, devices, batch_size)
     # The photos are read first, so that a mistyped name is heard of before the indexing and not after it.

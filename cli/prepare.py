@@ -20,10 +20,18 @@ from alexnet_cupy.console.notes import note
     help="Fetch ten of ImageNet's classes, or CIFAR-10, instead.",
 )
 @click.option("--out", type=PATH, metavar="DIR", default="prepared", help="Where to write the set.")
-@click.option("--size", type=int, help="Side of the stored squares, in pixels.  [default: 256; 32 for CIFAR]")
-@click.option("--labels", type=PATH, metavar="FILE", help="A table of file names and classes, for any split.")
+@click.option(
+    "--size", type=int, help="Side of the stored squares, in pixels.  [default: 256; CIFAR's and MNIST's own]"
+)
+@click.option(
+    "--labels", type=PATH, metavar="FILE", help="A table of file names and classes, or `folders` if those count."
+)
 @click.option("--file-column", metavar="NAME", help="The table's column of files: its header, or its number from 1.")
 @click.option("--label-column", metavar="NAME", help="Its column of classes, likewise.")
+@click.option(
+    "--class-depth", type=click.IntRange(1, 64), metavar="N", help="The classes are the folders N levels down."
+)
+@click.option("--group-by", metavar="COLUMN", help="Keep rows with one value in this column in one split, or `none`.")
 @click.option(
     "--val-fraction",
     type=float,
@@ -70,7 +78,7 @@ def prepare(imagenet: Path | None, download: str | None, out: Path, size: int | 
 
 def _add_raw(out: Path, workers: int | None) -> None:
     context = click.get_current_context()
-    for name in ("size", "labels", "file_column", "label_column", "val_fraction"):
+    for name in ("size", "labels", "file_column", "label_column", "class_depth", "group_by", "val_fraction"):
         if context.get_parameter_source(name) is not ParameterSource.DEFAULT:
             raise click.UsageError(f"--{name.replace('_', '-')} needs --imagenet or --download: a set is not changed.")
 

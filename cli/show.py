@@ -22,6 +22,7 @@ from alexnet_cupy.console.notes import note
 from alexnet_cupy.errors import AlexNetError
 
 if TYPE_CHECKING:
+    from alexnet_cupy.files.deep_samples import SampleRanges
     from alexnet_cupy.inference.probe import Probe
     from alexnet_cupy.pipelines.prepared.split import Split
 
@@ -56,11 +57,10 @@ def maps(photo: Path, layer: str | None, weights: Path | None, out: Path | None,
     """
     from alexnet_cupy.figures.maps import draw_journey, draw_layer
     from alexnet_cupy.figures.saving import save_picture
-    from alexnet_cupy.files.images import decode
     from alexnet_cupy.pipelines.jobs.show.maps import follow
 
-    image, probe = decode(photo), _probe(weights, **devices, usual_batch=1)
-    journey = follow(probe, photo.name, probe.square(image), layer)
+    probe = _probe(weights, **devices, usual_batch=1)
+    journey = follow(probe, photo.name, probe.square(photo), layer)
     out = out or _default_out("maps" if layer is None else f"maps-{layer}")
     save_picture((draw_journey if layer is None else draw_layer)(journey).figure, out)
     say(f"{out}: {photo} in {layer or 'every layer'}. The guess is {journey.guesses[0][0]}.")
@@ -101,7 +101,10 @@ def units(layer: str, wish: list[range], weights: Path | None, data: Path, out: 
 
     probe = _probe(weights, **devices)
     board = Leaderboard(stage := probe.stage_called(layer), choose_units(stage, wish))
-    out, split = out or _default_out(f"units-{layer}"), _training_photos(data, probe.model.input.size)
+    out, split = (
+        out or _default_out(f"units-{layer}"),
+        _training_photos(data, probe.model.input.size, probe.sample_ranges),
+    )
     with progress("Looking") as show_progress:
         (favourites,) = find_favourites(probe, split, [board], show_progress)
     save_picture(draw_units(favourites).figure, out)
@@ -134,7 +137,7 @@ def focus(
     from alexnet_cupy.figures.figure4 import MAX_PHOTOS
     from alexnet_cupy.figures.focus import Look, draw_focus
     from alexnet_cupy.figures.saving import is_our_picture, save_picture
-    from alexnet_cupy.files.images import UnreadableImageError, decode
+    from alexnet_cupy.files.images import UnreadableImageError
     from alexnet_cupy.pipelines.jobs.loose_photos import find_photos
     from alexnet_cupy.pipelines.jobs.show.focus import find_class, focus_stage, look_at
 
@@ -150,7 +153,7 @@ def focus(
             note(f"Only the first {MAX_PHOTOS} of {len(paths):,} photos are drawn.")
             break
         try:
-            looks.append(look_at(probe, path.name, decode(path), stage, label))
+            looks.append(look_at(probe, path, stage, label))
         except UnreadableImageError as error:
             bad_files.report(error)
     if looks:
@@ -257,11 +260,12 @@ def _probe(
     return Probe(read_weights(_located(weights)), choose_test_devices(gpus, cpu), batch_size or usual_batch)
 
 
-def _training_photos(data: Path, size: int) -> "Split":
+def _training_photos(data: Path, size: int, ranges: "SampleRanges | None" = None) -> "Split":
     from alexnet_cupy.pipelines.prepared.split import open_split
     from alexnet_cupy.pipelines.preparing.cache import as_prepared
 
-    return open_split(click.get_current_context().with_resource(as_prepared(data, size, preparing)), "train")
+    prepared = as_prepared(data, size, preparing, ranges=ranges)
+    return open_split(click.get_current_context().with_resource(prepared), "train")
 
 
 def _default_out(stem: str) -> Path:

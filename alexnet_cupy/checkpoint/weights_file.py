@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import h5py
@@ -13,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 from alexnet_cupy.checkpoint.state import Adaptation, Settings, TrainerState
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files import hdf5
+from alexnet_cupy.files.deep_samples import SampleRanges, parse_ranges
 from alexnet_cupy.files.locking import FolderLock
 from alexnet_cupy.models.reading import first_problem, validate_model
 from alexnet_cupy.models.schema import ModelSpec
@@ -35,6 +36,8 @@ class WeightsFile:
     state: TrainerState | None = None
     momentum: Weights | None = None
     adaptation: Adaptation | None = None
+    sample_ranges: SampleRanges = field(default_factory=dict)
+    """How its training images of more than 8 bits were scaled."""
 
     @property
     def trained_on(self) -> str | None:
@@ -64,6 +67,8 @@ def write_weights(path: Path, contents: WeightsFile, lock: FolderLock | None = N
             records["adaptation"] = contents.adaptation
         for name, record in records.items():
             file.attrs[name] = hdf5.encode_text(record.model_dump_json() if record else "null")
+        if contents.sample_ranges:
+            file.attrs["sample_ranges"] = hdf5.encode_text(json.dumps(contents.sample_ranges))
         hdf5.write_array(file, "classes", hdf5.encode_text(contents.classes))
         hdf5.write_array(file, "class_names", hdf5.encode_text(contents.class_names))
         hdf5.write_array(file, "mean", contents.mean)
@@ -99,6 +104,7 @@ def read_weights(path: Path, with_momentum: bool = False, with_weights: bool = T
                 Adaptation.model_validate_json(hdf5.read_text(file, "adaptation"))
                 if "adaptation" in file.attrs
                 else None,
+                parse_ranges(hdf5.read_text(file, "sample_ranges")),
             )
         except ValidationError as error:
             raise ValueError(first_problem(error)) from error

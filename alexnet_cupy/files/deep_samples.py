@@ -1,5 +1,8 @@
-"""From floats, 16 bits or 32 to the 8 bits that the network takes, keeping the contrast."""
+"""From floats, 16 bits or 32 to the 8 bits that the network takes. One scale serves a whole set."""
 
+import json
+from collections.abc import Iterable
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -8,22 +11,67 @@ from numpy.typing import NDArray
 SENSOR_BITS = (8, 10, 12, 14, 16)
 OVERSHOOT = 1.5  # resampling leaves floats of 0..1 a little outside that
 
-
-def to_8_bits(samples: NDArray[Any]) -> tuple[NDArray[np.uint8], bool]:
-    """Also whether the scale had to be taken from this image's own values, so that another's may differ."""
-    is_float = samples.dtype.kind == "f"
-    known = samples[np.isfinite(samples)] if is_float else samples
-    low, high = (float(known.min()), float(known.max())) if known.size else (0, 0)
-    if not is_float and 0 <= low <= high < 2**16:
-        bits = next(bits for bits in SENSOR_BITS if high < 2**bits)
-        return (samples >> (bits - 8)).astype(np.uint8), bits < 16 and high > 0
-    if is_float and 1 - OVERSHOOT < low <= high < OVERSHOOT:
-        return _stretched(samples, 0, 1), 0 < high < 1 / 16
-    if is_float and 0 <= low <= high <= 255:
-        return _stretched(samples, 0, 255), high < 16
-    return _stretched(samples, low, high), True
+SampleRanges = dict[str, tuple[float, float]]
+"""For "integer" and for "float" samples, the values that stand for black and for white."""
 
 
-def _stretched(samples: NDArray[Any], black: float, white: float) -> NDArray[np.uint8]:
-    scaled = (samples.astype(np.float32) - np.float32(black)) * np.float32(255 / (white - black or 1))
-    return np.asarray(np.nan_to_num(scaled, copy=False).clip(0, 255).round(), np.uint8)
+def extremes(samples: NDArray[Any]) -> SampleRanges:
+    """The least and the greatest value, apart from hot and dead pixels: it must fill a patch of 3x3."""
+    kind = _kind(samples)
+    if kind == "float":
+        samples = np.where(np.isfinite(samples), samples, np.nan)
+        if np.isnan(samples).all():
+            return {}
+    low, high = float(np.nanmin(_over_patches(np.fmax, samples))), float(np.nanmax(_over_patches(np.fmin, samples)))
+    low, high = sorted((low, high))  # in noise they may cross
+    if kind == "float" or low < 0 or high >= 2**16:  # with no usual range to round up to, the tails are kept
+        near = samples[(2 * low - high <= samples) & (samples <= 2 * high - low)]
+        low, high = float(near.min()), float(near.max())
+    return {kind: (low, high)}
+
+
+def common_ranges(of_each_image: Iterable[SampleRanges]) -> SampleRanges:
+    """The narrowest usual range that holds them all, such as a 12-bit camera's. Failing that, their own."""
+    ranges: SampleRanges = {}
+    for own in of_each_image:
+        for kind, (low, high) in own.items():
+            least, most = ranges.get(kind, (low, high))
+            ranges[kind] = min(low, least), max(high, most)
+    for kind, (low, high) in ranges.items():
+        whites = [255] if kind == "float" else [2**bits - 1 for bits in SENSOR_BITS]
+        if kind == "float" and 1 - OVERSHOOT < low <= high < OVERSHOOT:
+            ranges[kind] = 0, 1
+        elif 0 <= low <= high <= whites[-1]:
+            ranges[kind] = 0, next(white for white in whites if high <= white)
+    return ranges
+
+
+def to_8_bits(samples: NDArray[Any], ranges: SampleRanges) -> NDArray[np.uint8]:
+    """If `ranges` has none for this kind of sample, the image is a set of its own."""
+    kind = _kind(samples)
+    black, white = ranges.get(kind) or common_ranges([extremes(samples)]).get(kind, (0, 1))
+    levels = samples.astype(np.float32) - np.float32(black)
+    if kind == "float" or black or white not in [2**bits - 1 for bits in SENSOR_BITS]:
+        levels = np.nan_to_num(levels * np.float32(255 / (white - black or 1)), copy=False).round()
+    else:
+        levels *= np.float32(256 / (white + 1))  # the top 8 bits
+    return np.asarray(levels.clip(0, 255), np.uint8)
+
+
+def parse_ranges(text: str) -> SampleRanges:
+    """From the JSON that a set or a weights file holds, if it has any."""
+    ranges = {kind: (float(black), float(white)) for kind, (black, white) in dict(json.loads(text or "{}")).items()}
+    if not np.isfinite(list(ranges.values())).all():
+        raise ValueError("its sample ranges are not finite")
+    return ranges
+
+
+def _kind(samples: NDArray[Any]) -> str:
+    return "float" if samples.dtype.kind == "f" else "integer"
+
+
+def _over_patches(combine: np.ufunc, samples: NDArray[Any]) -> NDArray[Any]:
+    for _ in ("down", "across"):
+        shifted = (samples[:-2], samples[1:-1], samples[2:]) if len(samples) > 2 else (samples,)
+        samples = reduce(combine, shifted).swapaxes(0, 1)
+    return samples

@@ -3,9 +3,11 @@
 import io
 import re
 import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,8 +15,9 @@ from PIL import ExifTags, Image, ImageChops, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.files import jpeg_repair
-from alexnet_cupy.files.deep_samples import to_8_bits
+from alexnet_cupy.files import jpeg
+from alexnet_cupy.files.colour_profiles import in_srgb
+from alexnet_cupy.files.deep_samples import SampleRanges, extremes, to_8_bits
 
 MAX_PIXELS, MAX_JPEG_PIXELS = 80_000_000, 250_000_000
 MAX_FILE_BYTES = 256 << 20
@@ -33,7 +36,8 @@ _TURN_UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_UNKNOWN_RANGE = "alexnet-cupy: unknown range"
+
+Photo = str | PathLike[str] | bytes | Image.Image
 
 
 class UnreadableImageError(AlexNetError):
@@ -45,19 +49,40 @@ class UnreadableImageError(AlexNetError):
         return f"Cannot read {self.name}: {self.reason}. Replace it or leave it out."
 
 
-def decode(source: str | PathLike[str] | bytes | Image.Image) -> Image.Image:
-    """The picture that a viewer shows: upright, 8-bit RGB, on white where it is transparent."""
-    try:
-        with warnings.catch_warnings(action="ignore"):  # Pillow remarks on bad metadata in good photos
-            if isinstance(source, Image.Image):
-                return _as_shown(source)
-            with io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb") as stream:
-                return _as_shown(_read(stream))
-    except MemoryError:
-        raise
-    except Exception as error:  # on damaged files Pillow's parsers raise nearly anything
-        name = "the image" if isinstance(source, bytes | Image.Image) else str(source)
-        raise UnreadableImageError(name, _reason(error)) from error
+class _Opened(NamedTuple):
+    header: Image.Image
+    """It has the metadata."""
+    pixels: Image.Image | NDArray[Any]
+    """An array, if the samples have more than 8 bits."""
+
+
+def decode(
+    photo: Photo, ranges: SampleRanges | None = None, resize: Callable[[Image.Image], Image.Image] | None = None
+) -> Image.Image:
+    """The picture that a viewer shows: upright, 8-bit sRGB, on white where it is transparent.
+
+    `resize` comes before the colour profile, which on all of a phone's pixels would cost more than decoding them.
+    """
+    with _opened(photo) as (header, pixels):
+        if isinstance(pixels, np.ndarray):
+            pixels = _from_deep(header, pixels, ranges or {})
+        pixels.load()  # a TIFF turns itself upright here
+        image, turn = _opaque(pixels), _turn_upright(header)
+        profile = header.info.get("icc_profile")
+        image = image.convert("RGB") if image.mode == "CMYK" and not profile else image
+        image = image if turn is None else image.transpose(turn)
+        image = in_srgb(resize(image) if resize else image, profile)
+        image = image.copy() if image is photo else image
+        image.info = {}  # or decoding the result would turn and convert it again
+        return image
+
+
+def deep_extremes(data: bytes) -> SampleRanges:
+    """Nothing for an image of 8 bits, which is not decoded."""
+    if data.startswith(jpeg.START):
+        return {}
+    with _opened(data) as (_, pixels):
+        return extremes(_colours(pixels)) if isinstance(pixels, np.ndarray) else {}
 
 
 def central_square(image: Image.Image, size: int) -> Image.Image:
@@ -74,12 +99,23 @@ def looks_like_image(start: bytes) -> bool:
     return bool(_HEIF.match(start)) or any(accepts and accepts(start) for accepts in tests)
 
 
-def has_unknown_range(image: Image.Image) -> bool:
-    """Whether `decode` met deep samples that fill little of their range, or have no usual one."""
-    return _UNKNOWN_RANGE in image.info
+@contextmanager
+def _opened(photo: Photo) -> Iterator[_Opened]:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Pillow remarks on bad metadata in good photos
+            if isinstance(photo, Image.Image):
+                yield _with_all_bits(photo)
+                return
+            with io.BytesIO(photo) if isinstance(photo, bytes) else Path(photo).open("rb") as stream:
+                yield _read(stream)
+    except MemoryError:
+        raise
+    except Exception as error:  # on damaged files Pillow's parsers raise nearly anything
+        name = "the image" if isinstance(photo, bytes | Image.Image) else str(photo)
+        raise UnreadableImageError(name, _reason(error)) from error
 
 
-def _read(stream: BinaryIO) -> Image.Image:
+def _read(stream: IO[bytes]) -> _Opened:
     if not stream.seekable():  # Pillow would read a pipe to its end
         stream = io.BytesIO(stream.read(MAX_FILE_BYTES + 1))
     if stream.seek(0, io.SEEK_END) > MAX_FILE_BYTES:
@@ -87,34 +123,54 @@ def _read(stream: BinaryIO) -> Image.Image:
     stream.seek(0)
     start = stream.read(16)
     stream.seek(0)
-    if start.startswith(jpeg_repair.START):
-        return jpeg_repair.load_whole(stream.read(), _load_jpeg)
+    if start.startswith(jpeg.START):
+        return _read_jpeg(stream.read())
     Image.init()
     try:
-        return Image.open(stream, formats=[name for name in _FORMATS if name in Image.OPEN])
+        return _with_all_bits(Image.open(stream, formats=[name for name in _FORMATS if name in Image.OPEN]))
     except UnidentifiedImageError:
         stream.seek(0)
         if _HEIF.match(start):
             from pillow_heif import HeifImageFile  # not registered, which would change Pillow for our caller too
 
-            return HeifImageFile(stream)  # type: ignore[no-untyped-call]
-        if start.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")):
-            return _load_deep_tiff(stream)
+            return _with_all_bits(HeifImageFile(stream))  # type: ignore[no-untyped-call]
+        if start.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")):  # colour in floats, or doubles
+            return _Opened(Image.new("RGB", (1, 1)), _tiff_samples(stream))
         raise
 
 
-def _load_jpeg(data: bytes) -> Image.Image:
+def _read_jpeg(data: bytes) -> _Opened:
     """JPEG can be decoded at a half, a quarter or an eighth, and so takes little memory however large it is."""
-    image = JpegImageFile(io.BytesIO(data))  # `Image.open` has a lower limit of its own
-    _require_size(*image.size, MAX_JPEG_PIXELS)
-    if image.width * image.height > MAX_PIXELS:
-        image.draft(None, (image.width // 4, image.height // 4))
-    image.load()
-    return image
+    header = JpegImageFile(io.BytesIO(data))  # `Image.open` has a lower limit of its own
+    _require_size(*header.size, MAX_JPEG_PIXELS)
+    divisor = 4 if header.width * header.height > MAX_PIXELS else 1
+    return _Opened(header, jpeg.load_whole(header, data, (header.width // divisor, header.height // divisor)))
 
 
-def _load_deep_tiff(stream: BinaryIO) -> Image.Image:
-    """Pillow has no mode for colour in floats, nor for doubles."""
+def _with_all_bits(image: Image.Image) -> _Opened:
+    """Pillow's own conversion clips deep grey, and of deep colour it keeps only the high bytes."""
+    _require_size(*image.size, MAX_JPEG_PIXELS if image.format in ("JPEG", "MPO") else MAX_PIXELS)
+    tags, tile, stream = getattr(image, "tag_v2", {}), getattr(image, "tile", None), getattr(image, "fp", None)
+    if image.mode.startswith(("I", "F")):
+        samples = np.asarray(image)
+        is_unsigned = tags and samples.dtype == np.int32 and tags.get(ExifTags.Base.SampleFormat, (1,)) == (1,)
+        return _Opened(image, samples.view(np.uint32) if is_unsigned else samples)
+    if not (image.mode.startswith("RGB") and tile and stream):
+        return _Opened(image, image)
+    stream.seek(0)
+    if max(tags.get(ExifTags.Base.BitsPerSample, [8])) > 8:
+        return _Opened(image, _tiff_samples(stream))
+    if image.format == "PNG" and ";16" in tile[0].args:
+        from imagecodecs import png_decode  # few sets need it
+
+        return _Opened(image, png_decode(stream.read()))
+    if tile[0].codec_name == "ppm" and tile[0].args[-1] == 65535:
+        samples = np.frombuffer(stream.read(), ">u2", image.height * image.width * 3, tile[0].offset)
+        return _Opened(image, samples.reshape(image.height, image.width, 3))
+    return _Opened(image, image)
+
+
+def _tiff_samples(stream: IO[bytes]) -> NDArray[Any]:
     from tifffile import PHOTOMETRIC, TiffFile
 
     with TiffFile(stream, name="image") as file:
@@ -122,12 +178,11 @@ def _load_deep_tiff(stream: BinaryIO) -> Image.Image:
         _require_size(page.imagewidth, page.imagelength, MAX_PIXELS)
         is_picture = page.photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB) and page.imagedepth == 1
         if not is_picture or page.samplesperpixel not in (1, 3, 4) or page.bitspersample < 16:
-            raise ValueError("it is a TIFF of something other than grey or RGB")
-        if page.nbytes > MAX_FILE_BYTES:
-            raise ValueError(f"its samples take more than {MAX_FILE_BYTES >> 20} MiB")
+            raise ValueError(f"it is a TIFF with {page.samplesperpixel} band(s) of something other than grey or RGB")
+        if page.nbytes > 2 * MAX_FILE_BYTES:
+            raise ValueError(f"its samples take more than {MAX_FILE_BYTES >> 19} MiB")
         samples = page.asarray()
-        planes = np.moveaxis(samples, page.axes.index("S"), -1)[..., :3] if "S" in page.axes else samples
-    return _from_deep(planes)
+        return np.moveaxis(samples, page.axes.index("S"), -1) if "S" in page.axes else samples
 
 
 def _require_size(width: int, height: int, limit: int) -> None:
@@ -137,40 +192,17 @@ def _require_size(width: int, height: int, limit: int) -> None:
         raise ValueError("it has no pixels")
 
 
-def _as_shown(image: Image.Image) -> Image.Image:
-    _require_size(*image.size, MAX_JPEG_PIXELS if image.format in ("JPEG", "MPO") else MAX_PIXELS)
-    is_16_bit_colour = image.mode.startswith("RGB") and re.search(";16[BLN]", str(getattr(image, "tile", "")))
-    image.load()
-    turn = _turn_upright(image)
-    if image.mode.startswith(("I", "F")):  # which Pillow's own conversion clips
-        image = _from_deep_grey(image)
-    elif is_16_bit_colour:  # of which Pillow keeps the high bytes
-        colours = _from_deep(np.asarray(image)[..., :3].astype(np.uint16) << 8)
-        if image.has_transparency_data:
-            colours.putalpha(image.convert("RGBA").getchannel("A"))
-        image = colours
-    is_unknown = has_unknown_range(image)
-    image = _to_rgb(image)
-    if turn is not None:
-        image = image.transpose(turn)
-        image.info = {}  # or decoding the result would turn it again
-    if is_unknown:
-        image.info[_UNKNOWN_RANGE] = True
-    return image
+def _colours(samples: NDArray[Any]) -> NDArray[Any]:
+    """Without alpha."""
+    return samples if samples.ndim == 2 else samples[..., :3] if samples.shape[2] > 2 else samples[..., 0]
 
 
-def _from_deep_grey(image: Image.Image) -> Image.Image:
-    samples, tags = np.asarray(image), getattr(image, "tag_v2", {})
-    is_unsigned = tags and samples.dtype == np.int32 and tags.get(ExifTags.Base.SampleFormat, (1,)) == (1,)
-    grey = _from_deep(samples.view(np.uint32) if is_unsigned else samples)
-    is_white_zero = tags.get(ExifTags.Base.PhotometricInterpretation) == 0  # as in X-rays
-    return ImageChops.invert(grey) if is_white_zero else grey
-
-
-def _from_deep(samples: NDArray[Any]) -> Image.Image:
-    pixels, is_unknown = to_8_bits(samples)
-    image = Image.fromarray(pixels)
-    image.info = {_UNKNOWN_RANGE: True} if is_unknown else {}
+def _from_deep(header: Image.Image, samples: NDArray[Any], ranges: SampleRanges) -> Image.Image:
+    image = Image.fromarray(to_8_bits(_colours(samples), ranges))
+    if getattr(header, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0:  # 0 is white, as in X-rays
+        return ImageChops.invert(image)
+    if header.mode == "RGBA":
+        image.putalpha(Image.fromarray((samples[..., -1] >> 8).astype(np.uint8)))
     return image
 
 
@@ -182,12 +214,14 @@ def _turn_upright(image: Image.Image) -> Image.Transpose | None:
         return None
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
+def _opaque(image: Image.Image) -> Image.Image:
+    """In one of the modes that a colour profile may be for."""
+    mode = "CMYK" if image.mode == "CMYK" else "L" if image.mode in ("1", "L", "LA") else "RGB"
     if image.has_transparency_data:
         layer = image if image.mode == "RGBA" else image.convert("RGBA")
         image = Image.new("RGB", layer.size, "white")
         image.paste(layer, mask=layer)
-    return image if image.mode == "RGB" else image.convert("RGB")
+    return image if image.mode == mode else image.convert(mode)
 
 
 def _too_large(limit: int) -> str:

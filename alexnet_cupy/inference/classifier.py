@@ -14,7 +14,7 @@ from alexnet_cupy.backends.interface import Device
 from alexnet_cupy.batch import PixelBatch, Views
 from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.files.images import central_square
+from alexnet_cupy.files.images import Photo, central_square, decode
 from alexnet_cupy.models.class_lists import class_order, describe_difference, short_names
 from alexnet_cupy.network.network import Network
 
@@ -32,7 +32,7 @@ class Classifier:
         self.model, self.classes, self.class_names = file.model, file.classes, file.class_names
         self.title, self.short_names = file.title, short_names(file.classes, file.class_names)
         self.seed = file.settings.seed if file.settings else None
-        self.trained_on = file.trained_on
+        self.trained_on, self.sample_ranges = file.trained_on, file.sample_ranges
         self.batch_size = batch_size or (CPU_BATCH_SIZE if devices[0].gpu_id is None else GPU_BATCH_SIZE)
         self.devices = devices[: file.model.columns]  # an ensemble may mix nets of one column and of two
         self._header = file.header()
@@ -46,12 +46,15 @@ class Classifier:
     def as_file(self) -> WeightsFile:
         return replace(self._header, weights=self._network.read())
 
-    def square(self, photo: Image.Image, enlarged: int = 1) -> NDArray[np.uint8]:
+    def square(self, photo: Photo, enlarged: int = 1) -> NDArray[np.uint8]:
         """The photo at the size of the images that the network was trained on, or at a multiple of it."""
         size = self.model.input.size * enlarged
-        if self.model.input.resize == "squash":
-            return np.asarray(photo.resize((size, size), Image.Resampling.BILINEAR))
-        return np.asarray(central_square(photo, size))
+
+        def resize(image: Image.Image) -> Image.Image:
+            is_squashed = self.model.input.resize == "squash"
+            return image.resize((size, size), Image.Resampling.BILINEAR) if is_squashed else central_square(image, size)
+
+        return np.asarray(decode(photo, self.sample_ranges, resize))
 
     def probabilities(self, squares: NDArray[np.uint8], crops: int) -> NDArray[np.float32]:
         """The mean of the softmax's outputs over each image's crops."""

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Self
 
 import safetensors.numpy
-from pydantic import BaseModel, Json, model_validator
+from pydantic import BaseModel, FiniteFloat, Json, model_validator
 
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.files.atomic import replacing
@@ -19,6 +19,7 @@ class Metadata(BaseModel):
     model: Json[ModelSpec]
     classes: Json[list[str]]
     class_names: Json[list[str]]
+    sample_ranges: Json[dict[str, tuple[FiniteFloat, FiniteFloat]]] = {}
 
     @model_validator(mode="after")
     def _names_every_class(self) -> Self:
@@ -33,7 +34,7 @@ def export_weights(file: WeightsFile, path: Path) -> None:
         "model": file.model.model_dump_json(),
         "classes": json.dumps(file.classes),
         "class_names": json.dumps(file.class_names),
-    }
+    } | ({"sample_ranges": json.dumps(file.sample_ranges)} if file.sample_ranges else {})
     if path.suffix.lower() == ".onnx":
         from alexnet_cupy.interchange.onnx_graph import serialise  # slow to import
 

@@ -98,7 +98,8 @@ def _exported(tensors: Tensors, metadata: dict[str, str]) -> WeightsFile:
     header = Metadata.model_validate(metadata)
     model, count, size = header.model, len(header.classes), header.model.input.size
     weights = _layers(tensors, model, count, list(declared_arrays(model, count)))
-    return WeightsFile(model, header.classes, header.class_names, _floats(tensors, "mean", (size, size, 3)), weights)
+    mean = _floats(tensors, "mean", (size, size, 3))
+    return WeightsFile(model, header.classes, header.class_names, mean, weights, sample_ranges=header.sample_ranges)
 
 
 def _layers(tensors: Tensors, model: ModelSpec, classes: int, their_names: Sequence[str]) -> Weights:

@@ -50,7 +50,7 @@ def read_onnx(path: Path, preprocessing: str | None) -> tuple[WeightsFile, bool]
     header = Metadata.model_validate(metadata)
     if len(header.classes) != len(file.classes):
         return file, False
-    file = replace(file, classes=header.classes, class_names=header.class_names)
+    file = replace(file, classes=header.classes, class_names=header.class_names, sample_ranges=header.sample_ranges)
     whole_mean = next((tensor for tensor in proto.graph.initializer if tensor.name == "mean"), None)
     with suppress(ValueError):  # then the graph has been edited since, and it is the graph that counts
         return _as_exported(file, header.model, whole_mean and onnx.numpy_helper.to_array(whole_mean)), True

@@ -71,7 +71,8 @@ def adapt(
         )
         layers = donor.weights | {list(donor.weights)[-1]: {"weight": fit.weight, "bias": fit.bias}}
         adapted = WeightsFile(donor.model, training.classes, training.class_names, donor.mean, layers)
-        write_weights(lock.locate() / "best.h5", replace(adapted, adaptation=adaptation), lock)
+        adapted = replace(adapted, adaptation=adaptation, sample_ranges=training.sample_ranges)
+        write_weights(lock.locate() / "best.h5", adapted, lock)
     return evaluation
 
 

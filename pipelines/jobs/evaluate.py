@@ -67,9 +67,11 @@ class Evaluation:
 
 @contextmanager
 def open_images(data: Path, split: str | None, ensemble: Ensemble, preparing: Progress) -> Iterator[tuple[Split, str]]:
-    """Also the split's name. Unless one is asked for, it is "val", or all of some photos that have no splits."""
-    size = ensemble.members[0].model.input.size
-    with as_prepared(data, size, preparing, only_to_score=split is None) as folder:
+    """Also the split's name. Unless one is asked for, it is "val". Of photos that have none it is "test", or all."""
+    size, ranges = ensemble.members[0].model.input.size, ensemble.members[0].sample_ranges
+    if any(member.sample_ranges != ranges for member in ensemble.members):
+        raise AlexNetError("These nets scale images of more than 8 bits differently. Score each by itself.")
+    with as_prepared(data, size, preparing, only_to_score=split is None, ranges=ranges) as folder:
         names = split_names(folder)
         if split not in (None, *names):
             raise AlexNetError(f"{data} has no split '{split}'. Choose from: {', '.join(names)}.")
@@ -81,8 +83,8 @@ def open_images(data: Path, split: str | None, ensemble: Ensemble, preparing: Pr
                     "some of its training photos may be among those scored.",
                     data,
                 )
-        if split is not None or "val" in names:
-            yield open_split(folder, name := "val" if split is None else split), name
+        if name := split or next((own for own in ("val", "test") if own in names), None):
+            yield open_split(folder, name), name
             return
         if any(member.trained_on and was_trained_on(data, size, member.trained_on) for member in ensemble.members):
             log.warning("The net was trained on most of these photos. --split val scores those that it held out.")

@@ -71,6 +71,7 @@ def starting_point(request: Request, split: Split, folder: RunFolder, hardware: 
         initial_weights(model, len(split.classes), settings.seed),
         settings=settings,
         state=TrainerState(schedule=schedule),
+        sample_ranges=split.sample_ranges,
     )
     if frozen and not donor:
         log.warning("Without --init, the frozen layers (%s) keep their random weights.", ", ".join(frozen))

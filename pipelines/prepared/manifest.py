@@ -1,7 +1,8 @@
 """What a prepared set holds, kept in `index.h5`. It is written last, so a folder without one is not a set."""
 
+import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import h5py
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files import hdf5
+from alexnet_cupy.files.deep_samples import SampleRanges, parse_ranges
 from alexnet_cupy.files.locking import FolderLock
 from alexnet_cupy.pipelines.prepared import shard
 
@@ -29,17 +31,20 @@ class Manifest:
     fingerprint: str
     made_from: str
     """A digest of the source's listing and the settings, by which `prepare` knows its own work."""
-    redrawn: list[int] = field(default_factory=list)
-    """Which of the source's images were held out, if copies among them changed the usual draw."""
-    knows_tables: bool = True
-    """False if it was made by a release that took any folder for a class, and read no tables for training."""
+    redrawn: list[int]
+    """Which of the source's training images were held out, if copies among them changed the usual draw."""
+    dropped: list[int]
+    """And which were dropped, as copies of validation or test images."""
+    is_lossless: bool
+    sample_ranges: SampleRanges
 
     def write(self, folder: Path, lock: FolderLock | None = None) -> None:
         with hdf5.create(folder / FILE_NAME, KIND, lock) as file:
             file.attrs["size"] = len(self.mean)
             file.attrs["fingerprint"] = hdf5.encode_text(self.fingerprint)
             file.attrs["made_from"] = hdf5.encode_text(self.made_from)
-            file.attrs["knows_tables"] = int(self.knows_tables)
+            file.attrs["lossless"] = int(self.is_lossless)
+            file.attrs["sample_ranges"] = hdf5.encode_text(json.dumps(self.sample_ranges))
             hdf5.write_array(file, "classes", hdf5.encode_text(self.classes))
             hdf5.write_array(file, "class_names", hdf5.encode_text(self.class_names))
             hdf5.write_array(file, "mean", self.mean)
@@ -48,8 +53,9 @@ class Manifest:
             hdf5.write_array(file, "splits", hdf5.encode_text(list(self.shards)))
             for split, digests in self.shards.items():
                 hdf5.write_array(file, f"shards/{split}", hdf5.encode_text(digests))
-            if self.redrawn:
-                hdf5.write_array(file, "resume/redrawn", np.array(self.redrawn, np.int64))
+            for name, places in (("resume/redrawn", self.redrawn), ("resume/dropped", self.dropped)):
+                if places:
+                    hdf5.write_array(file, name, np.array(places, np.int64))
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -71,9 +77,15 @@ def read_manifest(folder: Path) -> Manifest:
             shards={split: hdf5.read_texts(file, f"shards/{split}") for split in splits},
             fingerprint=hdf5.read_text(file, "fingerprint"),
             made_from=hdf5.read_text(file, "made_from"),
-            redrawn=hdf5.dataset(file, "resume/redrawn", (None,), "i")[()].tolist() if "resume" in file else [],
-            knows_tables=bool(file.attrs.get("knows_tables", False)),
+            redrawn=_places(file, "resume/redrawn"),
+            dropped=_places(file, "resume/dropped"),
+            is_lossless=bool(file.attrs.get("lossless", False)),
+            sample_ranges=parse_ranges(hdf5.read_text(file, "sample_ranges")),
         )
+
+
+def _places(file: h5py.File, name: str) -> list[int]:
+    return hdf5.dataset(file, name, (None,), "i")[()].tolist() if name in file else []
 
 
 def _floats(file: h5py.File, name: str, shape: tuple[int, ...], low: int, high: int) -> NDArray[np.float32]:

@@ -65,7 +65,7 @@ class Split:
         self.folder, self.classes, self.class_names = folder, manifest.classes, manifest.class_names
         self.mean, self.eigenvalues, self.eigenvectors = manifest.mean, manifest.eigenvalues, manifest.eigenvectors
         self.size = len(manifest.mean)
-        self.fingerprint = manifest.fingerprint
+        self.fingerprint, self.sample_ranges = manifest.fingerprint, manifest.sample_ranges
 
         self.shards = [
             _open_shard(folder.absolute() / shard.file_name(split, number), digest, len(self.classes))
@@ -76,7 +76,7 @@ class Split:
             raise AlexNetError(f"The split '{split}' of {folder} has no images. Prepare the set again.")
         self.labels: NDArray[np.int32] = np.concatenate([part.table.labels for part in self.shards], dtype=np.int32)
         files = [RecordFile(part.path, part.position + part.table.offsets, part.table.crc32) for part in self.shards]
-        self._jpegs = Records(files, partial(_find_wrong_frame, self.size))
+        self._jpegs = Records(files, partial(_find_wrong_frame, self.size, manifest.is_lossless))
 
     def __len__(self) -> int:
         return self._firsts[-1]
@@ -98,7 +98,7 @@ class Split:
     def image(self, i: int) -> NDArray[np.uint8]:
         """Image `i` as (size, size, 3) RGB."""
         try:
-            with Image.open(io.BytesIO(self.jpeg(i)), formats=["JPEG"]) as image:
+            with Image.open(io.BytesIO(self.jpeg(i)), formats=["JPEG", "PNG"]) as image:
                 if image.size == (self.size, self.size) and image.mode == "RGB":
                     return np.array(image)
         except (OSError, ValueError, Image.DecompressionBombError) as error:
@@ -162,7 +162,13 @@ def _open_shard(path: Path, digest: str, class_count: int) -> Shard:
     return Shard(path, table, position)
 
 
-def _find_wrong_frame(size: int, jpeg: bytes) -> str | None:
-    # JPEG's frame header for a baseline, 8-bit, three-channel image of this size.
+def _find_wrong_frame(size: int, is_lossless: bool, data: bytes) -> str | None:
+    """By the header of an 8-bit, three-channel image of this size."""
+    if is_lossless:
+        return (
+            None
+            if data[12:26] == struct.pack(">4sIIBB", b"IHDR", size, size, 8, 2)
+            else f"is not a {size}x{size} RGB PNG"
+        )
     header = struct.pack(">HHBHHB", 0xFFC0, 17, 8, size, size, 3)
-    return None if header in jpeg else f"is not a {size}x{size} baseline RGB JPEG"
+    return None if header in data else f"is not a {size}x{size} baseline RGB JPEG"

@@ -32,14 +32,14 @@ class Ledger:
 
     def settle(self, parts: list[Part], out: Path) -> None:
         """Refuses to go on if many files were skipped."""
-        rows, incomplete, unknown_ranges = [], [], 0
+        rows, incomplete, self.images, self.labels = [], [], Counter(), Counter()
         for part in parts:
-            packed = read_packed(part)
-            self.images[part.split] += len(packed.table.labels)
-            self.labels.update(packed.table.labels.tolist())
-            unknown_ranges += packed.unknown_ranges
-            rows += [(part.split, sample.key, str(sample.file), reason) for sample, reason in packed.skipped]
-            incomplete += [part] if packed.skipped else []
+            table, _, reasons = read_packed(part)
+            self.images[part.split] += len(table.labels)
+            self.labels.update(table.labels.tolist())
+            skipped = [pair for pair in zip(part.samples, reasons, strict=True) if pair[1]]
+            rows += [(part.split, sample.key, str(sample.file), reason) for sample, reason in skipped]
+            incomplete += [part] if skipped else []
         self.skipped = len(rows) + len(self._left_out)
         if self.skipped:
             entries = [("", "", *entry) for entry in sorted(self._left_out.items())]
@@ -51,13 +51,8 @@ class Ledger:
         if len(rows) > max(TOLERATED_FILES, TOLERATED_FRACTION * total) or not all(self.images.values()):
             for part in incomplete:  # the next run must try these files again, even if they look unchanged
                 part.path.unlink()
+            [(reason, _)] = Counter(row[-1] for row in rows).most_common(1)
             raise AlexNetError(
-                f"{len(rows):,} of {total:,} files ({len(rows) / total:.1%}) are unreadable, too many to finish "
-                f"the set; {out / REPORT_NAME} says why. Repair or remove them and run the command again."
-            )
-        if unknown_ranges:
-            log.warning(
-                "%s image(s) have deep samples that use few of their bits, or no usual range. Each was scaled by its "
-                "own values. If brightness must compare between images, convert them to 8 bits yourself.",
-                f"{unknown_ranges:,}",
+                f"{len(rows):,} of {total:,} files ({len(rows) / total:.1%}) are unreadable, too many to finish the set. "
+                f"Most often, {reason}; {out / REPORT_NAME} lists them. Repair or remove them and run the command again."
             )

@@ -15,6 +15,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.files.deep_samples import SampleRanges
 from alexnet_cupy.files.locking import LOCK_NAME
 from alexnet_cupy.files.user_cache import cache_folder
 from alexnet_cupy.pipelines.prepared import manifest, shard
@@ -23,8 +24,8 @@ from alexnet_cupy.pipelines.preparing.accounting import Ledger
 from alexnet_cupy.pipelines.preparing.packing import cut_into_parts, digest_of
 from alexnet_cupy.pipelines.preparing.prepare import introduce, make_set, require_size
 from alexnet_cupy.pipelines.sources.archives import SUFFIX
-from alexnet_cupy.pipelines.sources.recognise import read_source
-from alexnet_cupy.pipelines.sources.source import Source
+from alexnet_cupy.pipelines.sources.read import read_source
+from alexnet_cupy.pipelines.sources.source import Flags, Source
 from alexnet_cupy.pipelines.sources.tree import Listener
 from alexnet_cupy.progress import Progress, ShowProgress
 
@@ -41,10 +42,21 @@ def is_photos(data: Path) -> bool:
 
 @contextmanager
 def as_prepared(
-    data: Path, size: int, progress: Progress, only_to_score: bool = False, in_threads: bool = False
+    data: Path,
+    size: int,
+    progress: Progress,
+    only_to_score: bool = False,
+    in_threads: bool = False,
+    ranges: SampleRanges | None = None,
 ) -> Iterator[Path]:
-    """The folder of the prepared set. `only_to_score` is as in `read_source`."""
+    """The folder of the prepared set. `only_to_score` is as in `read_source`, and `ranges` as in `make_set`."""
     if not is_photos(data):
+        own = manifest.read_manifest(data).sample_ranges if ranges else {}
+        if ranges and any(own[kind] != ranges[kind] for kind in own.keys() & ranges.keys()):
+            raise AlexNetError(
+                f"The images of more than 8 bits in {data} were scaled otherwise than those that the net learnt from. "
+                "Give --data the photos themselves."
+            )
         yield data
         return
     require_size(size)
@@ -53,12 +65,21 @@ def as_prepared(
             ledger = Ledger()
             listener = Listener(lambda path: show_progress(0, None, path), ledger.leave_out)
             source = _read(data, only_to_score, listener)
-            out = _home(data, size, is_whole="val" not in source.splits) / _name(source, size)
+            out = _home(data, size, "val" not in source.splits, ranges) / _name(source, size)
             with _one_at_a_time(out.parent, data, show_progress):
                 if not _opens(out):
                     log.info("Preparing %s at %d pixels, once, in %s.", data, size, out)
                     introduce(source, log.info)
-                    summary = make_set(source, out, size, ledger, in_threads=in_threads, show_progress=show_progress)
+                    summary = make_set(
+                        source,
+                        out,
+                        size,
+                        ledger,
+                        in_threads=in_threads,
+                        ranges=ranges,
+                        show_progress=show_progress,
+                        announce=log.info,
+                    )
                     for line in (
                         *summary.notes(out),
                         f"Prepared {summary.describe_images()}.",
@@ -80,15 +101,15 @@ def was_trained_on(data: Path, size: int, fingerprint: str) -> bool:
 
 def _read(data: Path, only_to_score: bool, listener: Listener) -> Source:
     try:
-        return read_source(data, only_to_score=only_to_score, listener=listener)
+        return read_source(data, Flags(), only_to_score=only_to_score, listener=listener)
     except AlexNetError as error:
         if " --" not in str(error):
             raise
         raise AlexNetError(f"{error} Such flags are `prepare`'s: run it first, and give its set as --data.") from error
 
 
-def _home(data: Path, size: int, is_whole: bool) -> Path:
-    return cache_folder("sets") / digest_of([str(data.resolve()), size, is_whole])[:16]
+def _home(data: Path, size: int, is_whole: bool, ranges: SampleRanges | None = None) -> Path:
+    return cache_folder("sets") / digest_of([str(data.resolve()), size, is_whole, ranges or {}])[:16]
 
 
 def _name(source: Source, size: int) -> str:

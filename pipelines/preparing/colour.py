@@ -32,6 +32,9 @@ class ColourSums:
         self.pixels += other.pixels
         self.products += other.products
 
+    def remove(self, other: "ColourSums") -> None:
+        self.add(ColourSums(-other.count, -other.pixels, -other.products))
+
     def mean_image(self) -> NDArray[np.float32]:
         return np.asarray(self.pixels / self.count, np.float32)
 

@@ -9,35 +9,47 @@ import threading
 import warnings
 import zlib
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 from threadpoolctl import threadpool_limits
 
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.files.images import MAX_FILE_BYTES, UnreadableImageError, central_square, decode, has_unknown_range
+from alexnet_cupy.files.deep_samples import SampleRanges
+from alexnet_cupy.files.images import MAX_FILE_BYTES, UnreadableImageError, central_square, decode, deep_extremes
 from alexnet_cupy.pipelines.preparing.colour import ColourSums
+from alexnet_cupy.pipelines.preparing.near_copies import SIDE
 from alexnet_cupy.pipelines.sources.files import Content, Extent
 
 # Jobs are handed out this far ahead, so that the workers stay busy while a shard is being written.
 MAX_BYTES_AHEAD = 128 << 20
 
+Result = TypeVar("Result")
+
+
+class Encoding(NamedTuple):
+    size: int
+    is_lossless: bool
+    sample_ranges: SampleRanges
+
 
 class Job(NamedTuple):
     contents: list[Content]
-    size: int
+    encoding: Encoding
     sum_colours: bool
 
     def bytes_held(self) -> int:
         """Roughly, from when it is handed out until its result is taken."""
         given = sum(len(content) for content in self.contents if isinstance(content, bytes))
-        return given + len(self.contents) * max(self.size, 256) ** 2
+        return given + len(self.contents) * max(self.encoding.size, 256) ** 2
 
 
 @dataclass
@@ -45,8 +57,8 @@ class Converted:
     results: list[bytes | str]
     """For each image its JPEG, or the reason why there is none."""
     sums: ColourSums | None
-    unknown_ranges: int = 0
-    """How many had deep samples that were scaled by their own values."""
+    thumbnails: list[NDArray[np.uint8]]
+    """Of those that have one."""
 
 
 class Workers(NamedTuple):
@@ -55,25 +67,25 @@ class Workers(NamedTuple):
     """For work inside someone else's script, which each new process would run again from its top."""
 
 
-def convert_in_order(jobs: Iterable[Job], workers: Workers) -> Generator[Converted, None, None]:
+def in_order(work: Callable[[Job], Result], jobs: Iterable[Job], workers: Workers) -> Generator[Result, None, None]:
     if workers.number <= 1:
-        yield from map(_convert, jobs)
+        yield from map(work, jobs)
     elif workers.are_threads:
         # Each decoding hides Pillow's warnings, and threads may put the filters back in the wrong order.
         with warnings.catch_warnings(), threadpool_limits(1):
-            yield from _hand_out(jobs, ThreadPoolExecutor(workers.number, "alexnet-convert"), workers.number)
+            yield from _hand_out(work, jobs, ThreadPoolExecutor(workers.number, "alexnet-convert"), workers.number)
     else:
         # Spawned, because forking is unsafe in a process that may hold threads or CUDA.
         pool = ProcessPoolExecutor(workers.number, multiprocessing.get_context("spawn"), _start_worker)
-        yield from _hand_out(jobs, pool, workers.number)
+        yield from _hand_out(work, jobs, pool, workers.number)
 
 
-def _hand_out(jobs: Iterable[Job], pool: Executor, workers: int) -> Iterator[Converted]:
-    ahead: deque[tuple[Future[Converted], int]] = deque()
+def _hand_out(work: Callable[[Job], Result], jobs: Iterable[Job], pool: Executor, workers: int) -> Iterator[Result]:
+    ahead: deque[tuple[Future[Result], int]] = deque()
     try:
         for job in jobs:
             with _ctrl_c_put_off():
-                ahead.append((pool.submit(_convert, job), job.bytes_held()))
+                ahead.append((pool.submit(work, job), job.bytes_held()))
             while len(ahead) > workers and sum(n for _, n in ahead) > MAX_BYTES_AHEAD:
                 yield ahead.popleft()[0].result()
         while ahead:
@@ -114,18 +126,28 @@ def _exit_with_parent() -> None:
         os._exit(1)
 
 
-def _convert(job: Job) -> Converted:
-    converted = Converted([], ColourSums.zero(job.size, len(job.contents)) if job.sum_colours else None)
+def survey(job: Job) -> list[SampleRanges]:
+    """The extremes of each image that has more than 8 bits."""
+    found = []
+    for content in job.contents:
+        with suppress(UnreadableImageError, OSError, EOFError, zlib.error):  # converting it will report that
+            found.append(deep_extremes(_read(content)))
+    return found
+
+
+def convert(job: Job) -> Converted:
+    size, is_lossless, ranges = job.encoding
+    converted = Converted([], ColourSums.zero(size, len(job.contents)) if job.sum_colours else None, [])
     for content in job.contents:
         try:
-            square = central_square(decode(_read(content)), job.size)
+            square = decode(_read(content), ranges, partial(central_square, size=size))
         except UnreadableImageError as error:
             converted.results.append(error.reason)
         except (OSError, EOFError, zlib.error) as error:
             converted.results.append(getattr(error, "strerror", None) or str(error))
         else:
-            converted.unknown_ranges += has_unknown_range(square)
-            converted.results.append(_encode(square))
+            converted.results.append(_encode(square, is_lossless))
+            converted.thumbnails.append(_thumbnail(square))
             if converted.sums:
                 converted.sums.add_image(np.asarray(square))
     return converted
@@ -142,8 +164,14 @@ def _read(content: Content) -> bytes:
     return data
 
 
-def _encode(square: Image.Image) -> bytes:
-    square.info = {}  # Pillow would copy the source's comment
+def _encode(square: Image.Image, is_lossless: bool) -> bytes:
     stream = io.BytesIO()
-    square.save(stream, "JPEG", quality=90, subsampling="4:4:4")
+    if is_lossless:
+        square.save(stream, "PNG", compress_level=0)  # so that the fingerprint does not depend on zlib's version
+    else:
+        square.save(stream, "JPEG", quality=90, subsampling="4:4:4")
     return stream.getvalue()
+
+
+def _thumbnail(square: Image.Image) -> NDArray[np.uint8]:
+    return np.asarray(square.resize((SIDE, SIDE), Image.Resampling.BILINEAR, reducing_gap=2))

@@ -1,117 +1,137 @@
-"""Identical images. In two splits they flatter the validation error, and in two classes one label is wrong."""
+"""Keeps copies of a photo on one side of the splits, since they would flatter the validation error."""
 
-import hashlib
 import logging
-import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from itertools import pairwise
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.files import hdf5
-from alexnet_cupy.files.text import write_csv
-from alexnet_cupy.pipelines.prepared import shard
-from alexnet_cupy.pipelines.preparing.packing import Part, read_packed
+from alexnet_cupy.files.text import some, write_csv
+from alexnet_cupy.pipelines.preparing import near_copies
+from alexnet_cupy.pipelines.preparing.near_copies import Numbers, Thumbnails
+from alexnet_cupy.pipelines.preparing.packing import Part, read_packed, read_thumbnails
+from alexnet_cupy.pipelines.sources.hold_out import hold_out
 from alexnet_cupy.pipelines.sources.names import SPLIT_TITLES
-from alexnet_cupy.pipelines.sources.source import Sample
-from alexnet_cupy.progress import ShowProgress
+from alexnet_cupy.pipelines.sources.source import Sample, Source
 
 log = logging.getLogger(__name__)
 
 REPORT_NAME = "copies.csv"
+LONG_CHAIN = 10
+"""Fewer different images than this are copies, even if they are most of their class."""
+
+Copies = list[tuple[str, Sample]]
+"""Each with its split."""
 
 
-class Copy(NamedTuple):
-    split: str
-    sample: Sample
+def keep_on_one_side(source: Source, parts: list[Part], announce: Callable[[str], None]) -> tuple[set[int], set[int]]:
+    """The places in the pool to hold out, and those to drop."""
+    may_drop = not source.table.is_published and len(source.splits) > 1 + bool(source.held_out)
+    groups, unreadable = _find(source, parts, may_drop or bool(source.held_out))
+    wanted = {id(sample) for group in groups for _, sample in group} | unreadable
+    place_of = {id(sample): place for place, sample in enumerate(source.pool) if id(sample) in wanted}
+    pooled = [[place_of[id(sample)] for _, sample in group if id(sample) in place_of] for group in groups]
+    dropped = {p for own, group in zip(pooled, groups, strict=True) if may_drop and len(own) < len(group) for p in own}
+    if dropped:
+        if lost := set(source.classes) - {s.key for place, s in enumerate(source.pool) if place not in dropped}:
+            raise AlexNetError(
+                f"Every training image of {some(sorted(lost))} is a copy of a validation or test image. Remove those "
+                "copies from one side, or replace a validation folder with --val-fraction 0.1."
+            )
+        announce(f"Dropped {len(dropped):,} training image(s) that are copies of validation or test images.")
+
+    held_out = source.held_out
+    if source.val_fraction and groups:
+        pairs = np.array([(own[0], place) for own in (*pooled, *source.groups) for place in own[1:]], np.int64)
+        related = _members(near_copies.joined(np.arange(len(source.pool)), pairs.T))
+        held_out = hold_out(source.pool, source.val_fraction, related, dropped)
+        if held_out <= {place_of.get(sample) for sample in unreadable}:  # nothing else can validate
+            held_out = hold_out(source.pool, source.val_fraction, source.groups, dropped)
+        elif count := sum(len(own) for own in pooled if len(own) > 1):
+            announce(f"{count:,} images are copies or near copies of others, and stay in one split with them.")
+        if not held_out:
+            raise AlexNetError("Apart from copies of test images, no class has one to spare for validation. Add some.")
+
+    def split_of(split: str, sample: Sample) -> str:
+        place = place_of.get(id(sample))
+        return split if place is None else "dropped" if place in dropped else "val" if place in held_out else "train"
+
+    _report([[(split_of(*copy), copy[1]) for copy in group] for group in groups], parts[0].path.with_name(REPORT_NAME))
+    return held_out, dropped
 
 
-def identical_files(samples: Sequence[Sample], show_progress: ShowProgress) -> list[list[int]]:
-    """Groups of places in `samples`. Only files of the same length are read."""
-    places = _repeated(np.array([sample.file.size for sample in samples], np.int64))
-    if samples[0].file.store.sequential:
-        places.sort(key=lambda place: (samples[place].file.store.path, samples[place].file.position))
-
-    def read(place: int) -> bytes:
-        with suppress(AlexNetError):  # it will be reported when it is packed
-            return samples[place].file.read()
-        return b""
-
-    return _groups(places, read, show_progress)
-
-
-def identical_images(parts: Sequence[Part]) -> list[list[Copy]]:
-    """Those that were stored alike, whatever their files' format or metadata."""
-    samples: list[Sample] = []
-    tables = []
+def _find(source: Source, parts: list[Part], also_near: bool) -> tuple[list[Copies], set[int]]:
+    """The groups of copies, and the ids of the samples that could not be read."""
+    samples, unreadable, signed, checksums, labels = [], set(), [], [], []
     for part in parts:
-        packed = read_packed(part)
-        skipped = {sample for sample, _ in packed.skipped}
-        samples += [sample for sample in part.samples if sample not in skipped] if skipped else part.samples
-        tables.append(packed.table)
-    places = _repeated(np.concatenate([np.diff(table.offsets) << 32 | table.crc32 for table in tables]))
-    firsts = np.cumsum([0, *(len(table.labels) for table in tables)])
-    jpegs = _stored_jpegs(parts, tables, firsts, np.array(places, np.int64))
-    splits = [part.split for part, table in zip(parts, tables, strict=True) for _ in table.labels]
-    groups = _groups(places, lambda _: next(jpegs), lambda *_: None)
-    return [[Copy(splits[place], samples[place]) for place in group] for group in groups]
+        table, _, reasons = read_packed(part)
+        samples += [sample for sample, reason in zip(part.samples, reasons, strict=True) if not reason]
+        unreadable |= {id(sample) for sample, reason in zip(part.samples, reasons, strict=True) if reason}
+        signed.append(near_copies.signatures(read_thumbnails(part)))
+        checksums.append(np.diff(table.offsets) << 32 | table.crc32)
+        labels.append(table.labels)
+    starts, signatures = np.cumsum([0, *map(len, labels)]), np.concatenate(signed)
+    keys = signatures["hash"] ^ np.concatenate(checksums).astype(np.uint64)
+    _, firsts, same = np.unique(keys, return_index=True, return_inverse=True)
+    group = firsts[same]  # identical images have the number of the first
+
+    def thumbnails_of(numbers: Numbers) -> Thumbnails:
+        wanted, result = distinct[numbers], np.empty((len(numbers), near_copies.SIDE, near_copies.SIDE, 3), np.uint8)
+        ends = np.searchsorted(wanted, starts)
+        for part, start, first, end in zip(parts, starts, ends, ends[1:], strict=False):
+            if first < end:
+                result[first:end] = read_thumbnails(part)[wanted[first:end] - start]
+        return result
+
+    if also_near:
+        distinct, chain = np.sort(firsts), np.arange(len(samples))
+        chain[distinct] = distinct[near_copies.chains(signatures[distinct], thumbnails_of)]
+        crowds = _crowds(chain[distinct], np.concatenate(labels)[distinct], source.class_names)
+        group = np.where(np.isin(chain[group], crowds), group, chain[group])
+    splits = [part.split for part, own in zip(parts, labels, strict=True) for _ in own]
+    return [[(splits[number], samples[number]) for number in own] for own in _members(group)], unreadable
 
 
-def report(groups: list[list[Copy]], out: Path, may_write: bool) -> None:
+def _crowds(chain: Numbers, labels: Numbers, names: list[str]) -> Numbers:
+    """The chains that swallow most of a class, as the photos of a fixed camera do."""
+    keys, counts = np.unique(chain * len(names) + labels, return_counts=True)
+    chains, classes = np.divmod(keys, len(names))
+    is_crowd = (counts >= LONG_CHAIN) & (2 * counts > np.bincount(labels)[classes])
+    if is_crowd.any():
+        log.warning(
+            "Most images of %s look alike, as from a fixed camera, so they are not held together as copies. "
+            "If they show the same things, the validation error will be too low.",
+            some(names[label] for label in np.unique(classes[is_crowd])),
+        )
+    return np.asarray(chains[is_crowd])
+
+
+def _members(group: Numbers) -> list[list[int]]:
+    """Of each group that has several."""
+    members = defaultdict(list)
+    for number in np.flatnonzero(np.bincount(group)[group] > 1).tolist():
+        members[int(group[number])].append(number)
+    return list(members.values())
+
+
+def _report(groups: list[Copies], path: Path) -> None:
     """Copies within one class and one split do no harm."""
-    groups = [group for group in groups if len({(copy.split, copy.sample.key) for copy in group}) > 1]
-    path = out / REPORT_NAME
-    if may_write and groups:
+    groups = [group for group in groups if len({(split, sample.key) for split, sample in group}) > 1]
+    if groups:
         rows = ((n, split, key, str(file)) for n, group in enumerate(groups, 1) for split, (file, key) in group)
         write_csv(path, ["image", "split", "class", "file"], rows)
-    elif may_write:
+    else:
         path.unlink(missing_ok=True)
     for warning in _warnings(groups):
-        log.warning("%s%s", warning, f"; {path} lists them." if path.exists() else ".")
+        log.warning("%s; %s lists them.", warning, path)
 
 
-def _warnings(groups: list[list[Copy]]) -> Iterator[str]:
+def _warnings(groups: list[Copies]) -> Iterator[str]:
+    splits = [[split for split, _ in group] for group in groups]
     for later, earlier in (("val", "train"), ("test", "train"), ("test", "val")):
-        leaks = twins = 0
-        for group in groups:
-            if keys := {copy.sample.key for copy in group if copy.split == earlier}:
-                leaks += sum(copy.split == later for copy in group)
-                twins += sum(copy.split == later and keys != {copy.sample.key} for copy in group)
-        if leaks:
-            others = f", {twins:,} of them under another class" if twins else ""
-            yield f"{leaks:,} {SPLIT_TITLES[later]} image(s) have identical copies in {SPLIT_TITLES[earlier]}{others}"
-    places = ({(copy.split, copy.sample.key) for copy in group} for group in groups)
-    if twins := sum(len({split for split, _ in own}) < len(own) for own in places):
-        yield f"{twins:,} image(s) have identical copies in two classes of one split"
-
-
-def _repeated(values: NDArray[np.int64]) -> list[int]:
-    _, numbers, counts = np.unique(values, return_inverse=True, return_counts=True)
-    return list(np.flatnonzero(counts[numbers] > 1).tolist())
-
-
-def _groups(places: list[int], read: Callable[[int], bytes], show_progress: ShowProgress) -> list[list[int]]:
-    first_with: dict[bytes, int] = {}
-    later: defaultdict[int, list[int]] = defaultdict(list)
-    for done, place in enumerate(places):
-        if (data := read(place)) and (first := first_with.setdefault(hashlib.sha256(data).digest(), place)) != place:
-            later[first].append(place)
-        if done % 64 == 0:
-            show_progress(0, None, f"looking for copies: {done:,} of {len(places):,}")
-    return [[first, *rest] for first, rest in later.items()]
-
-
-def _stored_jpegs(
-    parts: Sequence[Part], tables: list[shard.Table], firsts: NDArray[np.int64], places: NDArray[np.int64]
-) -> Iterator[bytes]:
-    for part, table, (first, end) in zip(parts, tables, pairwise(firsts), strict=True):
-        with hdf5.open_stream(part.path, shard.KIND) as stream, hdf5.read(part.path, shard.KIND, stream) as file:
-            offsets = (shard.jpegs_position(file, table) + table.offsets).tolist()
-            for row in (places[(first <= places) & (places < end)] - first).tolist():
-                yield os.pread(stream.fileno(), offsets[row + 1] - offsets[row], offsets[row])
+        if leaks := sum(own.count(later) for own in splits if earlier in own):
+            yield f"{leaks:,} {SPLIT_TITLES[later]} image(s) have copies in {SPLIT_TITLES[earlier]}"
+    if twins := sum(len({sample.key for _, sample in group}) > 1 for group in groups):
+        yield f"{twins:,} image(s) have copies in another class"

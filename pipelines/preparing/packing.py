@@ -2,18 +2,23 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files import hdf5
+from alexnet_cupy.files.deep_samples import SampleRanges, common_ranges
 from alexnet_cupy.pipelines.prepared import shard
 from alexnet_cupy.pipelines.preparing.colour import ColourSums
-from alexnet_cupy.pipelines.preparing.convert import Converted, Job, Workers, convert_in_order
+from alexnet_cupy.pipelines.preparing.convert import Converted, Encoding, Job, Workers, convert, in_order, survey
+from alexnet_cupy.pipelines.preparing.near_copies import SIDE
 from alexnet_cupy.pipelines.sources.files import File
 from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES
 from alexnet_cupy.pipelines.sources.source import Sample, Source
@@ -45,16 +50,13 @@ class Part:
     def paths(self) -> list[str]:
         return [self.path_of(sample.file) for sample in self.samples]
 
-    def runs(self) -> Iterator[list[Sample]]:
-        for first in range(0, len(self.samples), IMAGES_PER_JOB):
-            yield self.samples[first : first + IMAGES_PER_JOB]
-
 
 class Packed(NamedTuple):
     table: shard.Table
-    sums: ColourSums | None
-    skipped: list[tuple[Sample, str]]
-    unknown_ranges: int
+    position: int
+    """Of the images in the file."""
+    reasons: list[str]
+    """Why each of the part's samples was skipped. Empty if it was not."""
 
 
 def digest_of(value: object) -> str:
@@ -74,8 +76,10 @@ def cut_into_parts(source: Source, out: Path, size: int) -> list[Part]:
     ]
 
 
-def _is_packed(part: Part) -> bool:
-    return part.path.exists() and _made_from(part.path) == part.made_from
+def _is_packed(part: Part, encoding: Encoding | None) -> bool:
+    """Without an `encoding`, any will do."""
+    made_from, encoded = _origin(part.path) if part.path.exists() else ("", "")
+    return made_from == part.made_from and (not encoding or encoded == json.dumps(encoding))
 
 
 def remove_stale_shards(parts: list[Part], out: Path) -> None:
@@ -83,58 +87,75 @@ def remove_stale_shards(parts: list[Part], out: Path) -> None:
     wanted = {part.path for part in parts}
     for split in SPLIT_NAMES:
         for path in set(out.glob(shard.name_pattern(split))) - wanted:
-            if _made_from(path):
+            if _origin(path)[0]:
                 path.unlink()
 
 
-def _made_from(path: Path) -> str:
+def _origin(path: Path) -> tuple[str, str]:
     """This refuses a file that is not a shard, so that such a file is never replaced or removed."""
     try:
         with hdf5.read(path, shard.KIND) as file:
-            return hdf5.read_text(file, "made_from")
+            return hdf5.read_text(file, "made_from"), hdf5.read_text(file, "encoding")
     except hdf5.DamagedFileError as error:
         raise AlexNetError(f"{path} is damaged or is not a shard. Remove it and run the command again.") from error
 
 
-def pack_the_rest(parts: list[Part], workers: Workers, show_progress: ShowProgress) -> int:
+def survey_ranges(source: Source, workers: Workers, show_progress: ShowProgress) -> SampleRanges:
+    """One scale for all images of more than 8 bits. No JPEG is such, nor are those that come as arrays."""
+    samples = [s for own in source.splits.values() for s in own if s.file.extension not in ("jpg", "jpeg")]
+
+    def extremes() -> Iterator[SampleRanges]:
+        jobs = _jobs(samples, Encoding(0, False, {}), sum_colours=False)
+        with closing(in_order(survey, jobs, workers._replace(are_threads=True))) as runs:
+            for number, run in enumerate(runs):
+                show_progress(0, None, f"looking at bit depths: {number * IMAGES_PER_JOB:,} of {len(samples):,}")
+                yield from run
+
+    return common_ranges(extremes()) if samples and not source.table.image_size else {}
+
+
+def pack_the_rest(
+    parts: list[Part], encoding: Encoding, workers: Workers, show_progress: ShowProgress, is_finished: bool
+) -> int:
     """Write the shards that are not there yet. Returns how many files the others had dealt with."""
-    remaining, total = [part for part in parts if not _is_packed(part)], sum(len(part.samples) for part in parts)
-    done = reused = total - sum(len(part.samples) for part in remaining)
-
-    def advance(count: int, split: str) -> None:
-        nonlocal done
-        show_progress(done := done + count, total, split)
-
-    _pack(remaining, workers, advance)
-    return reused
-
-
-def _pack(parts: list[Part], workers: Workers, advance: Callable[[int, str], None]) -> None:
-    jobs = (
-        Job([sample.file.fetch() for sample in run], part.size, sum_colours=part.split == "train")
-        for part in parts
-        for run in part.runs()
-    )
-    needed = sum(len(part.samples) for part in parts) // IMAGES_WORTH_A_WORKER
-    workers = workers._replace(number=min(workers.number, needed))
-    with closing(convert_in_order(jobs, workers)) as converted:
-        for part in parts:
-            _write(part, _gather(part, converted, advance))
+    remaining = [part for part in parts if not _is_packed(part, None if is_finished else encoding)]
+    total, due = (sum(len(part.samples) for part in own) for own in (parts, remaining))
+    jobs = (job for part in remaining for job in _jobs(part.samples, encoding, part.split == "train"))
+    done = total - due
+    with closing(in_order(convert, jobs, _enough(workers, due))) as runs:
+        for part in remaining:
+            whole = Converted([], ColourSums.zero(part.size) if part.split == "train" else None, [])
+            while len(whole.results) < len(part.samples):
+                run = next(runs)
+                whole.results += run.results
+                whole.thumbnails += run.thumbnails
+                if whole.sums and run.sums:
+                    whole.sums.add(run.sums)
+                show_progress(done := done + len(run.results), total, part.split)
+            write(part, whole, encoding)
+    return total - due
 
 
-def _gather(part: Part, converted: Iterator[Converted], advance: Callable[[int, str], None]) -> Converted:
-    whole = Converted([], ColourSums.zero(part.size) if part.split == "train" else None)
-    while len(whole.results) < len(part.samples):
-        run = next(converted)
-        whole.results.extend(run.results)
-        whole.unknown_ranges += run.unknown_ranges
-        if whole.sums and run.sums:
-            whole.sums.add(run.sums)
-        advance(len(run.results), part.split)
-    return whole
+def sum_colours(samples: list[Sample], encoding: Encoding, workers: Workers) -> ColourSums:
+    sums = ColourSums.zero(encoding.size)
+    with closing(in_order(convert, _jobs(samples, encoding, True), _enough(workers, len(samples)))) as runs:
+        for run in runs:
+            assert run.sums
+            sums.add(run.sums)
+    return sums
 
 
-def _write(part: Part, converted: Converted) -> None:
+def _jobs(samples: list[Sample], encoding: Encoding, sum_colours: bool) -> Iterable[Job]:
+    for first in range(0, len(samples), IMAGES_PER_JOB):
+        yield Job([sample.file.fetch() for sample in samples[first : first + IMAGES_PER_JOB]], encoding, sum_colours)
+
+
+def _enough(workers: Workers, images: int) -> Workers:
+    return workers._replace(number=min(workers.number, images // IMAGES_WORTH_A_WORKER))
+
+
+def write(part: Part, converted: Converted, encoding: Encoding | None) -> None:
+    """With an `encoding`, the shard also holds what lets a later run finish the set without decoding it again."""
     results, sums = converted.results, converted.sums
     kept = [sample for sample, result in zip(part.samples, results, strict=True) if isinstance(result, bytes)]
     with hdf5.create(part.path, shard.KIND) as file:
@@ -145,12 +166,14 @@ def _write(part: Part, converted: Converted) -> None:
             names=[sample.file.name for sample in kept],
             paths=[part.path_of(sample.file) for sample in kept],
         )
-        # The rest lets a later run finish the set without decoding these images again.
         file.attrs["made_from"] = hdf5.encode_text(part.made_from)
         reasons = [result[:100] if isinstance(result, str) else "" for result in results]
         hdf5.write_array(file, "resume/skip_reasons", hdf5.encode_text(reasons))
-        if converted.unknown_ranges:
-            file["resume"].attrs["unknown_ranges"] = converted.unknown_ranges
+        if encoding:
+            file.attrs["encoding"] = hdf5.encode_text(json.dumps(encoding))
+            hdf5.write_array(
+                file, "resume/thumbnails", np.array(converted.thumbnails, np.uint8).reshape(-1, SIDE, SIDE, 3)
+            )
         if sums:
             hdf5.write_array(file, "resume/pixel_sums", sums.pixels)
             hdf5.write_array(file, "resume/channel_products", sums.products)
@@ -158,13 +181,19 @@ def _write(part: Part, converted: Converted) -> None:
 
 def read_packed(part: Part) -> Packed:
     with hdf5.read(part.path, shard.KIND) as file:
-        table, sums = shard.read_table(file), None
-        if part.split == "train":
-            sums = ColourSums(
-                len(table.labels),
-                hdf5.dataset(file, "resume/pixel_sums", (part.size, part.size, 3), "i")[()],
-                hdf5.dataset(file, "resume/channel_products", (3, 3), "i")[()],
-            )
-        reasons = hdf5.read_texts(file, "resume/skip_reasons", len(part.samples))
-        unknown_ranges = int(file["resume"].attrs.get("unknown_ranges", 0))
-    return Packed(table, sums, [pair for pair in zip(part.samples, reasons, strict=True) if pair[1]], unknown_ranges)
+        table, reasons = shard.read_table(file), hdf5.read_texts(file, "resume/skip_reasons", len(part.samples))
+        return Packed(table, shard.jpegs_position(file, table), reasons)
+
+
+def read_sums(part: Part) -> ColourSums:
+    with hdf5.read(part.path, shard.KIND) as file:
+        return ColourSums(
+            len(file["labels"]),
+            hdf5.dataset(file, "resume/pixel_sums", (part.size, part.size, 3), "i")[()],
+            hdf5.dataset(file, "resume/channel_products", (3, 3), "i")[()],
+        )
+
+
+def read_thumbnails(part: Part) -> NDArray[np.uint8]:
+    with hdf5.read(part.path, shard.KIND) as file:
+        return np.asarray(hdf5.dataset(file, "resume/thumbnails", (len(file["labels"]), SIDE, SIDE, 3), "u")[()])

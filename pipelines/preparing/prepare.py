@@ -4,43 +4,34 @@ import hashlib
 import logging
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 from alexnet_cupy.backends.cpu.cores import CORES
 from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.files.deep_samples import SampleRanges
 from alexnet_cupy.files.locking import FolderLock, locked_folder
-from alexnet_cupy.files.text import some
 from alexnet_cupy.pipelines.prepared import manifest
 from alexnet_cupy.pipelines.prepared.raw import SPLITS as RAW_SPLITS
-from alexnet_cupy.pipelines.preparing import copies
+from alexnet_cupy.pipelines.preparing import copies, packing
 from alexnet_cupy.pipelines.preparing.accounting import Ledger
-from alexnet_cupy.pipelines.preparing.colour import ColourSums
-from alexnet_cupy.pipelines.preparing.convert import Workers
-from alexnet_cupy.pipelines.preparing.packer import Packer
-from alexnet_cupy.pipelines.preparing.packing import (
-    Part,
-    cut_into_parts,
-    digest_of,
-    read_packed,
-    remove_stale_shards,
-)
+from alexnet_cupy.pipelines.preparing.convert import Encoding, Workers
+from alexnet_cupy.pipelines.preparing.packing import Part, cut_into_parts, digest_of
+from alexnet_cupy.pipelines.preparing.repacking import repack, training_colours
 from alexnet_cupy.pipelines.preparing.summary import Summary
 from alexnet_cupy.pipelines.preparing.unpacking import require_room, unpack
-from alexnet_cupy.pipelines.sources.recognise import read_as_released, read_source
-from alexnet_cupy.pipelines.sources.source import ColumnFlags, Source
+from alexnet_cupy.pipelines.sources.read import read_source
+from alexnet_cupy.pipelines.sources.source import Flags, Source
 from alexnet_cupy.pipelines.sources.tree import Listener
 from alexnet_cupy.progress import ShowProgress
 
 log = logging.getLogger(__name__)
 
 MIN_SIZE, DEFAULT_SIZE, MAX_SIZE = 8, 256, 1024
-
-
-class _OtherSetError(AlexNetError):
-    """The folder holds a finished set that the source, as it was read, does not give."""
+MAX_LOSSLESS_SIZE = 32
+"""JPEG would change so small an image by some 5 levels."""
 
 
 def prepare(
@@ -48,38 +39,20 @@ def prepare(
     out: Path,
     size: int | None = None,
     *,
-    labels: Path | None = None,
-    file_column: str | None = None,
-    label_column: str | None = None,
-    val_fraction: float | None = None,
     raw: bool = False,
     workers: int | None = None,
     show_progress: ShowProgress = lambda done, total, status: None,
     announce: Callable[[str], None] = lambda line: None,
+    **flags: Any,
 ) -> Summary:
     """Make the set in `out`, or finish it. A finished set from the same source is left as it is."""
     require_size(DEFAULT_SIZE if size is None else size)
-    ledger, columns = Ledger(), ColumnFlags(file_column, label_column)
+    ledger = Ledger()
     listener = Listener(lambda path: show_progress(0, None, path), ledger.leave_out)
-    make = partial(make_set, raw=raw, workers=workers, show_progress=show_progress, announce=announce)
-    found: Source | None = None
-    try:
-        found = read_source(source, labels, val_fraction, columns, ignore=out, listener=listener)
-        introduce(found, announce)
-        return make(found, out, size or found.image_size or DEFAULT_SIZE, ledger)
-    except AlexNetError as error:
-        is_read_otherwise = (not found or isinstance(error, _OtherSetError)) and not any(columns)
-        with suppress(AlexNetError):
-            if is_read_otherwise and not manifest.read_manifest(out).knows_tables:
-                earlier = read_as_released(source, labels, val_fraction, out)
-                summary = make(earlier, out, size or DEFAULT_SIZE, ledger)
-                log.warning(
-                    "%s stays as an earlier release made it, with the classes %s. This release reads %s otherwise: "
-                    "choose another --out to see how.",
-                    *(out, some(earlier.classes), source),
-                )
-                return summary
-        raise
+    found = read_source(source, Flags(**flags), listener=listener)
+    introduce(found, announce)
+    size = size or min(max(found.table.image_size or DEFAULT_SIZE, MIN_SIZE), MAX_SIZE)
+    return make_set(found, out, size, ledger, raw=raw, workers=workers, show_progress=show_progress, announce=announce)
 
 
 def require_size(size: int) -> None:
@@ -88,9 +61,9 @@ def require_size(size: int) -> None:
 
 
 def introduce(source: Source, announce: Callable[[str], None]) -> None:
-    for line in (f"Layout: {source.layout}.", *source.remarks):
+    for line in (f"Layout: {source.table.layout}.", *source.table.remarks):
         announce(line)
-    for warning in source.warnings:
+    for warning in source.table.warnings:
         log.warning("%s", warning)
 
 
@@ -103,37 +76,66 @@ def make_set(
     raw: bool = False,
     workers: int | None = None,
     in_threads: bool = False,
+    ranges: SampleRanges | None = None,
     show_progress: ShowProgress,
     announce: Callable[[str], None] = lambda line: None,
 ) -> Summary:
-    parts = cut_into_parts(source, out, size)
+    """`ranges` are those of a net that is to be tested on the set."""
+    parts, pool = cut_into_parts(source, out, size), Workers(workers or CORES, in_threads)
     listing = digest_of([source.classes, source.class_names, [part.made_from for part in parts]])
     with _writing_to(out) as lock:
         show_progress = _while_in_place(lock, show_progress)
-        finished = manifest.read_manifest(out) if (out / manifest.FILE_NAME).exists() else None
-        if finished and finished.made_from != _made_from(listing, finished.redrawn):
-            raise _OtherSetError(
-                f"{out} already holds a set made from other files or settings. "
-                "Delete it, or choose another folder with --out."
+        index = manifest.read_manifest(out) if (out / manifest.FILE_NAME).exists() else None
+        if index and index.made_from != _made_from(listing, index.redrawn):
+            raise AlexNetError(
+                f"{out} already holds a set made from other files or settings, or by a release that read them "
+                "otherwise. It can still be trained on. For a new one, delete it or choose another folder with --out."
             )
         if raw:  # before any of the work
             announce(require_room(out, {p.path: len(p.samples) for p in parts if p.split in RAW_SPLITS}, size))
 
-        packer = Packer(source, parts, Workers(workers or CORES, in_threads), show_progress)
-        if source.pool and not finished:
-            packer.pack_keeping_copies_together()
+        if index:  # only a lost shard is left to make
+            parts = cut_into_parts(source.dealt(set(index.redrawn) or source.held_out, set(index.dropped)), out, size)
+            encoding = Encoding(size, index.is_lossless, index.sample_ranges)
         else:
-            packer.pack(set(finished.redrawn if finished else ()) or source.held_out)
-        ledger.settle(packer.parts, out)
-        copies.report(packer.identical, out, may_write=not finished)
-        if packer.has_written or not finished:
-            remove_stale_shards(packer.parts, out)
-            made = _make_manifest(source, packer.parts, _made_from(listing, packer.redrawn), packer.redrawn)
-            replace(made, knows_tables=not finished or finished.knows_tables).write(out, lock)
+            found = packing.survey_ranges(source, pool, show_progress)
+            encoding = Encoding(
+                size, size <= MAX_LOSSLESS_SIZE, {k: (ranges or {}).get(k, v) for k, v in found.items()}
+            )
+        for kind, (black, white) in encoding.sample_ranges.items():
+            announce(
+                f"In all images of more than 8 bits with {kind} samples, {black:g} is black and {white:g} is white."
+            )
+        reused = packing.pack_the_rest(parts, encoding, pool, show_progress, is_finished=bool(index))
+        ledger.settle(parts, out)
+
+        if not index:
+            held_out, dropped = copies.keep_on_one_side(source, parts, announce)
+            dealt = source.dealt(held_out, dropped)
+            sums = training_colours(source, dealt, parts, encoding, pool)
+            if dealt.splits != source.splits:
+                repack(parts, parts := cut_into_parts(dealt, out, size), show_progress)
+                ledger.settle(parts, out)
+            packing.remove_stale_shards(parts, out)
+            redrawn = [] if held_out == source.held_out else sorted(held_out)
+            manifest.Manifest(
+                source.stored_classes,
+                source.class_names,
+                sums.mean_image(),
+                *sums.principal_components(),
+                **_identity(source, parts),
+                made_from=_made_from(listing, redrawn),
+                redrawn=redrawn,
+                dropped=sorted(dropped),
+                is_lossless=encoding.is_lossless,
+                sample_ranges=encoding.sample_ranges,
+            ).write(out, lock)
+        elif reused < sum(len(part.samples) for part in parts):
+            replace(index, **_identity(source, parts)).write(out, lock)
         if raw:
             unpack(out, workers or CORES, show_progress, announce=lambda line: None)
     counts = [(name, ledger.labels[label]) for label, name in enumerate(source.class_names)]
-    return Summary(source.layout, size, dict(ledger.images), counts, ledger.skipped, packer.reused)
+    return Summary(source.table.layout, size, dict(ledger.images), counts, ledger.skipped, reused)
 
 
 def add_raw(out: Path, workers: int | None, show_progress: ShowProgress, announce: Callable[[str], None]) -> None:
@@ -165,27 +167,13 @@ def _made_from(listing: str, redrawn: list[int]) -> str:
     return digest_of([listing, redrawn]) if redrawn else listing
 
 
-def _make_manifest(source: Source, parts: list[Part], made_from: str, redrawn: list[int]) -> manifest.Manifest:
-    classes, size = source.classes, parts[0].size
-    sums = ColourSums.zero(size)
+def _identity(source: Source, parts: list[Part]) -> dict[str, Any]:
+    """The index's `shards` and `fingerprint`."""
     shards: defaultdict[str, list[str]] = defaultdict(list)
     contents = {split: hashlib.sha256() for split in source.splits}
     for part in parts:
-        packed = read_packed(part)
-        shards[part.split].append(packed.table.digest())
-        contents[part.split].update(packed.table.rows())
-        if packed.sums:
-            sums.add(packed.sums)
-    identity = [size, classes, {split: digest.hexdigest() for split, digest in contents.items()}]
-    eigenvalues, eigenvectors = sums.principal_components()
-    return manifest.Manifest(
-        classes=source.stored_classes,
-        class_names=source.class_names,
-        mean=sums.mean_image(),
-        eigenvalues=eigenvalues,
-        eigenvectors=eigenvectors,
-        shards=shards,
-        fingerprint=digest_of(identity),
-        made_from=made_from,
-        redrawn=redrawn,
-    )
+        table = packing.read_packed(part).table
+        shards[part.split].append(table.digest())
+        contents[part.split].update(table.rows())
+    digests = {split: digest.hexdigest() for split, digest in contents.items()}
+    return {"shards": shards, "fingerprint": digest_of([parts[0].size, source.classes, digests])}

@@ -15,7 +15,6 @@ from typing import IO, Any, NamedTuple
 
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.pipelines.sources.files import Content, Extent, File, Store
-from alexnet_cupy.pipelines.sources.zip_directory import LeanZipFile
 
 SUFFIX = re.compile(r"\.(tar|tgz|tar\.gz|tar\.bz2|tar\.xz|zip)$", re.IGNORECASE)
 MAX_DEPTH = 64
@@ -114,19 +113,20 @@ def _tar_members(stream: IO[bytes]) -> Iterator[Member]:
 
 class Zip(Store):
     def fetch(self, file: File) -> Content:
-        with _reading(self.path):
-            archive = _open_zip(self)
-            with archive.open(archive.table.member(file.position)) as member:
-                return member.read(file.size)
+        archive = _open_zip(self)
+        with _reading(self.path), archive.open(archive.infolist()[file.position]) as member:
+            return member.read(file.size)
 
     def members(self) -> Iterator[Member]:
-        with _reading(self.path):
-            table = _open_zip(self).table
-            for position in range(table.count()):
-                if not (info := table.member(position)).is_dir():
-                    yield Member(info.filename.replace("\\", "/"), info.file_size, position)
+        for position, info in enumerate(_open_zip(self).infolist()):
+            if not info.is_dir():
+                yield Member(info.filename.replace("\\", "/"), info.file_size, position)
 
 
 @lru_cache(maxsize=1)
-def _open_zip(store: Zip) -> LeanZipFile:
-    return LeanZipFile(store.path)
+def _open_zip(store: Zip) -> zipfile.ZipFile:
+    try:
+        with _reading(store.path):
+            return zipfile.ZipFile(store.path, metadata_encoding="utf-8")
+    except UnicodeDecodeError as error:
+        raise AlexNetError(f"The names in {store.path} are not UTF-8. Unpack it first, and give the folder.") from error

@@ -62,9 +62,9 @@ class File(NamedTuple):
             return OSError(TOO_LONG)
         return self.store.fetch(self)
 
-    def start(self) -> bytes:
+    def start(self, length: int = 16) -> bytes:
         """Enough bytes to tell what kind of file this is."""
-        return self._replace(size=min(self.size, 16)).read()
+        return self._replace(size=min(self.size, length)).read()
 
     def text(self) -> str:
         return self.read().decode("utf-8-sig", errors="replace")

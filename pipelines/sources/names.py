@@ -1,8 +1,11 @@
-"""What the words in a folder's name say of it. A class may have any name, so a name alone settles little."""
+"""What a name says of a folder, a file or a label. A class may have any name, so a name alone settles little."""
 
 import re
 from typing import NamedTuple
 
+from alexnet_cupy.files.text import composed
+
+WNID = r"n\d{8}"
 SPLIT_NAMES = {"train": "train|training", "val": "val|valid|validation", "test": "test|testing"}
 SPLIT_TITLES = {"train": "training", "val": "validation", "test": "test"}
 
@@ -16,6 +19,7 @@ _ANY_SPLIT = "|".join(_SPLIT_WORDS.values())
 _IMAGES = "images?|imgs?|data|datasets?"
 _FILLER = f"{_IMAGES}|jpe?gs?|pngs?|pics?|pictures?|photos?|sets?|files?|folders?|dir|all|raw|split|part|batch"
 _ANNOTATIONS = "ann|annos?|annotations?|masks?|labels?|segmentations?|trimaps?|gt|groundtruth|truth"
+_NO_LABEL = re.compile(r"|NA|nan|NaN|NAN|null|NULL|<NA>|\?|(?i:#?n/a|unlabell?ed|no[ _-]?label)")
 
 
 class SplitName(NamedTuple):
@@ -59,6 +63,25 @@ def is_annotations(name: str) -> bool:
     """Such as `masks`, `train_labels` or `SegmentationClass`, but not `no_masks`."""
     own, allowed = words(name), f"{_ANNOTATIONS}|{_ANY_SPLIT}|{_FILLER}|ground|class|object|fine"
     return _has(own, _ANNOTATIONS) and all(_has([word], allowed) for word in own)
+
+
+def plain(cell: str) -> str:
+    """One spelling: a number without padding, a wnid without Kaggle's boxes, accents composed."""
+    if number := re.fullmatch(r"(-?\d{1,18})(\.0+([eE]\+0+)?)?", cell):
+        return str(int(number[1]))
+    if boxes := re.fullmatch(rf"({WNID})(\s+(\1|\d+))*", cell):
+        return boxes[1]
+    return composed(cell)
+
+
+def folded(label: str) -> str:
+    """The same for all the ways in which people type one class. Single letters keep their case."""
+    text = plain(" ".join(label.split()))
+    return text if len(text) == 1 else text.casefold().removesuffix(".")
+
+
+def means_no_label(text: str) -> bool:
+    return _NO_LABEL.fullmatch(text.strip()) is not None
 
 
 def _has(own: list[str], pattern: str) -> bool:

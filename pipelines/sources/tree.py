@@ -3,7 +3,7 @@
 import errno
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import cached_property, partial
 from pathlib import Path
 from stat import S_ISDIR, S_ISLNK, S_ISREG
@@ -70,28 +70,33 @@ class Folder:
         matches = re.compile(pattern, re.IGNORECASE).fullmatch
         return sorted((file for file in self.files if matches(file.name)), key=str)
 
-    def images(self) -> list[File]:
-        return self._images
-
     @cached_property
-    def _images(self) -> list[File]:
+    def images(self) -> list[File]:
         return [file for file in self.files if _is_image(file)]
 
-    def all_images(self) -> Iterator[File]:
-        """The images at any depth, apart from those in further archives."""
+    @cached_property
+    def is_ours(self) -> bool:
+        """A run or a prepared set."""
+        return any(file.name in ("last.h5", "best.h5", "index.h5", "train-00000.h5") for file in self.files)
+
+    def walk(self) -> Iterator["Folder"]:
+        """Itself and the folders at any depth, apart from further archives."""
         waiting = [self]  # no recursion: folders may lie deeper than Python's stack
         while waiting:
-            yield from (folder := waiting.pop()).images()
+            yield (folder := waiting.pop())
             waiting += [inner for inner in reversed(folder.folders) if not inner.is_archive]
+
+    def all_images(self) -> Iterator[File]:
+        return (image for folder in self.walk() for image in folder.images)
+
+    def without(self, folders: Collection["Folder"]) -> "Folder":
+        rest = {folder.name: folder for folder in self.folders if folder not in folders}
+        return Folder(self.path, lambda: _Listing(rest, self.files), self.is_archive)
 
     def forget(self) -> None:
         """Free the listing's memory."""
-        for name in ("_listing", "folders", "_images"):
+        for name in ("_listing", "folders", "images"):
             vars(self).pop(name, None)
-
-    @property
-    def is_listed(self) -> bool:
-        return "_listing" in vars(self)
 
 
 def open_folder(path: Path, listener: Listener | None = None) -> Folder:

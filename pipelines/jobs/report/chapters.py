@@ -62,7 +62,7 @@ class Reporter:
         data = self.data or Path("prepared")
         if not (self.data or data.exists()):
             return AlexNetError("Give --data the set or the photos that it learnt from.")
-        with as_prepared(data, file.model.input.size, self.preparing) as prepared:
+        with as_prepared(data, file.model.input.size, self.preparing, ranges=file.sample_ranges) as prepared:
             if misfit := _misfit(file, prepared):
                 return misfit
             if file.trained_on not in (None, open_split(prepared, "val").fingerprint):

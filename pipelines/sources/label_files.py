@@ -1,21 +1,73 @@
-"""A table's cells as text, from CSV, TSV, JSON Lines, parquet or lines parted by spaces."""
+"""The files near the images that may be tables about them, and their cells as text."""
 
 import csv
 import io
 import json
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.extras import needing
 from alexnet_cupy.pipelines.sources.files import File
+from alexnet_cupy.pipelines.sources.names import is_annotations, split_name, words
+from alexnet_cupy.pipelines.sources.tree import Folder
 
 Rows = list[list[str]]
 
+_UNREAD_FORMATS = {
+    "mat": "a MATLAB file",
+    "xlsx?|ods": "a spreadsheet",
+    "np[yz]": "a file of NumPy arrays",
+    "pkl|pickle": "a pickle",
+    "dcm": "a DICOM file",
+    "tfrecords?|tfrec": "a TFRecord file",
+}
+_TABLES = r"(?!(skipped|copies)\.csv).*\.([ct]sv|jsonl|ndjson|mat|xlsx?|ods)|metadata\.parquet"
+_TABLE_FOLDERS = r"meta(data)?|ann|anno\w*|labels?|(ground)?truth|\w*splits?|\w*lists?|(image)?sets|csvs?"
+_FILLER = r"lists?|ids?|labels?|anno\w*|ind\w*|idx|names?|and|images?|imgs?|data|sets?|files?|fold"
+_SPLITS = r"((train(ing)?|val(id|idation)?|test(ing)?|dev|eval)(list)?)+"
+_MOST_LISTS = 60  # more than that are one for each image
+
+
+def find_label_files(folders: Iterable[Folder], apart_from: File | None) -> list[File]:
+    """In these folders, and in those like `meta/` within them. A file's content decides whether it is one."""
+    found: dict[str, File] = {}
+    for folder in folders:
+        aside = [f for f in folder.folders if re.fullmatch(_TABLE_FOLDERS, ["", *words(f.name)][-1])]
+        for place in (folder, *(inner for own in aside for inner in own.walk())):
+            lists = [file for file in place.files_named(r".*\.(txt|lst|json|np[yz]|pkl)") if _is_list(file)]
+            for file in place.files_named(_TABLES) + lists * (len(lists) <= _MOST_LISTS):
+                found[os.path.abspath(str(file))] = file  # noqa: PTH100 (Path's own keeps "..")
+    return [file for path, file in found.items() if path != os.path.abspath(str(apart_from))]  # noqa: PTH100
+
+
+def is_named_for_splits(file: File) -> bool:
+    """Such as `TestImages.txt` or `split_pets.json`, but not `training_log.csv`."""
+    own = [word for word in words(file.stem) if not re.fullmatch(_FILLER, word)]
+    is_plain = bool(own) and all(re.fullmatch(_SPLITS, word) for word in own)
+    return is_plain or any(re.fullmatch("splits?|partitions?", word) for word in own)
+
+
+def is_named_for_labels(file: File) -> bool:
+    return any(re.fullmatch("labels?|annotations?|metadata|solutions?|answers|truth|gt", w) for w in words(file.stem))
+
+
+def unread_format(file: File) -> str | None:
+    return next((kind for pattern, kind in _UNREAD_FORMATS.items() if re.fullmatch(pattern, file.extension)), None)
+
+
+def _is_list(file: File) -> bool:
+    return is_named_for_splits(file) or (
+        file.extension == "txt" and bool(split_name(file.stem) or is_annotations(file.stem))
+    )
+
 
 def read_rows(file: File) -> Rows:
-    """Without empty rows and trailing empty cells."""
+    """From CSV, TSV, JSON Lines, parquet or lines parted by spaces. Without empty rows and trailing empty cells."""
+    if kind := unread_format(file):
+        raise AlexNetError(f"{file} is {kind}, which is not read. Export it as a CSV table with the files' names.")
     try:
         rows = _from_records(_read_parquet(file)) if file.extension == "parquet" else _from_text(_read_text(file))
     except (csv.Error, ValueError, OSError, RecursionError) as error:
@@ -74,13 +126,9 @@ def _from_records(records: Sequence[Any]) -> Rows:
 
 
 def _as_cell(value: Any) -> str:
-    return (
-        ""
-        if value is None
-        else json.dumps(value, default=str)
-        if isinstance(value, list | dict)
-        else str(value).replace("\0", "").strip()
-    )
+    if isinstance(value, list | dict):
+        return json.dumps(value, default=str)
+    return "" if value is None else str(value).replace("\0", "").strip()
 
 
 def _from_spaces(lines: list[str]) -> Rows:

@@ -1,0 +1,94 @@
+"""Decodes a JPEG only if it has all its pixels. Most decoders make up whatever is missing, and say nothing."""
+
+import io
+import re
+from typing import NamedTuple
+
+import simplejpeg
+from PIL import Image
+from PIL.JpegImagePlugin import JpegImageFile
+
+START, _END = b"\xff\xd8\xff", b"\xff\xd9"
+_PROGRESSIVE_FRAME, _SCAN = 0xC2, 0xDA
+_BETWEEN_SCANS = (_SCAN, 0xC4, 0xDB, 0xDD)  # and Huffman tables, quantisation tables, the restart interval
+_LONGEST_TABLES = 1200
+# Among compressed pixels, FF is followed by 00 or by a restart number.
+_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
+_DAMAGE = re.compile("Corrupt JPEG data|Premature end|Inconsistent progression")
+_HOLE, _MOST_PADDING = bytes(512), 16
+# It has every restart number, since a file may be cut just where one is due.
+_NOISE = b"".join(bytes(range(40, 250, 7)) + bytes([0xFF, 0xD0 + number]) for number in range(8)) + b"noise"
+
+
+class _Tidied(NamedTuple):
+    whole: bytes
+    """With an end marker."""
+    bare: bytes
+    """Also without the metadata and the quirks that a strict decoder would stop at first."""
+    has_end: bool
+    has_every_scan: bool
+
+
+def load_whole(header: JpegImageFile, data: bytes, size: tuple[int, int]) -> Image.Image:
+    """At the smallest scale that gives `size` or more."""
+    tidied = _tidy(data) if header.info.get("progressive") else None
+    if tidied and not tidied.has_every_scan:
+        raise OSError("image file is truncated")
+    try:
+        if header.mode != "CMYK":
+            return _strictly(data, header.mode, size)
+    except ValueError:
+        pass
+    tidied = tidied or _tidy(data)
+    try:
+        _strictly(tidied.bare, header.mode, size)
+    except ValueError as error:
+        if _DAMAGE.search(str(error)) and not _has_only_spare_bytes(tidied, str(error), size):
+            raise OSError("image file is truncated or damaged") from error
+    return _leniently(tidied.whole, size)
+
+
+def _has_only_spare_bytes(tidied: _Tidied, complaint: str, size: tuple[int, int]) -> bool:
+    """Some cameras pad, and some phones put data in the end marker's place. Then noise there must change nothing."""
+    spare = re.search(r"(\d+) extraneous bytes", complaint)
+    if not spare or _HOLE in tidied.bare or (tidied.has_end and int(spare[1]) > _MOST_PADDING):
+        return False
+    return _leniently(tidied.whole, size).tobytes() == _leniently(tidied.whole[:-2] + _NOISE + _END, size).tobytes()
+
+
+def _leniently(data: bytes, size: tuple[int, int]) -> Image.Image:
+    """Pillow knows every kind of JPEG."""
+    image = JpegImageFile(io.BytesIO(data))
+    image.draft(None, size)
+    image.load()
+    return image
+
+
+def _strictly(data: bytes, mode: str, size: tuple[int, int]) -> Image.Image:
+    space = "GRAY" if mode == "L" else mode
+    pixels = simplejpeg.decode_jpeg(data, space, min_width=size[0], min_height=size[1], strict=True)
+    return Image.fromarray(pixels[..., 0] if mode == "L" else pixels)
+
+
+def _tidy(data: bytes) -> _Tidied:
+    segments, position, end = [data[:2]], 2, len(data)
+    is_progressive, in_scan, has_scan, coefficients_due = False, False, False, 0
+    while marker := _MARKER.search(data, position):
+        kind, length = marker[0][1], int.from_bytes(data[marker.end() : marker.end() + 2])
+        if has_scan and (kind not in _BETWEEN_SCANS or length > _LONGEST_TABLES):
+            end = marker.start()
+            break
+        segments.append(data[position : marker.start()] * in_scan)
+        position, in_scan = marker.end() + length, kind == _SCAN
+        segment, header = data[marker.start() : position], data[marker.end() + 2 : position].ljust(6, b"\0")
+        if kind == _PROGRESSIVE_FRAME:
+            is_progressive, coefficients_due = True, 64 * header[5]
+        elif in_scan:
+            has_scan, colours, (first, last, bits) = True, header[0], header[-3:]
+            coefficients_due -= colours * (last - first + 1) * (bits % 16 == 0)
+            segment = segment if is_progressive else segment[:-3] + b"\0\x3f\0"  # Samsung's are wrong, and unused
+        segments.append(segment * (kind < 0xE0))
+    # An unfinished download may be padded with zeros, which would decode. Two may be the picture's own.
+    stop = len(data[: min(end, len(data[:end].rstrip(b"\0")) + 2)].rstrip(b"\xff"))
+    bare = b"".join(segments) + data[position:stop] * in_scan + _END
+    return _Tidied(data[:stop] + _END, bare, data.startswith(_END, end), coefficients_due <= 0)

@@ -1,0 +1,82 @@
+"""Finds the photos that are resized, recompressed or the next frame of one another, without comparing all pairs."""
+
+from collections.abc import Callable, Iterator
+from itertools import combinations
+
+import numpy as np
+from numpy.typing import NDArray
+
+SIDE = 16
+"""Of a thumbnail."""
+MAX_BITS_APART = 6
+# Two hashes that differ in at most 6 of 9 blocks agree in the other 3, so sorting by those brings them together.
+_BLOCKS = [sum(1 << bit for bit in range(block, 64, 9)) for block in range(9)]
+_MASKS = [np.uint64(sum(three)) for three in combinations(_BLOCKS, len(_BLOCKS) - MAX_BITS_APART)]
+_NEIGHBOURS = 16  # each is compared with no more, so that a crowd of like photos costs no more than others
+# Thumbnails of copies differ by at most this many levels (RMS), plus this share of their contrast.
+_LEVELS, _SHARE = 2.0, 0.15
+_COSINES = np.cos(np.outer(np.arange(8), np.arange(SIDE) + 0.5) * np.pi / SIDE)
+
+SIGNATURE = np.dtype([("hash", np.uint64), ("colour", np.float32, 3)])
+Numbers = NDArray[np.int64]
+Thumbnails = NDArray[np.uint8]
+
+
+def signatures(thumbnails: Thumbnails) -> NDArray[np.void]:
+    """The mean colour, and a bit for each of the 64 lowest frequencies of the brightness."""
+    result, pixels = np.empty(len(thumbnails), SIGNATURE), thumbnails.astype(np.float32)
+    grey = pixels @ np.array([0.299, 0.587, 0.114])
+    waves = (_COSINES @ (grey - grey.mean(axis=(1, 2), keepdims=True)) @ _COSINES.T).reshape(-1, 64)
+    # In a symmetric picture most are zero, and noise would decide their signs.
+    bits = waves > 0.1 * np.abs(waves).mean(axis=1, keepdims=True) + SIDE
+    result["hash"], result["colour"] = np.packbits(bits, axis=1).view("<u8")[:, 0], pixels.mean(axis=(1, 2))
+    return result
+
+
+def chains(signed: NDArray[np.void], thumbnails_of: Callable[[Numbers], Thumbnails]) -> Numbers:
+    """A number for each photo, which is the same for all that a chain of near copies joins."""
+    is_suspect = np.zeros(len(signed), np.bool_)
+    for pairs in _close_pairs(signed):
+        is_suspect[pairs] = True
+    suspects = np.flatnonzero(is_suspect)
+    thumbnails, chain = thumbnails_of(suspects), np.arange(len(suspects))
+    for pairs in _close_pairs(signed[suspects]):
+        pairs = pairs[:, chain[pairs[0]] != chain[pairs[1]]]
+        for some in np.array_split(pairs, pairs.shape[1] // 8192 + 1, axis=1):
+            chain = joined(chain, some[:, _look_alike(*thumbnails[some].astype(np.float32))])
+    numbers = np.arange(len(signed))
+    numbers[suspects] = suspects[np.unique(chain, return_index=True)[1][np.unique(chain, return_inverse=True)[1]]]
+    return numbers
+
+
+def joined(group: Numbers, pairs: Numbers) -> Numbers:
+    """The numbers of the groups, once those of each pair are one."""
+    if not pairs.size:
+        return group
+    from scipy.sparse import coo_array, csgraph  # slow to import
+
+    links = coo_array((np.ones(pairs.shape[1], np.bool_), tuple(group[pairs])), shape=(len(group),) * 2)
+    return np.asarray(csgraph.connected_components(links, directed=False)[1][group], np.int64)
+
+
+def _close_pairs(signed: NDArray[np.void]) -> Iterator[Numbers]:
+    """Arrays of (2, pairs). Where many hashes are alike, the neighbours are those of the nearest mean colour."""
+    hashes, colours = np.ascontiguousarray(signed["hash"]), signed["colour"]
+    by_channel = np.argsort(colours.T, kind="stable")
+    for number, mask in enumerate(_MASKS):
+        order = by_channel[number % 3]
+        order = order[np.argsort(hashes[order] & mask, kind="stable")]
+        ordered, firsts, found = hashes[order], np.arange(len(order)), []
+        for step in range(1, _NEIGHBOURS + 1):
+            firsts = firsts[firsts + step < len(order)]
+            apart = ordered[firsts] ^ ordered[firsts + step]
+            firsts, apart = firsts[(apart & mask) == 0], apart[(apart & mask) == 0]
+            close = firsts[np.bitwise_count(apart) <= MAX_BITS_APART]
+            pairs = np.stack([order[close], order[close + step]])
+            found.append(pairs[:, np.abs(colours[pairs[0]] - colours[pairs[1]]).max(axis=1) <= 3 * _LEVELS])
+        yield np.concatenate(found, axis=1)
+
+
+def _look_alike(first: NDArray[np.float32], second: NDArray[np.float32]) -> NDArray[np.bool_]:
+    contrast = np.sqrt(first.var(axis=(1, 2)).mean(axis=1))
+    return np.asarray(np.sqrt(np.square(first - second).mean(axis=(1, 2, 3))) <= _LEVELS + _SHARE * contrast)

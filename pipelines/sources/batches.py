@@ -1,0 +1,145 @@
+"""Sets that come as arrays of pixels: CIFAR-10 and CIFAR-100 in their three forms, and MNIST's idx files."""
+
+import gzip
+import io
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.pipelines.sources import plain_pickle
+from alexnet_cupy.pipelines.sources.files import Content, File, Store
+from alexnet_cupy.pipelines.sources.source import Cell, ImageTable, Row
+from alexnet_cupy.pipelines.sources.tree import Folder
+
+_CIFAR_SHAPE, _MOST_IDX_BYTES = (3, 32, 32), 1 << 30
+# The training batches, the test batch and the class names. CIFAR-100's classes are its fine ones.
+_FILES = {
+    "CIFAR-10": (r"data_batch_\d+(\.bin|\.mat)?", r"test_batch(\.bin|\.mat)?", r"batches\.meta(\.txt|\.mat)?"),
+    "CIFAR-100": (r"train(\.bin|\.mat)?", r"test(\.bin|\.mat)?", r"meta(\.mat)?|fine_label_names\.txt"),
+}
+_IDX = r"(.*?)(train|t10k|test)[-_]images[-_.]idx3[-_]ubyte(\.gz)?"
+
+
+def read_cifar(root: Folder) -> ImageTable | None:
+    for edition, patterns in _FILES.items():
+        train, test, meta = map(root.files_named, patterns)
+        if train and (meta or edition == "CIFAR-10" or root.name.startswith("cifar-100")):
+            break
+    else:
+        return None
+    if not meta:
+        raise AlexNetError(f"{root} has {edition}'s images, but not the file that names its classes. Put it there.")
+    if len({file.extension for file in train}) > 1:
+        raise AlexNetError(f"{root} has {edition} in two forms. Keep each in a folder of its own.")
+    names, table = _read_names(meta[0]), ImageTable(f"{edition}'s batches", image_size=32)
+    # A compressed archive is slow to go back in.
+    batches = {file: _read_batch(file, edition, names) for file in sorted(train + test, key=lambda file: file.position)}
+    table.rows = [row for file in train + test for row in batches[file].rows("train" if file in train else "val")]
+    if edition == "CIFAR-10" and len(train) < 5:
+        table.warnings.append(f"{root} has {len(train)} of CIFAR-10's five training batches.")
+    return table
+
+
+def read_idx(root: Folder) -> ImageTable | None:
+    names = ((re.fullmatch(_IDX, file.name), file) for file in root.files[::-1] if "idx3" in file.name)
+    files = {(name[1], "train" if name[2] == "train" else "val"): file for name, file in names if name}
+    if len(sets := sorted({prefix for prefix, _ in files})) > 1:
+        raise AlexNetError(f"{root} has the idx files of {len(sets)} data sets. Keep each in a folder of its own.")
+    table = ImageTable("idx files")
+    for (prefix, split), file in sorted(files.items()):
+        start = re.escape(file.name.rpartition("images")[0])
+        if not (label_files := root.files_named(rf"{start}labels.idx1.ubyte(\.gz)?")):
+            raise AlexNetError(f"{file} has no file of labels beside it. Put it there.")
+        pixels, labels = _read_idx(file, 3), _read_idx(label_files[0], 1)
+        if len(pixels) != len(labels):
+            raise AlexNetError(f"{file} has {len(pixels):,} images, but {label_files[0]} has {len(labels):,} labels.")
+        upright = pixels.swapaxes(1, 2) if prefix.startswith("emnist") else pixels  # which is stored transposed
+        planes = np.broadcast_to(upright[:, None], (len(pixels), 3, *upright.shape[1:]))
+        table.rows += _Batch(file, planes, list(map(str, labels.tolist()))).rows(split)
+        table.image_size = min(pixels.shape[1:])
+    return table if files else None
+
+
+def one_of(folders: list[Folder]) -> list[Folder]:
+    """torchvision keeps the archive beside its unpacked folder, which has another name."""
+    editions = {match and match[0] for match in (re.match("cifar-100?-", folder.name) for folder in folders)}
+    if editions == {"cifar-10-", "cifar-100-"}:
+        raise AlexNetError(f"There are both CIFAR-10 and CIFAR-100. Give one, such as {folders[0]}.")
+    return [min(folders, key=lambda folder: folder.is_archive)] if editions and None not in editions else folders
+
+
+class _Batch(Store):
+    def __init__(self, file: File, planes: NDArray[np.uint8], labels: list[str]) -> None:
+        super().__init__(str(file))
+        self._file, self._planes, self._labels = file, planes, labels
+
+    def rows(self, split: str) -> Iterator[Row]:
+        for n, (image, label) in enumerate(zip(self._planes, self._labels, strict=True)):
+            file = File(self, self.path, f"{self._file.stem}-{n:05}", image.size, self._file.modified, n)
+            yield Row(file, Cell(split), Cell(label))
+
+    def fetch(self, file: File) -> Content:
+        """As PPM, which is a header and the pixels."""
+        pixels = self._planes[file.position].transpose(1, 2, 0)
+        return b"P6 %d %d 255\n" % pixels.shape[1::-1] + bytes(pixels.tobytes())
+
+
+def _read_idx(file: File, dimensions: int) -> NDArray[np.uint8]:
+    with _reading(file, "an idx file"):
+        data = file.read()
+        data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(_MOST_IDX_BYTES) if data[:2] == b"\x1f\x8b" else data
+        if data[:4] != bytes([0, 0, 8, dimensions]):
+            raise ValueError("it does not hold bytes of the usual shape")
+        return np.frombuffer(data, np.uint8, offset=4 + 4 * dimensions).reshape(
+            np.frombuffer(data, ">u4", dimensions, 4)
+        )
+
+
+def _read_batch(file: File, edition: str, names: list[str]) -> _Batch:
+    with _reading(file):
+        if file.extension == "bin":  # each image follows its label; in CIFAR-100, a coarse and a fine one
+            label_bytes = 1 if edition == "CIFAR-10" else 2
+            rows = np.frombuffer(file.read(), np.uint8).reshape(-1, label_bytes + np.prod(_CIFAR_SHAPE))
+            pixels, labels = rows[:, label_bytes:], rows[:, label_bytes - 1]
+        else:
+            values = _read_values(file)
+            pixels, labels = map(_as_array, (values["data"], values.get("fine_labels", values.get("labels"))))
+        if pixels.dtype != np.uint8 or not 0 <= labels.min() <= labels.max() < len(names):
+            raise ValueError("its pixels or its labels are out of range")
+        return _Batch(file, pixels.reshape(labels.size, *_CIFAR_SHAPE), [names[n] for n in labels.ravel().tolist()])
+
+
+def _read_names(file: File) -> list[str]:
+    with _reading(file):
+        if file.extension == "txt":
+            return file.text().split()
+        values = _read_values(file)
+        return [plain_pickle.as_text(name) for name in values.get("fine_label_names", values.get("label_names", ()))]
+
+
+def _read_values(file: File) -> dict[str, Any]:
+    if file.extension == "mat":
+        from scipy.io import loadmat  # slow to import, and few sources need it
+
+        return dict(loadmat(io.BytesIO(file.read()), squeeze_me=True))
+    return {plain_pickle.as_text(key): value for key, value in plain_pickle.load(file.read()).items()}
+
+
+def _as_array(value: Any) -> NDArray[Any]:
+    return value if isinstance(value, np.ndarray) else plain_pickle.as_array(value)
+
+
+@contextmanager
+def _reading(file: File, kind: str = "CIFAR's") -> Iterator[None]:
+    try:
+        yield
+    except AlexNetError:
+        raise
+    except Exception as error:  # a pickle can fail in any way
+        reason = " ".join(str(error).split())[:200]
+        raise AlexNetError(f"{file} is damaged or is not {kind} ({reason}). Download it again.") from error

@@ -1,0 +1,243 @@
+"""A table's columns, and which of them has the files, the classes, the splits and the subjects."""
+
+import ast
+import json
+import re
+from collections.abc import Collection, Container, Sequence
+from contextlib import suppress
+from functools import cached_property
+from itertools import zip_longest
+from statistics import mode
+from typing import NamedTuple
+
+from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.pipelines.sources.files import File
+from alexnet_cupy.pipelines.sources.label_files import Rows
+from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES, folded, means_no_label, plain, split_name, words
+from alexnet_cupy.pipelines.sources.tree import IMAGE_EXTENSIONS
+
+_FILE_WORDS = "(image|img|photo|picture|file)?(file|name|path|url|id)*s?"
+_FORM = "(id|idx|index|names?|str|text|number|num|code)?"
+LABEL = f"(true|groundtruth|gt|image|img)?(labels?|class|classes|classification|category|target|choice|truth){_FORM}"
+_PERHAPS_LABEL = f"(?!pred).*(labels?|class|category|species|breed|diagnosis){_FORM}|dx|kind|tags?|y|predictionstring"
+_SUBJECT = (
+    "(lesion|patient|subject|video|driver|person|participant|individual|writer|specimen|slide|clip|track)"
+    f"(uid|no|{_FORM})|(case|study|series|scene|sequence|seq|session|user|group|animal)u?id"
+)
+_NO_LABEL = (
+    "unnamed|.*(fold|split|width|height|path|url|hash|date|timestamp|score|confidence).*|(guess|probability|pred).*"
+    "|id|idx|index|row|set|subset|is(valid|val|train|training|test)|[xy](min|max)|size|text|caption|prompt|notes?"
+    "|comments?|description|annotator|photographer|author|source|licen[cs]e|patient|group|(image|img|file)(id|name)?"
+)
+_TRUE, _FALSE = {"1", "true"}, {"0", "false"}
+_EXTENSION = re.compile(rf"\.({IMAGE_EXTENSIONS.pattern})$", re.IGNORECASE)
+_TOTAL = re.compile("(grand )?totals?|sum", re.IGNORECASE)
+_MOST_TITLE_ROWS = 20
+
+
+class Column:
+    def __init__(self, number: int, header: str | None, cells: Sequence[str]) -> None:
+        """`header` is None in a table that has none."""
+        self.number, self.header, self.cells = number, header, cells
+
+    def __str__(self) -> str:
+        return f"'{self.header[:40]}'" if self.header else str(self.number)
+
+    @cached_property
+    def values(self) -> set[str]:
+        return {plain(cell) for cell in set(self.cells) if cell}
+
+    def is_called(self, pattern: str) -> bool:
+        """The pattern is of its header's words in small letters, with nothing between them."""
+        return bool(self.header) and re.fullmatch(pattern, "".join(words(self.header or ""))) is not None
+
+    @property
+    def counts_rows(self) -> bool:
+        numbers = [plain(cell) for cell in self.cells]
+        return not self.header and any(numbers == [str(n + first) for n in range(len(numbers))] for first in (0, 1))
+
+
+class LabelColumn(NamedTuple):
+    labels: Sequence[tuple[str, ...]]
+    """Each row's. It should have one."""
+    description: str
+    column: Column | None = None
+    is_guessed: bool = False
+    """Whether only the lack of any other column speaks for it."""
+
+
+def cut_into_columns(rows: Rows, index: Container[str]) -> list[Column]:
+    """Below the header, if there is one. Nothing, if no cell names an image."""
+    if rows and _TOTAL.fullmatch(rows[-1][0]) and not any(cell in index for cell in rows[-1] if not cell.isdecimal()):
+        rows = rows[:-1]
+    cells = list(zip_longest(*rows, fillvalue=""))
+    counts = [sum(cell in index for cell in set(column)) for column in cells]
+    if not any(counts):
+        return []
+    names = cells[counts.index(max(counts))]
+    above = next(number for number, name in enumerate(names) if name in index)
+    width = mode(map(len, rows))
+    titles = [
+        number
+        for number, row in enumerate(rows[: min(above, _MOST_TITLE_ROWS)])
+        if len(row) >= width and not any(map(_EXTENSION.search, row))
+    ]
+    # Rows of missing images may come before the first that is here, and titles before the header.
+    named = [n for n in titles if any(Column(0, cell, ()).is_called(_FILE_WORDS) and words(cell) for cell in rows[n])]
+    at = next(iter(named or [n for n in titles if not _is_like_the_rest(n, cells)]), None)
+    if at is None:
+        return [Column(number, None, column) for number, column in enumerate(cells, 1)]
+    return [Column(number, column[at], column[at + 1 :]) for number, column in enumerate(cells, 1)]
+
+
+def file_column(table: File, columns: list[Column], index: Container[str], flag: str | None) -> Column:
+    if flag:
+        column = by_flag(table, columns, "--file-column", flag)
+        if not any(cell in index for cell in column.cells):
+            raise AlexNetError(f"Column {column} of {table} names none of the images. Check --file-column.")
+        return column
+    counts = [sum(cell in index for cell in set(column.cells)) for column in columns]
+    likely = [column for column, count in zip(columns, counts, strict=True) if 2 * count > max(counts)] or columns
+    # Where the images are numbered, any column of numbers seems to name them.
+    likely = [c for c in likely if any(_EXTENSION.search(cell) and cell in index for cell in c.cells)] or likely
+    if len(likely) > 1:
+        likely = [column for column in likely if column.is_called(_FILE_WORDS)] or likely
+        likely = [column for column in likely if not column.counts_rows] or likely
+        likely = [column for column in likely if not column.is_called("id")] or likely
+    if len({tuple(_EXTENSION.sub("", re.split(r"[/\\]", cell)[-1]) for cell in c.cells) for c in likely}) > 1:
+        raise AlexNetError(
+            f"In {table}, columns {likely[0]} and {likely[1]} both name images. "
+            "Say which to read with --file-column, and which has the classes with --label-column."
+        )
+    return likely[0]
+
+
+def label_column(table: File, columns: list[Column], classes: Collection[str], flag: str | None) -> LabelColumn:
+    """Its header or the training `classes` must show it. `columns` are all but the files'."""
+    if flag:
+        return _read(table, by_flag(table, columns, "--label-column", flag))
+    if one_hot := _one_hot(table, columns):
+        return one_hot
+    known = {folded(key) for key in classes if not key.isdecimal()}
+    named = [column for column in columns if column.is_called(LABEL)]
+    fitting = [c for c in columns if known and 2 * sum(folded(cell) in known for cell in c.cells) > len(c.cells)]
+    fitting = [column for column in fitting if not column.is_called("(guess|pred).*")]
+    likely = [column for column in named if column in fitting] or named + fitting
+    if all(column.is_called("category.*") and column not in fitting for column in likely):
+        likely = [column for column in columns if column.is_called(_PERHAPS_LABEL)]
+    if likely and all(_divides(likely[0], column) and _divides(column, likely[0]) for column in likely[1:]):
+        return _read(table, min(likely, key=lambda column: all(map(str.isdecimal, column.values))))  # names first
+
+    rest = [c for c in columns if c.values and not (c.is_called(_NO_LABEL) or _splits_in(c))]
+    rest = [c for c in rest if not c.is_called(_SUBJECT) or (c.is_called("subject") and not classes and len(rest) == 1)]
+    rest = [column for column in rest if not column.counts_rows] or rest
+    if len(rest) > 1 and rest[0].header is None:
+        spans = {str(number) for number in range(len(classes))}
+        rest = [column for column in rest if column.values in (spans, set(map(plain, classes)))]
+    if len(rest) == 1 and not likely:
+        return _read(table, rest[0])._replace(is_guessed=True)
+    raise AlexNetError(
+        f"Cannot tell which column of {table} has the classes: it has {listed(likely or columns)} beside the files. "
+        "Name it with --label-column, and the files' with --file-column if need be."
+    )
+
+
+def split_column(table: File, columns: list[Column]) -> list[str | None] | None:
+    """Each row's split."""
+    for column in columns:
+        if splits := _splits_in(column):
+            return [splits.get(cell) for cell in column.cells]
+    if odd := next((column for column in columns if column.values and column.is_called("split|partition")), None):
+        raise AlexNetError(f"Column {odd} of {table} has other values than train, val and test. Correct it.")
+    return None
+
+
+def subject_column(table: File, columns: list[Column], flag: str | None) -> Column | None:
+    """Of several, such as a patient's and a lesion's, that which holds the others whole."""
+    if flag:
+        return None if flag == "none" else next((c for c in columns if _is_flagged(c, flag)), None)
+    likely = [column for column in columns if column.is_called(_SUBJECT) and 1 < len(column.values) < len(column.cells)]
+    widest = next((column for column in likely if all(_divides(other, column) for other in likely)), None)
+    if likely and not widest:
+        raise AlexNetError(f"In {table}, {listed(likely)} may each name the subject. Give --group-by one, or none.")
+    return widest
+
+
+def by_flag(table: File, columns: list[Column], flag: str, value: str) -> Column:
+    if same := [column for column in columns if column.header == value] or [
+        c for c in columns if _is_flagged(c, value)
+    ]:
+        return max(same, key=lambda column: str(column.number) != value)
+    raise AlexNetError(f"{table} has no column '{value}' for {flag}. It has {listed(columns)}.")
+
+
+def _is_flagged(column: Column, value: str) -> bool:
+    """By its header, or by its number from 1."""
+    return value == str(column.number) or folded(value).lower() == folded(column.header or "").lower()
+
+
+def listed(columns: list[Column]) -> str:
+    return ", ".join(map(str, columns[:12])) + (", ..." if len(columns) > 12 else "")
+
+
+def _is_like_the_rest(row: int, columns: Sequence[Sequence[str]]) -> bool:
+    """Labels repeat, and headers do not."""
+    return any(column[row] and column[row] in column[row + 1 :] for column in columns)
+
+
+def _splits_in(column: Column) -> dict[str, str]:
+    """The split that each cell means, if they all mean one."""
+    cells = {cell for cell in set(column.cells) if not means_no_label(cell) and cell.lower() != "unassigned"}
+    named = split_name(column.header or "")
+    if named and named.rest in ((), ("is",)) and all(plain(cell).lower() in _TRUE | _FALSE for cell in cells):
+        other = "test" if named.split == "train" else "train"  # as fastai's is_valid
+        return {cell: named.split if plain(cell).lower() in _TRUE else other for cell in cells}
+    if len(cells) > 12 or column.is_called(LABEL):
+        return {}
+    splits = {
+        cell: name.split
+        for cell in cells
+        if (name := split_name(cell)) and name.rest in ((), ("public",), ("private",))
+    }
+    return splits if splits.keys() == cells and set(splits.values()) <= SPLIT_NAMES.keys() else {}
+
+
+def _read(table: File, column: Column) -> LabelColumn:
+    if not column.values:
+        raise AlexNetError(f"Column {column} of {table} is empty. Fill it, or name another with --label-column.")
+    labels = {cell: _labels_in(cell) for cell in set(column.cells)}
+    return LabelColumn([labels[cell] for cell in column.cells], f"column {column}", column)
+
+
+def _labels_in(cell: str) -> tuple[str, ...]:
+    """Tools that allow several labels write a list, even of one."""
+    if re.fullmatch(r"\[.*\]|\{.*\}", cell):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+                value = parse(cell)
+                items = value.get("choices", [cell]) if isinstance(value, dict) else value
+                return tuple(dict.fromkeys(plain(str(item)) for item in items))
+    return () if means_no_label(cell) else (plain(cell),)
+
+
+def _one_hot(table: File, columns: list[Column]) -> LabelColumn | None:
+    """A column of 0 and 1 for each class, as Roboflow writes."""
+    binary = [c for c in columns if c.header and c.values and {v.lower() for v in c.values} <= _TRUE | _FALSE]
+    named = [column for column in columns if column.is_called(LABEL)]
+    if table.stem != "_classes" and (len(named) == 1 or any(column not in binary for column in named)):
+        return None
+    for own in (binary, [column for column in binary if not column.is_called(_NO_LABEL)]):
+        labels: list[tuple[str, ...]] = [() for _ in own[0].cells] if own else []
+        for column in own:
+            ones = {cell for cell in set(column.cells) if plain(cell).lower() in _TRUE}
+            for row in (row for row, cell in enumerate(column.cells) if cell in ones):
+                labels[row] += (plain(column.header or ""),)
+        if len(own) > 1 and (table.stem == "_classes" or sum(len(row) == 1 for row in labels) > 0.9 * len(labels)):
+            return LabelColumn(labels, f"the one-hot columns {listed(own)}")
+    return None
+
+
+def _divides(finer: Column, coarser: Column) -> bool:
+    """Whether rows that are alike in the first are alike in the second."""
+    pairs = {(one, other) for one, other in zip(finer.cells, coarser.cells, strict=True) if one and other}
+    return len(pairs) == len(dict(pairs))

@@ -1,0 +1,234 @@
+"""What the folders say of each image: its split and its class. Masks and twin folders give no rows."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator
+from itertools import islice
+
+from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.files.text import some
+from alexnet_cupy.pipelines.sources.files import File
+from alexnet_cupy.pipelines.sources.names import (
+    SPLIT_NAMES,
+    folded,
+    is_annotations,
+    is_container,
+    is_unlikely_class,
+    means_no_label,
+    plain_split,
+    split_name,
+)
+from alexnet_cupy.pipelines.sources.source import UNLABELLED, Cell, Flags, ImageTable, Row
+from alexnet_cupy.pipelines.sources.tree import Folder
+
+_MASK = re.compile(r"[ _.-](masks?|seg|segmentation|gt|labels?|trimap)([ _.-]?\d+)?$|^mask[ _.-]", re.IGNORECASE)
+_PHOTO = re.compile(r"[ _.-](image|img|photo|rgb|sat)$|^(image|img)[ _.-]", re.IGNORECASE)
+_COPY = re.compile(r"([ _-]+(copy|backup)|\s*\(\d+\))+$")
+
+
+def read_folders(layout: str, splits: dict[str, Folder], flags: Flags, top: Folder | None = None) -> ImageTable:
+    """Images in `top` that are in none of the `splits` get a row with no split."""
+    table, known = ImageTable(layout, split_folders=splits), set[str]()
+    split_at, label_at = {folder.path: Cell(split) for split, folder in splits.items()}, dict[str, Cell]()
+    replaced = splits.pop("val", None) if flags.val_fraction else None
+    for split, folder in splits.items():
+        table.ways[split] = _way_in(folder, known)
+        classes = [table.ways[split][-1]]
+        for _ in range(flags.class_depth or 1):
+            classes = [inner for own in classes for inner in with_photos(own)]
+        classes = [own for own in classes if flags.by_folders or not is_unlikely_class(own.name)]
+        label_at |= {own.path: Cell(own.name) for own in classes}
+        if split == "train":
+            known = {folded(own.name) for own in classes}
+            table.doubt = None if flags.class_depth else _second_reading(table.ways[split][-1], classes)
+
+    entered = {folder.path for way in table.ways.values() for folder in way} | label_at.keys()
+    masks: list[File] = []
+    waiting: list[tuple[Folder, Cell | None, Cell | None]] = [
+        (f, None, None) for f in ([top] if top else splits.values())
+    ]
+    while waiting:
+        folder, in_split, label = waiting.pop()
+        in_split, label = split_at.get(folder.path, in_split), label_at.get(folder.path, label)
+        named = split_name(folder.name)
+        if means_no_label(folder.name) or (named and named.split == "unlabelled" and not (named.rest and in_split)):
+            label = UNLABELLED
+        masks += (own := _masks_among(photos := _photos(folder)))
+        table.rows += [Row(image, in_split, label) for image in photos if image not in own]
+        not_photos = _not_photos(folder, is_in_class=bool(label and label.value))
+        table.remarks += [f"Left out {inner}, which {why}." for inner, why in not_photos.items()]
+        for inner in (f for f in folder.folders if f not in not_photos and not is_devkit(f)):
+            is_on_the_way = any(path == inner.path or path.startswith(f"{inner.path}/") for path in split_at)
+            if inner is not replaced and (
+                inner.path in entered or is_on_the_way or _has_photos(inner, in_archive=False)
+            ):
+                waiting.append((inner, in_split, label))
+            elif inner.is_archive or not inner.is_ours:
+                table.unused.append(inner.path)
+    if masks:
+        table.remarks.append(f"Left out {len(masks):,} mask(s), such as {min(masks, key=str)}.")
+    return table
+
+
+def split_folders(root: Folder, flags: Flags) -> dict[str, Folder]:
+    """Nothing, if these folders are not splits. Beside validation or test images, the rest is for training."""
+    named = {f: name for f in root.folders if (name := split_name(f.name)) and not is_annotations(f.name)}
+    if flags.class_depth:  # then a folder with nothing but photos in it is a class
+        named = {f: name for f, name in named.items() if with_photos(f) or any(map(with_photos, named))}
+    if root.folder("invalid|not.?valid"):
+        named = {f: name for f, name in named.items() if f.name.lower() != "valid"}
+
+    def is_split(folder: Folder) -> bool:
+        """Its name says nothing else; or another split has the same other words; or only splits have its classes."""
+        split, rest = named[folder]
+        if not rest or any(name.rest == rest and name.split != split for name in named.values()):
+            return True
+        own = set() if folder.is_archive else _class_names(folder)  # listing an archive may take long
+        alike = [f for f in root.folders if own and not f.is_archive and f is not folder and own & _class_names(f)]
+        if len(alike) == 1 and split != "train" and len(own & _class_names(alike[0])) > 1:  # as rps-test-set and rps
+            return True
+        return all(f in named for f in alike) and any(named[f].split != split for f in alike)
+
+    found = {}
+    for split, pattern in SPLIT_NAMES.items():
+        exact = [f for f in named if re.fullmatch(pattern, f.name, re.IGNORECASE)]
+        own = exact[:1] or [f for f, name in named.items() if name.split == split and is_split(f)]
+        own = [f for f in own if not f.is_archive] or own
+        own = [f for f in own if _has_photos(f) and f not in _not_photos(root)] if len(own) > 1 else own
+        if len(own) > 1 and not all(map(_is_flat, own)):
+            raise AlexNetError(f"{own[0]} and {own[1].name} might each be the split '{split}'. Rename the one that is.")
+        found |= {split: own[0]} if len(own) == 1 else {}
+
+    if not (train := found.get("train")):
+        found = {split: f for split, f in found.items() if plain_split(f.name) or not _is_flat(f)}
+        rest = root.without(found.values())
+        return {"train": rest} | found if found and _has_photos(rest) else {}
+    others = [f for f in root.folders if f not in named and not f.is_archive and f in with_photos(root.without(named))]
+    if _is_flat(train) or not train.folders:  # it may be a class, as beside "bus"
+        return {} if len(found) == 1 or (named[train].rest and any(map(_is_flat, others))) else found
+    others = [f for f in others if not means_no_label(f.name)] if len(found) == 1 else []
+    if others and not (flags.labels or flags.class_depth):
+        raise AlexNetError(
+            f"{train} may be the training split, or a class like {some(f.name for f in others)}. "
+            f"If it is the split, give that folder itself. If it is a class, give --class-depth 1."
+        )
+    return {} if others and flags.class_depth else found
+
+
+def with_photos(folder: Folder) -> list[Folder]:
+    not_photos = _not_photos(folder)
+    return [
+        inner for inner in folder.folders if inner not in not_photos and not is_devkit(inner) and _has_photos(inner)
+    ]
+
+
+def is_devkit(folder: Folder) -> bool:
+    return "devkit" in folder.name.lower()
+
+
+def _photos(folder: Folder) -> list[File]:
+    return [] if folder.is_ours else folder.images  # a run's curves are none
+
+
+def _all_photos(folder: Folder) -> Iterator[File]:
+    return (photo for inner in folder.walk() for photo in _photos(inner))
+
+
+def _has_photos(folder: Folder, in_archive: bool = True) -> bool:
+    return (in_archive or not folder.is_archive) and any(_all_photos(folder))
+
+
+def _is_flat(folder: Folder) -> bool:
+    """Whether at least half of its photos lie in itself."""
+    return bool(loose := len(_photos(folder))) and not any(islice(_all_photos(folder), 2 * loose, None))
+
+
+def _way_in(folder: Folder, classes: Collection[str] = ()) -> list[Folder]:
+    """From `folder`, through those that only wrap another, down to that which holds the classes or the images."""
+    way = [folder]
+    while len(inner := with_photos(folder) or [f for f in folder.folders if not is_devkit(f)]) == 1:
+        [only] = inner
+        is_wrapper = is_container(only.name) or only.name == folder.name or only.name.startswith("ILSVRC")
+        is_class = len(with_photos(only)) < 2 and (_is_flat(folder) or (_is_flat(only) and not is_wrapper))
+        if is_class or folded(only.name) in classes or only.is_ours:
+            break
+        way.append(folder := only)
+    return way
+
+
+def _class_names(folder: Folder) -> set[str]:
+    return {inner.name for inner in _way_in(folder)[-1].folders}
+
+
+def _second_reading(parent: Folder, classes: list[Folder]) -> str | None:
+    """Why these folders may not be the classes."""
+    for place in (parent, *(inner for own in classes for inner in _way_in(own))):
+        named = {f: name for f in place.folders if (name := split_name(f.name))}
+        held_out = {name.rest for name in named.values() if name.split in ("val", "test")}
+        for folder, (split, rest) in named.items():
+            if split == "train" and (rest in held_out or (place is not parent and not rest)):
+                return (
+                    f"{place} holds {folder.name}, which looks like a split. Give the folder that has the splits, "
+                    "arranged as train/CLASS. If it is no split, give --class-depth 1."
+                )
+    sizes, deep = Counter[Folder](), Counter[Folder]()
+    for own in classes:
+        inner = [
+            f for f in with_photos(own.without([f for f in own.folders if f.is_archive])) if not is_annotations(f.name)
+        ]
+        is_wrapped = len(inner) == 1 and (is_container(inner[0].name) or inner[0].name == own.name)
+        further = with_photos(inner[0]) if is_wrapped else inner  # Tiny ImageNet has n01443537/images/
+        sizes[own] = len(_photos(own)) + sum(1 for f in inner for _ in _all_photos(f))
+        deep[own] = sum(1 for f in further for _ in _all_photos(f))
+    if 2 * deep.total() <= sizes.total() and 2 * sum(2 * deep[own] > sizes[own] for own in classes) <= len(classes):
+        return None
+    below = dict.fromkeys(inner.name for own in classes for inner in with_photos(own))
+    return (
+        f"The folders in {parent} hold mostly further folders. Say which are the classes: --class-depth 1 gives "
+        f"{some(own.name for own in classes)}, and --class-depth 2 gives {some(below)}."
+    )
+
+
+def _not_photos(parent: Folder, is_in_class: bool = False) -> dict[Folder, str]:
+    """The folders of masks, and those that only repeat another."""
+    folders, first_called, why = [f for f in parent.folders if not f.is_archive], dict[object, Folder](), {}
+    names = {folder.name for folder in folders}
+    for folder in folders:
+        name = (split_name(folder.name),) if is_container(folder.name) else folded(_COPY.sub("", folder.name.lower()))
+        first, inner = first_called.setdefault(name, folder), {f.name for f in folder.folders}
+        if is_annotations(folder.name) or _MASK.sub("", folder.name) in names - {folder.name}:
+            if _has_photos(folder) and _are_masks(folder, parent, is_in_class):
+                why[folder] = "holds masks"
+        elif first is not folder and _are_twins(folder, first):
+            why[folder] = f"has the same files as {first.name}"
+        elif len(inner) == len(names) - 1 > 1 and inner < names and _are_twins(folder, parent.without([folder])):
+            why[folder] = "repeats the folders beside it"
+    return why
+
+
+def _are_masks(folder: Folder, parent: Folder, is_in_class: bool) -> bool:
+    """`masks` and `labels` may be classes too, so elsewhere than beside `images` the files' names must show it."""
+    others = [
+        f for f in parent.folders if not (f.is_archive or f is folder or is_annotations(f.name)) and _has_photos(f)
+    ]
+    if (is_in_class and (others or parent.images)) or any(is_unlikely_class(other.name) for other in others):
+        return True
+    stems = {image.stem for image in (*parent.images, *(image for other in others for image in other.all_images()))}
+    paired = [mask.name for mask in folder.all_images() if _MASK.sub("", mask.stem) in stems]
+    classes = ({image.name for image in other.images} for other in others if not is_container(other.name))
+    is_numbered_alike = any(names.issuperset(paired) for names in classes)
+    return 2 * len(paired) > sum(1 for _ in folder.all_images()) and not is_numbered_alike
+
+
+def _masks_among(images: list[File]) -> set[File]:
+    """Such as `x_mask.png` beside `x.jpg`."""
+    masks = [image for image in images if _MASK.search(image.stem)]
+    stems = {stem for image in images for stem in (image.stem, _PHOTO.sub("", image.stem))} if masks else set()
+    return {mask for mask in masks if _MASK.sub("", mask.stem) in stems}
+
+
+def _are_twins(*folders: Folder) -> bool:
+    """By every file's path and size, and by the bytes of some."""
+    one, other = ({(str(file).removeprefix(f.path), file.size): file for file in f.all_images()} for f in folders)
+    checked = sorted(one)[:: len(one) // 8 + 1]
+    return bool(one) and one.keys() == other.keys() and all(one[key].read() == other[key].read() for key in checked)

@@ -18,8 +18,9 @@ import time
 import zipfile
 from itertools import cycle, product
 from pathlib import Path
+from random import Random
 
-from PIL import Image
+from PIL import Image, ImageChops
 
 PREPARE = [sys.executable, "-c", "from alexnet_cupy.cli.main import main; main()", "prepare"]
 PLAIN = [sys.executable, "-m", "benchmarks.prepare_speed", "plain"]
@@ -46,10 +47,15 @@ def race(photos: Path, images: int, workers: int, rounds: int, scratch: Path) ->
     """Whole commands, start-up included, taking turns so that both meet the same load."""
     source, out = scratch / "source", scratch / "out"
     paths = sorted(path for path in photos.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))
+    random = Random(0)
     for i, path in zip(range(images), cycle(paths)):
         folder = source / ("val" if i % 27 == 0 else "train") / str(i % 10)  # ImageNet's proportions
         folder.mkdir(parents=True, exist_ok=True)
-        shutil.copy(path, folder / f"{i}.jpg")
+        if i < len(paths):
+            shutil.copy(path, folder / f"{i}.jpg")
+        else:  # rolled, or it would be dropped as a copy
+            photo = Image.open(path).convert("RGB")
+            ImageChops.offset(photo, *map(random.randrange, photo.size)).save(folder / f"{i}.jpg", quality=95)
     commands = {
         "prepare": [*PREPARE, f"--imagenet={source}", f"--out={out}", f"--workers={workers}"],
         "plain loop": [*PLAIN, str(source), str(out), f"--workers={workers}"],
@@ -65,13 +71,11 @@ def race(photos: Path, images: int, workers: int, rounds: int, scratch: Path) ->
 
 
 def scale(counts: list[int], workers: int, archive: Path) -> None:
-    """Tiny images in 1,000 classes, so that the bookkeeping is what is measured."""
-    jpeg = io.BytesIO()
-    Image.new("RGB", (8, 8)).save(jpeg, "JPEG", optimize=True)
+    """Tiny, distinct images in 1,000 classes, so that the bookkeeping and the search for copies are what is measured."""
     for count in counts:
         # In a process of its own, since a child's peak memory starts at its parent's.
         with multiprocessing.Pool(1) as pool:
-            pool.apply(_write_zip if archive.suffix == ".zip" else _write_tars, (archive, count, jpeg.getvalue()))
+            pool.apply(_write_zip if archive.suffix == ".zip" else _write_tars, (archive, count))
         out = archive.with_name(str(count))
         wall, cpu, memory = _measure(
             [*PREPARE, f"--imagenet={archive}", f"--out={out}", "--size=8", f"--workers={workers}"]
@@ -80,22 +84,33 @@ def scale(counts: list[int], workers: int, archive: Path) -> None:
         print(f"  opens in {_seconds_to_open(out):.2f} s")
 
 
-def _write_tars(path: Path, count: int, jpeg: bytes) -> None:
+def _write_tars(path: Path, count: int) -> None:
     """A tar of tars, as ImageNet comes."""
     with tarfile.open(path, "w") as outer:
         for wnid in WNIDS:
             members = io.BytesIO()
             with tarfile.open(fileobj=members, mode="w") as inner:
                 for i in range(count // len(WNIDS)):
-                    _add(inner, f"{wnid}_{i}.JPEG", jpeg)
+                    _add(inner, f"{wnid}_{i}.JPEG", _noise(wnid, i))
             _add(outer, f"{wnid}.tar", members.getvalue())
 
 
-def _write_zip(path: Path, count: int, jpeg: bytes) -> None:
-    """With paths as long as Kaggle's."""
+def _write_zip(path: Path, count: int) -> None:
+    """With Kaggle's paths, and its share of other members: 2 million in all for ImageNet's 1.3."""
     with zipfile.ZipFile(path, "w") as archive:
         for wnid, i in product(WNIDS, range(count // len(WNIDS))):
-            archive.writestr(f"ILSVRC/Data/CLS-LOC/train/{wnid}/{wnid}_{i}.JPEG", jpeg)
+            archive.writestr(f"ILSVRC/Data/CLS-LOC/train/{wnid}/{wnid}_{i}.JPEG", _noise(wnid, i))
+            if i % 20 < 9:
+                archive.writestr(f"ILSVRC/Annotations/CLS-LOC/train/{wnid}/{wnid}_{i}.xml", "")
+            if i % 9 == 0:
+                archive.writestr(f"ILSVRC/Data/CLS-LOC/test/ILSVRC2012_test_{wnid[-3:]}{i:05}.JPEG", "")
+
+
+def _noise(wnid: str, number: int) -> bytes:
+    Image.frombytes("RGB", (8, 8), Random(f"{wnid}{number}").randbytes(192)).save(
+        jpeg := io.BytesIO(), "JPEG", optimize=True
+    )
+    return jpeg.getvalue()
 
 
 def _add(tar: tarfile.TarFile, name: str, data: bytes) -> None:

@@ -153,7 +153,7 @@ def focus(
             note(f"Only the first {MAX_PHOTOS} of {len(paths):,} photos are drawn.")
             break
         try:
-            looks.append(look_at(probe, path, stage, label))
+            looks.append(look_at(probe, path.name, path, stage, label))
         except UnreadableImageError as error:
             bad_files.report(error)
     if looks:

@@ -1,4 +1,4 @@
-"""One file of a prepared set: a run of JPEGs (of small images, PNGs), and the table that finds, labels and checks them."""
+"""One file of a prepared set: a run of JPEGs or small PNGs, and the table that finds, labels and checks them."""
 
 import hashlib
 import zlib

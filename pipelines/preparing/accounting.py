@@ -53,6 +53,6 @@ class Ledger:
                 part.path.unlink()
             [(reason, _)] = Counter(row[-1] for row in rows).most_common(1)
             raise AlexNetError(
-                f"{len(rows):,} of {total:,} files ({len(rows) / total:.1%}) are unreadable, too many to finish the set. "
-                f"Most often, {reason}; {out / REPORT_NAME} lists them. Repair or remove them and run the command again."
+                f"{len(rows):,} of {total:,} files ({len(rows) / total:.1%}) are unreadable, too many to finish the "
+                f"set. Most often, {reason}; {out / REPORT_NAME} lists them. Repair or remove them, and run it again."
             )

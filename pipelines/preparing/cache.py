@@ -23,9 +23,10 @@ from alexnet_cupy.pipelines.prepared.split import open_split, split_names
 from alexnet_cupy.pipelines.preparing.accounting import Ledger
 from alexnet_cupy.pipelines.preparing.packing import cut_into_parts, digest_of
 from alexnet_cupy.pipelines.preparing.prepare import introduce, make_set, require_size
-from alexnet_cupy.pipelines.sources.archives import SUFFIX
+from alexnet_cupy.pipelines.preparing.splitting import Source, into_splits
+from alexnet_cupy.pipelines.sources.files import SUFFIX
 from alexnet_cupy.pipelines.sources.read import read_source
-from alexnet_cupy.pipelines.sources.source import Flags, Source
+from alexnet_cupy.pipelines.sources.table import Flags
 from alexnet_cupy.pipelines.sources.tree import Listener
 from alexnet_cupy.progress import Progress, ShowProgress
 
@@ -101,7 +102,7 @@ def was_trained_on(data: Path, size: int, fingerprint: str) -> bool:
 
 def _read(data: Path, only_to_score: bool, listener: Listener) -> Source:
     try:
-        return read_source(data, Flags(), only_to_score=only_to_score, listener=listener)
+        return into_splits(read_source(data, Flags(), only_to_score, listener), Flags(), only_to_score)
     except AlexNetError as error:
         if " --" not in str(error):
             raise

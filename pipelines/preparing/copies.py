@@ -12,9 +12,8 @@ from alexnet_cupy.files.text import some, write_csv
 from alexnet_cupy.pipelines.preparing import near_copies
 from alexnet_cupy.pipelines.preparing.near_copies import Numbers, Thumbnails
 from alexnet_cupy.pipelines.preparing.packing import Part, read_packed, read_thumbnails
-from alexnet_cupy.pipelines.sources.hold_out import hold_out
+from alexnet_cupy.pipelines.preparing.splitting import Sample, Source, hold_out
 from alexnet_cupy.pipelines.sources.names import SPLIT_TITLES
-from alexnet_cupy.pipelines.sources.source import Sample, Source
 
 log = logging.getLogger(__name__)
 

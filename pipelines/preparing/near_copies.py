@@ -8,13 +8,13 @@ from numpy.typing import NDArray
 
 SIDE = 16
 """Of a thumbnail."""
-MAX_BITS_APART = 6
 # Two hashes that differ in at most 6 of 9 blocks agree in the other 3, so sorting by those brings them together.
 _BLOCKS = [sum(1 << bit for bit in range(block, 64, 9)) for block in range(9)]
-_MASKS = [np.uint64(sum(three)) for three in combinations(_BLOCKS, len(_BLOCKS) - MAX_BITS_APART)]
+_MASKS = [np.uint64(sum(three)) for three in combinations(_BLOCKS, 3)]
+_MOST_BITS_APART = 12  # beyond 6, a pair is found only by luck
 _NEIGHBOURS = 16  # each is compared with no more, so that a crowd of like photos costs no more than others
-# Thumbnails of copies differ by at most this many levels (RMS), plus this share of their contrast.
-_LEVELS, _SHARE = 2.0, 0.15
+# Thumbnails of copies differ by a few levels (RMS) and a share of their contrast. Movement shows less in coarse ones.
+_LEVELS, _FINE_SHARE, _COARSE_SHARE = 2.0, 0.25, 0.08
 _COSINES = np.cos(np.outer(np.arange(8), np.arange(SIDE) + 0.5) * np.pi / SIDE)
 
 SIGNATURE = np.dtype([("hash", np.uint64), ("colour", np.float32, 3)])
@@ -34,7 +34,7 @@ def signatures(thumbnails: Thumbnails) -> NDArray[np.void]:
 
 
 def chains(signed: NDArray[np.void], thumbnails_of: Callable[[Numbers], Thumbnails]) -> Numbers:
-    """A number for each photo, which is the same for all that a chain of near copies joins."""
+    """For each photo, the number of the first that a chain of near copies joins it to."""
     is_suspect = np.zeros(len(signed), np.bool_)
     for pairs in _close_pairs(signed):
         is_suspect[pairs] = True
@@ -44,8 +44,9 @@ def chains(signed: NDArray[np.void], thumbnails_of: Callable[[Numbers], Thumbnai
         pairs = pairs[:, chain[pairs[0]] != chain[pairs[1]]]
         for some in np.array_split(pairs, pairs.shape[1] // 8192 + 1, axis=1):
             chain = joined(chain, some[:, _look_alike(*thumbnails[some].astype(np.float32))])
+    _, firsts, inverse = np.unique(chain, return_index=True, return_inverse=True)
     numbers = np.arange(len(signed))
-    numbers[suspects] = suspects[np.unique(chain, return_index=True)[1][np.unique(chain, return_inverse=True)[1]]]
+    numbers[suspects] = suspects[firsts[inverse]]
     return numbers
 
 
@@ -71,12 +72,15 @@ def _close_pairs(signed: NDArray[np.void]) -> Iterator[Numbers]:
             firsts = firsts[firsts + step < len(order)]
             apart = ordered[firsts] ^ ordered[firsts + step]
             firsts, apart = firsts[(apart & mask) == 0], apart[(apart & mask) == 0]
-            close = firsts[np.bitwise_count(apart) <= MAX_BITS_APART]
+            close = firsts[np.bitwise_count(apart) <= _MOST_BITS_APART]
             pairs = np.stack([order[close], order[close + step]])
             found.append(pairs[:, np.abs(colours[pairs[0]] - colours[pairs[1]]).max(axis=1) <= 3 * _LEVELS])
         yield np.concatenate(found, axis=1)
 
 
 def _look_alike(first: NDArray[np.float32], second: NDArray[np.float32]) -> NDArray[np.bool_]:
-    contrast = np.sqrt(first.var(axis=(1, 2)).mean(axis=1))
-    return np.asarray(np.sqrt(np.square(first - second).mean(axis=(1, 2, 3))) <= _LEVELS + _SHARE * contrast)
+    contrast, fine = np.sqrt(first.var(axis=(1, 2)).mean(axis=1)), first - second
+    coarse = fine.reshape(-1, 4, SIDE // 4, 4, SIDE // 4, 3).mean(axis=(2, 4))
+    fine_rms, coarse_rms = (np.sqrt(np.square(own).mean(axis=(1, 2, 3))) for own in (fine, coarse))
+    levels = np.minimum(_LEVELS, _FINE_SHARE * contrast)  # or all blank pictures would be copies
+    return np.asarray((fine_rms <= _FINE_SHARE * contrast + levels) & (coarse_rms <= _COARSE_SHARE * contrast + levels))

@@ -19,9 +19,9 @@ from alexnet_cupy.pipelines.prepared import shard
 from alexnet_cupy.pipelines.preparing.colour import ColourSums
 from alexnet_cupy.pipelines.preparing.convert import Converted, Encoding, Job, Workers, convert, in_order, survey
 from alexnet_cupy.pipelines.preparing.near_copies import SIDE
+from alexnet_cupy.pipelines.preparing.splitting import Sample, Source
 from alexnet_cupy.pipelines.sources.files import File
 from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES
-from alexnet_cupy.pipelines.sources.source import Sample, Source
 from alexnet_cupy.progress import ShowProgress
 
 IMAGES_PER_SHARD = 8192

@@ -20,10 +20,11 @@ from alexnet_cupy.pipelines.preparing.accounting import Ledger
 from alexnet_cupy.pipelines.preparing.convert import Encoding, Workers
 from alexnet_cupy.pipelines.preparing.packing import Part, cut_into_parts, digest_of
 from alexnet_cupy.pipelines.preparing.repacking import repack, training_colours
+from alexnet_cupy.pipelines.preparing.splitting import Source, into_splits
 from alexnet_cupy.pipelines.preparing.summary import Summary
 from alexnet_cupy.pipelines.preparing.unpacking import require_room, unpack
 from alexnet_cupy.pipelines.sources.read import read_source
-from alexnet_cupy.pipelines.sources.source import Flags, Source
+from alexnet_cupy.pipelines.sources.table import Flags
 from alexnet_cupy.pipelines.sources.tree import Listener
 from alexnet_cupy.progress import ShowProgress
 
@@ -49,7 +50,7 @@ def prepare(
     require_size(DEFAULT_SIZE if size is None else size)
     ledger = Ledger()
     listener = Listener(lambda path: show_progress(0, None, path), ledger.leave_out)
-    found = read_source(source, Flags(**flags), listener=listener)
+    found = into_splits(read_source(source, given := Flags(**flags), listener=listener), given)
     introduce(found, announce)
     size = size or min(max(found.table.image_size or DEFAULT_SIZE, MIN_SIZE), MAX_SIZE)
     return make_set(found, out, size, ledger, raw=raw, workers=workers, show_progress=show_progress, announce=announce)

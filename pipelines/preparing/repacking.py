@@ -10,7 +10,7 @@ from alexnet_cupy.pipelines.preparing import packing
 from alexnet_cupy.pipelines.preparing.colour import ColourSums
 from alexnet_cupy.pipelines.preparing.convert import Converted, Encoding, Workers
 from alexnet_cupy.pipelines.preparing.packing import Part
-from alexnet_cupy.pipelines.sources.source import Source
+from alexnet_cupy.pipelines.preparing.splitting import Source
 from alexnet_cupy.progress import ShowProgress
 
 

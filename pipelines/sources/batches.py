@@ -2,6 +2,8 @@
 
 import gzip
 import io
+import pickle
+import pickletools
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,12 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.pipelines.sources import plain_pickle
 from alexnet_cupy.pipelines.sources.files import Content, File, Store
-from alexnet_cupy.pipelines.sources.source import Cell, ImageTable, Row
+from alexnet_cupy.pipelines.sources.table import ImageTable, Row
 from alexnet_cupy.pipelines.sources.tree import Folder
 
-_CIFAR_SHAPE, _MOST_IDX_BYTES = (3, 32, 32), 1 << 30
+_CIFAR_SHAPE, _MOST_IDX_BYTES, _MOST_OBJECTS = (3, 32, 32), 1 << 30, 10_000_000
 # The training batches, the test batch and the class names. CIFAR-100's classes are its fine ones.
 _FILES = {
     "CIFAR-10": (r"data_batch_\d+(\.bin|\.mat)?", r"test_batch(\.bin|\.mat)?", r"batches\.meta(\.txt|\.mat)?"),
@@ -46,13 +47,14 @@ def read_cifar(root: Folder) -> ImageTable | None:
 
 
 def read_idx(root: Folder) -> ImageTable | None:
-    names = ((re.fullmatch(_IDX, file.name), file) for file in root.files[::-1] if "idx3" in file.name)
+    root = (root.folder("processed") and root.folder("raw")) or root  # as torchvision once kept them
+    names = ((re.fullmatch(_IDX, file.name.lower()), file) for file in root.files_named(_IDX))
     files = {(name[1], "train" if name[2] == "train" else "val"): file for name, file in names if name}
     if len(sets := sorted({prefix for prefix, _ in files})) > 1:
         raise AlexNetError(f"{root} has the idx files of {len(sets)} data sets. Keep each in a folder of its own.")
     table = ImageTable("idx files")
     for (prefix, split), file in sorted(files.items()):
-        start = re.escape(file.name.rpartition("images")[0])
+        start = re.escape(file.name.lower().rpartition("images")[0])
         if not (label_files := root.files_named(rf"{start}labels.idx1.ubyte(\.gz)?")):
             raise AlexNetError(f"{file} has no file of labels beside it. Put it there.")
         pixels, labels = _read_idx(file, 3), _read_idx(label_files[0], 1)
@@ -81,7 +83,7 @@ class _Batch(Store):
     def rows(self, split: str) -> Iterator[Row]:
         for n, (image, label) in enumerate(zip(self._planes, self._labels, strict=True)):
             file = File(self, self.path, f"{self._file.stem}-{n:05}", image.size, self._file.modified, n)
-            yield Row(file, Cell(split), Cell(label))
+            yield Row(file, split, label)
 
     def fetch(self, file: File) -> Content:
         """As PPM, which is a header and the pixels."""
@@ -95,9 +97,8 @@ def _read_idx(file: File, dimensions: int) -> NDArray[np.uint8]:
         data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(_MOST_IDX_BYTES) if data[:2] == b"\x1f\x8b" else data
         if data[:4] != bytes([0, 0, 8, dimensions]):
             raise ValueError("it does not hold bytes of the usual shape")
-        return np.frombuffer(data, np.uint8, offset=4 + 4 * dimensions).reshape(
-            np.frombuffer(data, ">u4", dimensions, 4)
-        )
+        shape = np.frombuffer(data, ">u4", dimensions, offset=4)
+        return np.frombuffer(data, np.uint8, offset=4 + shape.nbytes).reshape(shape)
 
 
 def _read_batch(file: File, edition: str, names: list[str]) -> _Batch:
@@ -119,7 +120,7 @@ def _read_names(file: File) -> list[str]:
         if file.extension == "txt":
             return file.text().split()
         values = _read_values(file)
-        return [plain_pickle.as_text(name) for name in values.get("fine_label_names", values.get("label_names", ()))]
+        return [_as_text(name) for name in values.get("fine_label_names", values.get("label_names", ()))]
 
 
 def _read_values(file: File) -> dict[str, Any]:
@@ -127,11 +128,10 @@ def _read_values(file: File) -> dict[str, Any]:
         from scipy.io import loadmat  # slow to import, and few sources need it
 
         return dict(loadmat(io.BytesIO(file.read()), squeeze_me=True))
-    return {plain_pickle.as_text(key): value for key, value in plain_pickle.load(file.read()).items()}
-
-
-def _as_array(value: Any) -> NDArray[Any]:
-    return value if isinstance(value, np.ndarray) else plain_pickle.as_array(value)
+    for operation, argument, _ in pickletools.genops(data := file.read()):
+        if operation.name.endswith("PUT") and isinstance(argument, int) and argument > _MOST_OBJECTS:
+            raise pickle.UnpicklingError("it has too many objects")  # the unpickler would make room for them
+    return {_as_text(key): value for key, value in _Unpickler(io.BytesIO(data), encoding="bytes").load().items()}
 
 
 @contextmanager
@@ -143,3 +143,42 @@ def _reading(file: File, kind: str = "CIFAR's") -> Iterator[None]:
     except Exception as error:  # a pickle can fail in any way
         reason = " ".join(str(error).split())[:200]
         raise AlexNetError(f"{file} is damaged or is not {kind} ({reason}). Download it again.") from error
+
+
+class _Call:
+    """Stands in for NumPy's own classes, which do not check what a pickle gives them."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+class _Unpickler(pickle.Unpickler):
+    """Reads plain values and arrays of integers. Whatever else a pickle names is refused, so nothing in it runs."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module.partition(".")[0] == "numpy" and name in ("_reconstruct", "_frombuffer", "ndarray", "dtype"):
+            return type(name, (_Call,), {})  # a new class each time, since a pickle may alter it
+        if (module, name) == ("_codecs", "encode"):  # how Python 3 writes bytes for Python 2
+            return lambda text, _: str.encode(text, "latin-1")
+        raise pickle.UnpicklingError(f"it names {module}.{name}, which is not plain data")
+
+
+def _as_array(value: Any) -> NDArray[Any]:
+    if not isinstance(value, _Call):
+        return value if isinstance(value, np.ndarray) else np.fromiter(value, np.int64)
+    if hasattr(value, "state"):
+        _, shape, dtype, is_fortran, data = value.state
+    else:
+        data, dtype, shape, order = value.arguments
+        is_fortran = order == "F"
+    code = _as_text(dtype.arguments[0])
+    if code not in ("u1", "i4", "i8"):
+        raise ValueError("an array is not of integers")
+    return np.frombuffer(data, f"<{code}").reshape(shape, order="F" if is_fortran else "C")
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else bytes.decode(value)  # Python 2's strings are bytes

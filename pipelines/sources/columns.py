@@ -3,7 +3,7 @@
 import ast
 import json
 import re
-from collections.abc import Collection, Container, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import zip_longest
@@ -11,6 +11,7 @@ from statistics import mode
 from typing import NamedTuple
 
 from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.files.text import some
 from alexnet_cupy.pipelines.sources.files import File
 from alexnet_cupy.pipelines.sources.label_files import Rows
 from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES, folded, means_no_label, plain, split_name, words
@@ -51,6 +52,10 @@ class Column:
         """The pattern is of its header's words in small letters, with nothing between them."""
         return bool(self.header) and re.fullmatch(pattern, "".join(words(self.header or ""))) is not None
 
+    def is_flagged(self, value: str) -> bool:
+        """By its header, or by its number from 1."""
+        return value == str(self.number) or folded(value).lower() == folded(self.header or "").lower()
+
     @property
     def counts_rows(self) -> bool:
         numbers = [plain(cell) for cell in self.cells]
@@ -58,48 +63,43 @@ class Column:
 
 
 class LabelColumn(NamedTuple):
-    labels: Sequence[tuple[str, ...]]
-    """Each row's. It should have one."""
+    labels: Sequence[tuple[str, ...]]  # each row should have one
     description: str
     column: Column | None = None
-    is_guessed: bool = False
-    """Whether only the lack of any other column speaks for it."""
+    is_guessed: bool = False  # whether only the lack of any other column speaks for it
 
 
-def cut_into_columns(rows: Rows, index: Container[str]) -> list[Column]:
+def cut_into_columns(rows: Rows, is_image: Callable[[str], bool]) -> list[Column]:
     """Below the header, if there is one. Nothing, if no cell names an image."""
-    if rows and _TOTAL.fullmatch(rows[-1][0]) and not any(cell in index for cell in rows[-1] if not cell.isdecimal()):
+    if rows and _TOTAL.fullmatch(rows[-1][0]) and not any(is_image(cell) for cell in rows[-1] if not cell.isdecimal()):
         rows = rows[:-1]
     cells = list(zip_longest(*rows, fillvalue=""))
-    counts = [sum(cell in index for cell in set(column)) for column in cells]
+    counts = [sum(map(is_image, set(column))) for column in cells]
     if not any(counts):
         return []
     names = cells[counts.index(max(counts))]
-    above = next(number for number, name in enumerate(names) if name in index)
+    above = next(number for number, name in enumerate(names) if is_image(name))
     width = mode(map(len, rows))
-    titles = [
-        number
-        for number, row in enumerate(rows[: min(above, _MOST_TITLE_ROWS)])
-        if len(row) >= width and not any(map(_EXTENSION.search, row))
-    ]
+    titles = [n for n in range(min(above, _MOST_TITLE_ROWS)) if len(rows[n]) >= width]
+    titles = [n for n in titles if not any(map(_EXTENSION.search, rows[n]))]
     # Rows of missing images may come before the first that is here, and titles before the header.
     named = [n for n in titles if any(Column(0, cell, ()).is_called(_FILE_WORDS) and words(cell) for cell in rows[n])]
-    at = next(iter(named or [n for n in titles if not _is_like_the_rest(n, cells)]), None)
-    if at is None:
+    unlike = [n for n in titles if not any(own[n] and own[n] in own[n + 1 :] for own in cells)]  # labels repeat
+    if (at := next(iter(named or unlike), None)) is None:
         return [Column(number, None, column) for number, column in enumerate(cells, 1)]
     return [Column(number, column[at], column[at + 1 :]) for number, column in enumerate(cells, 1)]
 
 
-def file_column(table: File, columns: list[Column], index: Container[str], flag: str | None) -> Column:
+def file_column(table: File, columns: list[Column], is_image: Callable[[str], bool], flag: str | None) -> Column:
     if flag:
         column = by_flag(table, columns, "--file-column", flag)
-        if not any(cell in index for cell in column.cells):
+        if not any(is_image(cell) for cell in column.cells):
             raise AlexNetError(f"Column {column} of {table} names none of the images. Check --file-column.")
         return column
-    counts = [sum(cell in index for cell in set(column.cells)) for column in columns]
+    counts = [sum(map(is_image, set(column.cells))) for column in columns]
     likely = [column for column, count in zip(columns, counts, strict=True) if 2 * count > max(counts)] or columns
     # Where the images are numbered, any column of numbers seems to name them.
-    likely = [c for c in likely if any(_EXTENSION.search(cell) and cell in index for cell in c.cells)] or likely
+    likely = [c for c in likely if any(_EXTENSION.search(cell) and is_image(cell) for cell in c.cells)] or likely
     if len(likely) > 1:
         likely = [column for column in likely if column.is_called(_FILE_WORDS)] or likely
         likely = [column for column in likely if not column.counts_rows] or likely
@@ -155,7 +155,7 @@ def split_column(table: File, columns: list[Column]) -> list[str | None] | None:
 def subject_column(table: File, columns: list[Column], flag: str | None) -> Column | None:
     """Of several, such as a patient's and a lesion's, that which holds the others whole."""
     if flag:
-        return None if flag == "none" else next((c for c in columns if _is_flagged(c, flag)), None)
+        return None if flag == "none" else next((c for c in columns if c.is_flagged(flag)), None)
     likely = [column for column in columns if column.is_called(_SUBJECT) and 1 < len(column.values) < len(column.cells)]
     widest = next((column for column in likely if all(_divides(other, column) for other in likely)), None)
     if likely and not widest:
@@ -164,25 +164,13 @@ def subject_column(table: File, columns: list[Column], flag: str | None) -> Colu
 
 
 def by_flag(table: File, columns: list[Column], flag: str, value: str) -> Column:
-    if same := [column for column in columns if column.header == value] or [
-        c for c in columns if _is_flagged(c, value)
-    ]:
-        return max(same, key=lambda column: str(column.number) != value)
+    if same := [column for column in columns if column.is_flagged(value)]:
+        return max(same, key=lambda column: (column.header == value, str(column.number) != value))
     raise AlexNetError(f"{table} has no column '{value}' for {flag}. It has {listed(columns)}.")
 
 
-def _is_flagged(column: Column, value: str) -> bool:
-    """By its header, or by its number from 1."""
-    return value == str(column.number) or folded(value).lower() == folded(column.header or "").lower()
-
-
 def listed(columns: list[Column]) -> str:
-    return ", ".join(map(str, columns[:12])) + (", ..." if len(columns) > 12 else "")
-
-
-def _is_like_the_rest(row: int, columns: Sequence[Sequence[str]]) -> bool:
-    """Labels repeat, and headers do not."""
-    return any(column[row] and column[row] in column[row + 1 :] for column in columns)
+    return some(map(str, columns), 12)
 
 
 def _splits_in(column: Column) -> dict[str, str]:
@@ -192,13 +180,8 @@ def _splits_in(column: Column) -> dict[str, str]:
     if named and named.rest in ((), ("is",)) and all(plain(cell).lower() in _TRUE | _FALSE for cell in cells):
         other = "test" if named.split == "train" else "train"  # as fastai's is_valid
         return {cell: named.split if plain(cell).lower() in _TRUE else other for cell in cells}
-    if len(cells) > 12 or column.is_called(LABEL):
-        return {}
-    splits = {
-        cell: name.split
-        for cell in cells
-        if (name := split_name(cell)) and name.rest in ((), ("public",), ("private",))
-    }
+    names = {cell: split_name(cell) for cell in cells} if len(cells) <= 12 and not column.is_called(LABEL) else {}
+    splits = {cell: name.split for cell, name in names.items() if name and set(name.rest) <= {"public", "private"}}
     return splits if splits.keys() == cells and set(splits.values()) <= SPLIT_NAMES.keys() else {}
 
 

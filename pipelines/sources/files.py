@@ -1,10 +1,27 @@
-"""A source file, wherever it is kept: on disk, in an archive or in a row of a table."""
+"""A source file, wherever it is kept: on disk, or in a tar or zip archive that is read in place."""
 
+import bz2
+import gzip
+import lzma
 import os
-from typing import NamedTuple
+import re
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+from typing import IO, Any, NamedTuple
 
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.images import MAX_FILE_BYTES, TOO_LONG
+
+SUFFIX = re.compile(r"\.(tar|tgz|tar\.gz|tar\.bz2|tar\.xz|zip)$", re.IGNORECASE)
+_DECOMPRESSORS: dict[bytes, Callable[[str], Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
+_MAX_TAR_PADDING = 1 << 20
+_ERRORS = (OSError, EOFError, RuntimeError, tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
+_Member = tuple[str, int, int]  # its path, size and position
 
 
 class Extent(NamedTuple):
@@ -77,3 +94,104 @@ class File(NamedTuple):
             return content.read() if isinstance(content, Extent) else content
         except OSError as error:
             raise AlexNetError(f"Cannot read {self}: {error.strerror or error}. Check the file.") from error
+
+
+def can_open(file: File) -> bool:
+    """True of archives on disk, and of a plain tar inside a plain tar, which is how ImageNet comes."""
+    if type(file.store) is Tar:
+        return file.extension == "tar"
+    return type(file.store) is Store and SUFFIX.search(file.name) is not None
+
+
+def open_store(archive: File) -> "Tar | Zip":
+    if isinstance(archive.store, Tar):
+        return Tar(archive.store.path, archive)
+    if archive.extension == "zip":
+        return Zip(str(archive))
+    start = archive.start()
+    for magic, decompress in _DECOMPRESSORS.items():
+        if start.startswith(magic):
+            return CompressedTar(archive, decompress)
+    return Tar(str(archive), archive)
+
+
+@contextmanager
+def _reading(archive: object) -> Iterator[None]:
+    try:
+        yield
+    except _ERRORS as error:
+        raise AlexNetError(f"{archive} is truncated or damaged ({error}). Download or copy it again.") from error
+
+
+class Tar(Store):
+    def __init__(self, path: str, archive: File) -> None:
+        super().__init__(path)
+        self.archive = archive
+
+    def fetch(self, file: File) -> Content:
+        return Extent(self.path, file.position, file.size)
+
+    def members(self) -> Iterator[_Member]:
+        with _reading(self.archive), Path(self.path).open("rb") as stream:
+            stream.seek(self.archive.position)
+            yield from _tar_members(stream)
+            # Downloaders reserve the whole file first, and zeros look like the end of a tar.
+            if not 0 <= self.archive.position + self.archive.size - stream.tell() <= _MAX_TAR_PADDING:
+                raise EOFError("its members do not fill it")
+
+
+class CompressedTar(Tar):
+    sequential = True
+
+    def __init__(self, archive: File, decompress: Callable[[str], Any]) -> None:
+        super().__init__(str(archive), archive)
+        self.decompress = decompress
+
+    def fetch(self, file: File) -> Content:
+        with _reading(self.path):
+            stream: IO[bytes] = _open_stream(self)
+            stream.seek(file.position)
+            return stream.read(file.size)
+
+    def members(self) -> Iterator[_Member]:
+        with _reading(self.path), self.decompress(self.path) as stream:
+            yield from _tar_members(stream)
+            stream.read(_MAX_TAR_PADDING)  # the checksum is at the very end
+
+
+@lru_cache(maxsize=1)
+def _open_stream(tar: CompressedTar) -> Any:
+    """A source may have a thousand archives, read one after another, so only the latest stays open."""
+    return tar.decompress(tar.path)
+
+
+def _tar_members(stream: IO[bytes]) -> Iterator[_Member]:
+    with tarfile.open(fileobj=stream, mode="r:") as tar:
+        while info := tar.next():
+            tar.members.clear()  # type: ignore[attr-defined]  # tarfile would keep them all
+            if not info.isdir():
+                yield info.name, info.size, info.offset_data
+        # tarfile stops without a word at a header that is missing or garbled.
+        if stream.tell() - tar.offset != tarfile.BLOCKSIZE or any(stream.read(tarfile.BLOCKSIZE)):
+            raise EOFError("it has no proper end")
+
+
+class Zip(Store):
+    def fetch(self, file: File) -> Content:
+        archive = _open_zip(self)
+        with _reading(self.path), archive.open(archive.infolist()[file.position]) as member:
+            return member.read(file.size)
+
+    def members(self) -> Iterator[_Member]:
+        for position, info in enumerate(_open_zip(self).infolist()):
+            if not info.is_dir():
+                yield info.filename.replace("\\", "/"), info.file_size, position
+
+
+@lru_cache(maxsize=1)
+def _open_zip(store: Zip) -> zipfile.ZipFile:
+    try:
+        with _reading(store.path):
+            return zipfile.ZipFile(store.path, metadata_encoding="utf-8")
+    except UnicodeDecodeError as error:
+        raise AlexNetError(f"The names in {store.path} are not UTF-8. Unpack it first, and give the folder.") from error

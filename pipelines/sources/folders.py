@@ -1,24 +1,16 @@
 """What the folders say of each image: its split and its class. Masks and twin folders give no rows."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from itertools import islice
 
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.text import some
+from alexnet_cupy.pipelines.sources import names
 from alexnet_cupy.pipelines.sources.files import File
-from alexnet_cupy.pipelines.sources.names import (
-    SPLIT_NAMES,
-    folded,
-    is_annotations,
-    is_container,
-    is_unlikely_class,
-    means_no_label,
-    plain_split,
-    split_name,
-)
-from alexnet_cupy.pipelines.sources.source import UNLABELLED, Cell, Flags, ImageTable, Row
+from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES, folded, is_annotations, is_container, split_name
+from alexnet_cupy.pipelines.sources.table import Flags, ImageTable, Row
 from alexnet_cupy.pipelines.sources.tree import Folder
 
 _MASK = re.compile(r"[ _.-](masks?|seg|segmentation|gt|labels?|trimap)([ _.-]?\d+)?$|^mask[ _.-]", re.IGNORECASE)
@@ -28,45 +20,44 @@ _COPY = re.compile(r"([ _-]+(copy|backup)|\s*\(\d+\))+$")
 
 def read_folders(layout: str, splits: dict[str, Folder], flags: Flags, top: Folder | None = None) -> ImageTable:
     """Images in `top` that are in none of the `splits` get a row with no split."""
-    table, known = ImageTable(layout, split_folders=splits), set[str]()
-    split_at, label_at = {folder.path: Cell(split) for split, folder in splits.items()}, dict[str, Cell]()
+    table, class_at, known = ImageTable(layout), dict[str, str](), set[str]()
+    split_at = {folder.path: split for split, folder in splits.items()}
     replaced = splits.pop("val", None) if flags.val_fraction else None
     for split, folder in splits.items():
         table.ways[split] = _way_in(folder, known)
-        classes = [table.ways[split][-1]]
+        classes = table.ways[split][-1:]
         for _ in range(flags.class_depth or 1):
             classes = [inner for own in classes for inner in with_photos(own)]
-        classes = [own for own in classes if flags.by_folders or not is_unlikely_class(own.name)]
-        label_at |= {own.path: Cell(own.name) for own in classes}
+        classes = [own for own in classes if flags.class_depth or not names.is_unlikely_class(own.name)]
+        class_at |= {own.path: own.name for own in classes}
         if split == "train":
             known = {folded(own.name) for own in classes}
             table.doubt = None if flags.class_depth else _second_reading(table.ways[split][-1], classes)
 
-    entered = {folder.path for way in table.ways.values() for folder in way} | label_at.keys()
-    masks: list[File] = []
-    waiting: list[tuple[Folder, Cell | None, Cell | None]] = [
+    on_the_way = {folder.path for way in table.ways.values() for folder in way}
+    left_out = defaultdict[str, list[str]](list)
+    waiting: list[tuple[Folder, str | None, str | None]] = [
         (f, None, None) for f in ([top] if top else splits.values())
     ]
     while waiting:
         folder, in_split, label = waiting.pop()
-        in_split, label = split_at.get(folder.path, in_split), label_at.get(folder.path, label)
+        in_split, label = split_at.get(folder.path, in_split), class_at.get(folder.path, label)
         named = split_name(folder.name)
-        if means_no_label(folder.name) or (named and named.split == "unlabelled" and not (named.rest and in_split)):
-            label = UNLABELLED
-        masks += (own := _masks_among(photos := _photos(folder)))
-        table.rows += [Row(image, in_split, label) for image in photos if image not in own]
-        not_photos = _not_photos(folder, is_in_class=bool(label and label.value))
-        table.remarks += [f"Left out {inner}, which {why}." for inner, why in not_photos.items()]
-        for inner in (f for f in folder.folders if f not in not_photos and not is_devkit(f)):
-            is_on_the_way = any(path == inner.path or path.startswith(f"{inner.path}/") for path in split_at)
-            if inner is not replaced and (
-                inner.path in entered or is_on_the_way or _has_photos(inner, in_archive=False)
-            ):
+        is_unlabelled = named and named.split == "unlabelled" and not (named.rest and in_split)
+        label = "" if is_unlabelled or names.means_no_label(folder.name) else label
+        label = None if folder.path in on_the_way else label
+        masks = _masks_among(photos := _photos(folder))
+        table.rows += [Row(image, in_split, label) for image in photos if image not in masks]
+        not_photos = _not_photos(folder, is_in_class=bool(label))
+        for entry, what in (dict.fromkeys(masks, "masks") | not_photos).items():
+            left_out[what].append(str(entry))
+        for inner in (f for f in folder.folders[::-1] if f not in not_photos and not is_devkit(f)):
+            is_needed = inner.path in class_at or any(f"{path}/".startswith(f"{inner.path}/") for path in on_the_way)
+            if inner is not replaced and (is_needed or (not inner.is_archive and _has_photos(inner))):
                 waiting.append((inner, in_split, label))
             elif inner.is_archive or not inner.is_ours:
                 table.unused.append(inner.path)
-    if masks:
-        table.remarks.append(f"Left out {len(masks):,} mask(s), such as {min(masks, key=str)}.")
+    table.remarks += [f"Left out as {what}: {some(sorted(paths), 3)}." for what, paths in left_out.items()]
     return table
 
 
@@ -89,7 +80,7 @@ def split_folders(root: Folder, flags: Flags) -> dict[str, Folder]:
             return True
         return all(f in named for f in alike) and any(named[f].split != split for f in alike)
 
-    found = {}
+    found: dict[str, Folder] = {}
     for split, pattern in SPLIT_NAMES.items():
         exact = [f for f in named if re.fullmatch(pattern, f.name, re.IGNORECASE)]
         own = exact[:1] or [f for f, name in named.items() if name.split == split and is_split(f)]
@@ -100,13 +91,13 @@ def split_folders(root: Folder, flags: Flags) -> dict[str, Folder]:
         found |= {split: own[0]} if len(own) == 1 else {}
 
     if not (train := found.get("train")):
-        found = {split: f for split, f in found.items() if plain_split(f.name) or not _is_flat(f)}
+        found = {split: f for split, f in found.items() if not named[f].rest or not _is_flat(f)}
         rest = root.without(found.values())
         return {"train": rest} | found if found and _has_photos(rest) else {}
-    others = [f for f in root.folders if f not in named and not f.is_archive and f in with_photos(root.without(named))]
+    others = with_photos(root.without([f for f in root.folders if f in named or f.is_archive]))
     if _is_flat(train) or not train.folders:  # it may be a class, as beside "bus"
         return {} if len(found) == 1 or (named[train].rest and any(map(_is_flat, others))) else found
-    others = [f for f in others if not means_no_label(f.name)] if len(found) == 1 else []
+    others = [f for f in others if not names.means_no_label(f.name)] if len(found) == 1 else []
     if others and not (flags.labels or flags.class_depth):
         raise AlexNetError(
             f"{train} may be the training split, or a class like {some(f.name for f in others)}. "
@@ -117,9 +108,7 @@ def split_folders(root: Folder, flags: Flags) -> dict[str, Folder]:
 
 def with_photos(folder: Folder) -> list[Folder]:
     not_photos = _not_photos(folder)
-    return [
-        inner for inner in folder.folders if inner not in not_photos and not is_devkit(inner) and _has_photos(inner)
-    ]
+    return [f for f in folder.folders if f not in not_photos and not is_devkit(f) and _has_photos(f)]
 
 
 def is_devkit(folder: Folder) -> bool:
@@ -134,8 +123,8 @@ def _all_photos(folder: Folder) -> Iterator[File]:
     return (photo for inner in folder.walk() for photo in _photos(inner))
 
 
-def _has_photos(folder: Folder, in_archive: bool = True) -> bool:
-    return (in_archive or not folder.is_archive) and any(_all_photos(folder))
+def _has_photos(folder: Folder) -> bool:
+    return any(_all_photos(folder))
 
 
 def _is_flat(folder: Folder) -> bool:
@@ -173,9 +162,7 @@ def _second_reading(parent: Folder, classes: list[Folder]) -> str | None:
                 )
     sizes, deep = Counter[Folder](), Counter[Folder]()
     for own in classes:
-        inner = [
-            f for f in with_photos(own.without([f for f in own.folders if f.is_archive])) if not is_annotations(f.name)
-        ]
+        inner = with_photos(own.without([f for f in own.folders if f.is_archive or is_annotations(f.name)]))
         is_wrapped = len(inner) == 1 and (is_container(inner[0].name) or inner[0].name == own.name)
         further = with_photos(inner[0]) if is_wrapped else inner  # Tiny ImageNet has n01443537/images/
         sizes[own] = len(_photos(own)) + sum(1 for f in inner for _ in _all_photos(f))
@@ -191,32 +178,30 @@ def _second_reading(parent: Folder, classes: list[Folder]) -> str | None:
 
 def _not_photos(parent: Folder, is_in_class: bool = False) -> dict[Folder, str]:
     """The folders of masks, and those that only repeat another."""
-    folders, first_called, why = [f for f in parent.folders if not f.is_archive], dict[object, Folder](), {}
-    names = {folder.name for folder in folders}
-    for folder in folders:
-        name = (split_name(folder.name),) if is_container(folder.name) else folded(_COPY.sub("", folder.name.lower()))
-        first, inner = first_called.setdefault(name, folder), {f.name for f in folder.folders}
-        if is_annotations(folder.name) or _MASK.sub("", folder.name) in names - {folder.name}:
-            if _has_photos(folder) and _are_masks(folder, parent, is_in_class):
-                why[folder] = "holds masks"
-        elif first is not folder and _are_twins(folder, first):
-            why[folder] = f"has the same files as {first.name}"
-        elif len(inner) == len(names) - 1 > 1 and inner < names and _are_twins(folder, parent.without([folder])):
-            why[folder] = "repeats the folders beside it"
+    folders, why = {f.name: f for f in parent.folders if not f.is_archive}, dict[Folder, str]()
+    first_called: dict[object, Folder] = {}
+    for name, folder in folders.items():
+        kind = (split_name(name),) if is_container(name) else folded(_COPY.sub("", name.lower()))
+        inner, twin = {f.name for f in folder.folders}, first_called.setdefault(kind, folder)
+        if len(inner) == len(folders) - 1 > 1 and inner < folders.keys():  # an archive that was packed into itself
+            twin = parent.without([folder])
+        if is_annotations(name) or (_MASK.search(name) and _MASK.sub("", name) in folders):
+            why |= {folder: "masks"} if _has_photos(folder) and _are_masks(folder, parent, is_in_class) else {}
+        elif twin is not folder and _are_twins(folder, twin):
+            why[folder] = "twins of other folders"
     return why
 
 
 def _are_masks(folder: Folder, parent: Folder, is_in_class: bool) -> bool:
     """`masks` and `labels` may be classes too, so elsewhere than beside `images` the files' names must show it."""
-    others = [
-        f for f in parent.folders if not (f.is_archive or f is folder or is_annotations(f.name)) and _has_photos(f)
-    ]
-    if (is_in_class and (others or parent.images)) or any(is_unlikely_class(other.name) for other in others):
+    others = [f for f in parent.folders if not (f.is_archive or f is folder or is_annotations(f.name))]
+    others = list(filter(_has_photos, others))
+    if (is_in_class and (others or parent.images)) or any(names.is_unlikely_class(other.name) for other in others):
         return True
     stems = {image.stem for image in (*parent.images, *(image for other in others for image in other.all_images()))}
     paired = [mask.name for mask in folder.all_images() if _MASK.sub("", mask.stem) in stems]
     classes = ({image.name for image in other.images} for other in others if not is_container(other.name))
-    is_numbered_alike = any(names.issuperset(paired) for names in classes)
+    is_numbered_alike = any(own.issuperset(paired) for own in classes)
     return 2 * len(paired) > sum(1 for _ in folder.all_images()) and not is_numbered_alike
 
 

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.pipelines.sources.files import File
+from alexnet_cupy.pipelines.sources.files import SUFFIX, File
 from alexnet_cupy.pipelines.sources.folders import is_devkit, read_folders
 from alexnet_cupy.pipelines.sources.label_files import Rows
 from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES, WNID, plain
-from alexnet_cupy.pipelines.sources.source import Flags, ImageTable
-from alexnet_cupy.pipelines.sources.tree import Folder
+from alexnet_cupy.pipelines.sources.table import Flags, ImageTable
+from alexnet_cupy.pipelines.sources.tree import Folder, file_at, open_folder
 
 _KAGGLE = ("ILSVRC", "Data", "CLS-LOC")
 _NUMBERED_IMAGE = r"(ILSVRC\d{4})_(?:val|test)_(\d{8})"
@@ -25,10 +25,8 @@ _NAME_LISTS = r"(LOC_synset_mapping|synset_words|words|imagenet_metadata)\.txt"
 
 class Devkit(NamedTuple):
     meta: File
-    edition: str
-    """Such as "ILSVRC2012"."""
-    wnids: dict[int, str]
-    """By the devkit's own numbers, which start at 1 and are not in the order of the wnids."""
+    edition: str  # such as "ILSVRC2012"
+    wnids: dict[int, str]  # by the devkit's own numbers, which start at 1 and are not in the order of the wnids
     names: dict[str, str]
 
 
@@ -77,10 +75,7 @@ def read_official(root: Folder, nearby: Nearby, flags: Flags) -> ImageTable | No
     if "train" not in splits:
         raise AlexNetError(f"{root} has {edition}'s validation images but no training archive. Put it there.")
     if "val" not in splits and not flags.val_fraction:
-        raise AlexNetError(
-            f"{root} has {edition}'s training images but no validation archive. "
-            "Put it there, or validate with --val-fraction 0.04."
-        )
+        raise AlexNetError(f"{root} has no validation archive of {edition}. Put it there, or give --val-fraction 0.04.")
     test = None if edition == "ILSVRC2010" and nearby.label_file("test", ()) else splits.pop("test", None)
     table = read_folders(f"the official {edition} archives", splits, flags)
     if test:
@@ -103,6 +98,17 @@ def read_kaggle_or_tiny(root: Folder, flags: Flags) -> ImageTable | None:
     if "train" in splits and (inner or ("val" in splits and splits["val"].files_named(r"val_annotations\.txt"))):
         return read_folders("Kaggle's ImageNet tree" if inner else "Tiny ImageNet", splits, flags)
     return None
+
+
+def open_labels(path: Path) -> tuple[File, list[Folder]]:
+    """The label file, given as itself or as a devkit, and where to look for what explains it."""
+    if not (path.is_dir() or SUFFIX.search(path.name) or path.name == "meta.mat"):
+        return file_at(path), [open_folder(path.parent)]
+    devkit = open_folder(path.parent if path.name == "meta.mat" else path)
+    places = [devkit, *(folder for folder in devkit.folders if folder.name == "data")]
+    if file := next(Nearby(places).files(r".*validation_ground_truth\.txt"), None):
+        return file, places
+    raise AlexNetError(f"{path} is not a devkit with validation labels. Give --labels the label file itself.")
 
 
 def top_of_kaggles_tree(path: Path) -> Path:

@@ -6,6 +6,7 @@ import json
 import os
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from alexnet_cupy.errors import AlexNetError
@@ -16,19 +17,12 @@ from alexnet_cupy.pipelines.sources.tree import Folder
 
 Rows = list[list[str]]
 
-_UNREAD_FORMATS = {
-    "mat": "a MATLAB file",
-    "xlsx?|ods": "a spreadsheet",
-    "np[yz]": "a file of NumPy arrays",
-    "pkl|pickle": "a pickle",
-    "dcm": "a DICOM file",
-    "tfrecords?|tfrec": "a TFRecord file",
-}
+_UNREAD_FORMATS = {"mat": "MATLAB", "xlsx?|ods": "spreadsheet", "np[yz]": "NumPy", "pkl": "pickle", "dcm": "DICOM"}
 _TABLES = r"(?!(skipped|copies)\.csv).*\.([ct]sv|jsonl|ndjson|mat|xlsx?|ods)|metadata\.parquet"
 _TABLE_FOLDERS = r"meta(data)?|ann|anno\w*|labels?|(ground)?truth|\w*splits?|\w*lists?|(image)?sets|csvs?"
 _FILLER = r"lists?|ids?|labels?|anno\w*|ind\w*|idx|names?|and|images?|imgs?|data|sets?|files?|fold"
 _SPLITS = r"((train(ing)?|val(id|idation)?|test(ing)?|dev|eval)(list)?)+"
-_MOST_LISTS = 60  # more than that are one for each image
+_MOST_LISTS = 120  # more than that are one for each image
 
 
 def find_label_files(folders: Iterable[Folder], apart_from: File | None) -> list[File]:
@@ -37,7 +31,8 @@ def find_label_files(folders: Iterable[Folder], apart_from: File | None) -> list
     for folder in folders:
         aside = [f for f in folder.folders if re.fullmatch(_TABLE_FOLDERS, ["", *words(f.name)][-1])]
         for place in (folder, *(inner for own in aside for inner in own.walk())):
-            lists = [file for file in place.files_named(r".*\.(txt|lst|json|np[yz]|pkl)") if _is_list(file)]
+            lists = [f for f in place.files_named(r".*\.txt") if split_name(f.stem) or is_annotations(f.stem)]
+            lists += filter(is_named_for_splits, place.files_named(r".*\.(txt|lst|json|np[yz]|pkl)"))
             for file in place.files_named(_TABLES) + lists * (len(lists) <= _MOST_LISTS):
                 found[os.path.abspath(str(file))] = file  # noqa: PTH100 (Path's own keeps "..")
     return [file for path, file in found.items() if path != os.path.abspath(str(apart_from))]  # noqa: PTH100
@@ -55,13 +50,7 @@ def is_named_for_labels(file: File) -> bool:
 
 
 def unread_format(file: File) -> str | None:
-    return next((kind for pattern, kind in _UNREAD_FORMATS.items() if re.fullmatch(pattern, file.extension)), None)
-
-
-def _is_list(file: File) -> bool:
-    return is_named_for_splits(file) or (
-        file.extension == "txt" and bool(split_name(file.stem) or is_annotations(file.stem))
-    )
+    return next((f"a {kind} file" for own, kind in _UNREAD_FORMATS.items() if re.fullmatch(own, file.extension)), None)
 
 
 def read_rows(file: File) -> Rows:
@@ -80,15 +69,12 @@ def read_rows(file: File) -> Rows:
 
 
 def _read_text(file: File) -> str:
-    try:
-        text = file.read().decode("utf-8-sig")
-        if "\0" in text:  # as in UTF-16
-            raise UnicodeError
-    except UnicodeError as error:
-        raise AlexNetError(
-            f'{file} is not text in UTF-8. Save it again in that encoding: in a spreadsheet, as "CSV UTF-8".'
-        ) from error
-    return text
+    with suppress(UnicodeError):
+        if "\0" not in (text := file.read().decode("utf-8-sig")):  # UTF-16 has those
+            return text
+    raise AlexNetError(
+        f'{file} is not text in UTF-8. Save it again in that encoding: in a spreadsheet, as "CSV UTF-8".'
+    )
 
 
 def _read_parquet(file: File) -> list[Any]:
@@ -136,9 +122,7 @@ def _from_spaces(lines: list[str]) -> Rows:
     rows = [_name_and_rest(line) for line in lines]
     cut = [row[:1] + " ".join(row[1:]).split() for row in rows]
     are_numbers = all(re.fullmatch(r"-?[\d.]+", cell) for row in cut[1:] for cell in row[1:])
-    has_header = len({len(row) for row in cut}) == 1 and any(
-        re.fullmatch("label|class", c, re.IGNORECASE) for c in cut[0]
-    )
+    has_header = len(set(map(len, cut))) == 1 and bool({"label", "class"} & set(map(str.lower, cut[0])))
     return cut if are_numbers or (has_header and "." not in cut[0][0]) else rows
 
 

@@ -1,6 +1,7 @@
 """What a name says of a folder, a file or a label. A class may have any name, so a name alone settles little."""
 
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from alexnet_cupy.files.text import composed
@@ -42,12 +43,6 @@ def split_name(name: str) -> SplitName | None:
     return SplitName(splits[0], rest) if len(splits) == 1 else None
 
 
-def plain_split(name: str) -> str | None:
-    """The split of a name that says nothing else, such as `Training_Data`."""
-    named = split_name(name)
-    return named.split if named and not named.rest else None
-
-
 def is_container(name: str) -> bool:
     """Such as `JPEGImages` or `train_data`. Some of these, such as `photos` and `raw`, are classes too."""
     own = words(name)
@@ -82,6 +77,11 @@ def folded(label: str) -> str:
 
 def means_no_label(text: str) -> bool:
     return _NO_LABEL.fullmatch(text.strip()) is not None
+
+
+def in_class_order(keys: Iterable[str]) -> list[str]:
+    """Sorted, numbers first and as numbers, so that folders named 0 to 999 keep their meaning."""
+    return sorted(set(keys), key=lambda key: (0, int(key), key) if key.isdecimal() else (1, 0, key))
 
 
 def _has(own: list[str], pattern: str) -> bool:

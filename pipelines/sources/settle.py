@@ -1,210 +1,190 @@
 """Fills the table from the proposals. A flag wins; what agrees or stands alone is taken; what disagrees is refused."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from functools import cache
 
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.text import composed, some
 from alexnet_cupy.pipelines.sources.imagenet import Nearby
-from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES, SPLIT_TITLES, folded, is_container
+from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES, SPLIT_TITLES, folded, in_class_order, is_container
 from alexnet_cupy.pipelines.sources.proposals import Proposals, split_of_file
-from alexnet_cupy.pipelines.sources.source import UNLABELLED, Cell, Flags, ImageTable, Row, in_class_order
+from alexnet_cupy.pipelines.sources.table import Flags, ImageTable, Row
 
 _NO_CLASS = re.compile(r"-?\d*\.\d+(e-?\d+)?|[\[{].*[:,].*[\]}]")  # a measurement, or boxes
 
 
-def training_classes(rows: list[Row]) -> list[str]:
-    return in_class_order(row.label.value for row in rows if row.label and row.label.value and row.is_in("train"))
-
-
-def settle_labels(table: ImageTable, files: list[Proposals], flags: Flags, nearby: Nearby) -> None:
-    rows, folders = table.rows, training_classes(table.rows)
-    pairs = {own: _pairs(own, rows, folders) for own in files}
-    agreeing = {own: dict(pairs[own]) for own in files if _agrees(own, pairs[own], folders)}
-    training = [own for own in files if any(rows[n].is_in("train") for n, labels in own.labels.items() if labels)]
+def labels(table: ImageTable, files: list[Proposals], flags: Flags, nearby: Nearby) -> None:
+    """The training classes are the folders' or the label files'. Then the files label whatever else lacks a class."""
+    folders = table.classes()
+    training = [own for own in files if any(row.split == "train" for row, said in own.labels.items() if said)]
     flagged = [own for own in training if own.rank == 2 or flags.file_column or flags.label_column]
-    if flags.by_folders:
-        by_tables = False
-    elif flagged:  # a table that only has a number for each folder says less than the folders' names
-        numbered = {folder for own in flagged for label, folder in agreeing.get(own, {}).items() if label.isdecimal()}
-        by_tables = not folders or numbered != set(folders)
-    else:
-        rivals = [own for own in files if own not in agreeing and own.rank < 2]
-        for own in rivals if len(folders) > 1 else ():
-            _require_no_contradiction(own, pairs[own], rows, folders)
-        by_tables = any(own in training for own in rivals)
-        for own in files if folders and not by_tables else ():
-            if own.claims_labels and "labels" in own.doubts and not flags.label_file:
-                raise AlexNetError(f"{own.doubts['labels']} If the folders are the classes, give --labels folders.")
-    if by_tables or any(label == folded(folder) for own in training for label, folder in agreeing.get(own, {}).items()):
+    is_settled = bool(flagged) or flags.by_folders
+    folder_of = {own: _compare_with_folders(own, folders, is_settled or own.rank == 2) for own in files}
+    aliases = {label: folder for own in folder_of.values() for label, folder in (own or {}).items()}
+    # A flagged table counts, unless it only has a number for each folder, whose name says more.
+    numbered = {folder for own in flagged for label, folder in (folder_of[own] or {}).items() if label.isdecimal()}
+    by_tables = numbered != set(folders) or not folders if flagged else None in map(folder_of.get, training)
+    by_tables &= not flags.by_folders
+    for own in files if folders and not (by_tables or is_settled) else ():
+        if own.claims_labels and "labels" in own.doubts:
+            raise AlexNetError(f"{own.doubts['labels']} If the folders are the classes, give --labels folders.")
+    if by_tables or any(label == folded(folder) for label, folder in aliases.items()):
         table.doubt = None
+    if by_tables:
+        table.layout, aliases = "images labelled by a table", {}
+        for row in table.rows_in("train"):
+            row.label = None if row.label else row.label
 
-    for row in rows if by_tables else ():
-        row.label = None if row.is_in("train") and row.label != UNLABELLED else row.label
-    aliases = {} if by_tables else {label: folder for own in agreeing.values() for label, folder in own.items()}
-    for split in SPLIT_NAMES:
-        classes = training_classes(rows)
-        known, used = set(map(folded, classes)), Counter[Proposals]()
-        others = [own for own in files if own.rank or not (flagged and split == "train") or split_of_file(own.file)]
-        for number, (label, own) in _labels_for(split, rows, others + flagged).items():
-            has_class = (cell := rows[number].label) is not None and folded(cell.value) in known
-            if not has_class or (split != "train" and (own.rank == 2 or by_tables)) or (by_tables and label):
-                rows[number].label = Cell(aliases.get(folded(label), label), own.file) if label else UNLABELLED
-                used[own] += bool(label)
-        for own in +used:
+    for split in SPLIT_NAMES if files else ():
+        classes, own_rows = table.classes(), table.rows_in(split)
+        heard = files if split != "train" else [own for own in files if by_tables or folder_of[own] is not None]
+        heard = [f for f in heard if split != "train" or not flagged or f in flagged or f.rank or split_of_file(f.file)]
+        for own in _fill(split, heard, set(map(folded, classes)), aliases, by_tables):
             table.remarks.append(f"{SPLIT_TITLES[split].capitalize()} labels come from {own.file}: {own.columns}.")
-            _check_labels(own, [row for row in rows if row.label and row.label.reason == own.file], flags)
-            if split != "train":
-                _number_the_classes(own, [row for row in rows if row.is_in(split)], classes, nearby)
-            elif own.rows_without_image and len(table.split_folders) == 1:
+            _check_labels(own, filled := [row for row in own_rows if row.label and row.label_from == own.file], flags)
+            if split != "train" and classes and not any(map(str.isdecimal, classes)):
+                _number_the_classes(own, filled, classes, nearby)
+            elif own.rows_without_image and len(table.ways) == 1:
                 table.warnings.append(f"{own.rows_without_image:,} row(s) of {own.file} name no image that is here.")
-    if by_tables and not table.is_published:
-        table.layout = "images labelled by a table"
-    _merge_spellings(rows, folders)
+    _spell_and_sort(table, set(folders))
 
 
-def settle_splits(table: ImageTable, files: list[Proposals], flags: Flags) -> None:
+def splits(table: ImageTable, files: list[Proposals], flags: Flags) -> None:
     """Lists may set training images apart. One that is in two of them is not trained on."""
-    rows, folders = table.rows, table.split_folders
-    said: dict[int, dict[str, Proposals]] = {}
-    for own in sorted(files, key=lambda own: own.rank):
-        for number, splits in own.splits.items():
-            said.setdefault(number, {}).update(dict.fromkeys(splits, own))
-    said = {number: splits for number, splits in said.items() if rows[number].is_in("train")}
-    is_all_said = len(said) == sum(row.is_in("train") for row in rows)
+    training, said = table.rows_in("train"), defaultdict[Row, dict[str, Proposals]](dict)
+    for own in files:
+        for row in (row for row in own.splits if row.split == "train"):
+            said[row] |= dict.fromkeys(own.splits[row], own)
+    # A file that cannot be read matters only if it might have moved an image.
     doubts = [
         str(own.doubts["splits"])
         for own in files
-        if "splits" in own.doubts and (own.labels or not is_all_said) and not _has_folder(own, table)
+        if "splits" in own.doubts and (own.labels or len(said) < len(training))
+        if len(table.ways) == 1 or split_of_file(own.file) not in (None, *table.ways)
     ]
-    wanted = [
-        split for split in ("test", "val") if split not in folders and not (split == "val" and flags.val_fraction)
-    ]
-    moved = {n: Cell(split, own[split].file) for n, own in said.items() for split in wanted[::-1] if split in own}
-    kept = {row.label.value for n, row in enumerate(rows) if row.label and row.is_in("train") and n not in moved}
+    wanted = [split for split in ("val", "test")[bool(flags.val_fraction) :] if split not in table.ways]
+    moved = {row: (split, own[split].file) for row, own in said.items() for split in wanted if split in own}
+    kept = {None, "", *(row.label for row in training if row not in moved)}
     lists = {(split_of_file(own.file), own.file.stem) for own in files if own.splits}
     folds = sorted(stem for split, stem in lists if split in wanted and sum(split == other for other, _ in lists) > 1)
-    if folds and any(len(splits) > 1 for splits in said.values()):
+    if folds and any(len(own) > 1 for own in said.values()):
         doubts, moved = [*doubts, f"The lists {some(folds)} overlap, as folds do. Keep one fold's."], {}
-    elif not kept and len({cell.value for cell in moved.values()}) == 1:
+    elif not any(kept) and len({split for split, _ in moved.values()}) == 1:
         moved = {}  # they are all that there is
-    elif lost := [n for n in moved if (label := rows[n].label) and label.value and label.value not in kept]:
-        doubt = f"{moved[lost[0]].reason} leaves no training image in the class of {rows[lost[0]].file}. Correct it."
-        doubts, moved = [*doubts, doubt], {}
+    elif lost := [(row.label, file) for row, (_, file) in moved.items() if row.label not in kept]:
+        doubts, moved = [*doubts, f"{lost[0][1]} leaves '{lost[0][0]}' no training images. Correct it."], {}
     if doubts and not flags.val_fraction:
         raise AlexNetError(f"The splits cannot be read. {doubts[0]} Or go on without them, with --val-fraction 0.1.")
     table.remarks += [f"Going on without these splits: {doubt}" for doubt in doubts]
-    for number, cell in moved.items():
-        rows[number].split = cell
+    for row, cell in moved.items():
+        row.split, row.split_from = cell
     for (split, file), count in Counter(moved.values()).items():
         table.remarks.append(f"{file} sets {count:,} {SPLIT_TITLES[split]} image(s) apart from training.")
 
 
-def settle_groups(table: ImageTable, files: list[Proposals], flags: Flags) -> None:
-    rows, having = table.rows, [own for own in files if own.groups]
-    if flags.group_by not in (None, "none") and not having:
-        raise AlexNetError(f"No table that names the images has a column '{flags.group_by}'. Check --group-by.")
+def groups(table: ImageTable, files: list[Proposals], flags: Flags) -> None:
+    """Splits that were given stay as they are, unless the flag asks for one subject on one side."""
     for own in files:
         if "groups" in own.doubts:
             raise own.doubts["groups"]
-    for own in having:
-        pairs = {(label.value, group) for number, group in own.groups.items() if (label := rows[number].label)}
-        if flags.group_by or len(pairs) > len(dict(pairs)):  # or else it is one more name for the class
+        pairs = {(row.label, group) for row, group in own.groups.items()}
+        if pairs and (flags.group_by or len(pairs) > len(dict(pairs))):  # or else it is one more name for the class
             table.remarks.append(f"Column {own.group_column} of {own.file} names the subject. --group-by changes that.")
-            for number, group in own.groups.items():
-                if (other := rows[number].group) and other.value != group:
-                    raise AlexNetError(f"{other.reason} and {own.file} name different subjects. Give --group-by.")
-                rows[number].group = Cell(group, own.file)
+            for row, group in own.groups.items():
+                if row.group not in (None, group):
+                    raise AlexNetError(f"{row.group_from} and {own.file} name different subjects. Give --group-by.")
+                row.group, row.group_from = group, own.file
+    held_out = {row.group for row in table.rows if row.group and row.label and row.split != "train"}
+    if shared := [row for row in table.rows_in("train") if row.group in held_out]:
+        said = f"{len(shared):,} training image(s) show a subject that is also in validation or test"
+        if flags.group_by:
+            table.rows = [row for row in table.rows if row.split != "train" or row.group not in held_out]
+            if not table.classes():
+                raise AlexNetError(f"All {said}. Correct the splits, or give --group-by none.")
+            table.remarks.append(f"{said}, and are dropped.")
+        else:
+            table.warnings.append(f"{said}. The splits stay as you gave them, unless you give --group-by that column.")
 
 
-def _has_folder(own: Proposals, table: ImageTable) -> bool:
-    """Whether the folders already make the splits that this file is about."""
-    split, folders = split_of_file(own.file), table.split_folders
-    is_trained_whole = split == "train" and bool(own.labels)
-    return is_trained_whole or (split in folders and split != "train") or (split in (None, "train") and table.is_split)
-
-
-def _pairs(own: Proposals, rows: list[Row], folders: list[str]) -> set[tuple[str, str]]:
-    """Each label that it gives to an image in a class folder, with that folder."""
-    fold = cache(folded)
-    known = {fold(name): name for name in folders}
-    cells = ((label, rows[number].label) for number, labels in own.labels.items() for label in labels)
-    return {(fold(label), known[fold(cell.value)]) for label, cell in cells if cell and fold(cell.value) in known}
-
-
-def _agrees(own: Proposals, pairs: set[tuple[str, str]], folders: list[str]) -> bool:
-    """It has the folders' names, or another name for each. A column that may be about anything need not part them."""
-    names = set(map(folded, folders))
-    if not pairs:
-        return all(folded(label) in names for labels in own.labels.values() for label in labels)
-    renamed = {label for label, folder in pairs if label != folded(folder)}
-    is_swapped = bool(renamed & names) and not all(map(str.isdecimal, renamed))
-    is_one_each = len(pairs) == len({folder for _, folder in pairs}) and (
-        own.is_guessed or len(pairs) == len(dict(pairs))
+def _compare_with_folders(own: Proposals, folders: list[str], settled: bool) -> dict[str, str] | None:
+    """The folder that each label stands for, if they agree. If not, None, or a refusal unless it is `settled`."""
+    known, fold = {folded(name): name for name in folders}, cache(folded)
+    said = [(fold(label), row) for row, cell in own.labels.items() for label in cell]
+    pairs = {(label, known[key]) for label, row in said if (key := fold(row.label or "")) in known}
+    renamed, folder_of = {label for label, folder in pairs if label != fold(folder)}, dict(pairs)
+    if not renamed:
+        return folder_of if pairs or all(label in known for label, _ in said) else None
+    is_one_each, is_swapped = len(pairs) == len({folder for _, folder in pairs}), bool(renamed & known.keys())
+    is_renaming = is_one_each and len(pairs) == len(folder_of) and (not is_swapped or "".join(renamed).isdecimal())
+    if is_renaming and len(folders) > 1:
+        return folder_of
+    if settled or len(folders) < 2:
+        return None
+    if own.is_guessed and not is_swapped and (is_one_each or len(folder_of) > 0.9 * len(said)):
+        own.labels = {}  # it parts no folder or it is free text, and no header says that it is the class
+        return {}
+    is_deeper = all(label in map(fold, row.file.folder.split("/")) for label, row in said)
+    if is_deeper or all(is_container(folder) for _, folder in pairs):  # such as `part1`
+        return None
+    label, folder = min(pair for pair in pairs if pair[0] != fold(pair[1]))
+    raise AlexNetError(
+        f"{own.file} and the folders disagree: it labels an image in '{folder}' as '{label[:50]}'. For its classes "
+        f"({some(key[:50] for key in in_class_order(folder_of))}) give --labels {own.file}, "
+        f"and for theirs ({some(folders)}) give --labels folders."
     )
-    is_free_text = own.is_guessed and len(folders) > 1 and len(dict(pairs)) > 0.9 * len(own.labels)
-    return not renamed or is_free_text or (is_one_each and not is_swapped and len(folders) > 1)
 
 
-def _require_no_contradiction(own: Proposals, pairs: set[tuple[str, str]], rows: list[Row], folders: list[str]) -> None:
-    """Folders such as `part1` are no classes, nor are those above the folders that the table does name."""
-    paths = ((labels, rows[number].file.folder) for number, labels in own.labels.items() if labels)
-    is_deeper = all(set(map(folded, labels)) <= set(map(folded, path.split("/"))) for labels, path in paths)
-    if not (is_deeper or all(is_container(folder) for _, folder in pairs)):
-        label, folder = min(pair for pair in pairs if pair[0] != folded(pair[1]))
-        classes = in_class_order(label for labels in own.labels.values() for label in labels)
-        raise AlexNetError(
-            f"{own.file} and the folders disagree: it gives an image in '{folder}' the label '{label[:50]}'. For its classes "
-            f"({some(key[:50] for key in classes)}) give --labels {own.file}, and for theirs ({some(folders)}) --labels folders."
-        )
-
-
-def _labels_for(split: str, rows: list[Row], files: list[Proposals]) -> dict[int, tuple[str, Proposals]]:
-    """For each image of this split, the label from the files of the highest rank. It is empty if they have none."""
-    best: dict[int, tuple[str, Proposals]] = {}
-    for own in sorted(dict.fromkeys(files), key=lambda own: -own.rank):
-        for number, labels in own.labels.items():
-            earlier, first = best.get(number, ("", own))
-            if not rows[number].is_in(split) or first.rank > own.rank or (earlier and not labels):
+def _fill(
+    split: str, files: list[Proposals], known: set[str], aliases: dict[str, str], by_tables: bool
+) -> list[Proposals]:
+    """Labels the images of a split that are in no `known` class. Returns the files that gave a label."""
+    fold, giver = cache(folded), dict[Row, Proposals]()
+    for own in sorted(files, key=lambda own: -own.rank):
+        wins = by_tables or (own.rank == 2 and split != "train")
+        for row, said in own.labels.items():
+            first = giver.get(row, own)
+            if (
+                row.split != split
+                or first.rank > own.rank
+                or (first is own and fold(row.label or "") in known and not wins)
+            ):
                 continue
-            spelt = list({folded(label): label for label in (*filter(None, [earlier]), *labels)}.values())
-            if len(spelt) > 1 and not (rows[number].label and split == "train"):
-                tables = f"{own.file}" if first is own else f"{first.file} and {own.file}"
+            said = tuple(aliases.get(fold(label), label) for label in said)
+            if (
+                len(both := {fold(label): label for label in (*said, *[row.label or ""] * (first is not own)) if label})
+                > 1
+            ):
+                tables = " and ".join(map(str, dict.fromkeys([first.file, own.file])))
                 way_out = "Keep one, or give --label-column" if first is own else "Name the right table with --labels"
-                raise AlexNetError(
-                    f"{tables}: {rows[number].file.name} has two labels, '{spelt[0]}' and '{spelt[1]}'. {way_out}."
-                )
-            best[number] = (earlier, first) if earlier else (spelt[0] if spelt else "", own)
-    return best
+                one, other, *_ = both.values()
+                raise AlexNetError(f"{tables}: {row.file.name} has two labels, '{one}' and '{other}'. {way_out}.")
+            if said and first is own:
+                row.label, row.label_from, giver[row] = said[0], own.file, own
+            elif row.label is None:
+                row.label = ""
+    return list(dict.fromkeys(giver.values()))
 
 
 def _check_labels(own: Proposals, rows: list[Row], flags: Flags) -> None:
-    labels = {folded(row.label.value): row.label.value for row in rows if row.label}
-    odd = [label for label in labels.values() if _NO_CLASS.fullmatch(label)]
-    if 2 * len(odd) > len(labels) and not flags.label_column:
-        raise AlexNetError(
-            f"{own.file} gives labels such as '{min(odd)[:50]}', which are not classes. Name the column with --label-column."
-        )
-    for key, label in labels.items():
+    typed = {folded(label): label for label in {str(row.label) for row in rows}}
+    odd = sorted(label[:50] for label in typed.values() if _NO_CLASS.fullmatch(label))
+    if 2 * len(odd) > len(typed) and not flags.label_column:
+        raise AlexNetError(f"{own.file} has labels such as '{odd[0]}', which are not classes. Give --label-column.")
+    for key, label in sorted(typed.items()):
         splittings = (re.split(rf"\s*(?:{separator})\s*", key) for separator in (r"[,+&/]|\band\b", r"\s"))
-        if re.search(r"[;|]", key) or any(len(parts) > 1 and labels.keys() >= set(parts) for parts in splittings):
+        if re.search(r"[;|]", key) or any(len(parts) > 1 and typed.keys() >= set(parts) for parts in splittings):
             raise AlexNetError(
                 f"{own.file} has several labels in a cell, as in '{label[:50]}', but an image has one class. "
                 "Keep one label for each, or name another column with --label-column."
             )
-    for row in rows if {"-1", "0", "2"} <= labels.keys() else ():  # where classes count from 0, -1 is none
-        row.label = UNLABELLED if row.label == ("-1", own.file) else row.label
+    for row in rows if {"-1", "0", "2"} <= typed.keys() else ():  # where classes count from 0, -1 is none
+        row.label = "" if row.label == "-1" else row.label
 
 
 def _number_the_classes(own: Proposals, rows: list[Row], classes: list[str], nearby: Nearby) -> None:
     """Numbers for held-out images count the sorted classes from 0. One class more or fewer would shift them all."""
-    cells = [(row, row.label.value) for row in rows if row.label and row.label.reason == own.file]
-    if (
-        2 * sum(label.isdecimal() for _, label in cells) <= len(cells)
-        or any(map(str.isdecimal, classes))
-        or not classes
-    ):
+    if 2 * sum(str(row.label).isdecimal() for row in rows) <= len(rows):
         return
     for file in nearby.files(r"(classes|class_?names|labels|categories)\.(txt|names)"):
         listed = [line.strip() for line in file.text().splitlines() if line.strip()]
@@ -221,18 +201,21 @@ def _number_the_classes(own: Proposals, rows: list[Row], classes: list[str], nea
             f"The class numbers in {own.file} go up to {highest}, but the {len(classes):,} training classes would be "
             f"0 to {len(classes) - 1}. Put the list of all wnids beside it as synsets.txt, or label by name."
         )
-    keys = {str(number): key for number, key in enumerate(classes)}
-    for row, label in cells:
-        row.label = Cell(keys.get(label, label), own.file)
-
-
-def _merge_spellings(rows: list[Row], folders: list[str]) -> None:
-    """A class is spelt as its folder is, or else as most of its training images have it."""
-    counts, names = Counter(row.label.value for row in rows if row.label and row.is_in("train")), set(folders)
-    ranked = sorted(
-        counts.keys() | names, key=lambda key: (key in names, key == composed(key.strip()), counts[key], key)
-    )
-    spelling = {folded(key): key for key in ranked}
-    respelt = cache(lambda cell: Cell(spelling.get(folded(cell.value), cell.value), cell.reason))
+    keys: dict[str | None, str] = {str(number): key for number, key in enumerate(classes)}
     for row in rows:
-        row.label = row.label and respelt(row.label)
+        row.label = keys.get(row.label, row.label)
+
+
+def _spell_and_sort(table: ImageTable, folders: set[str]) -> None:
+    """A class is spelt as its folder is, or else as most of its training images have it."""
+    counts = Counter(row.label for row in table.rows_in("train") if row.label)
+    ranked = sorted((key in folders, key == composed(key.strip()), counts[key], key) for key in counts.keys() | folders)
+    spelling = {folded(key): key for *_, key in ranked}
+    respelt = cache(lambda label: label and spelling.get(folded(label), label))
+    # Fingerprints depend on this order. It is the same whether images were held flat or sorted. Shards keep their own.
+    rank = {key: number for number, key in enumerate(in_class_order(spelling.values()))}
+    first = {key: 2 * rank[spelling[folded(key)]] + (key == composed(key)) for key in counts}
+    if table.ways:
+        table.rows.sort(key=lambda row: (first.get(row.label or "", 0), row.file.name, row.file.folder))
+    for row in table.rows:
+        row.label = respelt(row.label)

@@ -2,11 +2,13 @@
 
 import json
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache, lru_cache
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from alexnet_cupy.errors import AlexNetError
@@ -14,7 +16,7 @@ from alexnet_cupy.extras import needing
 from alexnet_cupy.pipelines.sources.files import Content, File, Store
 from alexnet_cupy.pipelines.sources.imagenet import Nearby
 from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES, WNID
-from alexnet_cupy.pipelines.sources.source import Cell, ImageTable, Row
+from alexnet_cupy.pipelines.sources.table import ImageTable, Row
 from alexnet_cupy.pipelines.sources.tree import Folder
 
 _LABEL_COLUMNS = ("label", "labels", "fine_label")
@@ -81,13 +83,13 @@ def _table(layout: str, splits: dict[str, list[_Labelled]], nearby: Nearby, name
         listed = names if names and all(re.fullmatch(WNID, name) for name in names) else nearby.class_list()
         by_number = {str(number): wnid for number, wnid in enumerate(listed)}
         wnids = by_number if by_number.keys() == wnids.keys() else {}
-    table, cell = ImageTable(layout), cache(Cell)
+    table = ImageTable(layout)
     table.readable_names = {wnids.get(str(number), str(number)): name for number, name in enumerate(names)}
     for split, samples in splits.items():
         for file, label in samples:
             if label == _NO_LABEL and split != "test":
                 raise AlexNetError(f"{file} has no label. Label it, or remove that shard.")
-            table.rows.append(Row(file, cell(split), None if label == _NO_LABEL else cell(wnids.get(label, label))))
+            table.rows.append(Row(file, split, None if label == _NO_LABEL else sys.intern(wnids.get(label, label))))
     return table
 
 
@@ -102,9 +104,7 @@ class _Shard(Store):
             images = [column.path for column in table.schema if column.path.endswith(".bytes")]
             labels = [name for name in _LABEL_COLUMNS if name in schema.names]
             if not (images and labels):
-                raise AlexNetError(
-                    f"{file} has the columns {', '.join(schema.names)}. It needs an image and a label column."
-                )
+                raise AlexNetError(f"{file} needs an image and a label column, but has {', '.join(schema.names)}.")
             self.image_column, self.label_column = images[0].removesuffix(".bytes"), labels[0]
             info = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
             names = info.get("features", {}).get(self.label_column, {}).get("names", [])
@@ -120,7 +120,11 @@ class _Shard(Store):
             yield file, _NO_LABEL if label is None else str(label)
 
     def fetch(self, file: File) -> Content:
-        return _cursor(self).image_at(file.position)
+        cursor = _cursor(self)
+        if file.position < cursor.position:
+            cursor.images, cursor.position = self.images(), 0
+        skipped, cursor.position = file.position - cursor.position, file.position + 1
+        return next(islice(cursor.images, skipped, None), b"")
 
     def images(self) -> Iterator[bytes]:
         with _opened(self.path) as table:
@@ -128,20 +132,9 @@ class _Shard(Store):
                 yield from ((image or {}).get("bytes") or b"" for image in batch.column(0).to_pylist())
 
 
-class _Cursor:
-    def __init__(self, shard: _Shard) -> None:
-        self.shard, self.images, self.position = shard, shard.images(), 0
-
-    def image_at(self, position: int) -> bytes:
-        if position < self.position:
-            self.images, self.position = self.shard.images(), 0
-        image = next(islice(self.images, position - self.position, None), b"")
-        self.position = position + 1
-        return image
-
-
-# Shards are read one after another, so only the latest stays open.
-_cursor = lru_cache(maxsize=1)(_Cursor)
+@lru_cache(maxsize=1)  # shards are read one after another, so only the latest stays open
+def _cursor(shard: _Shard) -> SimpleNamespace:
+    return SimpleNamespace(images=shard.images(), position=0)
 
 
 @contextmanager

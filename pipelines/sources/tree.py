@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.images import looks_like_image
-from alexnet_cupy.pipelines.sources import archives
-from alexnet_cupy.pipelines.sources.files import File, Store
+from alexnet_cupy.pipelines.sources.files import SUFFIX, File, Store, can_open, open_store
 
 # A file with one of these is meant to be a photo, so it is reported if it cannot be read.
 IMAGE_EXTENSIONS = re.compile(r"jpe?g|jpe|jfif|png|webp|gif|bmp|tiff?|avif|p[bgnp]m|jp2|hei[cf]|jxl")
 _OTHER_EXTENSIONS = re.compile(r"txt|[ct]sv|xml|jsonl?|cls|md|db|ini|mat|h5|parquet|tar|t?gz|bz2|xz|zip")
-
+_HIDDEN = re.compile(r"\..*|__MACOSX|@eaDir|\$RECYCLE\.BIN|lost\+found", re.DOTALL)
+_MAX_DEPTH = 64  # an archive's deeper members count as lying at this depth
 # These are one entry's own. Any other error may be a failing disk's, and stops the listing.
 _FAULTS_OF_AN_ENTRY = (errno.ELOOP, errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.EPERM, errno.ENAMETOOLONG)
 
@@ -38,7 +38,7 @@ class Folder:
 
     def __init__(self, path: str, list_contents: Callable[[], _Listing], is_archive: bool = False) -> None:
         self.path, self.is_archive = path, is_archive
-        self.name = archives.SUFFIX.sub("", Path(path).name) if is_archive else Path(path).name
+        self.name = SUFFIX.sub("", Path(path).name) if is_archive else Path(path).name
         self._list_contents = list_contents
 
     def __str__(self) -> str:
@@ -106,9 +106,9 @@ def open_folder(path: Path, listener: Listener | None = None) -> Folder:
         return Folder(str(path), partial(_list_directory, path, listener, is_root=True))
     if not path.exists():
         raise AlexNetError(f"There is no folder {path}. Check the path.")
-    if not archives.SUFFIX.search(path.name):
+    if not SUFFIX.search(path.name):
         raise AlexNetError(f"{path} is not a folder, a tar or a zip. Give the folder that holds the images.")
-    return _archive_folder(file_at(path), listener)
+    return Folder(str(path), partial(_list_archive, file_at(path), listener), is_archive=True)
 
 
 def file_at(path: Path) -> File:
@@ -116,10 +116,6 @@ def file_at(path: Path) -> File:
         raise AlexNetError(f"There is no file {path}. Check the path.")
     status = path.stat()
     return File(Store(str(path.parent)), str(path.parent), path.name, status.st_size, status.st_mtime_ns)
-
-
-def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found")
 
 
 def _is_image(file: File) -> bool:
@@ -132,13 +128,9 @@ def _is_image(file: File) -> bool:
         return False
 
 
-def _archive_folder(file: File, listener: Listener) -> Folder:
-    return Folder(str(file), partial(_list_archive, file, listener), is_archive=True)
-
-
 def _add_file(listing: _Listing, file: File, listener: Listener) -> None:
-    if archives.can_open(file):
-        listing.folders[file.name] = _archive_folder(file, listener)
+    if can_open(file):
+        listing.folders[file.name] = Folder(str(file), partial(_list_archive, file, listener), is_archive=True)
     else:
         listing.files.append(file)
 
@@ -159,7 +151,7 @@ def _list_directory(path: Path, listener: Listener, is_root: bool = False) -> _L
 
 
 def _add_entry(listing: _Listing, entry: os.DirEntry[str], store: Store, listener: Listener) -> None:
-    if _is_hidden(entry.name):
+    if _HIDDEN.fullmatch(entry.name):
         return
     try:
         status = entry.stat()
@@ -170,7 +162,8 @@ def _add_entry(listing: _Listing, entry: os.DirEntry[str], store: Store, listene
         status = entry.stat(follow_symlinks=False)  # a broken link that is named as a file is reported when read
     if S_ISDIR(status.st_mode):
         inner = Path(entry.path)
-        if not (entry.is_symlink() and _leads_back(inner)):
+        above = inner.parents if entry.is_symlink() else ()
+        if not any(parent.resolve().is_relative_to(inner.resolve()) for parent in above):  # or it leads in a circle
             listing.folders[entry.name] = Folder(str(inner), partial(_list_directory, inner, listener))
     elif S_ISREG(status.st_mode) or S_ISLNK(status.st_mode):
         _add_file(listing, File(store, store.path, entry.name, status.st_size, status.st_mtime_ns), listener)
@@ -180,11 +173,6 @@ def _leave_out(path: str, error: OSError, listener: Listener | None) -> None:
     if not listener or error.errno not in _FAULTS_OF_AN_ENTRY:
         raise AlexNetError(f"Cannot list {path}: {error.strerror}. Check the folder.") from error
     listener.on_fault(path, os.strerror(error.errno))
-
-
-def _leads_back(link: Path) -> bool:
-    target = link.resolve()
-    return any(parent.resolve().is_relative_to(target) for parent in link.parents)
 
 
 def _list_archive(archive: File, listener: Listener) -> _Listing:
@@ -198,11 +186,10 @@ def _list_archive(archive: File, listener: Listener) -> _Listing:
             parent.folders[parts[-1]] = Folder(path, lambda: listing)
         return listings[parts]
 
-    store = archives.open_store(archive)
-    for member in store.members():
-        parts = tuple(part for part in member.path.split("/") if part not in ("", ".", ".."))
-        if parts and not any(map(_is_hidden, parts)):
-            path, listing = listing_at(parts[:-1][: archives.MAX_DEPTH])
-            file = File(store, path, parts[-1], member.size, archive.modified, member.position)
-            _add_file(listing, file, listener)
+    store = open_store(archive)
+    for member, size, position in store.members():
+        parts = tuple(part for part in member.split("/") if part not in ("", ".", ".."))
+        if parts and not any(map(_HIDDEN.fullmatch, parts)):
+            path, listing = listing_at(parts[:-1][:_MAX_DEPTH])
+            _add_file(listing, File(store, path, parts[-1], size, archive.modified, position), listener)
     return listings[()][1]

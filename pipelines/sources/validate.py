@@ -1,91 +1,100 @@
 """Every image is used, or is left out by a rule and counted. Otherwise the source is refused."""
 
 import re
-from collections.abc import Iterator
 
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.text import some
+from alexnet_cupy.pipelines.sources.files import File
 from alexnet_cupy.pipelines.sources.folders import with_photos
 from alexnet_cupy.pipelines.sources.label_files import unread_format
 from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES, SPLIT_TITLES, is_unlikely_class
 from alexnet_cupy.pipelines.sources.proposals import Proposals
-from alexnet_cupy.pipelines.sources.settle import training_classes
-from alexnet_cupy.pipelines.sources.source import UNLABELLED, Flags, ImageTable, Row
+from alexnet_cupy.pipelines.sources.table import Flags, ImageTable, Row
 
 _WAY_OUT = "Put each class's images in a folder of its own, or give --labels a table of file names and classes."
-_PIXELS = re.compile(rb"(\d+(\.\d+)?[ ,;\t]){200}")
+_PIXELS = re.compile(rb"(\d+(\.\d+)?[ ,;\t]){60}")
 FEW_IMAGES, FEW_FRACTION = 5, 0.01
+
+
+def require_flags_used(table: ImageTable, files: list[Proposals], named: File | None, flags: Flags) -> None:
+    meant = [own for own in files if not named or own.file == named]
+    if (named or flags.file_column or flags.label_column) and not any(own.labels for own in meant):
+        if named and flags.val_fraction:
+            error = f"{named} labels no training image, and --val-fraction replaces the validation ones. Give one."
+        elif named:
+            error = f"{named} does not name the images in {table.root}. Check that file, or leave out --labels."
+        else:
+            error = f"No table in {table.root} labels its images by those columns. Name one with --labels."
+        raise _doubt(meant) or AlexNetError(error)
+    if flags.group_by not in (None, "none") and not any(own.groups for own in files):
+        raise AlexNetError(f"No table that names the images has a column '{flags.group_by}'. Check --group-by.")
 
 
 def validate(table: ImageTable, files: list[Proposals], flags: Flags) -> None:
     """Leaves only the rows that have a split and a class."""
-    doubt = next(
-        (own.doubts["labels"] for own in sorted(files, key=lambda own: -own.rank) if "labels" in own.doubts), None
-    )
-    if not (classes := set(training_classes(table.rows))):
-        raise doubt if doubt and table.rows else AlexNetError(_why_no_classes(table, flags))
+    if not (classes := set(table.classes())):
+        raise (_doubt(files) if table.rows else None) or AlexNetError(_why_no_classes(table, flags))
     if table.doubt:
         raise AlexNetError(table.doubt)
-    _leave_out(table, [row for row in table.rows if row.label == UNLABELLED], "which are marked as having no label")
+    _leave_out(table, [row for row in table.rows if row.label == ""], "which are marked as having no label")
     for split in ("val", "test"):
-        _check_held_out(table, split, classes, doubt)
+        _check_held_out(table, split, classes, _doubt(files))
 
-    kept, rest = [row for row in table.rows if row.split and row.label], _without_class(table.rows)
-    tables = {row.file.folder: row.label.reason for row in kept if row.label and row.label.reason} if rest else {}
+    rest = [row for row in table.rows if not (row.split and row.label)]
+    kept = [row for row in table.rows if row.split and row.label] if rest else []
+    tables = {row.file.folder: row.label_from for row in kept if row.label_from and row.split == "train"}
     if missing := [row for row in rest if row.file.folder in tables]:
-        raise doubt or _no_label(missing, tables[missing[0].file.folder], len(missing) + len(kept))
-    # Thumbnails beside the images of a table, or the whole set once more in some folder.
-    names = {(row.file.name, None if tables else row.file.size) for row in kept} if rest else set()
+        raise _doubt(files) or _no_label(missing, tables[missing[0].file.folder], len(missing) + len(kept))
+    # Thumbnails beside the images of a table are no loss, nor is the whole set once more in some folder.
+    names = {(row.file.name, None if tables else row.file.size) for row in kept}
     strays = [row for row in rest if (row.file.name, None if tables else row.file.size) not in names]
-    if len(strays) > max(min(FEW_IMAGES, len(kept) / 4), FEW_FRACTION * len(kept)) and not (
-        flags.labels or flags.class_depth
-    ):
+    is_few = len(strays) <= max(min(FEW_IMAGES, len(kept) / 4), FEW_FRACTION * len(kept))
+    if not (is_few or flags.labels or flags.class_depth):
         raise AlexNetError(
-            f"{len(strays):,} images in {_places(strays)} are in no class or in no split. Move them, or give the folder "
-            f"that holds the classes. To go on without them, give --labels {next(iter(tables.values()), 'folders')}."
+            f"{len(strays):,} images in {_places(strays)} are in no class or in no split. Move them, or give the "
+            f"folder with the classes. To go on without them, give --labels {next(iter(tables.values()), 'folders')}."
         )
     _leave_out(table, rest, "which are in no class")
-    if unused := [path for path in table.unused if not any(f"{own.file}".startswith(f"{path}/") for own in files)]:
+    if unused := [path for path in table.unused if not any(str(own.file).startswith(f"{path}/") for own in files)]:
         table.remarks.append(f"Left out {some(sorted(unused), 10)}.")
 
 
-def _without_class(rows: list[Row]) -> list[Row]:
-    return [row for row in rows if not (row.split and row.label)]
+def _doubt(files: list[Proposals]) -> AlexNetError | None:
+    """A table that could not be read is the best explanation of a missing label."""
+    return next((own.doubts["labels"] for own in sorted(files, key=lambda f: -f.rank) if "labels" in own.doubts), None)
 
 
 def _check_held_out(table: ImageTable, split: str, classes: set[str], doubt: AlexNetError | None) -> None:
     """Only a folder that is plainly called `val` must have labels. Any other may be left out."""
-    rows, folder = [row for row in table.rows if row.is_in(split)], table.split_folders.get(split)
-    is_required = (
-        split == "val" and folder and re.fullmatch(f"{SPLIT_NAMES['val']}|ILSVRC.*", folder.name, re.IGNORECASE)
-    )
+    rows, folder = table.rows_in(split), table.ways[split][0] if split in table.ways else None
+    is_required = split == "val" and folder and re.fullmatch(f"{SPLIT_NAMES[split]}|ilsvrc.*", folder.name.lower())
     if is_required and not rows:
         raise AlexNetError(f"{folder} holds no images. Fill it, or validate with --val-fraction 0.1.")
-    unlabelled = _without_class(rows)
-    strangers = [(row.file, row.label.value) for row in rows if row.label and row.label.value not in classes]
+    table.unused += [folder.path] if folder and not rows else []
+    unlabelled = [row for row in rows if not row.label]
+    strangers = [row for row in rows if row.label and row.label not in classes]
     if len(unlabelled) + len(strangers) == len(rows) and not is_required:
-        why = "none of training's classes" if len({key for _, key in strangers}) > 1 else "no labels"
-        _leave_out(table, rows, f"which have {why}")
+        has_classes = len({row.label for row in strangers}) > 1
+        _leave_out(table, rows, "which have none of training's classes" if has_classes else "which have no labels")
     elif unlabelled and split == "val":
-        if file := next((row.label.reason for row in rows if row.label and row.label.reason), None):
+        if file := next((row.label_from for row in rows if row.label_from), None):
             raise doubt or _no_label(unlabelled, file, len(rows))
         raise doubt or AlexNetError(
-            f"{len(unlabelled):,} image(s) in {folder or _places(unlabelled)} have no labels. Put the devkit or a label file "
+            f"{len(unlabelled):,} image(s) in {_places(unlabelled)} have no labels. Put the devkit or a label file "
             "beside the folder, name one with --labels, or validate with --val-fraction 0.1 instead."
         )
     elif strangers:
         raise AlexNetError(
-            f"{len(strangers):,} {SPLIT_TITLES[split]} image(s) are in classes that training lacks, such as {strangers[0][0]} "
-            f"in '{strangers[0][1][:50]}'. Add those classes to training, correct the labels or remove the images."
+            f"{len(strangers):,} {SPLIT_TITLES[split]} image(s) are in classes that training lacks, such as "
+            f"{strangers[0].file} in '{strangers[0].label!s:.50}'. Add those classes to training, or correct these."
         )
     else:
         _leave_out(table, unlabelled, "which have no labels")
 
 
 def _leave_out(table: ImageTable, rows: list[Row], why: str) -> None:
-    if rows:
-        gone = set(map(id, rows))
-        table.rows = [row for row in table.rows if id(row) not in gone]
+    if gone := set(rows):
+        table.rows = [row for row in table.rows if row not in gone]
         table.remarks.append(f"Left out {len(rows):,} image(s) in {_places(rows)}, {why}.")
 
 
@@ -93,28 +102,25 @@ def _places(rows: list[Row]) -> str:
     return some(sorted({row.file.folder for row in rows}), 3)
 
 
-def _no_label(rows: list[Row], file: object, total: int) -> AlexNetError:
+def _no_label(rows: list[Row], file: File, total: int) -> AlexNetError:
     return AlexNetError(
-        f"{file} has no label for {len(rows):,} of {total:,} images, such as {min(str(row.file) for row in rows)}. "
+        f"{file} has no label for {len(rows):,} of {total:,} images, such as {rows[0].file}. "
         "Label those, remove them, or give the right file with --labels."
     )
 
 
 def _why_no_classes(table: ImageTable, flags: Flags) -> str:
-    if "train" not in table.ways:
+    if not (way := table.ways.get("train")):
         return f"The {table.layout} have no training images. Add them."
-    parent, images = table.ways["train"][-1], sum(row.is_in("train") for row in table.rows)
-    if flags.class_depth and images:
-        return f"No folder with images lies {flags.class_depth} level(s) below {parent}. Give a lower --class-depth."
-    if parts := [folder.name for folder in with_photos(parent) if is_unlikely_class(folder.name)]:
-        return f"The folders in {parent} ({some(parts)}) are a data set's parts, not classes. {_WAY_OUT}"
-    if images:
-        return f"{parent} holds {images:,} images but no class folders. {_WAY_OUT}"
-    return next(_unread_files(table), f"{parent} holds no images. {_WAY_OUT}")
-
-
-def _unread_files(table: ImageTable) -> Iterator[str]:
-    for file in (file for place in table.ways["train"] for folder in place.walk() for file in folder.files):
+    if flags.class_depth and table.rows:
+        return f"No folder with images lies {flags.class_depth} level(s) below {way[-1]}. Give a lower --class-depth."
+    if parts := [folder.name for folder in with_photos(way[-1]) if is_unlikely_class(folder.name)]:
+        return f"The folders in {way[-1]} ({some(parts)}) are a data set's parts, not classes. {_WAY_OUT}"
+    if images := len(table.rows_in("train")):
+        as_class = f" If {way[0].name} is itself a class, give --class-depth 1." * table.is_split
+        return f"{way[-1]} holds {images:,} images but no class folders. {_WAY_OUT}{as_class}"
+    for file in (file for place in way for folder in place.walk() for file in folder.files):
         is_pixels = file.extension in ("csv", "tsv") and _PIXELS.search(file.start(1 << 16))
         if kind := "a table of pixels" if is_pixels else unread_format(file):
-            yield f"{file} is {kind}, which is not read. Save its images as PNG files, in a folder for each class."
+            return f"{file} is {kind}, which is not read. Save its images as PNG files, in a folder for each class."
+    return f"{way[-1]} holds no images. {_WAY_OUT}"

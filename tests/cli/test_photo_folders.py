@@ -78,6 +78,15 @@ def test_eval_takes_a_single_class(inside, tiny_run, tmp_path):
     assert "Warning" not in result.stderr
 
 
+def test_eval_scores_the_test_photos_if_there_are_no_validation_ones(photos, tiny_set, tiny_run, tmp_path):
+    shutil.copytree(photos, tmp_path / "both/train")
+    shutil.copytree(tiny_set.parent / "photos/val", tmp_path / "both/test")
+    assert (
+        "16 test images"
+        in succeed("eval", "--cpu", "--weights", tiny_run / "last.h5", "--data", tmp_path / "both").stdout
+    )
+
+
 def test_a_sets_predictions_add_paths_where_names_repeat(tiny_set, tiny_run, tmp_path):
     succeed("eval", "--cpu", "--weights", tiny_run / "last.h5", "--data", tiny_set, "--predictions", tmp_path / "a.csv")
     written = rows(tmp_path / "a.csv")
@@ -147,6 +156,6 @@ def test_a_damaged_cache_is_made_again_by_whoever_has_its_turn(photos):
 
 
 def test_a_scheduler_can_stop_the_preparing(photos, tmp_path, monkeypatch):
-    before_call(monkeypatch, packing, "_write", 1, lambda: signal.raise_signal(signal.SIGTERM))
+    before_call(monkeypatch, packing, "write", 1, lambda: signal.raise_signal(signal.SIGTERM))
     assert run(*train_words(photos, tmp_path / "run")).exit_code == 128 + signal.SIGTERM
     assert "earlier run on 32 files" in succeed(*train_words(photos, tmp_path / "run", "--steps", 0)).stderr

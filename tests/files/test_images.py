@@ -3,15 +3,16 @@ import re
 import struct
 import zlib
 
+import imagecodecs
 import numpy as np
 import pytest
 import tifffile
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from alexnet_cupy import AlexNetError
 from alexnet_cupy.files.images import central_square, decode, looks_like_image
 from tests.outside_data import unpack_outside
-from tests.pipelines.photos import encode
+from tests.pipelines.photos import encode, scene
 
 # Four flat quarters, on JPEG's block boundaries.
 QUARTERS = np.array([[[200, 30, 30], [30, 200, 30]], [[30, 30, 200], [220, 220, 40]]], np.uint8)
@@ -127,7 +128,13 @@ def test_real_odd_images_match_their_references(tmp_path):
     assert len(references) == 11
     for reference in references:
         expected = Image.open(reference).convert("RGB")
-        assert difference(decode(reference.with_suffix(".jpg")), expected) < 1, reference.name
+        without_profile = reference.with_suffix(".jpg").read_bytes().replace(b"ICC_PROFILE", b"NOT_PROFILE")
+        assert difference(decode(without_profile), expected) < 1, reference.name
+    inks = Image.open(path := odd / "jpeg-decoder/ycck.jpg")
+    printed = ImageCms.profileToProfile(
+        inks, io.BytesIO(inks.info["icc_profile"]), ImageCms.createProfile("sRGB"), outputMode="RGB"
+    )
+    assert difference(decode(path), printed) == 0
     # The same scene with another digit on it, so it is closest to the upright one but not equal to it.
     upright = decode(odd / "exif/Landscape_1.jpg").reduce(8)
     for path in (odd / "exif/Landscape_0.jpg", odd / "exif/Landscape_6.jpg"):
@@ -188,28 +195,28 @@ SHADES = np.arange(256).reshape(16, 16)
 
 
 @pytest.mark.parametrize(
-    ("samples", "is_unknown"),
+    "samples",
     [
-        (np.float32(SHADES / 255), False),
-        (np.float64(SHADES / 255), False),
-        (np.float32(np.dstack([SHADES / 255] * 3)), False),
-        (np.float32(np.where(SHADES, SHADES / 255, np.nan)), False),
-        (np.float32(SHADES), False),
-        (np.uint16(np.dstack([SHADES * 257] * 3)), False),
-        (np.float32(SHADES * 10 - 1000), True),
-        (np.int16(SHADES * 10 - 1000), True),
-        (np.int32(SHADES * 1000), True),
-        (np.uint32(SHADES << 24), True),
-        (np.uint16(SHADES), True),
-        (np.uint16(SHADES * 4), True),
-        (np.uint16(SHADES * 16), True),
+        np.float32(SHADES / 255),
+        np.float64(SHADES / 255),
+        np.float32(np.dstack([SHADES / 255] * 3)),
+        np.float32(np.where(SHADES, SHADES / 255, np.nan)),
+        np.float32(SHADES),
+        np.uint16(np.dstack([SHADES * 257] * 3)),
+        np.float32(SHADES * 10 - 1000),
+        np.int16(SHADES * 10 - 1000),
+        np.int32(SHADES * 1000),
+        np.uint32(SHADES << 24),
+        np.uint16(SHADES),
+        np.uint16(SHADES * 4),
+        np.uint16(SHADES * 16),
     ],
     ids=lambda value: f"{value.dtype}{value.shape}{np.nanmax(value)}" if isinstance(value, np.ndarray) else None,
 )
-def test_deep_samples_keep_their_contrast(samples, is_unknown):
+def test_deep_samples_keep_their_contrast(samples):
     tifffile.imwrite(stream := io.BytesIO(), samples, photometric="rgb" if samples.ndim == 3 else "minisblack")
     shown = decode(stream.getvalue())
-    assert (difference(shown, np.dstack([SHADES] * 3)), is_unknown) == (0, is_unknown)
+    assert difference(shown, np.dstack([SHADES] * 3)) == 0
 
 
 def test_deep_grey_may_count_from_white():
@@ -217,7 +224,90 @@ def test_deep_grey_may_count_from_white():
     assert difference(decode(stream.getvalue()), np.dstack([SHADES] * 3)) == 0
 
 
-def test_twelve_bits_of_colour_keep_their_top_four():
-    tifffile.imwrite(stream := io.BytesIO(), np.uint16(np.dstack([SHADES * 16] * 3)), photometric="rgb")
-    shown = decode(stream.getvalue())
-    assert (difference(shown, np.dstack([SHADES // 16 * 16] * 3)), is_unknown) == (0, True)
+def tiff(samples, **options):
+    tifffile.imwrite(stream := io.BytesIO(), samples, photometric="rgb", **options)
+    return stream.getvalue()
+
+
+DEEP_COLOUR = {
+    "tiff": tiff,
+    "lzw": lambda samples: tiff(samples, compression="lzw"),
+    "planes": lambda samples: tiff(samples.transpose(2, 0, 1), planarconfig="separate"),
+    "png": imagecodecs.png_encode,
+    "png with alpha": lambda samples: imagecodecs.png_encode(np.dstack([samples, np.full((32, 64), 65535, np.uint16)])),
+    "ppm": lambda samples: b"P6 64 32 65535\n" + samples.astype(">u2").tobytes(),
+}
+
+
+@pytest.mark.parametrize("bits", [8, 12, 16])
+@pytest.mark.parametrize("format", DEEP_COLOUR)
+def test_all_16_bits_of_colour_are_read(format, bits):
+    data = bytes(DEEP_COLOUR[format](np.asarray(PICTURE, np.uint16) << (bits - 8)))
+    assert difference(decode(data), PICTURE) == difference(decode(Image.open(io.BytesIO(data))), PICTURE) == 0
+
+
+def display_p3():
+    """sRGB's profile with P3's primaries, which the two store as three XYZ tags."""
+    profile = bytearray(ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes())
+    primaries = {b"r": (0.5151, 0.2412, -0.0011), b"g": (0.2920, 0.6922, 0.0419), b"b": (0.1571, 0.0666, 0.7841)}
+    for colour, xyz in primaries.items():
+        [offset] = struct.unpack_from(">I", profile, profile.index(colour + b"XYZ") + 4)
+        struct.pack_into(">3i", profile, offset + 8, *(round(65536 * value) for value in xyz))
+    return bytes(profile)
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF", "WEBP"])
+def test_a_colour_profile_is_applied_once(format):
+    """In Display P3, sRGB's pure red is (234, 51, 35)."""
+    data = encode(Image.new("RGB", (16, 16), (234, 51, 35)), format, icc_profile=display_p3(), quality=100)
+    for shown in (decode(data), decode(decode(data)), decode(data, resize=lambda image: central_square(image, 8))):
+        assert shown.getpixel((4, 4)) == pytest.approx((255, 0, 0), abs=8)
+
+
+@pytest.mark.parametrize(
+    "profile",
+    [ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes(), display_p3()[:99]],
+    ids=["sRGB", "cut"],
+)
+def test_another_profile_changes_nothing(profile):
+    assert difference(decode(encode(scene(0), "PNG", icc_profile=profile)), scene(0)) == 0
+
+
+def test_the_callers_image_keeps_its_metadata():
+    image = Image.open(io.BytesIO(encode(PICTURE, "PNG", dpi=(72, 72))))
+    assert not decode(image).info
+    assert "dpi" in image.info
+
+
+def samsungs(data):
+    start = data.index(b"\xff\xda") + 11
+    return data[:start] + bytes(3) + data[start + 3 :]
+
+
+QUIRKS = {
+    "none": bytes,
+    "padding": lambda data: data[:-2] + bytes(300) + data[-2:],
+    "spare bytes": lambda data: data[:-2] + b"spare bytes" + data[-2:],
+    "junk between segments": lambda data: data.replace(b"\xff\xdb", b"junk\xff\xdb", 1),
+    "an unknown JFIF version": lambda data: data.replace(b"JFIF\0\1", b"JFIF\0\7", 1),
+    "Samsung's scan header": samsungs,
+}
+
+
+@pytest.mark.parametrize(
+    ("quirk", "options"),
+    [*((quirk, {}) for quirk in QUIRKS), ("none", {"progressive": True}), ("none", {"restart_marker_rows": 1})],
+)
+@pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
+def test_a_jpeg_with_a_hole_or_cut_and_closed_is_refused_but_a_quirk_is_harmless(mode, quirk, options):
+    clean = encode(scene(0, 512).convert(mode), quality=95, **options)
+    data = clean if quirk.startswith("Samsung") and mode != "RGB" else QUIRKS[quirk](clean)
+    assert difference(decode(data), Image.open(io.BytesIO(clean)).convert("RGB")) == 0
+    for damaged in (
+        data[: len(data) // 2] + b"\xff\xd9",
+        data[: data.rindex(b"\xff\xda")] + b"\xff\xd9",
+        data[:5000] + bytes(8192) + data[5000 + 8192 :],
+        data[:5000] + data[5000 + 4096 :],
+    ):
+        with pytest.raises(AlexNetError):
+            decode(damaged)

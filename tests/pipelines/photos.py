@@ -29,6 +29,12 @@ def photo(label, seed=0, size=(24, 20)):
     return encode(Image.fromarray(pixels))
 
 
+def scene(seed, side=96):
+    """Smooth, and unlike any other."""
+    cells = np.random.default_rng(seed).integers(0, 256, (6, 6, 3), np.uint8)
+    return Image.fromarray(cells).resize((side, side), Image.Resampling.BICUBIC)
+
+
 def class_of(pixels):
     return int(pixels.mean(axis=(0, 1)).argmax())
 

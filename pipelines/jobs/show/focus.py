@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from difflib import get_close_matches
-from pathlib import Path
 
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.figures.focus import Look
+from alexnet_cupy.files.images import Photo
 from alexnet_cupy.files.text import composed, some, storable
 from alexnet_cupy.inference.probe import Probe
 from alexnet_cupy.models.geometry import ceil_div
@@ -15,10 +15,10 @@ SHARP_PIXELS = 640
 """A small net's own input would be a blur on a slide."""
 
 
-def look_at(probe: Probe, photo: Path, stage: Stage, label: int | None) -> Look:
+def look_at(probe: Probe, name: str, photo: Photo, stage: Stage, label: int | None) -> Look:
     (focus,) = probe.focus(probe.square(photo)[None], stage, label)
     sharp = probe.centre(probe.square(photo, enlarged=ceil_div(SHARP_PIXELS, probe.model.input.size)))
-    return Look(photo.name, sharp, focus.heat, probe.short_names[focus.label], focus.probability)
+    return Look(name, sharp, focus.heat, probe.short_names[focus.label], focus.probability)
 
 
 def focus_stage(probe: Probe, name: str | None) -> Stage:

@@ -176,7 +176,7 @@ def test_a_bad_set_is_refused_on_opening(case, folder):
 def test_images_of_another_size_than_the_index_says_never_reach_a_decoder(folder):
     replace(INDEX, "mean", lambda old: old[:8, :8])(folder)
     edit(INDEX, lambda file: file.attrs.modify("size", 8))(folder)
-    with pytest.raises(AlexNetError, match="is not a 8x8 baseline"):
+    with pytest.raises(AlexNetError, match="is not a 8x8 RGB PNG"):
         open_split(folder, "train").jpeg(0)
 
 

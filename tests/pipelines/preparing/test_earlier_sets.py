@@ -1,4 +1,4 @@
-"""Sets that the first release finished are still accepted as finished, even where it read their source otherwise."""
+"""Sets that the first release finished are never changed, and still train, however their source is read now."""
 
 import os
 import shutil
@@ -9,13 +9,9 @@ import pytest
 from alexnet_cupy import AlexNetError
 from alexnet_cupy.pipelines import open_split
 from alexnet_cupy.pipelines.preparing.prepare import prepare
-from tests.pipelines.photos import photo, write_tree
+from tests.commands import succeed, train_words
 
 MADE = Path(__file__).parents[2] / "released" / "v1-sources"
-
-
-def classes(count):
-    return {kind: {f"{n}.jpg": photo(label, n) for n in range(count)} for label, kind in enumerate("ab")}
 
 
 def files(folder):
@@ -31,15 +27,12 @@ def made(tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize(
-    ("name", "warning"),
-    [("parted-copies", "2 validation image(s) have identical copies"), ("images-and-meta", "with the classes images.")],
-)
-def test_it_is_accepted_unchanged_with_a_warning(name, warning, made, caplog):
+def test_one_that_is_read_alike_is_accepted_and_a_lost_shard_is_made_as_it_was(made):
+    name = "parted-copies"
     source, out = made / name / "source", made / name / "prepared"
     before = files(out)
     assert prepare(source, out, 8).reused == 8
-    assert warning in caplog.text
+    assert files(out) == before
     (out / "val-00000.h5").unlink()
     prepare(source, out, 8)
     assert open_split(out, "val").fingerprint == open_split(MADE / name / "prepared", "val").fingerprint
@@ -52,9 +45,18 @@ def test_it_is_accepted_unchanged_with_a_warning(name, warning, made, caplog):
         prepare(source, out, 8)
 
 
-def test_a_set_of_this_release_gets_no_such_allowance(tmp_path):
-    source = write_tree(tmp_path / "source", {"train": classes(3)})
-    prepare(source, tmp_path / "out", 8)
-    write_tree(source, {"Test_Data": classes(1)})
-    with pytest.raises(AlexNetError, match="already holds a set"):
-        prepare(source, tmp_path / "out", 8)
+def test_one_that_is_read_otherwise_is_left_alone(made):
+    source, out = made / "images-and-meta/source", made / "images-and-meta/prepared"
+    before = files(out)
+    with pytest.raises(AlexNetError, match="a release that read them otherwise"):
+        prepare(source, out, 8)
+    assert files(out) == before
+    assert len(open_split(out, "train")) + len(open_split(out, "val")) == 8
+
+
+def test_it_still_trains(made):
+    (model := made / "model.toml").write_text(
+        'layers = [{ type = "dense", name = "fc", activation = "none" }]\ninput = { size = 8, crop = 8 }'
+    )
+    succeed(*train_words(made / "parted-copies/prepared", made / "run", "--model", model, "--epochs", 1))
+    assert (made / "run/best.h5").exists()

@@ -65,13 +65,6 @@ def test_grey_photos_give_no_negative_variance(tmp_path, out):
     assert open_split(out, "train").eigenvalues.min() >= 0
 
 
-def test_deep_samples_of_an_unknown_range_get_a_warning(source, out, caplog):
-    write_tree(source, {f"train/{WNIDS[0]}/a.png": encode(Image.new("I;16", (9, 9), 4000), "PNG")})
-    prepare(source, out, 8)
-    assert "1 image(s) have deep samples that use few of their bits" in caplog.text
-    assert open_split(out, "train").image(0).mean() == 250
-
-
 def test_the_summary_gives_the_first_classes_and_the_extremes(tmp_path, out):
     tree = {f"{n}": {f"{i}.jpg": photo(0, 9 * n + i) for i in range({3: 5, 11: 1}.get(n, 2))} for n in range(12)}
     line = prepare(write_tree(tmp_path / "source", tree), out, 8).describe_classes()
@@ -82,9 +75,9 @@ def test_the_summary_gives_the_first_classes_and_the_extremes(tmp_path, out):
 def test_stored_jpegs_are_baseline_with_full_chroma_and_no_metadata(source, out):
     odd = encode(Image.new("CMYK", (40, 30)), progressive=True, comment="private")
     write_tree(source, {f"train/{WNIDS[0]}/a.jpg": odd})
-    prepare(source, out, 16)
+    prepare(source, out, 33)
     stored = Image.open(io.BytesIO(open_split(out, "train").jpeg(0)))
-    assert (stored.mode, stored.size, JpegImagePlugin.get_sampling(stored)) == ("RGB", (16, 16), 0)
+    assert (stored.mode, stored.size, JpegImagePlugin.get_sampling(stored)) == ("RGB", (33, 33), 0)
     assert not {"progressive", "comment", "exif"} & stored.info.keys()
     assert stored.quantization == Image.open(io.BytesIO(encode(stored.copy(), quality=90))).quantization
 

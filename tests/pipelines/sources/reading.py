@@ -1,7 +1,10 @@
 """Sources whose files hold their true class in place of pixels, since reading a source decodes nothing."""
 
-from alexnet_cupy.pipelines.sources.recognise import read_source
-from alexnet_cupy.pipelines.sources.source import ColumnFlags
+from pathlib import Path
+
+from alexnet_cupy.pipelines.preparing.splitting import into_splits
+from alexnet_cupy.pipelines.sources.read import read_source
+from alexnet_cupy.pipelines.sources.table import Flags
 from tests.pipelines.photos import lines, write_tree
 
 KINDS = ["cat", "dog", "owl"]
@@ -23,8 +26,22 @@ def table(header, row, images=None):
     return lines([header] * bool(header) + rows)
 
 
+def source_at(path, *arguments, **options):
+    flags = Flags(*arguments, **options)
+    return into_splits(read_source(path, flags), flags)
+
+
 def read(folder, tree, labels=None, columns=(), **options):
-    return read_source(write_tree(folder, tree), labels and folder / labels, columns=ColumnFlags(*columns), **options)
+    labels = Path(labels) if labels == "folders" else labels and folder / labels
+    return source_at(write_tree(folder, tree), labels, *columns, **options)
+
+
+def listing(source):
+    return {split: [(str(file), key) for file, key in samples] for split, samples in source.splits.items()}
+
+
+def said(source):
+    return " ".join(source.table.remarks)
 
 
 def counts(source):

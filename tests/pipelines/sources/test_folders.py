@@ -6,7 +6,7 @@ import pytest
 
 from alexnet_cupy import AlexNetError
 from tests.pipelines.photos import lines, zipped
-from tests.pipelines.sources.reading import KINDS, classes, counts, flat, read
+from tests.pipelines.sources.reading import KINDS, classes, counts, flat, read, said
 
 TRAIN, VAL, TEST = classes(4), classes(2), classes(1)
 HELD_OUT = [9, 3]
@@ -15,23 +15,43 @@ HELD_OUT = [9, 3]
 @pytest.mark.parametrize(
     ("train", "val"),
     [
-        ("seg_train/seg_train", "seg_test/seg_test"),
+        ("seg_train/seg_train", "seg_val/seg_val"),
         ("Training_Data", "Validation Data"),
         ("train-images", "valid-images"),
-        ("TrainImages", "TestImages"),
-        ("trainset", "testset"),
+        ("TrainImages", "ValImages"),
+        ("trainset", "valset"),
         ("train2017", "val2017"),
         ("chest_train", "val"),
         ("train", "dev"),
-        ("rps", "rps-test-set"),
-        ("Final_Training/Images", "Final_Test/Images"),
+        ("rps", "rps-validation-set"),
+        ("Final_Training/Images", "Final_Validation/Images"),
         ("data/train/images", "data/val/images"),
         ("train/pets", "val/pets"),
     ],
 )
 def test_a_split_is_known_by_the_words_in_its_name(train, val, tmp_path):
     source = read(tmp_path, {train: TRAIN, val: VAL})
-    assert (counts(source), source.warnings, source.remarks) == ([12, 6], [], [])
+    assert (counts(source), source.table.warnings, source.table.remarks) == ([12, 6], [], [])
+
+
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [
+        ("train", "test"),
+        ("seg_train/seg_train", "seg_test/seg_test"),
+        ("TrainImages", "TestImages"),
+        ("trainset", "testset"),
+        ("rps", "rps-test-set"),
+        ("Final_Training/Images", "Final_Test/Images"),
+        ("x/x/train", "test/test"),
+        (".", "test"),
+    ],
+)
+@pytest.mark.parametrize(("fraction", "sizes"), [(None, [9, 3, 6]), (0.5, [6, 6, 6])])
+def test_test_images_stay_the_test_split(train, test, fraction, sizes, tmp_path):
+    source = read(tmp_path, {train: TRAIN, test: VAL}, val_fraction=fraction)
+    assert (list(source.splits), counts(source)) == (["train", "val", "test"], sizes)
+    assert all(file.folder.startswith(f"{tmp_path}/{test}") for file, _ in source.splits["test"])
 
 
 @pytest.mark.parametrize(
@@ -51,7 +71,7 @@ def test_a_split_is_known_by_the_words_in_its_name(train, val, tmp_path):
 @pytest.mark.parametrize("wrapper", [".", "mine"])
 def test_classes_may_have_such_words_too(names, wrapper, tmp_path):
     source = read(tmp_path, {wrapper: classes(4, names)})
-    assert (source.classes, counts(source), source.warnings) == (names, [3 * len(names), len(names)], [])
+    assert (source.classes, counts(source), source.table.warnings) == (names, [3 * len(names), len(names)], [])
 
 
 def listed(numbers, row="{}/{}"):
@@ -62,15 +82,16 @@ def listed(numbers, row="{}/{}"):
 READ = {
     "images beside notes": ({"images": TRAIN, "docs/a.txt": "x"}, HELD_OUT, "docs"),
     "any lone folder of pictures": ({"pets_256": TRAIN, "Annotation/cat/1": "<xml>"}, HELD_OUT, "Annotation"),
-    "food-101": ({"images": TRAIN, "meta/train.txt": listed([0, 1]), "meta/test.txt": listed([2, 3])}, [6, 6], None),
+    "food-101": ({"images": TRAIN, "meta/train.txt": listed([0, 1]), "meta/test.txt": listed([2, 3])}, [3, 3, 6], None),
     "three lists": (
         {"Images": TRAIN}
         | {f"{s}Images.txt": listed([n], "{}/{}.jpg") for n, s in enumerate(["Train", "Val", "Test"])},
         [6, 3, 3],
         None,
     ),
-    "flat test": ({"train": TRAIN, "test": flat()}, HELD_OUT, "test, which has no labels"),
-    "test in a dummy class": ({"train": TRAIN, "test/unknown": flat()}, HELD_OUT, "test, which has no labels"),
+    "flat test": ({"train": TRAIN, "test": flat()}, HELD_OUT, "test, which have no labels"),
+    "test among the classes": (TRAIN | {"test": flat()}, HELD_OUT, "12 image(s)"),
+    "test in a dummy class": ({"train": TRAIN, "test/unknown": flat()}, HELD_OUT, "unknown, which have no labels"),
     "test of other classes": ({"train": TRAIN, "test": classes(1, "ab")}, HELD_OUT, "none of training's classes"),
     "empty test": ({"train": TRAIN, "test/a.txt": "x"}, HELD_OUT, "test"),
     "flat val_images": ({"train": TRAIN, "val_images": flat()}, HELD_OUT, "val_images"),
@@ -83,11 +104,47 @@ READ = {
         HELD_OUT,
         "cat/masks",
     ),
+    "masks beside loose photos": (
+        {kind: files | {"masks/m.png": "mask"} for kind, files in TRAIN.items()},
+        HELD_OUT,
+        "masks",
+    ),
+    "masks in a tree of their own": ({"images": TRAIN, "segmentations": TRAIN}, HELD_OUT, "segmentations"),
+    "masks beside the classes": (TRAIN | {"masks": {f"{n}.png": "mask" for n in range(4)}}, HELD_OUT, "masks"),
+    "masks of one class": (TRAIN | {"cat_masks": {f"{n}.png": "mask" for n in range(4)}}, HELD_OUT, "cat_masks"),
+    "masks among the photos": (
+        TRAIN | {f"cat/{name}.png": "mask" for name in ("0_mask", "0_mask_1", "1-Mask", "mask_2", "3_segmentation")},
+        HELD_OUT,
+        "as masks",
+    ),
+    "unlabelled": (TRAIN | {"Unlabeled": flat()}, HELD_OUT, "12 image(s)"),
+    "a twin class": (TRAIN | {"cat - Copy": TRAIN["cat"], "dog (1)": TRAIN["dog"]}, HELD_OUT, "twins"),
+    "twins by case": ({"Images": TRAIN, "images": TRAIN}, HELD_OUT, "twins"),
+    "packed into itself": (TRAIN | {"pets": TRAIN}, HELD_OUT, "twins"),
+    "split and packed into itself": ({"train": TRAIN, "val": VAL, "a/train": TRAIN, "a/val": VAL}, [12, 6], "twins"),
+    "one class with subfolders": (TRAIN | {"cat": {"a": VAL["cat"], "b": VAL["cat"]}}, HELD_OUT, None),
+    "an image in both lists": (
+        {"images": TRAIN, "train.txt": listed([0, 1, 2, 3]), "val.txt": "cat/0\n"},
+        [11, 1],
+        None,
+    ),
+    "lists in annot": ({"images": TRAIN, "annot/val.csv": "file\n" + listed([0], "{}/{}.jpg")}, HELD_OUT, None),
+    "a log is no list": (TRAIN | {"training_log.csv": "epoch,loss\n9,0.5\n", "test_notes.txt": "x"}, HELD_OUT, None),
+    "splits by number": (
+        {
+            "images": TRAIN,
+            "images.txt": lines(f"{n + 1} {KINDS[n // 4]}/{n % 4}.jpg" for n in range(12)),
+            "image_class_labels.txt": lines(f"{n + 1} {n // 4 + 1}" for n in range(12)),
+            "train_test_split.txt": lines(f"{n + 1} {int(n % 4 > 0)}" for n in range(12)),
+        },
+        [6, 3, 3],
+        None,
+    ),
     "an empty class": (TRAIN | {"yak/a.cr2": "raw"}, HELD_OUT, "yak"),
     "loose images": (TRAIN | {"cover.jpg": "x"}, HELD_OUT, "1 image(s)"),
     "runs among the classes": (TRAIN | {"runs/a": {"last.h5": "", "curves.png": ""}}, HELD_OUT, "runs"),
     "a damaged archive beside": ({"train": TRAIN, "val": VAL, "backup.zip": b"PK"}, [12, 6], "backup.zip"),
-    "zipped splits": ({"a_train.zip": zipped({"a_train": TRAIN}), "a_test.zip": zipped(VAL)}, [12, 6], None),
+    "zipped splits": ({"a_train.zip": zipped({"a_train": TRAIN}), "a_test.zip": zipped(VAL)}, [9, 3, 6], None),
     "a val of one class": ({"train": TRAIN, "val/cat": {"x/1.jpg": "cat", "y/1.jpg": "cat"}}, [12, 2], None),
 }
 
@@ -96,40 +153,115 @@ READ = {
 def test_what_is_not_a_class_is_stepped_into_or_left_out_by_name(case, tmp_path):
     tree, sizes, left_out = READ[case]
     source = read(tmp_path, tree)
-    assert (source.classes, counts(source), source.warnings) == (KINDS, sizes, [])
-    said = [remark for remark in source.remarks if remark.startswith("Left out")]
-    assert [left_out in remark for remark in said] == ([True] if left_out else [])
+    assert (source.classes, counts(source), source.table.warnings) == (KINDS, sizes, [])
+    told = [remark for remark in source.table.remarks if remark.startswith("Left out")]
+    assert [left_out in remark for remark in told] == ([True] if left_out else [])
 
 
-WARNED = {
+@pytest.mark.parametrize("tree", [classes(4, ["cat"]), {"train": classes(4, ["cat"]), "val": classes(1, ["cat"])}])
+def test_a_single_class_gets_a_warning(tree, tmp_path):
+    assert read(tmp_path, tree).table.warnings == ["There is a single class, 'cat'. `train` needs two or more."]
+
+
+YEARS = {"2023": VAL, "2024": classes(3)}
+WAYS = dict.fromkeys(("bus/city", "car/small", "train/steam", "train/diesel"), VAL["cat"])
+# The tree, what the refusal says, the flag that settles it, and the classes then.
+TWO_READINGS = {
+    "classes under years": (YEARS, "1 gives 2023, 2024, and --class-depth 2 gives cat", {"class_depth": 2}, KINDS),
+    "years": (YEARS, "--class-depth", {"class_depth": 1}, ["2023", "2024"]),
+    "years with a loose image": (
+        YEARS | {"2023/a.jpg": "x", "2024/a.jpg": "x"},
+        "--class-depth",
+        {"class_depth": 2},
+        KINDS,
+    ),
+    "years in each split": ({"train": YEARS, "val": YEARS}, "--class-depth", {"class_depth": 2}, KINDS),
     "letters": (
         {"c": classes(2, ["cat", "cow"]), "d": classes(2, ["dog"])},
-        "2 of 2 classes hold only further folders",
+        "--class-depth",
+        {"class_depth": 1},
+        ["c", "d"],
     ),
-    "one class": (classes(4, ["cat"]), "a single class, 'cat'"),
-    "one class, split": ({"train": classes(4, ["cat"]), "val": classes(1, ["cat"])}, "a single class"),
-    "test among the classes": (TRAIN | {"test": flat()}, "test is taken for a class"),
-    "images among the classes": (TRAIN | {"images": flat()}, "images is taken for a class"),
-    "a split in each name": (classes(4, ["testA", "testB", "trainA", "trainB"]), "trainA and its like"),
-    "splits' words among classes": (classes(4, ["weight_testing", "weight_training", "yoga"]), "and its like"),
-    "a class called train": ({kind: classes(2, ["day", "night"]) for kind in ("bus", "train")}, "a class like bus"),
-    "masks among the photos": (TRAIN | {"cat/0_mask.png": "mask"}, "0_mask in"),
-    "lists of other classes": (TRAIN | {"train.txt": "cat/0\n", "val.txt": listed(range(4), "owl/{1}")}, "'owl' no"),
-    "letter case": ({"a": TRAIN["cat"], "cat": TRAIN["cat"], "cat ": TRAIN["cat"]}, "taken for two classes"),
-    "folds": (
-        {
-            "images": TRAIN,
-            "labels": {f"{s}{n}.txt": listed([(n + i) % 2]) for i, s in enumerate(["train", "val"]) for n in (1, 2)},
-        },
-        "in two splits",
+    "a class called train": (
+        WAYS,
+        "a class like bus, car.*--class-depth 1",
+        {"class_depth": 1},
+        ["bus", "car", "train"],
+    ),
+    "splits' words": (
+        classes(4, ["testA", "trainA", "trainB"]),
+        "--class-depth 1",
+        {"class_depth": 1},
+        ["testA", "trainA", "trainB"],
+    ),
+    "a class called val": (classes(4, ["ann", "val", "zoe"]), "no labels", {"class_depth": 1}, ["ann", "val", "zoe"]),
+    "a class called images": (
+        TRAIN | {"images": flat()},
+        "12 images",
+        {"class_depth": 1},
+        ["cat", "dog", "images", "owl"],
+    ),
+    "many loose images": (TRAIN | flat(), "12 images .* in no class.*--labels folders", {"labels": "folders"}, KINDS),
+    "more beside the splits": (
+        {"train": TRAIN, "val": VAL, "extra": flat()},
+        "--labels folders",
+        {"labels": "folders"},
+        KINDS,
     ),
 }
 
 
-@pytest.mark.parametrize("case", WARNED)
-def test_what_may_be_a_mistake_gets_a_warning(case, tmp_path):
-    tree, message = WARNED[case]
-    assert message in " ".join(read(tmp_path, tree).warnings)
+@pytest.mark.parametrize("case", TWO_READINGS)
+def test_two_readings_are_refused_and_a_flag_settles_them(case, tmp_path):
+    tree, message, flags, expected = TWO_READINGS[case]
+    with pytest.raises(AlexNetError, match=message):
+        read(tmp_path, tree)
+    assert read(tmp_path, {}, **flags).classes == expected
+
+
+def test_a_depth_with_no_folders_is_refused(tmp_path):
+    with pytest.raises(AlexNetError, match="lower --class-depth"):
+        read(tmp_path, YEARS, class_depth=3)
+
+
+UNREAD_SPLITS = {
+    "MATLAB": ({"lists/test_list.mat": b"MATLAB 5.0"}, "test_list.mat is a MATLAB file"),
+    "other names": ({"test.txt": "a.jpg\n"}, "test.txt does not name the images"),
+    "numbers with no key": ({"train_test_split.txt": "71 0\n72 1\n"}, "train_test_split.txt"),
+    "JSON of another shape": ({"splits.json": '{"train": ["cat/0.jpg"], "test": ["cat/1.jpg"]}'}, "splits.json"),
+    "cp1252": ({"val.txt": "cat/0.jpg\ncafé.jpg\n".encode("cp1252")}, "not text in UTF-8"),
+    "numbered splits": ({"a.csv": "file,split\n" + listed(range(4), "{0}/{1}.jpg,{1}")}, "other values than train"),
+    "other classes": ({"val.txt": listed(range(4), "owl/{1}")}, "leaves 'owl' no training images"),
+    "folds": (
+        {f"labels/{s}{n}.txt": listed([(n + i) % 2]) for i, s in enumerate(["train", "val"]) for n in (1, 2)},
+        "val1, val2 overlap",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", UNREAD_SPLITS)
+def test_splits_that_cannot_be_read_stop_it_and_a_fraction_goes_on(case, tmp_path):
+    files, message = UNREAD_SPLITS[case]
+    with pytest.raises(AlexNetError, match=f"{message}.*--val-fraction"):
+        read(tmp_path, {"images": TRAIN} | files)
+    source = read(tmp_path, {}, val_fraction=0.5)
+    assert counts(source) == [6, 6]
+    assert "Going on without these splits" in said(source)
+
+
+def test_folders_spelt_two_ways_are_one_class_but_letters_keep_their_case(tmp_path):
+    train = {
+        name: {f"{n}{k}.jpg": "" for k in range(size)}
+        for n, (name, size) in enumerate([("cat", 3), ("Cat", 1), ("cat ", 4), ("a", 1), ("A", 1)])
+    }
+    source = read(tmp_path, {"train": train, "val/CAT/0.jpg": ""})
+    assert [key for _, key in source.splits["train"]] == ["A", "a", *["cat"] * 8]
+    assert [key for _, key in source.splits["val"]] == ["cat"]
+
+
+def test_a_photo_may_have_mask_in_its_name(tmp_path):
+    tree = {kind: {f"{n}_{kind}.jpg": kind for n in range(4)} for kind in ("hat", "mask")}
+    assert counts(read(tmp_path, tree)) == [6, 2]
 
 
 def test_photos_and_masks_of_other_names_are_classes(tmp_path):
@@ -137,27 +269,32 @@ def test_photos_and_masks_of_other_names_are_classes(tmp_path):
     assert read(tmp_path, tree).classes == ["masks", "photos"]
 
 
-PARTS = "parts, not classes.*--labels"
+PARTS, NO_CLASSES = "parts, not classes.*--labels", "holds 12 images but no class folders.*--labels"
 REFUSED = {
-    "annotations": ({"images": flat(), "annotations/trimaps": flat()}, PARTS),
-    "masks": ({"train": {"img": flat(), "masks": flat()}, "val": {"img": flat(), "masks": flat()}}, PARTS),
-    "labels": ({"photos": flat(), "labels": flat()}, PARTS),
-    "voc": ({"JPEGImages": flat(), "SegmentationClass": flat(), "SegmentationObject": flat()}, PARTS),
-    "ground truth": ({"Images": flat(), "Ground_Truth": flat()}, PARTS),
-    "batches": ({"images_001": flat(), "images_002": flat()}, PARTS),
+    "annotations": ({"images": flat(), "annotations/trimaps": flat()}, NO_CLASSES),
+    "masks": ({"train": {"img": flat(), "masks": flat()}, "val": {"img": flat(), "masks": flat()}}, NO_CLASSES),
+    "labels": ({"photos": flat(), "labels": flat()}, NO_CLASSES),
+    "voc": ({"JPEGImages": flat(), "SegmentationClass": flat(), "SegmentationObject": flat()}, NO_CLASSES),
+    "ground truth": ({"Images": flat(), "Ground_Truth": flat()}, NO_CLASSES),
+    "batches": ({"images_001": flat(), "images_002": flat(turn=1)}, PARTS),
     "parts": ({"HAM_images_part_1": flat(), "HAM_images_part_2": flat()}, PARTS),
-    "classes one level down": ({"images": TRAIN, "segmentations": TRAIN}, "images holds the classes, give that"),
-    "beside examples": ({"data": TRAIN, "examples": flat()}, "data holds the classes, give that"),
+    "beside examples": ({"data": TRAIN, "examples": flat()}, "data/cat.* give the folder with the classes"),
     "detection": (
         {"train/images": flat(), "train/labels/000.txt": "0 .5 .5", "valid/images": flat()},
         "no class folders",
     ),
     "images alone": ({"images": flat(), "meta/a.txt": "x"}, "images holds 12 images but no class folders"),
     "flat splits": ({"train_images": flat(), "test_images": flat()}, "train_images holds 12 images"),
-    "two training folders": ({"train_1": TRAIN, "train_2": TRAIN, "val": VAL}, "might each be the training split"),
-    "splits in each class": ({kind: {"x_train": flat(), "x_test": flat()} for kind in KINDS}, "cat is not a class"),
-    "splits further down": ({"x/x/train": TRAIN, "test/test": flat()}, "x/x is not a class"),
-    "test beside the classes": (TRAIN | {"test": TEST}, "holds test but no train folder"),
+    "two training folders": ({"train_1": TRAIN, "train_2": VAL, "val": VAL}, "might each be the split 'train'"),
+    "splits in each class": ({kind: {"x_train": flat(), "x_test": flat()} for kind in KINDS}, "cat holds x_train"),
+    "splits further down": (
+        {"x/train": TRAIN, "x/val": VAL, "test/test": flat()},
+        "x holds train, which looks like a split",
+    ),
+    "MATLAB labels": ({"jpg": flat(), "imagelabels.mat": b"MATLAB 5.0"}, "imagelabels.mat is a MATLAB file"),
+    "MATLAB images": ({"train_32x32.mat": b"MATLAB 5.0"}, "train_32x32.mat is a MATLAB file"),
+    "pixels in a cell": ({"faces.csv": "emotion,pixels\n0," + "17 " * 2304}, "faces.csv is a table of pixels"),
+    "pixels in columns": ({"train.csv": "label,pixel0\n" + "0," * 785}, "train.csv is a table of pixels"),
 }
 
 

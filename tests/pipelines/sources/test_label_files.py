@@ -3,7 +3,6 @@ import unicodedata
 import pytest
 
 from alexnet_cupy import AlexNetError
-from alexnet_cupy.pipelines.sources.recognise import read_source
 from tests.pipelines.photos import (
     VAL_LABELS,
     WNIDS,
@@ -16,6 +15,7 @@ from tests.pipelines.photos import (
     val_table,
     write_tree,
 )
+from tests.pipelines.sources.reading import source_at
 
 EXPECTED = [WNIDS[label] for label in VAL_LABELS]
 CSV = val_table(lambda name, label: f"{name},{WNIDS[label]}")
@@ -30,7 +30,7 @@ def keys_from(tmp_path):
         """The first of `files` is given as --labels."""
         source = write_tree(tmp_path / "source", {"train": train or train_tree(), "val": val or flat_val()})
         labels = write_tree(tmp_path / "labels", files) / next(iter(files))
-        return [sample.key for sample in read_source(source, labels).splits["val"]]
+        return [sample.key for sample in source_at(source, labels).splits["val"]]
 
     return keys_from
 
@@ -110,14 +110,17 @@ def test_numbers_are_refused_when_an_extra_folder_would_shift_them(keys_from):
         keys_from({"val.txt": CAFFE}, train_tree() | {"backup": {"a.jpg": b""}})
 
 
+@pytest.mark.parametrize("text", [CSV.replace(EXPECTED[0], "", 1), CAFFE.replace("1.JPEG 1", "1.JPEG NA")])
+def test_an_image_marked_as_having_no_label_is_left_out(text, keys_from):
+    assert keys_from({"a.txt": text}) == EXPECTED[1:]
+
+
 REFUSED = {
     "a row short": ({"a.csv": lines(CSV.splitlines()[1:])}, "no label for 1 of 6 images.*00000001"),
     "a line short": ({"a.txt": lines(EXPECTED[:-1])}, "no label for 1 of 6 images.*00000006"),
-    "an empty cell": ({"a.csv": CSV.replace(EXPECTED[0], "", 1)}, "no label for 1 of 6"),
     "a stray line": ({"a.txt": lines([*EXPECTED[:3], "oops", *EXPECTED[3:]])}, "the line 'oops'"),
     "two labels": ({"a.csv": CSV + f"ILSVRC2012_val_00000001,{WNIDS[0]}\n"}, "two labels"),
     "unknown class": ({"a.csv": CSV.replace(WNIDS[0], "n09999999")}, "training lacks.*n09999999"),
-    "a missing value": ({"a.txt": CAFFE.replace("3.JPEG 0", "3.JPEG NA")}, "^1 val .*00000003.JPEG in 'NA'"),
     "counted from 1": ({"a.txt": val_table(lambda n, c: f"{n} {c + 1}")}, "go up to 3"),
     "no meta.mat": ({"ILSVRC2012_validation_ground_truth.txt": ground_truth()}, "no ILSVRC2012 devkit"),
     "not the devkit's numbers": ({"a.txt": ground_truth(), "devkit": devkit()}, "bare numbers"),
@@ -125,6 +128,7 @@ REFUSED = {
     "test labels": ({"ILSVRC2012_test_ground_truth.txt": ground_truth(), "devkit": devkit()}, "test images"),
     "list of classes": ({"synsets.txt": lines(f"n{i:08}" for i in range(9))}, "lists classes"),
     "empty": ({"a.txt": ""}, "does not name the images"),
+    "MATLAB": ({"labels.mat": bytes(range(256))}, "labels.mat is a MATLAB file"),
     "binary": ({"a.xlsx": bytes(range(256))}, "a.xlsx"),
 }
 
@@ -138,5 +142,5 @@ def test_nothing_is_guessed(case, keys_from):
 
 def test_labels_with_nothing_to_label_are_refused(tmp_path):
     write_tree(tmp_path, train_tree() | {"a.csv": CSV})
-    with pytest.raises(AlexNetError, match="no validation folder"):
-        read_source(tmp_path, tmp_path / "a.csv")
+    with pytest.raises(AlexNetError, match="does not name the images"):
+        source_at(tmp_path, tmp_path / "a.csv")

@@ -166,7 +166,6 @@ SAME_PHOTOS = {
     ),
     "Valid": ({"Train": TRAIN, "Valid": VAL}, "class folders", WNIDS),
     "VALIDATION": ({"TRAIN": TRAIN, "VALIDATION": VAL}, "class folders", WNIDS),
-    "only test": ({"train": TRAIN, "test": VAL}, "class folders", WNIDS),
     "doubled": ({"train/train": TRAIN, "val/val": VAL}, "class folders", WNIDS),
     "clutter": ({"train": TRAIN, "val": VAL, **CLUTTER}, "class folders", WNIDS),
     "parquet": (
@@ -301,7 +300,21 @@ def test_compressed_webdataset_shards_take_wnids_from_a_class_list(run, out):
     shard = webdataset_shard(VAL_ROWS, "gz")
     run({"train/000.tar.gz": shard, "test/000.tar.gz": shard, "synset_words.txt": MAPPING})
     assert open_split(out, "val").class_names == WORDS
-    assert_labels_match_pixels(out, "val", 6)
+    for split, count in (("train", 3), ("val", 3), ("test", 6)):
+        assert_labels_match_pixels(out, split, count)
+
+
+def zip_without_the_utf8_flag(name, encoding):
+    """As `zip -r` writes it."""
+    placeholder = "x" * len(encoded := name.encode(encoding))
+    return zipped({placeholder: class_photos(0), "z": class_photos(1)}).replace(
+        f"{placeholder}/".encode(), encoded + b"/"
+    )
+
+
+def test_a_zips_names_are_utf8_with_or_without_its_flag(run, out):
+    run({"a.zip": zip_without_the_utf8_flag("квадрат", "utf-8")})
+    assert open_split(out, "val").classes == ["z", "квадрат"]
 
 
 def cut(name, keep, pad=0):
@@ -316,7 +329,7 @@ REFUSED = {
     "no train": ({"val": VAL}, "no train folder"),
     "empty val": ({"train": TRAIN, "val/notes.txt": "x"}, "val holds no images"),
     "one each": (train_tree(1), "at least two"),
-    "two data sets": ({"a/train": TRAIN, "b/train": TRAIN}, "a is not a class: it holds train"),
+    "two data sets": ({"a/train": TRAIN, "b/train": TRAIN}, "a holds train, which looks like a split"),
     "flat val": ({"train": TRAIN, "val": FLAT}, "6 image.* have no labels.*--labels"),
     "stranger": ({"train": TRAIN, "val": VAL | {"owl": class_photos(0)}}, "training lacks.*'owl'"),
     "no devkit": (without(OFFICIAL, "ILSVRC2012_devkit_t12.tar.gz"), "have no labels.*devkit"),
@@ -330,6 +343,7 @@ REFUSED = {
     "empty archive": (cut("ILSVRC2012_img_val.tar", 0), "img_val.tar is truncated"),
     "cut devkit": (cut("ILSVRC2012_devkit_t12.tar.gz", -20), "t12.tar.gz is truncated"),
     "cut zip": ({"a.zip": zipped(KAGGLE)[:-99]}, "a.zip is truncated"),
+    "a zip in a code page": ({"a.zip": zip_without_the_utf8_flag("квадрат", "cp866")}, "not UTF-8. Unpack it"),
     "cut meta.mat": ({"train": TRAIN, "val": VAL, "devkit/data/meta.mat": b"MATLAB"}, "meta.mat is damaged"),
     "cut parquet": ({"train-0.parquet": parquet_shard(TRAIN_ROWS)[:-99]}, "train-0.parquet is truncated"),
     "no train shards": ({"validation-0.parquet": parquet_shard(VAL_ROWS)}, "no training images"),

@@ -2,12 +2,11 @@
 
 import pytest
 
-from alexnet_cupy.pipelines.sources.files import File, Store
-from alexnet_cupy.pipelines.sources.label_list import find_val_labels
-from alexnet_cupy.pipelines.sources.nearby import Nearby
-from alexnet_cupy.pipelines.sources.tables.labeller import label_images
+from alexnet_cupy.pipelines.sources.imagenet import Nearby
 from alexnet_cupy.pipelines.sources.tree import open_folder
 from tests.outside_data import unpack_outside
+from tests.pipelines.photos import write_tree, zipped
+from tests.pipelines.sources.reading import source_at
 
 
 @pytest.fixture(scope="module")
@@ -16,11 +15,10 @@ def published(tmp_path_factory):
 
 
 def read(folder, edition):
-    images = [File(Store("val"), "val", f"{edition}_val_{n:08}.JPEG", 0, 0) for n in range(1, 50_001)]
-    nearby = Nearby([open_folder(folder)])
-    classes = nearby.class_list()
-    samples = label_images(images, find_val_labels(nearby, images), classes, nearby)
-    return classes, [sample.key for sample in samples], nearby.readable_names()
+    classes = Nearby([open_folder(folder)]).class_list()
+    train, val = {f"{wnid}/a.JPEG": b"" for wnid in classes}, (f"{edition}_val_{n:08}.JPEG" for n in range(1, 50_001))
+    source = source_at(write_tree(folder, {"train.zip": zipped(train), "val.zip": zipped(dict.fromkeys(val, b""))}))
+    return classes, [sample.key for sample in source.splits["val"]], source.table.readable_names
 
 
 def test_the_four_sources_of_2012_agree(published):

@@ -9,7 +9,7 @@ from pyarrow import parquet
 
 from alexnet_cupy import AlexNetError
 from tests.pipelines.photos import lines, zipped
-from tests.pipelines.sources.reading import KINDS, classes, counts, flat, read, table
+from tests.pipelines.sources.reading import KINDS, classes, counts, flat, listing, read, said, table
 
 TRAIN, VAL, TEST = flat(12), flat(6, turn=1), flat(3, turn=2)
 PLAIN, HELD_OUT = table("file,label", "{file},{kind}"), [9, 3]
@@ -75,11 +75,11 @@ SHAPES = {
 def test_the_columns_are_found_and_printed(case, is_named, tmp_path):
     source = read(tmp_path, {"images": TRAIN, "pets.csv": SHAPES[case]}, "pets.csv" if is_named else None)
     assert counts(source) == HELD_OUT
-    assert "pets.csv: files in column " in source.remarks[0]
+    assert "pets.csv: files in column " in source.table.remarks[0]
 
 
 def test_the_remark_names_both_columns(tmp_path):
-    remark = read(tmp_path, TRAIN | {"a.csv": SHAPES["label after fold"]}).remarks[0]
+    remark = read(tmp_path, TRAIN | {"a.csv": SHAPES["label after fold"]}).table.remarks[0]
     assert remark == f"Training labels come from {tmp_path}/a.csv: files in column 'file', classes in column 'label'."
 
 
@@ -115,7 +115,7 @@ LAYOUTS = {
             .replace(",0,", ",train,")
             .replace(",1,", ",test,"),
         },
-        [6, 6],
+        [3, 3, 6],
     ),
     "one folder, a table for each": (
         {"images": TRAIN, "train.csv": plain(dict([*TRAIN.items()][3:])), "val.csv": plain(flat(3))},
@@ -133,12 +133,30 @@ LAYOUTS = {
     ),
     "hugging face": (
         {"train": TRAIN | {"metadata.jsonl": jsonl(TRAIN)}, "test": VAL | {"metadata.csv": plain(VAL)}},
-        [12, 6],
+        [9, 3, 6],
     ),
     "metadata in parquet": ({"train": TRAIN | {"metadata.parquet": as_parquet(TRAIN)}}, HELD_OUT),
-    "metadata before folders": (
-        {"train": {"a": TRAIN, "b": VAL, "metadata.csv": with_paths(a=TRAIN, b=VAL)}},
-        [15, 3],
+    "twin folders": ({"IMAGES_part_1": TRAIN, "images_part_1": TRAIN, "a.csv": PLAIN}, HELD_OUT),
+    "parts": ({"part1": flat(6), "part2": dict([*TRAIN.items()][6:]), "a.csv": PLAIN}, HELD_OUT),
+    "a table that picks the depth": (
+        {
+            "2023": classes(2),
+            "2024": classes(2),
+            "a.csv": with_paths(**{f"{y}/{k}": v for y in (2023, 2024) for k, v in classes(2).items()}),
+        },
+        HELD_OUT,
+    ),
+    "bare names that the folders explain": (
+        classes() | {"a.csv": "file,label\n" + lines(f"{n}.jpg,{k}" for k in KINDS for n in range(4))},
+        HELD_OUT,
+    ),
+    "a coarser fact": (
+        classes()
+        | {
+            "a.csv": "file,legs\n"
+            + lines(f"{k}/{n}.jpg,{'two' if k == 'owl' else 'four'}" for k in KINDS for n in range(4))
+        },
+        HELD_OUT,
     ),
     "metadata of captions": (classes() | {"metadata.csv": "file_name,text\ncat/0.jpg,a\ncat/1.jpg,b\n"}, HELD_OUT),
     "roboflow": (
@@ -150,7 +168,7 @@ LAYOUTS = {
     "beside thumbnails": (TRAIN | {"small": dict.fromkeys(TRAIN, "small"), "a.csv": PLAIN}, HELD_OUT),
     "zipped": ({"train.zip": zipped({"train": TRAIN}), "labels.csv.zip": zipped({"labels.csv": PLAIN})}, HELD_OUT),
     "a list of classes beside": ({"images": TRAIN, "a.csv": PLAIN, "classes.csv": "0,yak\n1,emu\n"}, HELD_OUT),
-    "class folders and a flat test": ({"train": classes(), "test": VAL, "test.csv": plain(VAL)}, [12, 6]),
+    "class folders and a flat test": ({"train": classes(), "test": VAL, "test.csv": plain(VAL)}, [9, 3, 6]),
     "paths of training images": (
         {"train": classes(), "test": {"0.jpg": "?"}, "a.csv": "file,label\ntrain/cat/0.jpg,cat\n"},
         HELD_OUT,
@@ -163,7 +181,7 @@ LAYOUTS = {
 def test_each_split_gets_its_own_labels_though_the_names_repeat(case, tmp_path):
     tree, sizes = LAYOUTS[case]
     source = read(tmp_path, tree)
-    assert (source.classes, counts(source), source.warnings) == (KINDS, sizes, [])
+    assert (source.classes, counts(source), source.table.warnings) == (KINDS, sizes, [])
 
 
 def test_a_named_table_labels_its_own_split_and_the_others_find_theirs(tmp_path):
@@ -179,10 +197,63 @@ def test_a_named_table_brings_its_companions(tmp_path):
     assert counts(read(tmp_path, tree, "breed_train.csv")) == [9, 3]
 
 
-@pytest.mark.parametrize("header", ["photographer", "category"])
-def test_metadata_overrules_class_folders_only_by_a_label(header, tmp_path):
-    rows = [f"{kind}/{n}.jpg,other{n % 2}" for kind in KINDS for n in range(4)]
-    assert counts(read(tmp_path, classes() | {"metadata.csv": lines([f"file_name,{header}", *rows])})) == HELD_OUT
+def about_classes(header, value):
+    return lines([header, *(f"{kind}/{n}.jpg,{value(kind, n)}" for kind in KINDS for n in range(4))])
+
+
+CONTRADICTIONS = {
+    "mixed": ("a.csv", about_classes("file,label", lambda kind, n: ("old", "young")[n % 2]), ["old", "young"]),
+    "metadata": ("metadata.csv", about_classes("file_name,label", lambda kind, n: f"x{n % 2}"), ["x0", "x1"]),
+    "any header": ("a.csv", about_classes("file,age", lambda kind, n: f"x{n % 2}"), ["x0", "x1"]),
+    "coarser": (
+        "a.csv",
+        about_classes("file,label", lambda kind, n: "bird" if kind == "owl" else "pet"),
+        ["bird", "pet"],
+    ),
+    "swapped": ("a.csv", about_classes("file,label", lambda kind, n: KINDS[KINDS.index(kind) - 1]), KINDS),
+    "one row": (
+        "a.csv",
+        about_classes("file,label", lambda kind, n: "cat" if (kind, n) == ("dog", 0) else kind),
+        KINDS,
+    ),
+}
+
+
+@pytest.mark.parametrize("stray", [{}, {"test/z.jpg": "z"}, {"cover.jpg": "z"}], ids=["alone", "test", "cover"])
+@pytest.mark.parametrize("case", CONTRADICTIONS)
+def test_a_table_that_contradicts_the_folders_is_refused_whatever_lies_beside(case, stray, tmp_path):
+    name, text, its_classes = CONTRADICTIONS[case]
+    with pytest.raises(AlexNetError, match=f"--labels {tmp_path}/{name}.*--labels folders"):
+        read(tmp_path, classes() | stray | {name: text})
+    assert counts(read(tmp_path, {}, "folders")) == HELD_OUT
+    by_table = read(tmp_path, {}, name)
+    assert by_table.classes == its_classes
+    assert {f"{file.folder[-3:]}/{file.name},{key}" for file, key in by_table.pool} == set(text.split()[1:])
+
+
+def test_a_flag_for_the_validation_labels_settles_nothing_about_training(tmp_path):
+    tree = {"train": classes(), "val": VAL, "mine.csv": plain(VAL), "a.csv": CONTRADICTIONS["mixed"][1]}
+    with pytest.raises(AlexNetError, match=r"a\.csv and the folders disagree"):
+        read(tmp_path, tree, "mine.csv")
+
+
+def test_a_label_file_that_cannot_be_compared_with_the_folders_is_refused(tmp_path):
+    with pytest.raises(AlexNetError, match=r"labels\.xlsx is a spreadsheet.*--labels folders"):
+        read(tmp_path, classes() | {"labels.xlsx": b"PK"})
+    assert counts(read(tmp_path, {}, "folders")) == HELD_OUT
+
+
+def test_a_fact_that_is_no_class_contradicts_nothing(tmp_path):
+    text = about_classes("file_name,photographer", lambda kind, n: f"other{n % 2}")
+    assert counts(read(tmp_path, classes() | {"metadata.csv": text})) == HELD_OUT
+
+
+@pytest.mark.parametrize("header", ["file,guess1,name1", "file,label,guess1"], ids=["predict", "eval"])
+def test_our_own_predictions_never_become_labels(header, tmp_path):
+    guesses = table(header, "test/{file},{kind},{kind}", VAL)
+    assert counts(read(tmp_path, {"train": classes(), "test": VAL, "test_labels.csv": guesses})) == HELD_OUT
+    with pytest.raises(AlexNetError, match="predictions, not labels"):
+        read(tmp_path, {}, "test_labels.csv")
 
 
 def test_numbers_mean_what_they_do_for_the_training_images(tmp_path):
@@ -194,20 +265,79 @@ def test_numbers_mean_what_they_do_for_the_training_images(tmp_path):
     assert counts(read(tmp_path, {"train.txt": listed})) == [12, 6]
 
 
-@pytest.mark.parametrize(
-    ("label", "message"), [("cat|dog", "like several labels"), ("NA", "have no label"), ("Cat.", "taken for two")]
-)
-def test_an_odd_label_gets_a_warning(label, message, tmp_path):
-    [warning] = read(tmp_path, TRAIN | {"a.csv": PLAIN.replace("owl", label)}).warnings
-    assert message in warning
+@pytest.mark.parametrize("typed", ["Cat", "CAT", '"cat "', "cat."])
+def test_a_label_as_people_type_it_gives_the_clean_result(typed, tmp_path):
+    clean = listing(read(tmp_path, TRAIN | {"a.csv": PLAIN}))
+    assert listing(read(tmp_path, {"a.csv": PLAIN.replace("cat", typed, 1)})) == clean
 
 
-def test_folders_count_before_a_table_unless_it_is_named(tmp_path):
-    tree = {"north": TRAIN, "south": VAL, "a.csv": with_paths(north=TRAIN, south=VAL)}
-    source = read(tmp_path, tree)
-    assert source.classes == ["north", "south"]
-    assert "give that file to --labels" in source.warnings[0]
-    assert counts(read(tmp_path, tree, "a.csv")) == [15, 3]
+def test_a_number_is_one_class_however_it_is_written(tmp_path):
+    text = table("file,label", "{file},{id}").replace(",1\n", ",1.0\n", 1).replace(",2\n", ",02\n", 1)
+    assert read(tmp_path, TRAIN | {"a.csv": text}).classes == ["0", "1", "2"]
+
+
+@pytest.mark.parametrize("typed", ["N/A", "n/a", "#N/A", "NA", "NaN", "null", "", "?", "Unlabelled", "-1"])
+def test_an_image_marked_as_having_no_label_is_left_out_and_counted(typed, tmp_path):
+    source = read(tmp_path, TRAIN | {"a.csv": table("file,label", "{file},{id}").replace(",0\n", f",{typed}\n", 2)})
+    assert (source.classes, len(source.pool)) == (["0", "1", "2"], 10)
+    assert "Left out 2 image(s)" in said(source)
+
+
+@pytest.mark.parametrize("typed", ["cat|dog", "cat;yak", '"cat, dog"', "cat dog", "cat+Dog", "cat and dog"])
+def test_several_labels_in_a_cell_are_refused(typed, tmp_path):
+    with pytest.raises(AlexNetError, match="several labels in a cell"):
+        read(tmp_path, TRAIN | {"a.csv": PLAIN.replace("owl", typed, 1)})
+
+
+def test_a_class_may_have_several_words(tmp_path):
+    text = PLAIN.replace("owl", "hot dog").replace("cat", '"tench, Tinca tinca"')
+    assert read(tmp_path, TRAIN | {"a.csv": text}).classes == ["dog", "hot dog", "tench, Tinca tinca"]
+
+
+MANY = flat(60)
+
+
+def with_subjects(header, *values, images=MANY):
+    return lines(
+        [header, *(",".join([f, k, *(f"s{v(n)}" for v in values)]) for n, (f, k) in enumerate(images.items()))]
+    )
+
+
+def sides(source, subject):
+    return [{subject(int(file.stem)) for file, _ in samples} for samples in source.splits.values()]
+
+
+@pytest.mark.parametrize("header", ["lesion_id", "Patient ID", "subject", "video"])
+@pytest.mark.parametrize("subject", [lambda n: n % 30, lambda n: n // 12], ids=["in one class", "in every class"])
+@pytest.mark.parametrize("in_folders", [False, True])
+def test_a_subject_stays_on_one_side(header, subject, in_folders, tmp_path):
+    images = {f"{kind}/{name}": kind for name, kind in MANY.items()} if in_folders else MANY
+    source = read(tmp_path, images | {"a.csv": with_subjects(f"file,label,{header}", subject)})
+    train, val = sides(source, subject)
+    assert (sum(counts(source)), train & val) == (60, set())
+    assert {key for _, key in source.splits["val"]} == set(KINDS)
+
+    loose = read(tmp_path, {}, group_by="none")
+    assert set.intersection(*sides(loose, subject))
+    assert listing(loose) == listing(read(tmp_path, {"a.csv": plain(MANY)}))
+
+
+def test_of_two_subjects_the_wider_counts_and_crossed_ones_need_the_flag(tmp_path):
+    nested = with_subjects("file,label,lesion,patient", lambda n: n // 2, lambda n: n // 6)
+    assert not set.intersection(*sides(read(tmp_path, MANY | {"a.csv": nested}), lambda n: n // 6))
+    with pytest.raises(AlexNetError, match=r"'video', 'person'.*--group-by"):
+        read(tmp_path, {"a.csv": with_subjects("file,label,video,person", lambda n: n // 6, lambda n: n % 10)})
+    assert not set.intersection(*sides(read(tmp_path, {}, group_by="Person"), lambda n: n % 10))
+    with pytest.raises(AlexNetError, match="has a column 'farm'"):
+        read(tmp_path, {}, group_by="farm")
+
+
+def test_given_splits_that_share_a_subject_stay_unless_the_flag_says(tmp_path):
+    text = with_subjects("file,label,patient", lambda n: n // 6)
+    source = read(tmp_path, MANY | {"a.csv": text, "val.txt": lines(flat(3))})
+    assert counts(source) == [57, 3]
+    assert "3 training image(s) show a subject that is also in validation" in source.table.warnings[0]
+    assert counts(read(tmp_path, {}, group_by="patient")) == [54, 3]
 
 
 def test_numbers_stay_the_classes_in_every_split(tmp_path):
@@ -244,7 +374,6 @@ REFUSED = {
     "only a fold": (table("file,fold", "{file},{odd}"), "Cannot tell which column"),
     "no labels": (table("file,fold,label", "{file},{odd},"), "'label' of .* is empty"),
     "a row short": (plain(flat(11)), "no label for 1 of 12 images.*011.jpg"),
-    "a null": (jsonl(TRAIN, lambda kind: None if kind == "owl" else kind), "no label for 4 of 12"),
     "two in a list": (jsonl(TRAIN, lambda kind: [kind, "pet"]), "two labels, 'cat' and 'pet'"),
     "two ones": (one_hot(TRAIN).replace("1, 0, 0", "1, 0, 1", 1), "two labels, 'cat' and 'owl'"),
     "boxes": (jsonl(TRAIN, lambda kind: {"box": [1, 2], "class": kind}), "not classes"),
@@ -266,7 +395,7 @@ def test_nothing_is_guessed(case, labels, tmp_path):
 
 def test_a_name_that_two_folders_have_is_refused(tmp_path):
     with pytest.raises(AlexNetError, match=r"could be .*images_1/000.jpg or .*images_2/000.jpg"):
-        read(tmp_path, {"images_1": TRAIN, "images_2": TRAIN, "a.csv": PLAIN})
+        read(tmp_path, {"images_1": TRAIN, "images_2": flat(turn=1), "a.csv": PLAIN})
 
 
 def test_tables_that_disagree_are_refused(tmp_path):

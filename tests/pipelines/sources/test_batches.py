@@ -1,3 +1,4 @@
+import gzip
 import io
 import pickle
 import struct
@@ -8,8 +9,10 @@ from scipy.io import savemat
 
 from alexnet_cupy import AlexNetError
 from alexnet_cupy.files.images import decode
-from alexnet_cupy.pipelines.sources.recognise import read_source
+from alexnet_cupy.pipelines import open_split
+from alexnet_cupy.pipelines.preparing.prepare import prepare
 from tests.pipelines.photos import tar, write_tree
+from tests.pipelines.sources.reading import source_at
 
 NAMES, LABELS = ["airplane", "bird", "cat"], [2, 0, 1]
 IMAGES = np.random.default_rng(0).integers(0, 100, (3, 32, 32, 3), np.uint8)
@@ -69,8 +72,8 @@ def cifar_100(form):
 @pytest.mark.parametrize(("edition", "batches"), [(cifar_10, 5), (cifar_100, 1)])
 def test_every_published_form_gives_its_pixels_and_labels(edition, batches, form, tmp_path):
     write_tree(tmp_path, {"cifar.tar.gz": tar({"batches": edition(form)}, "gz")})
-    source = read_source(tmp_path / "cifar.tar.gz")
-    assert (source.classes, source.warnings) == (NAMES, [])
+    source = source_at(tmp_path / "cifar.tar.gz")
+    assert (source.classes, source.table.warnings) == (NAMES, [])
     for split, repeats in (("train", batches), ("val", 1)):
         assert [NAMES.index(key) for _, key in source.splits[split]] == LABELS * repeats
         assert np.array_equal([decode(file.read()) for file, _ in source.splits[split]], [*IMAGES] * repeats)
@@ -78,10 +81,10 @@ def test_every_published_form_gives_its_pixels_and_labels(edition, batches, form
 
 def test_torchvisions_folder_has_the_archive_beside_its_contents(tmp_path):
     write_tree(tmp_path, {"cifar-10-python.tar.gz": b"unread", "cifar-10-batches-py": cifar_10(2)})
-    assert len(read_source(tmp_path).splits["train"]) == 15
+    assert len(source_at(tmp_path).splits["train"]) == 15
     write_tree(tmp_path, {"cifar-100-python": cifar_100(2)})
     with pytest.raises(AlexNetError, match="both CIFAR-10 and CIFAR-100"):
-        read_source(tmp_path)
+        source_at(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -100,5 +103,57 @@ def test_torchvisions_folder_has_the_archive_beside_its_contents(tmp_path):
 def test_a_strangers_pickle_runs_nothing(name, content, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(AlexNetError, match=message):
-        read_source(write_tree(tmp_path / "cifar", cifar_10(2) | {name: content}))
+        source_at(write_tree(tmp_path / "cifar", cifar_10(2) | {name: content}))
     assert not list(tmp_path.glob("sprung*"))
+
+
+def test_cifar_is_stored_without_loss_and_as_published(tmp_path):
+    """Here every test image is a training image too."""
+    prepare(write_tree(tmp_path / "cifar", cifar_10("bin")), tmp_path / "set")
+    for split, repeats in (("train", 5), ("val", 1)):
+        images = open_split(tmp_path / "set", split)
+        assert np.array_equal([images.image(i) for i in range(len(images))], [*IMAGES] * repeats)
+
+
+GREY = IMAGES[:, :28, :28, 0]
+
+
+def idx(array):
+    return bytes([0, 0, 8, array.ndim]) + struct.pack(f">{array.ndim}I", *array.shape) + array.tobytes()
+
+
+def idx_files(name="{}-{}-idx{}-ubyte", pack=bytes, test="t10k", pixels=GREY):
+    arrays = {"images": pixels, "labels": np.uint8(LABELS)}
+    return {name.format(s, kind, a.ndim): pack(idx(a)) for s in ("train", test) for kind, a in arrays.items()}
+
+
+@pytest.mark.parametrize(
+    "tree",
+    [
+        idx_files("{}-{}-idx{}-ubyte.gz", gzip.compress),
+        idx_files("{}-{}.idx{}-ubyte"),
+        {"FashionMNIST/raw": idx_files() | idx_files("{}-{}-idx{}-ubyte.gz", gzip.compress)},
+        {"raw": idx_files(), "processed/test.pt": b""},
+        idx_files("emnist-digits-{}-{}-idx{}-ubyte", test="test", pixels=GREY.swapaxes(1, 2)),
+    ],
+    ids=["as published", "kaggle", "torchvision", "older torchvision", "emnist"],
+)
+def test_idx_files_give_their_pixels_and_labels(tree, tmp_path):
+    assert prepare(write_tree(tmp_path / "mnist", tree), tmp_path / "set").images == {"train": 3, "val": 3}
+    val = open_split(tmp_path / "set", "val")
+    assert (val.classes, val.labels.tolist()) == (["0", "1", "2"], LABELS)
+    assert np.array_equal([val.image(i) for i in range(3)], np.stack([GREY] * 3, axis=-1))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"train-images-idx3-ubyte": idx(GREY)[:-9]}, "train-images-idx3-ubyte is damaged"),
+        ({"train-images-idx3-ubyte": b"<html>"}, "not an idx file"),
+        ({"t10k-labels-idx1-ubyte": idx(np.uint8([0]))}, "has 3 images, but .* has 1 labels"),
+        ({"other-train-images-idx3-ubyte": b""}, "2 data sets"),
+    ],
+)
+def test_idx_files_that_do_not_fit_are_refused(changes, message, tmp_path):
+    with pytest.raises(AlexNetError, match=message):
+        source_at(write_tree(tmp_path, idx_files() | changes))

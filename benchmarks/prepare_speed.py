@@ -71,7 +71,7 @@ def race(photos: Path, images: int, workers: int, rounds: int, scratch: Path) ->
 
 
 def scale(counts: list[int], workers: int, archive: Path) -> None:
-    """Tiny, distinct images in 1,000 classes, so that the bookkeeping and the search for copies are what is measured."""
+    """Tiny, distinct images in 1,000 classes, so that only the bookkeeping and the search for copies count."""
     for count in counts:
         # In a process of its own, since a child's peak memory starts at its parent's.
         with multiprocessing.Pool(1) as pool:

@@ -24,8 +24,9 @@ class ColourSums:
     def add_image(self, image: NDArray[np.uint8]) -> None:
         self.count += 1
         self.pixels += image
-        planes = image.reshape(-1, 3).T.astype(np.float64, order="C")
-        self.products += np.vecdot(planes[:, None], planes).astype(np.int64)  # BLAS's matmul is slower here
+        # A row's sum is exact in float32 up to 2**24. BLAS's matmul is slower here.
+        planes = image.transpose(2, 0, 1).astype(np.float32 if len(image) * 255**2 < 2**24 else np.float64, order="C")
+        self.products += np.vecdot(planes[:, None], planes).astype(np.int64).sum(axis=-1)
 
     def add(self, other: "ColourSums") -> None:
         self.count += other.count

@@ -32,6 +32,7 @@ from alexnet_cupy.pipelines.sources.files import Content, Extent
 # Jobs are handed out this far ahead, so that the workers stay busy while a shard is being written.
 MAX_BYTES_AHEAD = 128 << 20
 
+_UNREADABLE = (UnreadableImageError, OSError, EOFError, zlib.error)
 Result = TypeVar("Result")
 
 
@@ -130,27 +131,36 @@ def survey(job: Job) -> list[SampleRanges]:
     """The extremes of each image that has more than 8 bits."""
     found = []
     for content in job.contents:
-        with suppress(UnreadableImageError, OSError, EOFError, zlib.error):  # converting it will report that
+        with suppress(*_UNREADABLE):  # `convert` will report it
             found.append(deep_extremes(_read(content)))
     return found
 
 
 def convert(job: Job) -> Converted:
-    size, is_lossless, ranges = job.encoding
-    converted = Converted([], ColourSums.zero(size, len(job.contents)) if job.sum_colours else None, [])
+    converted = Converted([], ColourSums.zero(job.encoding.size, len(job.contents)) if job.sum_colours else None, [])
     for content in job.contents:
         try:
-            square = decode(_read(content), ranges, partial(central_square, size=size))
-        except UnreadableImageError as error:
-            converted.results.append(error.reason)
-        except (OSError, EOFError, zlib.error) as error:
-            converted.results.append(getattr(error, "strerror", None) or str(error))
+            square = _square(content, job.encoding)
+        except _UNREADABLE as error:
+            converted.results.append(getattr(error, "reason", None) or getattr(error, "strerror", None) or str(error))
         else:
-            converted.results.append(_encode(square, is_lossless))
+            converted.results.append(_encode(square, job.encoding.is_lossless))
             converted.thumbnails.append(_thumbnail(square))
             if converted.sums:
                 converted.sums.add_image(np.asarray(square))
     return converted
+
+
+def colours(job: Job) -> ColourSums:
+    sums = ColourSums.zero(job.encoding.size, len(job.contents))
+    for content in job.contents:
+        with suppress(*_UNREADABLE):
+            sums.add_image(np.asarray(_square(content, job.encoding)))
+    return sums
+
+
+def _square(content: Content, encoding: Encoding) -> Image.Image:
+    return decode(_read(content), encoding.sample_ranges, partial(central_square, size=encoding.size))
 
 
 def _read(content: Content) -> bytes:

@@ -44,7 +44,7 @@ def keep_on_one_side(source: Source, parts: list[Part], announce: Callable[[str]
     held_out = source.held_out
     if source.val_fraction and groups:
         pairs = np.array([(own[0], place) for own in (*pooled, *source.groups) for place in own[1:]], np.int64)
-        related = _members(near_copies.joined(np.arange(len(source.pool)), pairs.T))
+        related = _members(near_copies.joined(np.arange(len(source.pool)), pairs.reshape(-1, 2).T))
         held_out = hold_out(source.pool, source.val_fraction, related, dropped)
         if held_out <= {place_of.get(sample) for sample in unreadable}:  # nothing else can validate
             held_out = hold_out(source.pool, source.val_fraction, source.groups, dropped)

@@ -44,20 +44,20 @@ def chains(signed: NDArray[np.void], thumbnails_of: Callable[[Numbers], Thumbnai
         pairs = pairs[:, chain[pairs[0]] != chain[pairs[1]]]
         for some in np.array_split(pairs, pairs.shape[1] // 8192 + 1, axis=1):
             chain = joined(chain, some[:, _look_alike(*thumbnails[some].astype(np.float32))])
-    _, firsts, inverse = np.unique(chain, return_index=True, return_inverse=True)
     numbers = np.arange(len(signed))
-    numbers[suspects] = suspects[firsts[inverse]]
+    numbers[suspects] = suspects[chain]
     return numbers
 
 
 def joined(group: Numbers, pairs: Numbers) -> Numbers:
-    """The numbers of the groups, once those of each pair are one."""
-    if not pairs.size:
-        return group
-    from scipy.sparse import coo_array, csgraph  # slow to import
-
-    links = coo_array((np.ones(pairs.shape[1], np.bool_), tuple(group[pairs])), shape=(len(group),) * 2)
-    return np.asarray(csgraph.connected_components(links, directed=False)[1][group], np.int64)
+    """Union-find. A group goes by the number of its first member, and those of each pair become one."""
+    while (pairs := pairs[:, group[pairs[0]] != group[pairs[1]]]).size:
+        parent = np.arange(len(group))
+        np.minimum.at(parent, group[pairs].max(axis=0), group[pairs].min(axis=0))
+        while not np.array_equal(parent, parent := parent[parent]):
+            pass
+        group = parent[group]
+    return group
 
 
 def _close_pairs(signed: NDArray[np.void]) -> Iterator[Numbers]:

@@ -17,7 +17,16 @@ from alexnet_cupy.files import hdf5
 from alexnet_cupy.files.deep_samples import SampleRanges, common_ranges
 from alexnet_cupy.pipelines.prepared import shard
 from alexnet_cupy.pipelines.preparing.colour import ColourSums
-from alexnet_cupy.pipelines.preparing.convert import Converted, Encoding, Job, Workers, convert, in_order, survey
+from alexnet_cupy.pipelines.preparing.convert import (
+    Converted,
+    Encoding,
+    Job,
+    Workers,
+    colours,
+    convert,
+    in_order,
+    survey,
+)
 from alexnet_cupy.pipelines.preparing.near_copies import SIDE
 from alexnet_cupy.pipelines.preparing.splitting import Sample, Source
 from alexnet_cupy.pipelines.sources.files import File
@@ -122,7 +131,8 @@ def pack_the_rest(
     total, due = (sum(len(part.samples) for part in own) for own in (parts, remaining))
     jobs = (job for part in remaining for job in _jobs(part.samples, encoding, part.split == "train"))
     done = total - due
-    with closing(in_order(convert, jobs, _enough(workers, due))) as runs:
+    workers = workers._replace(number=min(workers.number, due // IMAGES_WORTH_A_WORKER))
+    with closing(in_order(convert, jobs, workers)) as runs:
         for part in remaining:
             whole = Converted([], ColourSums.zero(part.size) if part.split == "train" else None, [])
             while len(whole.results) < len(part.samples):
@@ -138,20 +148,15 @@ def pack_the_rest(
 
 def sum_colours(samples: list[Sample], encoding: Encoding, workers: Workers) -> ColourSums:
     sums = ColourSums.zero(encoding.size)
-    with closing(in_order(convert, _jobs(samples, encoding, True), _enough(workers, len(samples)))) as runs:
+    with closing(in_order(colours, _jobs(samples, encoding, True), workers._replace(are_threads=True))) as runs:
         for run in runs:
-            assert run.sums
-            sums.add(run.sums)
+            sums.add(run)
     return sums
 
 
 def _jobs(samples: list[Sample], encoding: Encoding, sum_colours: bool) -> Iterable[Job]:
     for first in range(0, len(samples), IMAGES_PER_JOB):
         yield Job([sample.file.fetch() for sample in samples[first : first + IMAGES_PER_JOB]], encoding, sum_colours)
-
-
-def _enough(workers: Workers, images: int) -> Workers:
-    return workers._replace(number=min(workers.number, images // IMAGES_WORTH_A_WORKER))
 
 
 def write(part: Part, converted: Converted, encoding: Encoding | None) -> None:

@@ -43,7 +43,7 @@ def repack(old: list[Part], new: list[Part], show_progress: ShowProgress) -> Non
     (aside := old[0].path.with_name(".repacking")).mkdir(exist_ok=True)
     try:
         for done, part in enumerate(changed):
-            show_progress(done, len(changed), "keeping copies on one side")
+            show_progress(0, None, f"keeping copies on one side: shard {done + 1} of {len(changed)}")
             places = [place_of[id(sample)] for sample in part.samples]
             results = [reasons[place] or records.read(numbers[place]) for place in places]
             packing.write(replace(part, path=aside / part.path.name), Converted(results, None, []), None)

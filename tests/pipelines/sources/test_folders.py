@@ -231,10 +231,10 @@ UNREAD_SPLITS = {
     "JSON of another shape": ({"splits.json": '{"train": ["cat/0.jpg"], "test": ["cat/1.jpg"]}'}, "splits.json"),
     "cp1252": ({"val.txt": "cat/0.jpg\ncafé.jpg\n".encode("cp1252")}, "not text in UTF-8"),
     "numbered splits": ({"a.csv": "file,split\n" + listed(range(4), "{0}/{1}.jpg,{1}")}, "other values than train"),
-    "other classes": ({"val.txt": listed(range(4), "owl/{1}")}, "leaves 'owl' no training images"),
+    "other classes": ({"test.txt": listed(range(4), "owl/{1}")}, "leaves 'owl' no training images"),
     "folds": (
-        {f"labels/{s}{n}.txt": listed([(n + i) % 2]) for i, s in enumerate(["train", "val"]) for n in (1, 2)},
-        "val1, val2 overlap",
+        {f"labels/{s}{n}.txt": listed([(n + i) % 2]) for i, s in enumerate(["train", "test"]) for n in (1, 2)},
+        "test1, test2 overlap",
     ),
 }
 

@@ -31,7 +31,11 @@ from alexnet_cupy.console.notes import note
 @click.option(
     "--class-depth", type=click.IntRange(1, 64), metavar="N", help="The classes are the folders N levels down."
 )
-@click.option("--group-by", metavar="COLUMN", help="Keep rows with one value in this column in one split, or `none`.")
+@click.option(
+    "--group-by",
+    metavar="COLUMN",
+    help="Rows with one value here stay in one split. `none` ignores subjects and near copies.",
+)
 @click.option(
     "--val-fraction",
     type=float,

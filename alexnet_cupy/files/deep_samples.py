@@ -1,6 +1,7 @@
 """From floats, 16 bits or 32 to the 8 bits that the network takes. One scale serves a whole set."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterable
 from functools import reduce
 from typing import Any
@@ -10,6 +11,9 @@ from numpy.typing import NDArray
 
 SENSOR_BITS = (8, 10, 12, 14, 16)
 OVERSHOOT = 1.5  # resampling leaves floats of 0..1 a little outside that
+NO_DATA = (65535, -32768, -9999)  # or saturated, which says as little about the scale
+OUTLYING = 8
+"""One image in a hundred may be clipped, if it would widen the others' range this many times."""
 
 SampleRanges = dict[str, tuple[float, float]]
 """For "integer" and for "float" samples, the values that stand for black and for white."""
@@ -17,11 +21,10 @@ SampleRanges = dict[str, tuple[float, float]]
 
 def extremes(samples: NDArray[Any]) -> SampleRanges:
     """The least and the greatest value, apart from hot and dead pixels: it must fill a patch of 3x3."""
-    kind = _kind(samples)
-    if kind == "float":
-        samples = np.where(np.isfinite(samples), samples, np.nan)
-        if np.isnan(samples).all():
-            return {}
+    kind, samples = _kind(samples), samples.astype(np.float32)
+    samples[~(np.abs(samples) < 1e30) | np.isin(samples, NO_DATA)] = np.nan
+    if np.isnan(samples).all():
+        return {}
     low, high = float(np.nanmin(_over_patches(np.fmax, samples))), float(np.nanmax(_over_patches(np.fmin, samples)))
     low, high = sorted((low, high))  # in noise they may cross
     if kind == "float" or low < 0 or high >= 2**16:  # with no usual range to round up to, the tails are kept
@@ -32,12 +35,17 @@ def extremes(samples: NDArray[Any]) -> SampleRanges:
 
 def common_ranges(of_each_image: Iterable[SampleRanges]) -> SampleRanges:
     """The narrowest usual range that holds them all, such as a 12-bit camera's. Failing that, their own."""
-    ranges: SampleRanges = {}
+    spans = defaultdict(list)
     for own in of_each_image:
-        for kind, (low, high) in own.items():
-            least, most = ranges.get(kind, (low, high))
-            ranges[kind] = min(low, least), max(high, most)
-    for kind, (low, high) in ranges.items():
+        for kind, span in own.items():
+            spans[kind].append(span)
+    ranges: SampleRanges = {}
+    for kind in spans:
+        lows, highs = np.sort(spans[kind], axis=0).T
+        spare = max(len(lows) // 100, 1) if len(lows) > 3 else 0
+        reach = OUTLYING * (highs[-1 - spare] - lows[spare]) or np.inf
+        low, high = float(lows[lows >= highs[-1 - spare] - reach][0]), float(highs[highs <= lows[spare] + reach][-1])
+        ranges[kind] = low, high
         whites = [255] if kind == "float" else [2**bits - 1 for bits in SENSOR_BITS]
         if kind == "float" and 1 - OVERSHOOT < low <= high < OVERSHOOT:
             ranges[kind] = 0, 1
@@ -49,7 +57,7 @@ def common_ranges(of_each_image: Iterable[SampleRanges]) -> SampleRanges:
 def to_8_bits(samples: NDArray[Any], ranges: SampleRanges) -> NDArray[np.uint8]:
     """If `ranges` has none for this kind of sample, the image is a set of its own."""
     kind = _kind(samples)
-    black, white = ranges.get(kind) or common_ranges([extremes(samples)]).get(kind, (0, 1))
+    black, white = ranges.get(kind) or common_ranges([extremes(samples)]).get(kind, (0, 255))
     levels = samples.astype(np.float32) - np.float32(black)
     if kind == "float" or black or white not in [2**bits - 1 for bits in SENSOR_BITS]:
         levels = np.nan_to_num(levels * np.float32(255 / (white - black or 1)), copy=False).round()

@@ -202,7 +202,8 @@ def _from_deep(header: Image.Image, samples: NDArray[Any], ranges: SampleRanges)
     if getattr(header, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0:  # 0 is white, as in X-rays
         return ImageChops.invert(image)
     if header.mode == "RGBA":
-        image.putalpha(Image.fromarray((samples[..., -1] >> 8).astype(np.uint8)))
+        alpha = samples[..., -1]  # of as many bits as the camera had
+        image.putalpha(Image.fromarray((alpha >> max(int(alpha.max()).bit_length() - 8, 0)).astype(np.uint8)))
     return image
 
 

@@ -28,7 +28,7 @@ Copies = list[tuple[str, Sample]]
 def keep_on_one_side(source: Source, parts: list[Part], announce: Callable[[str], None]) -> tuple[set[int], set[int]]:
     """The places in the pool to hold out, and those to drop."""
     may_drop = not source.table.is_published and len(source.splits) > 1 + bool(source.held_out)
-    groups, unreadable = _find(source, parts, may_drop or bool(source.held_out))
+    groups, unreadable = _find(source, parts, source.joins_near_copies and (may_drop or bool(source.held_out)))
     wanted = {id(sample) for group in groups for _, sample in group} | unreadable
     place_of = {id(sample): place for place, sample in enumerate(source.pool) if id(sample) in wanted}
     pooled = [[place_of[id(sample)] for _, sample in group if id(sample) in place_of] for group in groups]
@@ -37,7 +37,8 @@ def keep_on_one_side(source: Source, parts: list[Part], announce: Callable[[str]
         if lost := set(source.classes) - {s.key for place, s in enumerate(source.pool) if place not in dropped}:
             raise AlexNetError(
                 f"Every training image of {some(sorted(lost))} is a copy of a validation or test image. Remove those "
-                "copies from one side, or replace a validation folder with --val-fraction 0.1."
+                "copies, or replace a validation folder with --val-fraction 0.1. If they only look alike, give "
+                "--group-by none."
             )
         announce(f"Dropped {len(dropped):,} training image(s) that are copies of validation or test images.")
 

@@ -32,6 +32,7 @@ class Source:
     """The training images before any was held out or dropped. A place is a position in this list."""
     groups: list[list[int]]
     """The places that show one subject."""
+    joins_near_copies: bool
     val_fraction: float | None = None
     """If validation is held out."""
     held_out: set[int] = field(default_factory=set)
@@ -78,7 +79,8 @@ def into_splits(table: ImageTable, flags: Flags, only_to_score: bool = False) ->
     for place, row in enumerate(rows["train"]):
         if row.group:
             groups[row.group].append(place)
-    source = Source(table := replace(table, rows=[]), splits, splits["train"], list(groups.values()))
+    table = replace(table, rows=[])
+    source = Source(table, splits, splits["train"], list(groups.values()), flags.group_by != "none")
     if len(source.classes) == 1 and not only_to_score:
         table.warnings.append(f"There is a single class, '{source.classes[0]}'. `train` needs two or more.")
     if not (table.is_split or len(splits) > 1):

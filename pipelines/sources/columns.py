@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import zip_longest
 from statistics import mode
 from typing import NamedTuple
@@ -23,12 +23,14 @@ LABEL = f"(true|groundtruth|gt|image|img)?(labels?|class|classes|classification|
 _PERHAPS_LABEL = f"(?!pred).*(labels?|class|category|species|breed|diagnosis){_FORM}|dx|kind|tags?|y|predictionstring"
 _SUBJECT = (
     "(lesion|patient|subject|video|driver|person|participant|individual|writer|specimen|slide|clip|track)"
-    f"(uid|no|{_FORM})|(case|study|series|scene|sequence|seq|session|user|group|animal)u?id"
+    f"(uid|no|nr|file|{_FORM})|(case|study|series|scene|sequence|seq|session|user|group|animal|eye|plant|p)u?id"
+    "|id(patient|subject|video)|subj|session|recording"
 )
 _NO_LABEL = (
     "unnamed|.*(fold|split|width|height|path|url|hash|date|timestamp|score|confidence).*|(guess|probability|pred).*"
     "|id|idx|index|row|set|subset|is(valid|val|train|training|test)|[xy](min|max)|size|text|caption|prompt|notes?"
-    "|comments?|description|annotator|photographer|author|source|licen[cs]e|patient|group|(image|img|file)(id|name)?"
+    "|comments?|description|annotator|photographer|author|source|licen[cs]e|(patient|group)(id)?"
+    "|(image|img|file)(id|name)?"
 )
 _TRUE, _FALSE = {"1", "true"}, {"0", "false"}
 _EXTENSION = re.compile(rf"\.({IMAGE_EXTENSIONS.pattern})$", re.IGNORECASE)
@@ -115,7 +117,7 @@ def file_column(table: File, columns: list[Column], is_image: Callable[[str], bo
 def label_column(table: File, columns: list[Column], classes: Collection[str], flag: str | None) -> LabelColumn:
     """Its header or the training `classes` must show it. `columns` are all but the files'."""
     if flag:
-        return _read(table, by_flag(table, columns, "--label-column", flag))
+        return _read(table, columns, by_flag(table, columns, "--label-column", flag))
     if one_hot := _one_hot(table, columns):
         return one_hot
     known = {folded(key) for key in classes if not key.isdecimal()}
@@ -126,29 +128,31 @@ def label_column(table: File, columns: list[Column], classes: Collection[str], f
     if all(column.is_called("category.*") and column not in fitting for column in likely):
         likely = [column for column in columns if column.is_called(_PERHAPS_LABEL)]
     if likely and all(_divides(likely[0], column) and _divides(column, likely[0]) for column in likely[1:]):
-        return _read(table, min(likely, key=lambda column: all(map(str.isdecimal, column.values))))  # names first
+        return _read(table, columns, min(likely, key=lambda c: all(map(str.isdecimal, c.values))))  # names first
 
     rest = [c for c in columns if c.values and not (c.is_called(_NO_LABEL) or _splits_in(c))]
-    rest = [c for c in rest if not c.is_called(_SUBJECT) or (c.is_called("subject") and not classes and len(rest) == 1)]
+    rest = [c for c in rest if not c.is_called(_SUBJECT) or (not classes and len(rest) == 1)]
     rest = [column for column in rest if not column.counts_rows] or rest
     if len(rest) > 1 and rest[0].header is None:
         spans = {str(number) for number in range(len(classes))}
         rest = [column for column in rest if column.values in (spans, set(map(plain, classes)))]
     if len(rest) == 1 and not likely:
-        return _read(table, rest[0])._replace(is_guessed=True)
+        return _read(table, columns, rest[0])._replace(is_guessed=True)
     raise AlexNetError(
-        f"Cannot tell which column of {table} has the classes: it has {listed(likely or columns)} beside the files. "
+        f"Cannot tell which column of {table} has the classes, of {some(map(str, likely or columns), 12)}. "
         "Name it with --label-column, and the files' with --file-column if need be."
     )
 
 
 def split_column(table: File, columns: list[Column]) -> list[str | None] | None:
     """Each row's split."""
-    for column in columns:
+    is_one_hot = _one_hot(table, columns) is not None  # then `train` is a class
+    for column in (c for c in columns if not (is_one_hot and c.is_called("train|test|valid"))):
         if splits := _splits_in(column):
             return [splits.get(cell) for cell in column.cells]
-    if odd := next((column for column in columns if column.values and column.is_called("split|partition")), None):
-        raise AlexNetError(f"Column {odd} of {table} has other values than train, val and test. Correct it.")
+        is_set = column.is_called(".*set|usage") and any(map(split_name, column.values))
+        if is_set or (column.values and column.is_called(".*split|partition")):
+            raise AlexNetError(f"Column {column} of {table} has other values than train, val and test. Correct it.")
     return None
 
 
@@ -159,37 +163,37 @@ def subject_column(table: File, columns: list[Column], flag: str | None) -> Colu
     likely = [column for column in columns if column.is_called(_SUBJECT) and 1 < len(column.values) < len(column.cells)]
     widest = next((column for column in likely if all(_divides(other, column) for other in likely)), None)
     if likely and not widest:
-        raise AlexNetError(f"In {table}, {listed(likely)} may each name the subject. Give --group-by one, or none.")
+        raise AlexNetError(f"In {table}, {some(map(str, likely))} may each be the subject. Give --group-by.")
     return widest
 
 
 def by_flag(table: File, columns: list[Column], flag: str, value: str) -> Column:
     if same := [column for column in columns if column.is_flagged(value)]:
         return max(same, key=lambda column: (column.header == value, str(column.number) != value))
-    raise AlexNetError(f"{table} has no column '{value}' for {flag}. It has {listed(columns)}.")
-
-
-def listed(columns: list[Column]) -> str:
-    return some(map(str, columns), 12)
+    raise AlexNetError(f"{table} has no column '{value}' for {flag}. It has {some(map(str, columns), 12)}.")
 
 
 def _splits_in(column: Column) -> dict[str, str]:
     """The split that each cell means, if they all mean one."""
     cells = {cell for cell in set(column.cells) if not means_no_label(cell) and cell.lower() != "unassigned"}
     named = split_name(column.header or "")
-    if named and named.rest in ((), ("is",)) and all(plain(cell).lower() in _TRUE | _FALSE for cell in cells):
+    is_flag = named and named.split in SPLIT_NAMES and set(named.rest) <= {"is"}
+    if named and is_flag and all(plain(cell).lower() in _TRUE | _FALSE for cell in cells):
         other = "test" if named.split == "train" else "train"  # as fastai's is_valid
         return {cell: named.split if plain(cell).lower() in _TRUE else other for cell in cells}
-    names = {cell: split_name(cell) for cell in cells} if len(cells) <= 12 and not column.is_called(LABEL) else {}
+    names = {} if column.is_called(LABEL) else {c: split_name(c.replace("trainval", "train")) for c in [*cells][:12]}
     splits = {cell: name.split for cell, name in names.items() if name and set(name.rest) <= {"public", "private"}}
     return splits if splits.keys() == cells and set(splits.values()) <= SPLIT_NAMES.keys() else {}
 
 
-def _read(table: File, column: Column) -> LabelColumn:
+def _read(table: File, columns: list[Column], column: Column) -> LabelColumn:
     if not column.values:
         raise AlexNetError(f"Column {column} of {table} is empty. Fill it, or name another with --label-column.")
-    labels = {cell: _labels_in(cell) for cell in set(column.cells)}
-    return LabelColumn([labels[cell] for cell in column.cells], f"column {column}", column)
+    # A second label that was not quoted spills into a column with no header. Kaggle parts tags by spaces.
+    spill = [c.cells for c in columns if (c.number, c.header) == (column.number + 1, "") and c.values & column.values]
+    parse = cache(lambda cell: tuple(cell.split()) if column.is_called("tags") and " " in cell else _labels_in(cell))
+    labels = [sum(map(parse, cells), ()) for cells in zip(column.cells, *spill, strict=True)]
+    return LabelColumn(labels, f"column {column}", column)
 
 
 def _labels_in(cell: str) -> tuple[str, ...]:
@@ -216,7 +220,8 @@ def _one_hot(table: File, columns: list[Column]) -> LabelColumn | None:
             for row in (row for row, cell in enumerate(column.cells) if cell in ones):
                 labels[row] += (plain(column.header or ""),)
         if len(own) > 1 and (table.stem == "_classes" or sum(len(row) == 1 for row in labels) > 0.9 * len(labels)):
-            return LabelColumn(labels, f"the one-hot columns {listed(own)}")
+            labels = [tuple(label for label in row if not means_no_label(label)) for row in labels]
+            return LabelColumn(labels, f"the one-hot columns {some(map(str, own), 12)}")
     return None
 
 

@@ -13,9 +13,10 @@ from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES, folded, is_annotat
 from alexnet_cupy.pipelines.sources.table import Flags, ImageTable, Row
 from alexnet_cupy.pipelines.sources.tree import Folder
 
-_MASK = re.compile(r"[ _.-](masks?|seg|segmentation|gt|labels?|trimap)([ _.-]?\d+)?$|^mask[ _.-]", re.IGNORECASE)
+_MASK = re.compile(r"(?i:[ _.-](masks?|seg(mented|mentation)?|gt|labels?|trimap)([ _.-]?\d+)?$|^mask[ _.-])|Mask$")
 _PHOTO = re.compile(r"[ _.-](image|img|photo|rgb|sat)$|^(image|img)[ _.-]", re.IGNORECASE)
-_COPY = re.compile(r"([ _-]+(copy|backup)|\s*\(\d+\))+$")
+_UNLABELLED = re.compile(r"NaN|nan|(?i:n[_-]a|(unlabell?ed|no.?label)(.(images?|data|photos))?|predictions|inference)")
+_COPY = re.compile(r"^copy of |([ _-]+(copy|backup|old)( ?\d+)?|\s*\(\d+\))+$")
 
 
 def read_folders(layout: str, splits: dict[str, Folder], flags: Flags, top: Folder | None = None) -> ImageTable:
@@ -36,15 +37,14 @@ def read_folders(layout: str, splits: dict[str, Folder], flags: Flags, top: Fold
 
     on_the_way = {folder.path for way in table.ways.values() for folder in way}
     left_out = defaultdict[str, list[str]](list)
-    waiting: list[tuple[Folder, str | None, str | None]] = [
-        (f, None, None) for f in ([top] if top else splits.values())
-    ]
+    waiting: list[tuple[Folder, str | None, str | None]]
+    waiting = [(folder, None, None) for folder in ([top] if top else splits.values())]
     while waiting:
         folder, in_split, label = waiting.pop()
         in_split, label = split_at.get(folder.path, in_split), class_at.get(folder.path, label)
-        named = split_name(folder.name)
-        is_unlabelled = named and named.split == "unlabelled" and not (named.rest and in_split)
-        label = "" if is_unlabelled or names.means_no_label(folder.name) else label
+        is_to_predict = not in_split and (named := split_name(folder.name)) and named.split == "unlabelled"
+        is_class = flags.class_depth and label == folder.name and "label" not in label.lower()
+        label = "" if (is_to_predict or _UNLABELLED.fullmatch(folder.name)) and not is_class else label
         label = None if folder.path in on_the_way else label
         masks = _masks_among(photos := _photos(folder))
         table.rows += [Row(image, in_split, label) for image in photos if image not in masks]
@@ -91,13 +91,14 @@ def split_folders(root: Folder, flags: Flags) -> dict[str, Folder]:
         found |= {split: own[0]} if len(own) == 1 else {}
 
     if not (train := found.get("train")):
-        found = {split: f for split, f in found.items() if not named[f].rest or not _is_flat(f)}
+        plain = [f for split, f in found.items() if re.match(SPLIT_NAMES[split], f.name.lower()) and not named[f].rest]
+        found = {split: f for split, f in found.items() if f in plain or not _is_flat(f)}  # `dev` may be a class
         rest = root.without(found.values())
         return {"train": rest} | found if found and _has_photos(rest) else {}
     others = with_photos(root.without([f for f in root.folders if f in named or f.is_archive]))
     if _is_flat(train) or not train.folders:  # it may be a class, as beside "bus"
         return {} if len(found) == 1 or (named[train].rest and any(map(_is_flat, others))) else found
-    others = [f for f in others if not names.means_no_label(f.name)] if len(found) == 1 else []
+    others = [f for f in others if not _UNLABELLED.fullmatch(f.name)] if len(found) == 1 else []
     if others and not (flags.labels or flags.class_depth):
         raise AlexNetError(
             f"{train} may be the training split, or a class like {some(f.name for f in others)}. "
@@ -180,13 +181,13 @@ def _not_photos(parent: Folder, is_in_class: bool = False) -> dict[Folder, str]:
     """The folders of masks, and those that only repeat another."""
     folders, why = {f.name: f for f in parent.folders if not f.is_archive}, dict[Folder, str]()
     first_called: dict[object, Folder] = {}
-    for name, folder in folders.items():
+    for name, folder in sorted(folders.items(), key=lambda item: len(item[0])):
         kind = (split_name(name),) if is_container(name) else folded(_COPY.sub("", name.lower()))
         inner, twin = {f.name for f in folder.folders}, first_called.setdefault(kind, folder)
         if len(inner) == len(folders) - 1 > 1 and inner < folders.keys():  # an archive that was packed into itself
             twin = parent.without([folder])
-        if is_annotations(name) or (_MASK.search(name) and _MASK.sub("", name) in folders):
-            why |= {folder: "masks"} if _has_photos(folder) and _are_masks(folder, parent, is_in_class) else {}
+        if (is_annotations(name) or _MASK.search(name)) and _are_masks(folder, parent, is_in_class):
+            why[folder] = "masks"
         elif twin is not folder and _are_twins(folder, twin):
             why[folder] = "twins of other folders"
     return why
@@ -195,21 +196,24 @@ def _not_photos(parent: Folder, is_in_class: bool = False) -> dict[Folder, str]:
 def _are_masks(folder: Folder, parent: Folder, is_in_class: bool) -> bool:
     """`masks` and `labels` may be classes too, so elsewhere than beside `images` the files' names must show it."""
     others = [f for f in parent.folders if not (f.is_archive or f is folder or is_annotations(f.name))]
-    others = list(filter(_has_photos, others))
-    if (is_in_class and (others or parent.images)) or any(names.is_unlikely_class(other.name) for other in others):
-        return True
-    stems = {image.stem for image in (*parent.images, *(image for other in others for image in other.all_images()))}
-    paired = [mask.name for mask in folder.all_images() if _MASK.sub("", mask.stem) in stems]
-    classes = ({image.name for image in other.images} for other in others if not is_container(other.name))
-    is_numbered_alike = any(own.issuperset(paired) for own in classes)
-    return 2 * len(paired) > sum(1 for _ in folder.all_images()) and not is_numbered_alike
+    others, masks = list(filter(_has_photos, others)), list(folder.all_images())
+    is_aside = (is_in_class and (others or parent.images)) or any(names.is_unlikely_class(f.name) for f in others)
+    if is_aside and (is_annotations(folder.name) or folder.name.lower().endswith("masks")):
+        return bool(masks)
+    # Classes may number their files alike, so among them a name counts only if it is in just one of several.
+    own = [f for f in others if is_container(f.name) or f"{f.name}_masks" == folder.name]
+    beside = own or others * (len(others) > 1 and is_annotations(folder.name))
+    stems = Counter(image.stem for image in (*parent.images, *(image for f in beside for image in f.all_images())))
+    counts = (stems[_MASK.sub("", mask.stem)] for mask in masks)
+    return 2 * sum(count == 1 or (count > 1 and bool(own)) for count in counts) > len(masks)
 
 
 def _masks_among(images: list[File]) -> set[File]:
-    """Such as `x_mask.png` beside `x.jpg`."""
-    masks = [image for image in images if _MASK.search(image.stem)]
+    """Such as `x_mask.png` or `x_lesion_seg.png` beside `x.jpg`. A JPEG must say "mask": `mustang_gt.jpg` is a car."""
+    masks = [f for f in images if _MASK.search(f.stem) and (f.extension[:2] != "jp" or "mask" in f.stem.lower())]
     stems = {stem for image in images for stem in (image.stem, _PHOTO.sub("", image.stem))} if masks else set()
-    return {mask for mask in masks if _MASK.sub("", mask.stem) in stems}
+    of = ((mask, _MASK.sub("", mask.stem)) for mask in masks)
+    return {mask for mask, stem in of if stem in stems or re.sub(r"[_.][a-z]+$", "", stem) in stems}
 
 
 def _are_twins(*folders: Folder) -> bool:

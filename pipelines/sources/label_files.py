@@ -18,8 +18,10 @@ from alexnet_cupy.pipelines.sources.tree import Folder
 Rows = list[list[str]]
 
 _UNREAD_FORMATS = {"mat": "MATLAB", "xlsx?|ods": "spreadsheet", "np[yz]": "NumPy", "pkl": "pickle", "dcm": "DICOM"}
-_TABLES = r"(?!(skipped|copies)\.csv).*\.([ct]sv|jsonl|ndjson|mat|xlsx?|ods)|metadata\.parquet"
-_TABLE_FOLDERS = r"meta(data)?|ann|anno\w*|labels?|(ground)?truth|\w*splits?|\w*lists?|(image)?sets|csvs?"
+_TABLES = r"(?!(skipped|copies)\.csv).*\.([ct]sv|jsonl|ndjson|mat|xlsx?|ods)|metadata\.parquet|labels\.json"
+_TABLE_FOLDERS = (
+    r"meta(data)?|ann|anno\w*|labels?|(ground)?truth|\w*splits?|\w*lists?|partitions?|(image)?sets|csvs?|txt"
+)
 _FILLER = r"lists?|ids?|labels?|anno\w*|ind\w*|idx|names?|and|images?|imgs?|data|sets?|files?|fold"
 _SPLITS = r"((train(ing)?|val(id|idation)?|test(ing)?|dev|eval)(list)?)+"
 _MOST_LISTS = 120  # more than that are one for each image
@@ -72,9 +74,7 @@ def _read_text(file: File) -> str:
     with suppress(UnicodeError):
         if "\0" not in (text := file.read().decode("utf-8-sig")):  # UTF-16 has those
             return text
-    raise AlexNetError(
-        f'{file} is not text in UTF-8. Save it again in that encoding: in a spreadsheet, as "CSV UTF-8".'
-    )
+    raise AlexNetError(f'{file} is not text in UTF-8. Save it again as such: in a spreadsheet, as "CSV UTF-8".')
 
 
 def _read_parquet(file: File) -> list[Any]:
@@ -85,21 +85,14 @@ def _read_parquet(file: File) -> list[Any]:
 
 def _from_text(text: str) -> Rows:
     lines = [line.strip(" ") for line in re.split(r"\r\n?|\n", text) if line.strip()]
-    if re.match(r'\s*\[\s*\{\s*"', text):
-        return _from_records(json.loads(text))
+    if re.match(r'\s*\[\s*(\{\s*)?"', text):
+        return _from_records([{"file": own} if isinstance(own, str) else own for own in json.loads(text)])
     if re.match(r'\s*\{\s*"', text):
-        return _from_records([_parse_line(line, number) for number, line in enumerate(lines, 1)])
+        return _from_records(json.loads("[" + ",\n".join(lines) + "]"))
     counts = {delimiter: sum(delimiter in line for line in lines) for delimiter in "\t;,"}
     if counts[delimiter := max(counts, key=counts.__getitem__)] <= len(lines) / 2:
         return _from_spaces([line.strip() for line in lines])
     return [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True)]
-
-
-def _parse_line(line: str, number: int) -> Any:
-    try:
-        return json.loads(line)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"row {number} is not JSON: {error.msg}") from error
 
 
 def _from_records(records: Sequence[Any]) -> Rows:

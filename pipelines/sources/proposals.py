@@ -98,7 +98,8 @@ class LabelReader:
                 raise AlexNetError(f"{file} holds a net's predictions, not labels. Give --labels another file.")
         except AlexNetError as error:
             doubts = dict.fromkeys(["labels"] + ["splits"] * is_named_for_splits(file), error)
-            own = Proposals(file, rank, doubts=doubts, claims_labels=own.claims_labels or is_named_for_labels(file))
+            own = Proposals(file, rank, doubts=doubts, claims_labels=own.claims_labels)
+            own.claims_labels |= is_named_for_labels(file) and file.extension != "json"  # which may list the classes
         return own
 
     def _name_in(self, cell: str) -> str:
@@ -130,6 +131,7 @@ class LabelReader:
         with own.doubting("groups"):
             rest = [column for column in others if not found or column is not found.column]
             subjects = column_of.subject_column(file, rest, flags.group_by)
+        found = None if found and found.is_guessed and not named and "splits" in own.doubts else found
         gives_splits = splits or is_named_for_splits(file) or any(are_companions(file, f) for f in self._files)
 
         depths, row_splits = dict[Row, int](), [split or named for split in splits or [None] * len(names.cells)]
@@ -190,7 +192,7 @@ class LabelReader:
 
 def split_of_file(file: File) -> str | None:
     named = split_name(re.sub("list", " ", file.stem))
-    return named.split if named and named.split in SPLIT_NAMES else None
+    return named.split if named and named.split in SPLIT_NAMES and "partition" not in named.rest else None
 
 
 def are_companions(first: File, second: File) -> bool:

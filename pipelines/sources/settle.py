@@ -121,7 +121,8 @@ def _compare_with_folders(own: Proposals, folders: list[str], settled: bool) -> 
         return folder_of
     if settled or len(folders) < 2:
         return None
-    if own.is_guessed and not is_swapped and (is_one_each or len(folder_of) > 0.9 * len(said)):
+    is_unsure = own.is_guessed and not is_swapped and "label" not in own.file.stem.lower()
+    if is_unsure and (is_one_each or len(folder_of) > 0.9 * len(said)):
         own.labels = {}  # it parts no folder or it is free text, and no header says that it is the class
         return {}
     is_deeper = all(label in map(fold, row.file.folder.split("/")) for label, row in said)
@@ -172,11 +173,12 @@ def _check_labels(own: Proposals, rows: list[Row], flags: Flags) -> None:
     if 2 * len(odd) > len(typed) and not flags.label_column:
         raise AlexNetError(f"{own.file} has labels such as '{odd[0]}', which are not classes. Give --label-column.")
     for key, label in sorted(typed.items()):
-        splittings = (re.split(rf"\s*(?:{separator})\s*", key) for separator in (r"[,+&/]|\band\b", r"\s"))
-        if re.search(r"[;|]", key) or any(len(parts) > 1 and typed.keys() >= set(parts) for parts in splittings):
+        parts = [] if flags.label_column else re.split(r"\s*[+&/]\s*|\s+(?:and\s+)?", key)
+        is_joined = len(parts) > 1 and all(part in typed or part.isdecimal() for part in parts)
+        if is_joined or re.search(r"[;|]", key) or ("," in key and typed.keys() & set(re.split(r"\s*,\s*", key))):
             raise AlexNetError(
                 f"{own.file} has several labels in a cell, as in '{label[:50]}', but an image has one class. "
-                "Keep one label for each, or name another column with --label-column."
+                "Keep one label for each. If that is one class, use no , ; or | in it, and give --label-column."
             )
     for row in rows if {"-1", "0", "2"} <= typed.keys() else ():  # where classes count from 0, -1 is none
         row.label = "" if row.label == "-1" else row.label
@@ -211,6 +213,8 @@ def _spell_and_sort(table: ImageTable, folders: set[str]) -> None:
     counts = Counter(row.label for row in table.rows_in("train") if row.label)
     ranked = sorted((key in folders, key == composed(key.strip()), counts[key], key) for key in counts.keys() | folders)
     spelling = {folded(key): key for *_, key in ranked}
+    if merged := sorted(f"'{key}'" for key in counts if key != spelling[folded(key)]):
+        table.remarks.append(f"Taken for other spellings of a class: {some(merged)}.")
     respelt = cache(lambda label: label and spelling.get(folded(label), label))
     # Fingerprints depend on this order. It is the same whether images were held flat or sorted. Shards keep their own.
     rank = {key: number for number, key in enumerate(in_class_order(spelling.values()))}

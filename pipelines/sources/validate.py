@@ -45,14 +45,13 @@ def validate(table: ImageTable, files: list[Proposals], flags: Flags) -> None:
     tables = {row.file.folder: row.label_from for row in kept if row.label_from and row.split == "train"}
     if missing := [row for row in rest if row.file.folder in tables]:
         raise _doubt(files) or _no_label(missing, tables[missing[0].file.folder], len(missing) + len(kept))
-    # Thumbnails beside the images of a table are no loss, nor is the whole set once more in some folder.
-    names = {(row.file.name, None if tables else row.file.size) for row in kept}
-    strays = [row for row in rest if (row.file.name, None if tables else row.file.size) not in names]
+    names = {row.file.name for row in kept if row.label_from}
+    strays = [row for row in rest if not tables or row.file.name not in names]  # the others are thumbnails
     is_few = len(strays) <= max(min(FEW_IMAGES, len(kept) / 4), FEW_FRACTION * len(kept))
     if not (is_few or flags.labels or flags.class_depth):
         raise AlexNetError(
-            f"{len(strays):,} images in {_places(strays)} are in no class or in no split. Move them, or give the "
-            f"folder with the classes. To go on without them, give --labels {next(iter(tables.values()), 'folders')}."
+            f"{len(strays):,} images in {_places(strays)} are in no class or split. If that folder is a class, give "
+            f"--class-depth 1. To go on without them, give --labels {next(iter(tables.values()), 'folders')}."
         )
     _leave_out(table, rest, "which are in no class")
     if unused := [path for path in table.unused if not any(str(own.file).startswith(f"{path}/") for own in files)]:
@@ -73,6 +72,8 @@ def _check_held_out(table: ImageTable, split: str, classes: set[str], doubt: Ale
     table.unused += [folder.path] if folder and not rows else []
     unlabelled = [row for row in rows if not row.label]
     strangers = [row for row in rows if row.label and row.label not in classes]
+    if not (table.is_split or any(row.label_from for row in table.rows)) and len(unlabelled) == len(rows):
+        return  # among class folders they are strays
     if len(unlabelled) + len(strangers) == len(rows) and not is_required:
         has_classes = len({row.label for row in strangers}) > 1
         _leave_out(table, rows, "which have none of training's classes" if has_classes else "which have no labels")

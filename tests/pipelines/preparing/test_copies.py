@@ -109,6 +109,12 @@ def test_near_copies_stay_on_one_side(view, size, tmp_path, out):
     assert (len(val), train & val) == (2, set())
 
 
+def test_the_flag_keeps_photos_that_only_look_alike(tmp_path, out):
+    source = write_tree(tmp_path / "source", given_splits("a", "b"))
+    prepare(source, out, 16, group_by="none")
+    assert {"large.jpg", "0.jpg"} & names(out, "train") == {"large.jpg"}
+
+
 def test_the_colours_are_those_of_the_images_that_training_ends_with(tmp_path, out):
     prepare(write_tree(tmp_path / "source", near_copy_tree(VIEWS["the next frame"])), out, 16)
     train = open_split(out, "train")

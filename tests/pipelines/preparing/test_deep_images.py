@@ -45,13 +45,25 @@ def stored(folder):
 )
 def test_one_scale_serves_the_set_and_a_hot_pixel_does_not_move_it(save, tmp_path):
     hot = exposure(0, 1000)
-    hot[5, 5] = hot[:, 20] = 65535
+    hot[5, 5] = hot[:, 20] = 20000
+    hot[10:15, 10:15] = 65535
     tree = exposures(save, dim=1000, bright=4000) | {"dim/hot.png": save(hot)}
     prepare(write_tree(tmp_path / "source", tree), tmp_path / "set", 28)
     images = stored(tmp_path / "set")
     assert np.array_equal(images["dim-1.png"], exposure(1, 1000) >> 4)
     assert np.array_equal(images["bright-1.png"], exposure(1, 4000) >> 4)
     assert np.array_equal(images["hot.png"], np.minimum(hot >> 4, 255))
+
+
+@pytest.mark.parametrize(("value", "spoilt"), [(-9999, 6), (-3.4e38, 6), (500, 1)])
+def test_nor_does_a_mark_for_no_data_or_one_wild_image(value, spoilt, tmp_path):
+    images = [np.float32(exposure(n, 1000) / 1000) for n in range(6)]
+    for image in images[:spoilt]:
+        image[:5, :5] = value
+    prepare(
+        write_tree(tmp_path / "source", {f"a/{n}.tif": tiff(own) for n, own in enumerate(images)}), tmp_path / "set", 28
+    )
+    assert open_split(tmp_path / "set", "train").sample_ranges == {"float": (0, 1)}
 
 
 def test_floats_have_a_scale_of_their_own(tmp_path):

@@ -66,6 +66,10 @@ def test_test_images_stay_the_test_split(train, test, fraction, sizes, tmp_path)
         ["invalid", "valid"],
         ["cooked", "raw"],
         ["labels", "stamps"],
+        ["incorrect", "mask", "no_mask"],
+        ["design", "dev", "ops"],
+        ["pred", "prey"],
+        ["EU", "NA", "SA"],
     ],
 )
 @pytest.mark.parametrize("wrapper", [".", "mine"])
@@ -90,7 +94,7 @@ READ = {
         None,
     ),
     "flat test": ({"train": TRAIN, "test": flat()}, HELD_OUT, "test, which have no labels"),
-    "test among the classes": (TRAIN | {"test": flat()}, HELD_OUT, "12 image(s)"),
+    "a stray test image": (TRAIN | {"test/z.jpg": "z"}, HELD_OUT, "1 image(s)"),
     "test in a dummy class": ({"train": TRAIN, "test/unknown": flat()}, HELD_OUT, "unknown, which have no labels"),
     "test of other classes": ({"train": TRAIN, "test": classes(1, "ab")}, HELD_OUT, "none of training's classes"),
     "empty test": ({"train": TRAIN, "test/a.txt": "x"}, HELD_OUT, "test"),
@@ -110,15 +114,42 @@ READ = {
         "masks",
     ),
     "masks in a tree of their own": ({"images": TRAIN, "segmentations": TRAIN}, HELD_OUT, "segmentations"),
-    "masks beside the classes": (TRAIN | {"masks": {f"{n}.png": "mask" for n in range(4)}}, HELD_OUT, "masks"),
+    "masks beside the classes": (
+        {f"{k}/{f}": k for f, k in flat().items()} | {"masks": dict.fromkeys(flat(), "mask")},
+        HELD_OUT,
+        "masks",
+    ),
+    "masks of something": (TRAIN | {"cat/lung masks/0.png": "mask"}, HELD_OUT, "lung masks"),
+    "lists in JSON": (
+        {"images": TRAIN, "Partitions/val.json": '["cat/0.jpg", "dog/0.jpg", "owl/0.jpg"]'},
+        HELD_OUT,
+        None,
+    ),
     "masks of one class": (TRAIN | {"cat_masks": {f"{n}.png": "mask" for n in range(4)}}, HELD_OUT, "cat_masks"),
     "masks among the photos": (
-        TRAIN | {f"cat/{name}.png": "mask" for name in ("0_mask", "0_mask_1", "1-Mask", "mask_2", "3_segmentation")},
+        TRAIN
+        | {
+            f"cat/{name}.png": "mask"
+            for name in (
+                "0_mask",
+                "0_mask_1",
+                "1-Mask",
+                "mask_2",
+                "3_segmentation",
+                "0_lesion_mask",
+                "1Mask",
+                "2.jpg_mask",
+            )
+        },
         HELD_OUT,
         "as masks",
     ),
     "unlabelled": (TRAIN | {"Unlabeled": flat()}, HELD_OUT, "12 image(s)"),
-    "a twin class": (TRAIN | {"cat - Copy": TRAIN["cat"], "dog (1)": TRAIN["dog"]}, HELD_OUT, "twins"),
+    "a twin class": (
+        TRAIN | {"cat - Copy": TRAIN["cat"], "dog (1)": TRAIN["dog"], "Copy of owl": TRAIN["owl"]},
+        HELD_OUT,
+        "twins",
+    ),
     "twins by case": ({"Images": TRAIN, "images": TRAIN}, HELD_OUT, "twins"),
     "packed into itself": (TRAIN | {"pets": TRAIN}, HELD_OUT, "twins"),
     "split and packed into itself": ({"train": TRAIN, "val": VAL, "a/train": TRAIN, "a/val": VAL}, [12, 6], "twins"),
@@ -194,7 +225,19 @@ TWO_READINGS = {
         {"class_depth": 1},
         ["testA", "trainA", "trainB"],
     ),
-    "a class called val": (classes(4, ["ann", "val", "zoe"]), "no labels", {"class_depth": 1}, ["ann", "val", "zoe"]),
+    "a class called val": (
+        classes(4, ["ann", "val", "zoe"]),
+        "--class-depth 1",
+        {"class_depth": 1},
+        ["ann", "val", "zoe"],
+    ),
+    "a class called test": (
+        classes(4, ["odi", "t20", "test"]) | {"test/more.jpg": "x"},
+        "--class-depth 1",
+        {"class_depth": 1},
+        ["odi", "t20", "test"],
+    ),
+    "test among the classes": (TRAIN | {"test": flat()}, "--labels folders", {"labels": "folders"}, KINDS),
     "a class called images": (
         TRAIN | {"images": flat()},
         "12 images",
@@ -230,6 +273,8 @@ UNREAD_SPLITS = {
     "numbers with no key": ({"train_test_split.txt": "71 0\n72 1\n"}, "train_test_split.txt"),
     "JSON of another shape": ({"splits.json": '{"train": ["cat/0.jpg"], "test": ["cat/1.jpg"]}'}, "splits.json"),
     "cp1252": ({"val.txt": "cat/0.jpg\ncafé.jpg\n".encode("cp1252")}, "not text in UTF-8"),
+    "CelebA's": ({"list_eval_partition.txt": listed(range(4), "{0}/{1}.jpg {1}")}, "No column of .*partition"),
+    "an odd split": ({"a.csv": "file,set\ncat/0.jpg,train\ncat/1.jpg,test\ncat/2.jpg,extra\n"}, "other values than"),
     "numbered splits": ({"a.csv": "file,split\n" + listed(range(4), "{0}/{1}.jpg,{1}")}, "other values than train"),
     "other classes": ({"test.txt": listed(range(4), "owl/{1}")}, "leaves 'owl' no training images"),
     "folds": (
@@ -261,7 +306,8 @@ def test_folders_spelt_two_ways_are_one_class_but_letters_keep_their_case(tmp_pa
 
 def test_a_photo_may_have_mask_in_its_name(tmp_path):
     tree = {kind: {f"{n}_{kind}.jpg": kind for n in range(4)} for kind in ("hat", "mask")}
-    assert counts(read(tmp_path, tree)) == [6, 2]
+    tree |= {"car": dict.fromkeys(["mustang.jpg", "mustang_gt.jpg"], "car"), "no_mask/0_mask.png": "no_mask"}
+    assert counts(read(tmp_path, tree)) == [8, 3]
 
 
 def test_photos_and_masks_of_other_names_are_classes(tmp_path):
@@ -278,7 +324,7 @@ REFUSED = {
     "ground truth": ({"Images": flat(), "Ground_Truth": flat()}, NO_CLASSES),
     "batches": ({"images_001": flat(), "images_002": flat(turn=1)}, PARTS),
     "parts": ({"HAM_images_part_1": flat(), "HAM_images_part_2": flat()}, PARTS),
-    "beside examples": ({"data": TRAIN, "examples": flat()}, "data/cat.* give the folder with the classes"),
+    "beside examples": ({"data": TRAIN, "examples": flat()}, "data/cat.* are in no class"),
     "detection": (
         {"train/images": flat(), "train/labels/000.txt": "0 .5 .5", "valid/images": flat()},
         "no class folders",

@@ -283,10 +283,31 @@ def test_an_image_marked_as_having_no_label_is_left_out_and_counted(typed, tmp_p
     assert "Left out 2 image(s)" in said(source)
 
 
-@pytest.mark.parametrize("typed", ["cat|dog", "cat;yak", '"cat, dog"', "cat dog", "cat+Dog", "cat and dog"])
+@pytest.mark.parametrize(
+    "typed", ["cat|dog", "cat;yak", '"cat, dog"', "cat dog", "cat+Dog", "cat and dog", '"cat,yak"', "16 0"]
+)
 def test_several_labels_in_a_cell_are_refused(typed, tmp_path):
     with pytest.raises(AlexNetError, match="several labels in a cell"):
         read(tmp_path, TRAIN | {"a.csv": PLAIN.replace("owl", typed, 1)})
+
+
+@pytest.mark.parametrize(
+    "text", [PLAIN.replace("owl", "cat,dog", 1), PLAIN.replace("label", "tags").replace("owl", "haze primary")]
+)
+def test_so_are_unquoted_ones_and_tags(text, tmp_path):
+    with pytest.raises(AlexNetError, match="has two labels"):
+        read(tmp_path, TRAIN | {"a.csv": text})
+
+
+def test_the_flag_makes_such_words_one_class(tmp_path):
+    source = read(tmp_path, TRAIN | {"a.csv": PLAIN.replace("owl", "cat dog")}, columns=[None, "label"])
+    assert source.classes == ["cat", "cat dog", "dog"]
+
+
+def test_a_one_hot_column_may_be_called_train_or_unlabeled(tmp_path):
+    own = {name: {"dog": "train", "owl": "Unlabeled"}.get(kind, kind) for name, kind in TRAIN.items()}
+    folder = own | {"_classes.csv": one_hot(own, ["Unlabeled", "cat", "train"])}
+    assert counts(read(tmp_path, {"train": folder, "valid": folder})) == [8, 8]
 
 
 def test_a_class_may_have_several_words(tmp_path):
@@ -378,7 +399,7 @@ REFUSED = {
     "two ones": (one_hot(TRAIN).replace("1, 0, 0", "1, 0, 1", 1), "two labels, 'cat' and 'owl'"),
     "boxes": (jsonl(TRAIN, lambda kind: {"box": [1, 2], "class": kind}), "not classes"),
     "measurements": (table("file,target", "{file},0.{id}5"), "not classes"),
-    "a broken line": (jsonl(TRAIN) + '{"file_name": ', "row 13 is not JSON"),
+    "a broken line": (jsonl(TRAIN) + '{"file_name": ', "cannot be read as a table .*line 13"),
     "cp1252": (PLAIN.replace("cat", "carré").encode("cp1252"), "a.csv is not text in UTF-8"),
     "utf-16": (PLAIN.encode("utf-16"), "a.csv is not text in UTF-8"),
     "utf-16 without its mark": (PLAIN.encode("utf-16-le"), "a.csv is not text in UTF-8"),

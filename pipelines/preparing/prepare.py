@@ -83,7 +83,8 @@ def make_set(
 ) -> Summary:
     """`ranges` are those of a net that is to be tested on the set."""
     parts, pool = cut_into_parts(source, out, size), Workers(workers or CORES, in_threads)
-    listing = digest_of([source.classes, source.class_names, [part.made_from for part in parts]])
+    flags = [] if source.joins_near_copies else ["--group-by none"]
+    listing = digest_of([source.classes, source.class_names, [part.made_from for part in parts], *flags])
     with _writing_to(out) as lock:
         show_progress = _while_in_place(lock, show_progress)
         index = manifest.read_manifest(out) if (out / manifest.FILE_NAME).exists() else None
@@ -100,43 +101,57 @@ def make_set(
             encoding = Encoding(size, index.is_lossless, index.sample_ranges)
         else:
             found = packing.survey_ranges(source, pool, show_progress)
-            encoding = Encoding(
-                size, size <= MAX_LOSSLESS_SIZE, {k: (ranges or {}).get(k, v) for k, v in found.items()}
-            )
+            found |= {kind: own for kind, own in (ranges or {}).items() if kind in found}
+            encoding = Encoding(size, size <= MAX_LOSSLESS_SIZE, found)
         for kind, (black, white) in encoding.sample_ranges.items():
-            announce(
-                f"In all images of more than 8 bits with {kind} samples, {black:g} is black and {white:g} is white."
-            )
+            announce(f"In all {kind} samples of more than 8 bits, {black:g} is black and {white:g} is white.")
         reused = packing.pack_the_rest(parts, encoding, pool, show_progress, is_finished=bool(index))
         ledger.settle(parts, out)
 
         if not index:
-            held_out, dropped = copies.keep_on_one_side(source, parts, announce)
-            dealt = source.dealt(held_out, dropped)
-            sums = training_colours(source, dealt, parts, encoding, pool)
-            if dealt.splits != source.splits:
-                repack(parts, parts := cut_into_parts(dealt, out, size), show_progress)
-                ledger.settle(parts, out)
-            packing.remove_stale_shards(parts, out)
-            redrawn = [] if held_out == source.held_out else sorted(held_out)
-            manifest.Manifest(
-                source.stored_classes,
-                source.class_names,
-                sums.mean_image(),
-                *sums.principal_components(),
-                **_identity(source, parts),
-                made_from=_made_from(listing, redrawn),
-                redrawn=redrawn,
-                dropped=sorted(dropped),
-                is_lossless=encoding.is_lossless,
-                sample_ranges=encoding.sample_ranges,
-            ).write(out, lock)
+            made, parts = _finish(source, parts, encoding, listing, pool, show_progress, announce)
+            ledger.settle(parts, out)
+            made.write(out, lock)
         elif reused < sum(len(part.samples) for part in parts):
             replace(index, **_identity(source, parts)).write(out, lock)
         if raw:
             unpack(out, workers or CORES, show_progress, announce=lambda line: None)
     counts = [(name, ledger.labels[label]) for label, name in enumerate(source.class_names)]
     return Summary(source.table.layout, size, dict(ledger.images), counts, ledger.skipped, reused)
+
+
+def _finish(
+    source: Source,
+    parts: list[Part],
+    encoding: Encoding,
+    listing: str,
+    workers: Workers,
+    show_progress: ShowProgress,
+    announce: Callable[[str], None],
+) -> tuple[manifest.Manifest, list[Part]]:
+    """Now that every image is packed, its copies are known and can be moved to one side."""
+    out = parts[0].path.parent
+    packing.remove_stale_shards(parts, out)  # this refuses a stranger's file where a shard may come to lie
+    held_out, dropped = copies.keep_on_one_side(source, parts, announce)
+    dealt = source.dealt(held_out, dropped)
+    sums = training_colours(source, dealt, parts, encoding, workers)
+    if dealt.splits != source.splits:
+        repack(parts, parts := cut_into_parts(dealt, out, encoding.size), show_progress)
+        packing.remove_stale_shards(parts, out)
+    redrawn = [] if held_out == source.held_out else sorted(held_out)
+    made = manifest.Manifest(
+        source.stored_classes,
+        source.class_names,
+        sums.mean_image(),
+        *sums.principal_components(),
+        **_identity(source, parts),
+        made_from=_made_from(listing, redrawn),
+        redrawn=redrawn,
+        dropped=sorted(dropped),
+        is_lossless=encoding.is_lossless,
+        sample_ranges=encoding.sample_ranges,
+    )
+    return made, parts
 
 
 def add_raw(out: Path, workers: int | None, show_progress: ShowProgress, announce: Callable[[str], None]) -> None:

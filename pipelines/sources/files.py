@@ -184,6 +184,7 @@ class Zip(Store):
 
     def members(self) -> Iterator[_Member]:
         for position, info in enumerate(_open_zip(self).infolist()):
+            info.date_time, info.external_attr, info.extra = (1980, 1, 1, 0, 0, 0), 0, b""  # 300 MB of ImageNet's zip
             if not info.is_dir():
                 yield info.filename.replace("\\", "/"), info.file_size, position
 

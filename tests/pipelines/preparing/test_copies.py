@@ -113,6 +113,8 @@ def test_the_flag_keeps_photos_that_only_look_alike(tmp_path, out):
     source = write_tree(tmp_path / "source", given_splits("a", "b"))
     prepare(source, out, 16, group_by="none")
     assert {"large.jpg", "0.jpg"} & names(out, "train") == {"large.jpg"}
+    with pytest.raises(AlexNetError, match="already holds a set"):
+        prepare(source, out, 16)
 
 
 def test_the_colours_are_those_of_the_images_that_training_ends_with(tmp_path, out):

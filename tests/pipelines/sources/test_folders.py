@@ -226,10 +226,10 @@ TWO_READINGS = {
         ["testA", "trainA", "trainB"],
     ),
     "a class called val": (
-        classes(4, ["ann", "val", "zoe"]),
+        classes(4, ["amy", "val", "zoe"]),
         "--class-depth 1",
         {"class_depth": 1},
-        ["ann", "val", "zoe"],
+        ["amy", "val", "zoe"],
     ),
     "a class called test": (
         classes(4, ["odi", "t20", "test"]) | {"test/more.jpg": "x"},

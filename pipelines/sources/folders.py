@@ -15,7 +15,9 @@ from alexnet_cupy.pipelines.sources.tree import Folder
 
 _MASK = re.compile(r"(?i:[ _.-](masks?|seg(mented|mentation)?|gt|labels?|trimap)([ _.-]?\d+)?$|^mask[ _.-])|Mask$")
 _PHOTO = re.compile(r"[ _.-](image|img|photo|rgb|sat)$|^(image|img)[ _.-]", re.IGNORECASE)
-_UNLABELLED = re.compile(r"NaN|nan|(?i:n[_-]a|(unlabell?ed|no.?label)(.(images?|data|photos))?|predictions|inference)")
+_UNLABELLED = re.compile(
+    r"NaN|nan|(?i:n[_-]a|_?(unlabell?ed|no.?label)(.(images?|data|photos))?|predictions|inference)"
+)
 _COPY = re.compile(r"^copy of |([ _-]+(copy|backup|old)( ?\d+)?|\s*\(\d+\))+$")
 
 
@@ -203,6 +205,7 @@ def _are_masks(folder: Folder, parent: Folder, is_in_class: bool) -> bool:
     # Classes may number their files alike, so among them a name counts only if it is in just one of several.
     own = [f for f in others if is_container(f.name) or f"{f.name}_masks" == folder.name]
     beside = own or others * (len(others) > 1 and is_annotations(folder.name))
+    beside = [] if any(_MASK.search(f.name) for f in others) else beside  # as `no_mask`
     stems = Counter(image.stem for image in (*parent.images, *(image for f in beside for image in f.all_images())))
     counts = (stems[_MASK.sub("", mask.stem)] for mask in masks)
     return 2 * sum(count == 1 or (count > 1 and bool(own)) for count in counts) > len(masks)

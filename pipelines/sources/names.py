@@ -1,6 +1,7 @@
 """What a name says of a folder, a file or a label. A class may have any name, so a name alone settles little."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -72,7 +73,7 @@ def plain(cell: str) -> str:
 def folded(label: str) -> str:
     """The same for all the ways in which people type one class. Single letters keep their case."""
     text = plain(" ".join(label.split()))
-    return text if len(text) == 1 else text.casefold().removesuffix(".")
+    return text if len(text) == 1 else unicodedata.normalize("NFKC", text).casefold().removesuffix(".")
 
 
 def means_no_label(text: str) -> bool:

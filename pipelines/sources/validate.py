@@ -36,6 +36,7 @@ def validate(table: ImageTable, files: list[Proposals], flags: Flags) -> None:
         raise (_doubt(files) if table.rows else None) or AlexNetError(_why_no_classes(table, flags))
     if table.doubt:
         raise AlexNetError(table.doubt)
+    table.unused += [way[0].path for split, way in table.ways.items() if not table.rows_in(split)]
     _leave_out(table, [row for row in table.rows if row.label == ""], "which are marked as having no label")
     for split in ("val", "test"):
         _check_held_out(table, split, classes, _doubt(files))
@@ -69,7 +70,6 @@ def _check_held_out(table: ImageTable, split: str, classes: set[str], doubt: Ale
     is_required = split == "val" and folder and re.fullmatch(f"{SPLIT_NAMES[split]}|ilsvrc.*", folder.name.lower())
     if is_required and not rows:
         raise AlexNetError(f"{folder} holds no images. Fill it, or validate with --val-fraction 0.1.")
-    table.unused += [folder.path] if folder and not rows else []
     unlabelled = [row for row in rows if not row.label]
     strangers = [row for row in rows if row.label and row.label not in classes]
     if not (table.is_split or any(row.label_from for row in table.rows)) and len(unlabelled) == len(rows):

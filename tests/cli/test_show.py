@@ -29,6 +29,7 @@ from alexnet_cupy.pipelines.jobs.show.focus import find_class
 from alexnet_cupy.pipelines.jobs.show.units import Leaderboard, find_favourites
 from tests.commands import refusal, run, succeed, train_words
 from tests.nets import TINY_FILE, TINY_MODERN, save_random_weights
+from tests.pipelines.photos import scene
 from tests.zoo import ZOO
 
 SIZE, CROP, SPOT = 40, 32, 6
@@ -164,7 +165,7 @@ def test_focus_draws_the_photos_that_can_be_read(spotter, words):
 def test_mistakes_finds_planted_wrong_labels(split, spotter, drawn, words):
     for name in ("train", "val"):
         for colour in COLOURS:
-            save_photos(name, colour, [(place, 20 - place) for place in range(4, 12)])
+            save_photos(name, colour, [(place, 20 - place) for place in range(4, 12)] if name == split else [(20, 20)])
     save_photos(split, "red", [(12, 12), (0, 26)], "green")
     save_photos(split, "green", [(13, 13)], "red")
     found = drawn("mistakes.draw_mistakes")
@@ -272,9 +273,9 @@ def test_any_model_can_be_drawn_and_names_stay_text(model, tmp_path, monkeypatch
     monkeypatch.chdir(tmp_path)
     save_random_weights(Path("w.h5"), model, ["$\\a$", "b\x1b[2J"])
     spotted().save(photo := "$\\b$.png")
-    for folder in ("train/$\\a$", "train/b\x1b[2J", "val/$\\a$"):
+    for seed, folder in enumerate(("train/$\\a$", "train/b\x1b[2J", "val/$\\a$")):
         Path("photos", folder).mkdir(parents=True)
-        shutil.copy(photo, Path("photos", folder))
+        scene(seed).save(Path("photos", folder, photo))
     last, data = model.layers[-1].name, ("--data", "photos")
     views = [
         ("maps", photo),

@@ -308,6 +308,8 @@ def test_a_photo_may_have_mask_in_its_name(tmp_path):
     tree = {kind: {f"{n}_{kind}.jpg": kind for n in range(4)} for kind in ("hat", "mask")}
     tree |= {"car": dict.fromkeys(["mustang.jpg", "mustang_gt.jpg"], "car"), "no_mask/0_mask.png": "no_mask"}
     assert counts(read(tmp_path, tree)) == [8, 3]
+    uneven = classes(9, ["mask", "no_mask"]) | classes(2, ["incorrect"])
+    assert read(tmp_path / "faces", uneven).classes == ["incorrect", "mask", "no_mask"]
 
 
 def test_photos_and_masks_of_other_names_are_classes(tmp_path):

@@ -265,7 +265,7 @@ def test_numbers_mean_what_they_do_for_the_training_images(tmp_path):
     assert counts(read(tmp_path, {"train.txt": listed})) == [12, 6]
 
 
-@pytest.mark.parametrize("typed", ["Cat", "CAT", '"cat "', "cat."])
+@pytest.mark.parametrize("typed", ["Cat", "CAT", '"cat "', "cat.", "\uff43\uff41\uff54"])
 def test_a_label_as_people_type_it_gives_the_clean_result(typed, tmp_path):
     clean = listing(read(tmp_path, TRAIN | {"a.csv": PLAIN}))
     assert listing(read(tmp_path, {"a.csv": PLAIN.replace("cat", typed, 1)})) == clean

@@ -84,11 +84,12 @@ class _PlainProgress:
     def __init__(self, title: str) -> None:
         self.title = title
         self.last: tuple[float, int] | None = None
+        self.total: int | None = None
 
     def __call__(self, done: int, total: int | None, status: str) -> None:
         now = time.monotonic()
-        if self.last is None:
-            self.last = now, done
+        if self.last is None or total != self.total:  # a new stage has its own speed
+            self.last, self.total = (now, done), total
         then, done_then = self.last
         if now - then < SECONDS_BETWEEN_PLAIN_LINES:
             return

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from contextlib import suppress
 from importlib.metadata import version
+from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
@@ -69,3 +70,12 @@ def test_progress_is_plain_lines_in_a_log(capsys, monkeypatch):
         show(1000, 4000, "loss 2.3")
         show(2000, 4000, "loss 2.1")
     assert capsys.readouterr().err.splitlines()[-1].startswith("Step 2,000/4,000  loss 2.1  0:00:")
+
+
+def test_the_time_left_does_not_count_an_earlier_stage(capsys, monkeypatch):
+    monkeypatch.setattr(bars, "time", SimpleNamespace(monotonic=iter([0, 1000, 1100]).__next__))
+    with bars.progress("Preparing") as show:
+        show(0, None, "listing")
+        show(10, 1010, "train")
+        show(510, 1010, "train")
+    assert capsys.readouterr().err == "Preparing 510/1,010  train  0:01:40 left\n"

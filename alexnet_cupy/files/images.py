@@ -37,8 +37,6 @@ _TURN_UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 
-Photo = str | PathLike[str] | bytes | Image.Image
-
 
 class UnreadableImageError(AlexNetError):
     def __init__(self, name: str, reason: str) -> None:
@@ -49,11 +47,14 @@ class UnreadableImageError(AlexNetError):
         return f"Cannot read {self.name}: {self.reason}. Replace it or leave it out."
 
 
-class _Opened(NamedTuple):
+class Opened(NamedTuple):
     header: Image.Image
     """It has the metadata."""
     pixels: Image.Image | NDArray[Any]
     """An array, if the samples have more than 8 bits."""
+
+
+Photo = str | PathLike[str] | bytes | Image.Image | Opened
 
 
 def decode(
@@ -63,7 +64,7 @@ def decode(
 
     `resize` comes before the colour profile, which on all of a phone's pixels would cost more than decoding them.
     """
-    with _opened(photo) as (header, pixels):
+    with opened(photo) as (header, pixels):
         if isinstance(pixels, np.ndarray):
             pixels = _from_deep(header, pixels, ranges or {})
         pixels.load()  # a TIFF turns itself upright here
@@ -72,7 +73,7 @@ def decode(
         image = image.convert("RGB") if image.mode == "CMYK" and not profile else image
         image = image if turn is None else image.transpose(turn)
         image = in_srgb(resize(image) if resize else image, profile)
-        image = image.copy() if image is photo else image
+        image = image.copy() if image is pixels else image
         image.info = {}  # or decoding the result would turn and convert it again
         return image
 
@@ -81,7 +82,7 @@ def deep_extremes(data: bytes) -> SampleRanges:
     """Nothing for an image of 8 bits, which is not decoded."""
     if data.startswith(jpeg.START):
         return {}
-    with _opened(data) as (_, pixels):
+    with opened(data) as (_, pixels):
         return extremes(_colours(pixels)) if isinstance(pixels, np.ndarray) else {}
 
 
@@ -100,7 +101,11 @@ def looks_like_image(start: bytes) -> bool:
 
 
 @contextmanager
-def _opened(photo: Photo) -> Iterator[_Opened]:
+def opened(photo: Photo) -> Iterator[Opened]:
+    """Reads a photo once, for any number of calls of `decode`. An error within is put down to the photo."""
+    if isinstance(photo, Opened):
+        yield photo
+        return
     try:
         with warnings.catch_warnings(action="ignore"):  # Pillow remarks on bad metadata in good photos
             if isinstance(photo, Image.Image):
@@ -115,7 +120,7 @@ def _opened(photo: Photo) -> Iterator[_Opened]:
         raise UnreadableImageError(name, _reason(error)) from error
 
 
-def _read(stream: IO[bytes]) -> _Opened:
+def _read(stream: IO[bytes]) -> Opened:
     if not stream.seekable():  # Pillow would read a pipe to its end
         stream = io.BytesIO(stream.read(MAX_FILE_BYTES + 1))
     if stream.seek(0, io.SEEK_END) > MAX_FILE_BYTES:
@@ -135,39 +140,39 @@ def _read(stream: IO[bytes]) -> _Opened:
 
             return _with_all_bits(HeifImageFile(stream))  # type: ignore[no-untyped-call]
         if start.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")):  # colour in floats, or doubles
-            return _Opened(Image.new("RGB", (1, 1)), _tiff_samples(stream))
+            return Opened(Image.new("RGB", (1, 1)), _tiff_samples(stream))
         raise
 
 
-def _read_jpeg(data: bytes) -> _Opened:
+def _read_jpeg(data: bytes) -> Opened:
     """JPEG can be decoded at a half, a quarter or an eighth, and so takes little memory however large it is."""
     header = JpegImageFile(io.BytesIO(data))  # `Image.open` has a lower limit of its own
     _require_size(*header.size, MAX_JPEG_PIXELS)
     divisor = 4 if header.width * header.height > MAX_PIXELS else 1
-    return _Opened(header, jpeg.load_whole(header, data, (header.width // divisor, header.height // divisor)))
+    return Opened(header, jpeg.load_whole(header, data, (header.width // divisor, header.height // divisor)))
 
 
-def _with_all_bits(image: Image.Image) -> _Opened:
+def _with_all_bits(image: Image.Image) -> Opened:
     """Pillow's own conversion clips deep grey, and of deep colour it keeps only the high bytes."""
     _require_size(*image.size, MAX_JPEG_PIXELS if image.format in ("JPEG", "MPO") else MAX_PIXELS)
     tags, tile, stream = getattr(image, "tag_v2", {}), getattr(image, "tile", None), getattr(image, "fp", None)
     if image.mode.startswith(("I", "F")):
         samples = np.asarray(image)
         is_unsigned = tags and samples.dtype == np.int32 and tags.get(ExifTags.Base.SampleFormat, (1,)) == (1,)
-        return _Opened(image, samples.view(np.uint32) if is_unsigned else samples)
+        return Opened(image, samples.view(np.uint32) if is_unsigned else samples)
     if not (image.mode.startswith("RGB") and tile and stream):
-        return _Opened(image, image)
+        return Opened(image, image)
     stream.seek(0)
     if max(tags.get(ExifTags.Base.BitsPerSample, [8])) > 8:
-        return _Opened(image, _tiff_samples(stream))
+        return Opened(image, _tiff_samples(stream))
     if image.format == "PNG" and ";16" in tile[0].args:
         from imagecodecs import png_decode  # few sets need it
 
-        return _Opened(image, png_decode(stream.read()))
+        return Opened(image, png_decode(stream.read()))
     if tile[0].codec_name == "ppm" and tile[0].args[-1] == 65535:
         samples = np.frombuffer(stream.read(), ">u2", image.height * image.width * 3, tile[0].offset)
-        return _Opened(image, samples.reshape(image.height, image.width, 3))
-    return _Opened(image, image)
+        return Opened(image, samples.reshape(image.height, image.width, 3))
+    return Opened(image, image)
 
 
 def _tiff_samples(stream: IO[bytes]) -> NDArray[Any]:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.files.images import UnreadableImageError
+from alexnet_cupy.files.images import UnreadableImageError, opened
 from alexnet_cupy.files.text import composed, storable, write_csv
 from alexnet_cupy.inference.classifier import Classifier
 from alexnet_cupy.pipelines.feeds.pillow_feed import DEFAULT_THREADS
@@ -53,7 +53,8 @@ def read_photos(
     """A batch at a time. An unreadable file is reported and left out."""
 
     def read(path: Path) -> list[NDArray[np.uint8]]:
-        return [classifier.square(path) for classifier in classifiers]
+        with opened(path) as photo:
+            return [classifier.square(photo) for classifier in classifiers]
 
     with ThreadPoolExecutor(DEFAULT_THREADS, "alexnet-decode") as threads:
         for start in range(0, len(paths), batch_size):

@@ -1,5 +1,6 @@
 """The views of `show`. A net with weights set by hand makes it plain what each must find."""
 
+import os
 import shutil
 import tracemalloc
 from collections import Counter
@@ -159,6 +160,16 @@ def test_focus_draws_the_photos_that_can_be_read(spotter, words):
     result = run("show", "focus", "bad.jpg", "good.png", "--cpu")
     assert (result.exit_code, "Cannot read bad.jpg" in result.stderr, "good.png" in words) == (1, True, True)
     assert "in 1 photo(s)" in run("show", "focus", ".", "--cpu").stdout  # and not its own picture
+
+
+@pytest.mark.parametrize("command", ["show focus", "predict --weights run/best.h5 --weights other.h5"])
+def test_a_photo_is_read_once_so_it_may_come_through_a_pipe(command, spotter):
+    shutil.copy("run/best.h5", "other.h5")
+    reading, writing = os.pipe()
+    with os.fdopen(reading, "rb"):
+        with os.fdopen(writing, "wb") as pipe:
+            spotted(red=(4, 20)).save(pipe, "JPEG")
+        assert run(*command.split(), f"/dev/fd/{reading}", "--cpu").exit_code == 0
 
 
 @pytest.mark.parametrize("split", ["val", "train"])

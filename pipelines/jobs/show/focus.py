@@ -5,7 +5,7 @@ from difflib import get_close_matches
 
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.figures.focus import Look
-from alexnet_cupy.files.images import Photo
+from alexnet_cupy.files.images import Photo, opened
 from alexnet_cupy.files.text import composed, some, storable
 from alexnet_cupy.inference.probe import Probe
 from alexnet_cupy.models.geometry import ceil_div
@@ -16,9 +16,10 @@ SHARP_PIXELS = 640
 
 
 def look_at(probe: Probe, name: str, photo: Photo, stage: Stage, label: int | None) -> Look:
-    (focus,) = probe.focus(probe.square(photo)[None], stage, label)
-    sharp = probe.centre(probe.square(photo, enlarged=ceil_div(SHARP_PIXELS, probe.model.input.size)))
-    return Look(name, sharp, focus.heat, probe.short_names[focus.label], focus.probability)
+    with opened(photo) as read:
+        square, sharp = probe.square(read), probe.square(read, enlarged=ceil_div(SHARP_PIXELS, probe.model.input.size))
+    (focus,) = probe.focus(square[None], stage, label)
+    return Look(name, probe.centre(sharp), focus.heat, probe.short_names[focus.label], focus.probability)
 
 
 def focus_stage(probe: Probe, name: str | None) -> Stage:

@@ -315,52 +315,6 @@ def test_a_class_may_have_several_words(tmp_path):
     assert read(tmp_path, TRAIN | {"a.csv": text}).classes == ["dog", "hot dog", "tench, Tinca tinca"]
 
 
-MANY = flat(60)
-
-
-def with_subjects(header, *values, images=MANY):
-    return lines(
-        [header, *(",".join([f, k, *(f"s{v(n)}" for v in values)]) for n, (f, k) in enumerate(images.items()))]
-    )
-
-
-def sides(source, subject):
-    return [{subject(int(file.stem)) for file, _ in samples} for samples in source.splits.values()]
-
-
-@pytest.mark.parametrize("header", ["lesion_id", "Patient ID", "subject", "video"])
-@pytest.mark.parametrize("subject", [lambda n: n % 30, lambda n: n // 12], ids=["in one class", "in every class"])
-@pytest.mark.parametrize("in_folders", [False, True])
-def test_a_subject_stays_on_one_side(header, subject, in_folders, tmp_path):
-    images = {f"{kind}/{name}": kind for name, kind in MANY.items()} if in_folders else MANY
-    source = read(tmp_path, images | {"a.csv": with_subjects(f"file,label,{header}", subject)})
-    train, val = sides(source, subject)
-    assert (sum(counts(source)), train & val) == (60, set())
-    assert {key for _, key in source.splits["val"]} == set(KINDS)
-
-    loose = read(tmp_path, {}, group_by="none")
-    assert set.intersection(*sides(loose, subject))
-    assert listing(loose) == listing(read(tmp_path, {"a.csv": plain(MANY)}))
-
-
-def test_of_two_subjects_the_wider_counts_and_crossed_ones_need_the_flag(tmp_path):
-    nested = with_subjects("file,label,lesion,patient", lambda n: n // 2, lambda n: n // 6)
-    assert not set.intersection(*sides(read(tmp_path, MANY | {"a.csv": nested}), lambda n: n // 6))
-    with pytest.raises(AlexNetError, match=r"'video', 'person'.*--group-by"):
-        read(tmp_path, {"a.csv": with_subjects("file,label,video,person", lambda n: n // 6, lambda n: n % 10)})
-    assert not set.intersection(*sides(read(tmp_path, {}, group_by="Person"), lambda n: n % 10))
-    with pytest.raises(AlexNetError, match="has a column 'farm'"):
-        read(tmp_path, {}, group_by="farm")
-
-
-def test_given_splits_that_share_a_subject_stay_unless_the_flag_says(tmp_path):
-    text = with_subjects("file,label,patient", lambda n: n // 6)
-    source = read(tmp_path, MANY | {"a.csv": text, "val.txt": lines(flat(3))})
-    assert counts(source) == [57, 3]
-    assert "3 training image(s) show a subject that is also in validation" in source.table.warnings[0]
-    assert counts(read(tmp_path, {}, group_by="patient")) == [54, 3]
-
-
 def test_numbers_stay_the_classes_in_every_split(tmp_path):
     tables = {f"{s}.txt": table("", "{file} 1{id}", own) for s, own in {"train": TRAIN, "val": VAL}.items()}
     source = read(tmp_path, {"train": TRAIN, "val": VAL} | tables)

@@ -101,10 +101,8 @@ def units(layer: str, wish: list[range], weights: Path | None, data: Path, out: 
 
     probe = _probe(weights, **devices)
     board = Leaderboard(stage := probe.stage_called(layer), choose_units(stage, wish))
-    out, split = (
-        out or _default_out(f"units-{layer}"),
-        _training_photos(data, probe.model.input.size, probe.sample_ranges),
-    )
+    out = out or _default_out(f"units-{layer}")
+    split = _training_photos(data, probe.model.input.size, probe.sample_ranges)
     with progress("Looking") as show_progress:
         (favourites,) = find_favourites(probe, split, [board], show_progress)
     save_picture(draw_units(favourites).figure, out)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-SENSOR_BITS = (8, 10, 12, 14, 16)
+SENSOR_WHITES = [2**bits - 1 for bits in (8, 10, 12, 14, 16)]
 OVERSHOOT = 1.5  # resampling leaves floats of 0..1 a little outside that
 NO_DATA = (65535, -32768, -9999)  # or saturated, which says as little about the scale
 OUTLYING = 8
@@ -46,7 +46,7 @@ def common_ranges(of_each_image: Iterable[SampleRanges]) -> SampleRanges:
         reach = OUTLYING * (highs[-1 - spare] - lows[spare]) or np.inf
         low, high = float(lows[lows >= highs[-1 - spare] - reach][0]), float(highs[highs <= lows[spare] + reach][-1])
         ranges[kind] = low, high
-        whites = [255] if kind == "float" else [2**bits - 1 for bits in SENSOR_BITS]
+        whites = [255] if kind == "float" else SENSOR_WHITES
         if kind == "float" and 1 - OVERSHOOT < low <= high < OVERSHOOT:
             ranges[kind] = 0, 1
         elif 0 <= low <= high <= whites[-1]:
@@ -59,7 +59,7 @@ def to_8_bits(samples: NDArray[Any], ranges: SampleRanges) -> NDArray[np.uint8]:
     kind = _kind(samples)
     black, white = ranges.get(kind) or common_ranges([extremes(samples)]).get(kind, (0, 255))
     levels = samples.astype(np.float32) - np.float32(black)
-    if kind == "float" or black or white not in [2**bits - 1 for bits in SENSOR_BITS]:
+    if kind == "float" or black or white not in SENSOR_WHITES:
         levels = np.nan_to_num(levels * np.float32(255 / (white - black or 1)), copy=False).round()
     else:
         levels *= np.float32(256 / (white + 1))  # the top 8 bits

@@ -11,7 +11,7 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.errors import AlexNetError, one_line
 from alexnet_cupy.files.atomic import replacing
 from alexnet_cupy.files.locking import FolderLock
 
@@ -86,9 +86,8 @@ def read(path: Path, kind: str, opened: BinaryIO | None = None) -> Iterator[h5py
             _check_header(file, path, kind)
             yield file
     except (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError) as error:
-        reason = " ".join(str(error).split())[:200]
         raise DamagedFileError(
-            f"{path} is damaged or is not a {kind} file ({reason}). Copy it or make it again."
+            f"{path} is damaged or is not a {kind} file ({one_line(error)}). Copy it or make it again."
         ) from error
 
 

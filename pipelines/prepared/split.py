@@ -165,10 +165,7 @@ def _open_shard(path: Path, digest: str, class_count: int) -> Shard:
 def _find_wrong_frame(size: int, is_lossless: bool, data: bytes) -> str | None:
     """By the header of an 8-bit, three-channel image of this size."""
     if is_lossless:
-        return (
-            None
-            if data[12:26] == struct.pack(">4sIIBB", b"IHDR", size, size, 8, 2)
-            else f"is not a {size}x{size} RGB PNG"
-        )
+        header = struct.pack(">4sIIBB", b"IHDR", size, size, 8, 2)
+        return None if data[12:26] == header else f"is not a {size}x{size} RGB PNG"
     header = struct.pack(">HHBHHB", 0xFFC0, 17, 8, size, size, 3)
     return None if header in data else f"is not a {size}x{size} baseline RGB JPEG"

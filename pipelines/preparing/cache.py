@@ -50,7 +50,7 @@ def as_prepared(
     in_threads: bool = False,
     ranges: SampleRanges | None = None,
 ) -> Iterator[Path]:
-    """The folder of the prepared set. `only_to_score` is as in `read_source`, and `ranges` as in `make_set`."""
+    """The folder of the prepared set. `only_to_score` is as in `into_splits`, and `ranges` as in `make_set`."""
     if not is_photos(data):
         own = manifest.read_manifest(data).sample_ranges if ranges else {}
         if ranges and any(own[kind] != ranges[kind] for kind in own.keys() & ranges.keys()):

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.errors import AlexNetError, one_line
 from alexnet_cupy.pipelines.sources.files import Content, File, Store
 from alexnet_cupy.pipelines.sources.table import ImageTable, Row
 from alexnet_cupy.pipelines.sources.tree import Folder
@@ -141,8 +141,7 @@ def _reading(file: File, kind: str = "CIFAR's") -> Iterator[None]:
     except AlexNetError:
         raise
     except Exception as error:  # a pickle can fail in any way
-        reason = " ".join(str(error).split())[:200]
-        raise AlexNetError(f"{file} is damaged or is not {kind} ({reason}). Download it again.") from error
+        raise AlexNetError(f"{file} is damaged or is not {kind} ({one_line(error)}). Download it again.") from error
 
 
 class _Call:

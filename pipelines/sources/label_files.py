@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.errors import AlexNetError, one_line
 from alexnet_cupy.extras import needing
 from alexnet_cupy.pipelines.sources.files import File
 from alexnet_cupy.pipelines.sources.names import is_annotations, split_name, words
@@ -62,8 +62,7 @@ def read_rows(file: File) -> Rows:
     try:
         rows = _from_records(_read_parquet(file)) if file.extension == "parquet" else _from_text(_read_text(file))
     except (csv.Error, ValueError, OSError, RecursionError) as error:
-        reason = " ".join(str(error).split())[:200]
-        raise AlexNetError(f"{file} cannot be read as a table ({reason}). Correct it.") from error
+        raise AlexNetError(f"{file} cannot be read as a table ({one_line(error)}). Correct it.") from error
     for row in rows:
         while row and not row[-1]:
             row.pop()

@@ -145,17 +145,13 @@ def _fill(
         wins = by_tables or (own.rank == 2 and split != "train")
         for row, said in own.labels.items():
             first = giver.get(row, own)
-            if (
-                row.split != split
-                or first.rank > own.rank
-                or (first is own and fold(row.label or "") in known and not wins)
-            ):
+            keeps_its_class = first is own and fold(row.label or "") in known and not wins
+            if row.split != split or first.rank > own.rank or keeps_its_class:
                 continue
             said = tuple(aliases.get(fold(label), label) for label in said)
-            if (
-                len(both := {fold(label): label for label in (*said, *[row.label or ""] * (first is not own)) if label})
-                > 1
-            ):
+            earlier = None if first is own else row.label
+            both = {fold(label): label for label in (*said, earlier) if label}
+            if len(both) > 1:
                 tables = " and ".join(map(str, dict.fromkeys([first.file, own.file])))
                 way_out = "Keep one, or give --label-column" if first is own else "Name the right table with --labels"
                 one, other, *_ = both.values()

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.errors import AlexNetError, one_line
 from alexnet_cupy.extras import needing
 from alexnet_cupy.pipelines.sources.files import Content, File, Store
 from alexnet_cupy.pipelines.sources.imagenet import Nearby
@@ -145,5 +145,4 @@ def _opened(path: str) -> Iterator[Any]:
         with Path(path).open("rb") as stream:
             yield parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
     except (ArrowException, OSError, ValueError, AttributeError) as error:
-        reason = " ".join(str(error).split())[:200]
-        raise AlexNetError(f"{path} is truncated or damaged ({reason}). Download it again.") from error
+        raise AlexNetError(f"{path} is truncated or damaged ({one_line(error)}). Download it again.") from error

@@ -20,6 +20,7 @@ from alexnet_cupy.inference.classifier import Ensemble
 from alexnet_cupy.pipelines import open_split
 from alexnet_cupy.pipelines.feeds.choice import FeedOptions
 from alexnet_cupy.pipelines.jobs import evaluate
+from alexnet_cupy.pipelines.jobs.data import Batches
 from alexnet_cupy.pipelines.jobs.starting_point import Request
 from alexnet_cupy.pipelines.jobs.train import train_on
 from alexnet_cupy.pipelines.preparing.prepare import prepare
@@ -79,7 +80,8 @@ def ranking(counts: list[int], scratch: Path) -> None:
         prepare(photos, data, 28, val_fraction=1e-6)
         train(Request(data, run, MODEL, steps=0))
         ensemble, split = Ensemble([run / "last.h5"], choose_devices(cpu=True), None), open_split(data, "train")
-        report(f"ranking, {len(split):,} images", evaluate.score_split, ensemble, split, 1, lambda *_: None)
+        batches = Batches(split, ensemble.batch_size, lambda *_: None)
+        report(f"ranking, {len(split):,} images", evaluate.score_split, ensemble, batches, 1)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ import resource
 import sys
 import tempfile
 import time
-from itertools import repeat
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +23,8 @@ if __name__ == "__main__":
     encoder = Encoder(random.standard_normal((BITS, WIDTH), np.float32), np.zeros(BITS, np.float32))
     short = CodeIndex(encoder, random.integers(0, 256, (IMAGES, BITS // 8), np.uint8))
     with tempfile.TemporaryDirectory(dir=sys.argv[1]) as folder:
-        write_features(path := Path(folder, "features.h5"), "", (IMAGES, WIDTH), repeat(batch, IMAGES // BATCH))
+        batches = ((range(first, first + BATCH), batch) for first in range(0, IMAGES, BATCH))
+        write_features(path := Path(folder, "features.h5"), "", (IMAGES, WIDTH), batches)
         exact = FeatureIndex(path, (IMAGES, WIDTH))
         for name, index, size in (("exact", exact, exact.path.stat().st_size), ("codes", short, short.codes.nbytes)):
             start = time.perf_counter()

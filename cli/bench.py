@@ -30,7 +30,7 @@ def bench(model: str, gpus: list[int], cpu: bool, batch_size: int | None, as_jso
     from alexnet_cupy.models.reading import read_model
     from alexnet_cupy.pipelines.feeds.choice import FeedOptions
     from alexnet_cupy.pipelines.jobs.bench import bench
-    from alexnet_cupy.pipelines.preparing.cache import as_prepared
+    from alexnet_cupy.pipelines.jobs.data import as_prepared
 
     data, precision = flags.pop("data"), flags.pop("precision")
     spec, devices = read_model(model), choose_devices(gpus, cpu, precision)

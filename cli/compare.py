@@ -4,9 +4,10 @@ from pathlib import Path
 
 import click
 
-from alexnet_cupy.cli.options import PATH, PICTURES, output_option
+from alexnet_cupy.cli.options import PATH, output_option
 from alexnet_cupy.cli.terminal import say_table
 from alexnet_cupy.console.notes import note
+from alexnet_cupy.files.outputs import PICTURES
 
 
 @click.command()

@@ -12,6 +12,7 @@ from alexnet_cupy.cli.report import report
 from alexnet_cupy.cli.terminal import say
 from alexnet_cupy.cli.train import train
 from alexnet_cupy.console.notes import note
+from alexnet_cupy.files.outputs import require_replaceable
 
 FOLDER = Path("demo")
 SIZE, TRAIN_PER_CLASS, VAL_PER_CLASS = 64, 400, 50
@@ -34,6 +35,8 @@ def demo(context: click.Context, /, batch_size: int | None, **devices: Any) -> N
 
     names = ("synthetic", "prepared", "run", "conv1.png", "report.html")
     photos, data, run, picture, page = (FOLDER / name for name in names)
+    for out in (picture, page):
+        require_replaceable(out, "demo")
     say(f"The demo's pictures are synthetic, drawn into {photos}: {', '.join(FIGURES)}.")
     draw_photos(photos, SIZE, TRAIN_PER_CLASS, VAL_PER_CLASS)
 

@@ -4,9 +4,10 @@ from pathlib import Path
 
 import click
 
-from alexnet_cupy.cli.options import PICTURES, output_option, weights_option
+from alexnet_cupy.cli.options import default_picture, output_option, weights_option
 from alexnet_cupy.cli.terminal import say
 from alexnet_cupy.console.bars import fetching
+from alexnet_cupy.files.outputs import PICTURES
 
 
 @click.command("dump-filters")
@@ -29,7 +30,7 @@ def dump_filters(layer: str, weights: Path | None, out: Path | None) -> None:
     from alexnet_cupy.figures.saving import save_picture
     from alexnet_cupy.interchange.published import locate
 
-    weights, out = weights or default_weights_path(), out or Path(f"{layer}.png")
+    weights, out = weights or default_weights_path(), out or default_picture(layer)
     file = read_weights(locate(weights, fetching))
     save_picture(draw_filters(file, layer), out)
     when = f", at step {file.step:,}" if file.settings else ""

@@ -39,4 +39,5 @@ def import_(file: Path, out: Path, classes: Path | None, preprocessing: str | No
     write_weights(out, imported)
     say(f"{out}: {imported.model.name}, with {len(imported.classes):,} classes.")
     if not classes and imported.class_names == [str(number) for number in range(len(imported.classes))]:
-        note("The classes are only numbered. --classes names them, which `eval` needs.")
+        hint = " If they are ImageNet's, give --classes imagenet." * (len(imported.classes) == 1000)
+        note(f"The classes are only numbered. --classes names them, which `eval` needs.{hint}")

@@ -66,6 +66,7 @@ def _describe_set(folder: Path) -> None:
 
 def _describe_weights(path: Path) -> None:
     from alexnet_cupy.batch import with_top5
+    from alexnet_cupy.checkpoint.state import file_name
     from alexnet_cupy.checkpoint.weights_file import read_weights
 
     file = read_weights(path)
@@ -77,7 +78,8 @@ def _describe_weights(path: Path) -> None:
             + "".join(f", {phrase}" for phrase in run.departures)
         )
     if made := file.adaptation:
-        say(f"adapted from {made.origin} to {made.train_images:,} images; validation error {made.val_top1_error:.1%}")
+        error = f"validation error {made.val_top1_error:.1%}"
+        say(f"adapted from {file_name(made.origin)} to {made.train_images:,} images; {error}")
     if file.state and file.state.history:
         last = file.state.history[-1]
         errors = f"{last.val_top1_error:.1%}{with_top5(last.val_top5_error, len(file.classes))}"

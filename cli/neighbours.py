@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 import click
 
 from alexnet_cupy.cli.options import (
-    PICTURES,
     DeviceCommand,
     data_option,
     device_options,
@@ -18,9 +17,10 @@ from alexnet_cupy.cli.options import (
 from alexnet_cupy.cli.terminal import BadFiles, say
 from alexnet_cupy.console.bars import fetching, preparing, progress
 from alexnet_cupy.console.notes import note
+from alexnet_cupy.files.outputs import PICTURES
 
 if TYPE_CHECKING:
-    from alexnet_cupy.pipelines.prepared.split import Split
+    from alexnet_cupy.pipelines.jobs.data import Images
 
 QUERIES_PER_SEARCH = 256
 """Each search reads the whole index, so it is shared by many photos."""
@@ -75,16 +75,15 @@ def neighbours(
     from alexnet_cupy.figures.saving import save_picture
     from alexnet_cupy.inference.classifier import Classifier
     from alexnet_cupy.interchange.published import locate
+    from alexnet_cupy.pipelines.jobs.data import open_to_search
     from alexnet_cupy.pipelines.jobs.loose_photos import find_photos, read_photos
     from alexnet_cupy.pipelines.jobs.neighbours import Indexer
-    from alexnet_cupy.pipelines.prepared.split import open_split, require_fit
-    from alexnet_cupy.pipelines.preparing.cache import as_prepared
+    from alexnet_cupy.pipelines.prepared.split import require_fit
 
     bad_files, weights = BadFiles(), locate(weights or default_weights_path(), fetching)
     file, devices = read_weights(weights), choose_test_devices(gpus, cpu)
-    prepared = as_prepared(data, file.model.input.size, preparing, ranges=file.sample_ranges)
-    data = click.get_current_context().with_resource(prepared)
-    require_fit(file.model, split := open_split(data, "train"))
+    split, held_out = open_to_search(data, file.model.input, file.sample_ranges, preparing)
+    require_fit(file.model, split)
     classifier = Classifier(file, devices, batch_size)
     # The photos are read first, so that a mistyped name is heard of before the indexing and not after it.
     paths = find_photos(images, bad_files.report)
@@ -96,13 +95,15 @@ def neighbours(
 
     with progress("Indexing") as show:
         indexer = Indexer(file, classifier, split, index or weights.with_suffix(".features.h5"), show)
-        search = indexer.codes(codes, devices[0], open_split(data, "val")) if codes else indexer.features()
+        search = indexer.codes(codes, devices[0], held_out) if codes else indexer.features()
+    if search.skipped:
+        note(f"{len(search.skipped):,} unreadable file(s) are not searched, such as {split.paths[search.skipped[0]]}.")
 
-    results = []
+    results, places = [], indexer.places(search)
     pictures: list[list[Titled]] = []
     while photos:
-        found = search.nearest(classifier.features(photos.squares[0]), top)
-        for path, square, rows, distances in zip(photos.paths, photos.squares[0], *found, strict=True):
+        found, apart = search.nearest(classifier.features(photos.squares[0]), top)
+        for path, square, rows, distances in zip(photos.paths, photos.squares[0], places[found], apart, strict=True):
             near = [_describe(split, row, distance) for row, distance in zip(rows, distances.tolist(), strict=True)]
             if as_json:
                 results.append({"file": str(path), "neighbours": near})
@@ -123,7 +124,7 @@ def neighbours(
     bad_files.exit_if_any()
 
 
-def _describe(split: "Split", row: int, distance: float) -> dict[str, str | float]:
+def _describe(split: "Images", row: int, distance: float) -> dict[str, str | float]:
     label = split.labels[row]
     key, name = split.classes[label], split.class_names[label]
     return {"index": int(row), "file": split.names[row], "class": key, "name": name, "distance": distance}

@@ -12,12 +12,12 @@ from click.shell_completion import CompletionItem
 
 import alexnet_cupy
 from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.files.outputs import PICTURES, require_replaceable
 from alexnet_cupy.files.paths import require_no_loop
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 PATH = click.Path(path_type=Path)
-PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff")
 
 _IDS = re.compile(r"[0-9,]+")
 
@@ -65,13 +65,13 @@ def output_option(name: str, endings: Sequence[str], help: str, **settings: Any)
 
     def check(context: click.Context, option: click.Parameter, path: Path | None) -> Path | None:
         if path and not context.resilient_parsing:
-            require_writable(path, name, endings)
+            _require_writable(path, name, endings)
         return path
 
     return click.option(name, type=PATH, metavar="FILE", callback=check, help=help, **settings)
 
 
-def require_writable(path: Path, name: str, endings: Sequence[str]) -> None:
+def _require_writable(path: Path, name: str, endings: Sequence[str]) -> None:
     if path.suffix.lower() not in endings:
         raise AlexNetError(f"{path} is no name for {name}. End it in {' or '.join(endings[:2])}.")
     require_no_loop(path, name)
@@ -80,11 +80,12 @@ def require_writable(path: Path, name: str, endings: Sequence[str]) -> None:
     if path.is_dir() or not os.access(path.parent, os.W_OK):
         cause = "it is a folder" if path.is_dir() else "its folder is read-only"
         raise AlexNetError(f"Cannot write {path}: {cause}. Choose another {name}.")
-    if endings == PICTURES and path.exists() and path.stat().st_size:
-        from alexnet_cupy.figures.saving import is_our_picture
+    require_replaceable(path, name)
 
-        if not is_our_picture(path):  # as after `--figure *.jpg`
-            raise AlexNetError(f"{name} would replace {path}, which alexnet-cupy did not draw. Give a new name.")
+
+def default_picture(stem: str) -> Path:
+    _require_writable(out := Path(f"{stem}.png"), "--out", PICTURES)
+    return out
 
 
 def complete_model(context: click.Context, option: click.Parameter, start: str) -> list[CompletionItem]:

@@ -74,7 +74,7 @@ def prepare(imagenet: Path | None, download: str | None, out: Path, size: int | 
             imagenet = fetch(str(download), show)
     with preparing() as show:
         summary = prepare(imagenet, out, size, **flags, show_progress=show, announce=say)
-    for line in summary.notes(out):
+    for line in summary.notes():
         note(line)
     say(f"Prepared {out}: {summary.describe_images()}.")
     say(summary.describe_classes())

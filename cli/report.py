@@ -36,9 +36,8 @@ def report(
     from alexnet_cupy.backends.choice import choose_test_devices
     from alexnet_cupy.pipelines.jobs.compare import of_any_kind, read_runs
     from alexnet_cupy.pipelines.jobs.report.chapters import Reporter
-    from alexnet_cupy.pipelines.jobs.report.page import require_replaceable, write_page
+    from alexnet_cupy.pipelines.jobs.report.page import write_page
 
-    require_replaceable(out)
     found = read_runs(runs, of_any_kind)
     reporter = Reporter(data, choose_test_devices(gpus, cpu), batch_size, preparing, partial(progress, "Looking"))
     write_page(out, reporter.chapters(found))

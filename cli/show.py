@@ -7,24 +7,22 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from alexnet_cupy.cli.options import (
-    PICTURES,
     DeviceCommand,
     complete_model,
     data_option,
+    default_picture,
     device_options,
     output_option,
-    require_writable,
     weights_option,
 )
 from alexnet_cupy.cli.terminal import BadFiles, say, say_table
 from alexnet_cupy.console.bars import fetching, preparing, progress
 from alexnet_cupy.console.notes import note
 from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.files.outputs import PICTURES, is_ours
 
 if TYPE_CHECKING:
-    from alexnet_cupy.files.deep_samples import SampleRanges
     from alexnet_cupy.inference.probe import Probe
-    from alexnet_cupy.pipelines.prepared.split import Split
 
 _PHOTO = click.Path(readable=False, path_type=Path)
 
@@ -61,7 +59,7 @@ def maps(photo: Path, layer: str | None, weights: Path | None, out: Path | None,
 
     probe = _probe(weights, **devices, usual_batch=1)
     journey = follow(probe, photo.name, probe.square(photo), layer)
-    out = out or _default_out("maps" if layer is None else f"maps-{layer}")
+    out = out or default_picture("maps" if layer is None else f"maps-{layer}")
     save_picture((draw_journey if layer is None else draw_layer)(journey).figure, out)
     say(f"{out}: {photo} in {layer or 'every layer'}. The guess is {journey.guesses[0][0]}.")
 
@@ -97,16 +95,17 @@ def units(layer: str, wish: list[range], weights: Path | None, data: Path, out: 
     """
     from alexnet_cupy.figures.saving import save_picture
     from alexnet_cupy.figures.units import draw_units
+    from alexnet_cupy.pipelines.jobs.data import open_to_search
     from alexnet_cupy.pipelines.jobs.show.units import Leaderboard, choose_units, find_favourites
 
     probe = _probe(weights, **devices)
     board = Leaderboard(stage := probe.stage_called(layer), choose_units(stage, wish))
-    out = out or _default_out(f"units-{layer}")
-    split = _training_photos(data, probe.model.input.size, probe.sample_ranges)
+    out = out or default_picture(f"units-{layer}")
+    split, _ = open_to_search(data, probe.model.input, probe.sample_ranges, preparing)
     with progress("Looking") as show_progress:
         (favourites,) = find_favourites(probe, split, [board], show_progress)
     save_picture(draw_units(favourites).figure, out)
-    say(f"{out}: {favourites.which} units of {layer}, on {len(split):,} photos.")
+    say(f"{out}: {favourites.which} units of {layer}, on {favourites.photos:,} photos.")
     if not wish and len(board.units) < stage.shape.channels:
         note("--units chooses others.")
 
@@ -134,7 +133,7 @@ def focus(
     """
     from alexnet_cupy.figures.figure4 import MAX_PHOTOS
     from alexnet_cupy.figures.focus import Look, draw_focus
-    from alexnet_cupy.figures.saving import is_our_picture, save_picture
+    from alexnet_cupy.figures.saving import save_picture
     from alexnet_cupy.files.images import UnreadableImageError
     from alexnet_cupy.pipelines.jobs.loose_photos import find_photos
     from alexnet_cupy.pipelines.jobs.show.focus import find_class, focus_stage, look_at
@@ -145,7 +144,7 @@ def focus(
         None if wish is None else find_class(wish, probe.classes, probe.class_names),
     )
     for path in (paths := find_photos(photos, bad_files.report)):
-        if path not in photos and is_our_picture(path):  # as when `show focus .` is repeated
+        if path not in photos and is_ours(path):  # as when `show focus .` is repeated
             continue
         if len(looks) == MAX_PHOTOS:
             note(f"Only the first {MAX_PHOTOS} of {len(paths):,} photos are drawn.")
@@ -182,7 +181,9 @@ def batch(weights: Path | None, model: str | None, data: Path, out: Path) -> Non
     from alexnet_cupy.figures.batch import draw_batch
     from alexnet_cupy.figures.saving import save_picture
     from alexnet_cupy.models.reading import read_model
+    from alexnet_cupy.pipelines.jobs.data import as_prepared
     from alexnet_cupy.pipelines.jobs.show.batch import first_photos
+    from alexnet_cupy.pipelines.prepared.split import open_split
 
     if weights and model:
         raise AlexNetError("--weights and --model both say what is trained. Give one of them.")
@@ -190,8 +191,9 @@ def batch(weights: Path | None, model: str | None, data: Path, out: Path) -> Non
         raise AlexNetError("There is no run here yet. Give --model, such as mini, or --weights.")
     file = None if model else read_weights(_located(weights), with_weights=False)
     spec, settings = (file.model, file.settings) if file else (read_model(str(model)), None)
-    split = _training_photos(data, spec.input.size)
-    save_picture(draw_batch(first_photos(spec, settings, split), file.title if file else spec.name).figure, out)
+    with as_prepared(data, spec.input.size, preparing) as folder:
+        photos = first_photos(spec, settings, split := open_split(folder, "train"))
+    save_picture(draw_batch(photos, file.title if file else spec.name).figure, out)
     is_the_runs = settings and settings.data == split.fingerprint
     say(f"{out}: what {'the run draws' if is_the_runs else 'a new run would draw'} for its first photos.")
 
@@ -226,19 +228,23 @@ def mistakes(
     from alexnet_cupy.figures.mistakes import draw_mistakes
     from alexnet_cupy.figures.saving import save_picture
     from alexnet_cupy.inference.classifier import Ensemble
-    from alexnet_cupy.pipelines.jobs.evaluate import WHOLE, open_images
+    from alexnet_cupy.pipelines.jobs.data import batches_to_score, open_to_score
     from alexnet_cupy.pipelines.jobs.show.mistakes import find_mistakes
-    from alexnet_cupy.pipelines.preparing.cache import is_photos
+    from alexnet_cupy.pipelines.preparing.photos import Photos
 
     ensemble = Ensemble([_located(weights)], choose_test_devices(gpus, cpu), batch_size)
-    images, split = click.get_current_context().with_resource(open_images(data, split, ensemble, preparing))
+    images, split = open_to_score(data, split, ensemble.members, preparing)
     with progress("Scoring") as show_progress:
-        found = find_mistakes(ensemble.members[0], images, show_progress, top, data if is_photos(data) else None)
-    rows = [(own.path, own.label, own.guess, f"{own.loss:.2f}") for own in found.worst]
+        batches = batches_to_score(images, split, ensemble, show_progress)
+        found = find_mistakes(ensemble.members[0], batches, top)
+    folder = data if isinstance(images, Photos) else Path()
+    rows = [(str(folder / own.path), own.label, own.guess, f"{own.loss:.2f}") for own in found.worst]
     say_table([("photo", "label", "guess", "loss"), *rows], text_fields=3)
-    which = f"all {len(images):,} photos" if split == WHOLE else f"{len(images):,} {split} photos"
+    which = batches.describe(split, "photos")
     save_picture(draw_mistakes(found, ensemble.members[0].title, which).figure, out)
     note(f"{out}: the error is {found.error:.1%} on {which}, with the centre crop.")
+    if batches.seen:
+        note(f"{batches.describe_seen()} --split train searches those.")
 
 
 def _located(weights: Path | None) -> Path:
@@ -256,16 +262,3 @@ def _probe(
     from alexnet_cupy.inference.probe import Probe
 
     return Probe(read_weights(_located(weights)), choose_test_devices(gpus, cpu), batch_size or usual_batch)
-
-
-def _training_photos(data: Path, size: int, ranges: "SampleRanges | None" = None) -> "Split":
-    from alexnet_cupy.pipelines.prepared.split import open_split
-    from alexnet_cupy.pipelines.preparing.cache import as_prepared
-
-    prepared = as_prepared(data, size, preparing, ranges=ranges)
-    return open_split(click.get_current_context().with_resource(prepared), "train")
-
-
-def _default_out(stem: str) -> Path:
-    require_writable(out := Path(f"{stem}.png"), "--out", PICTURES)
-    return out

@@ -47,7 +47,11 @@ if TYPE_CHECKING:
 @click.option("--lr", type=click.FloatRange(0, min_open=True), callback=finite, metavar="X", help="Learning rate.")
 @click.option("--schedule", type=click.Choice(["steps", "plateau", "cosine", "constant"]), help="How the rate falls.")
 @click.option("--warmup", type=click.IntRange(0), metavar="N", help="Epochs over which the rate climbs.")
-@click.option("--balance", is_flag=True, help="Show the classes equally often, and judge by the mean error per class.")
+@click.option(
+    "--balance/--no-balance",
+    default=None,
+    help="Show the classes equally often, and judge by the mean error per class.  [default: if they are uneven]",
+)
 @click.option(
     "--seed", type=click.IntRange(0, 2**32 - 1), default=0, metavar="N", help="For weights, order, crops and dropout."
 )
@@ -56,7 +60,7 @@ if TYPE_CHECKING:
 )
 @click.option(
     "--without",
-    type=click.Choice(["lrn", "overlap", "dropout", "lighting", "crops"]),
+    type=click.Choice(["lrn", "overlap", "dropout", "lighting", "crops", "mirrors"]),
     multiple=True,
     help="Leave out one of the paper's ideas. May be repeated.",
 )
@@ -74,7 +78,7 @@ def train(no_cache: bool, **flags: Any) -> None:
     """Train a network, or continue the run in the run folder.
 
     The batch size, epochs, rate, schedule and warm-up default to the model's own; for alexnet, 128, 90, 0.01, steps
-    and none. With --init the rate falls along a cosine, from a tenth of that.
+    and none. With --init the rate falls along a cosine, from a tenth of that, or less if the features are large.
 
     Stop it at any time: the same command continues.
 

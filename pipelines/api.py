@@ -37,7 +37,7 @@ def train(
     lr: float | None = None,
     schedule: str | None = None,
     warmup: int | None = None,
-    balance: bool = False,
+    balance: bool | None = None,
     seed: int = 0,
     steps: int | None = None,
     without: str | Sequence[str] = (),

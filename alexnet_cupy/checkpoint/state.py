@@ -1,5 +1,7 @@
 """What a checkpoint remembers besides the weights: how the run was asked for, and how far it has got."""
 
+from pathlib import PurePath
+
 from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from alexnet_cupy.batch import Scores
@@ -7,6 +9,11 @@ from alexnet_cupy.checkpoint.schedule import RateSchedule
 from alexnet_cupy.models.geometry import ceil_div
 from alexnet_cupy.models.later_keys import WithLaterKeys
 from alexnet_cupy.models.schema import Schedule
+
+
+def file_name(path: str | None) -> str | None:
+    """A folder's name may be private."""
+    return path and PurePath(path).name
 
 
 class _Record(WithLaterKeys):
@@ -27,6 +34,9 @@ class Settings(_Record):
     without: list[str]
     activation: str | None
     init: str | None = None
+    """The file's name, without its folder. Earlier releases stored its path."""
+    init_key: str | None = None
+    """A digest of that path, which tells two files of one name apart."""
     freeze: str | None = None
     warmup: NonNegativeInt = 0
     balance: bool = False
@@ -34,12 +44,12 @@ class Settings(_Record):
     precision: str
     loader: str
 
-    later_keys = ("balance",)
+    later_keys = ("balance", "init_key")
 
     @property
     def departures(self) -> list[str]:
         """How the flags made the run differ from its model's file, in words."""
-        others = {"with": self.activation, "from": self.init, "frozen up to": self.freeze}
+        others = {"with": self.activation, "from": file_name(self.init), "frozen up to": self.freeze}
         phrases = [f"{how} {what}" for how, what in others.items() if what] + ["balanced"] * self.balance
         return [f"without {idea}" for idea in self.without] + phrases
 
@@ -94,6 +104,15 @@ class TrainerState(_Record):
     best_step: int | None = None
     loss_scale: PositiveFloat | None = None
     loss_scale_good_steps: NonNegativeInt = 0
+    first_loss: float = 0
+    scores_start: bool = False
+    """Whether the run began with a net that knows the classes."""
+    start: Epoch | None = None
+    """That net's validation, as epoch 0."""
+
+    @property
+    def newest(self) -> Epoch | None:
+        return self.history[-1] if self.history else self.start
 
     def frozen(self) -> "TrainerState":
         """A copy that further training leaves alone. Finished epochs never change, so it shares them."""

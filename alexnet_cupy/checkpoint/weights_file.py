@@ -14,6 +14,7 @@ from alexnet_cupy.checkpoint.state import Adaptation, Settings, TrainerState
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files import hdf5
 from alexnet_cupy.files.deep_samples import SampleRanges, parse_ranges
+from alexnet_cupy.files.images import NO_DIGESTS, Digests
 from alexnet_cupy.files.locking import FolderLock
 from alexnet_cupy.models.reading import first_problem, validate_model
 from alexnet_cupy.models.schema import ModelSpec
@@ -38,6 +39,8 @@ class WeightsFile:
     adaptation: Adaptation | None = None
     sample_ranges: SampleRanges = field(default_factory=dict)
     """How its training images of more than 8 bits were scaled."""
+    digests: Digests = field(default_factory=lambda: NO_DIGESTS)
+    """Sorted. One for each photo that it has learnt from, in any run."""
 
     @property
     def trained_on(self) -> str | None:
@@ -49,6 +52,11 @@ class WeightsFile:
         """The model's name, and the ideas that the run's flags changed."""
         ideas = [own for own in (self.settings.departures if self.settings else ()) if own.startswith("with")]
         return f"{self.model.name} ({', '.join(ideas)})" if ideas else self.model.name
+
+    def having_learnt(self, *more: Digests) -> "WeightsFile":
+        """0 stands for a photo whose digest is not known."""
+        digests = np.unique(np.concatenate([self.digests, *more]))
+        return replace(self, digests=digests[digests != 0])
 
     def header(self) -> "WeightsFile":
         """Without what takes memory."""
@@ -72,6 +80,8 @@ def write_weights(path: Path, contents: WeightsFile, lock: FolderLock | None = N
         hdf5.write_array(file, "classes", hdf5.encode_text(contents.classes))
         hdf5.write_array(file, "class_names", hdf5.encode_text(contents.class_names))
         hdf5.write_array(file, "mean", contents.mean)
+        if contents.digests.size:
+            hdf5.write_array(file, "digests", contents.digests)
         for group, layers in (("weights", contents.weights), ("momentum", contents.momentum or {})):
             for name, array in by_full_name(layers, "/").items():
                 hdf5.write_array(file, f"{group}/{name}", np.asarray(array, np.float32))
@@ -105,6 +115,7 @@ def read_weights(path: Path, with_momentum: bool = False, with_weights: bool = T
                 if "adaptation" in file.attrs
                 else None,
                 parse_ranges(hdf5.read_text(file, "sample_ranges")),
+                np.sort(hdf5.dataset(file, "digests", (None,), "u")[()]) if "digests" in file else NO_DIGESTS,
             )
         except ValidationError as error:
             raise ValueError(first_problem(error)) from error

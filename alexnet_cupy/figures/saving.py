@@ -1,7 +1,6 @@
 """Writing a picture, and putting users' names into one."""
 
 import logging
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -9,6 +8,7 @@ from PIL import ExifTags, Image
 
 from alexnet_cupy.files.atomic import replacing
 from alexnet_cupy.files.locking import FolderLock
+from alexnet_cupy.files.outputs import SIGNATURE
 from alexnet_cupy.files.text import printable
 
 if TYPE_CHECKING:
@@ -16,15 +16,13 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_SIGNATURE = "alexnet-cupy"
-
 
 def save_picture(
     picture: "Image.Image | Figure", path: Path, lock: FolderLock | None = None, warn: bool = True
 ) -> None:
     """In the format that the name's ending asks for."""
     exif = Image.Exif()
-    exif[ExifTags.Base.Software] = _SIGNATURE
+    exif[ExifTags.Base.Software] = SIGNATURE
     with replacing(path, lock) as draft:
         if not write_picture(picture, draft, path.suffix.lower(), exif=exif.tobytes()) and warn:
             log.warning("The font lacks some letters in %s, as do all installed ones. Add one, such as Noto.", path)
@@ -40,12 +38,6 @@ def write_picture(picture: "Image.Image | Figure", stream: BinaryIO, ending: str
     has_letters = find_letters(picture)
     picture.savefig(stream, format=ending[1:], pil_kwargs=options)
     return has_letters
-
-
-def is_our_picture(path: Path) -> bool:
-    with suppress(OSError, Image.DecompressionBombError), Image.open(path) as picture:
-        return picture.getexif().get(ExifTags.Base.Software) == _SIGNATURE
-    return False
 
 
 def caption(name: str, letters: int) -> str:

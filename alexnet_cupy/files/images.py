@@ -1,5 +1,6 @@
 """From an image file to the RGB square that the network sees. `prepare` and `predict` share this."""
 
+import hashlib
 import io
 import re
 import warnings
@@ -55,6 +56,31 @@ class Opened(NamedTuple):
 
 
 Photo = str | PathLike[str] | bytes | Image.Image | Opened
+
+Digests = NDArray[np.uint64]
+NO_DIGESTS: Digests = np.empty(0, np.uint64)
+
+
+class Square(NamedTuple):
+    image: Image.Image
+    digest: int
+    """Of the photo's pixels. Its name, its metadata and the size of the square make no difference."""
+
+
+def read_square(photo: Photo, size: int, ranges: SampleRanges, squash: bool = False) -> Square:
+    digests = []
+
+    def resize(image: Image.Image) -> Image.Image:
+        digests.append(_digest(image))
+        return image.resize((size, size), Image.Resampling.BILINEAR) if squash else central_square(image, size)
+
+    return Square(decode(photo, ranges, resize), *digests)
+
+
+def _digest(image: Image.Image) -> int:
+    """Weights files store these, so the rule must stay as it is. Hashing every pixel would slow `prepare` down."""
+    small = image.reduce(max(min(image.size) // 64, 1)).convert("RGB")
+    return int.from_bytes(hashlib.sha256(b"%dx%d" % image.size + small.tobytes()).digest()[:8], "little")
 
 
 def decode(

@@ -2,11 +2,18 @@
 
 import codecs
 import csv
+import os
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import chain
 from pathlib import Path
+from typing import BinaryIO
 
 from alexnet_cupy.files.atomic import replacing
+from alexnet_cupy.files.outputs import is_ours, require_replaceable
+
+Row = Sequence[str | float]
 
 
 def printable(text: str) -> str:
@@ -29,11 +36,46 @@ def some(names: Iterable[str], shown: int = 5) -> str:
     return ", ".join(listed[:shown]) + (f" and {len(listed) - shown:,} more" if len(listed) > shown else "")
 
 
-def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[str | float]]) -> None:
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Row]) -> None:
     with replacing(path) as draft:
-        writer = csv.writer(codecs.getwriter("utf-8")(draft))
-        writer.writerow(header)
-        writer.writerows([_no_formula(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
+        _write_rows(draft, chain([header], rows))
+
+
+def write_listing(path: Path, header: Sequence[str], rows: Sequence[Row]) -> None:
+    """A table in `prepare`'s folder, which is there only if it has rows."""
+    if rows:
+        require_replaceable(path, "--out")
+        write_csv(path, header, rows)
+    elif is_ours(path):
+        path.unlink()
+
+
+@contextmanager
+def growing_csv(path: Path, header: Sequence[str]) -> Iterator[Callable[[Iterable[Row]], None]]:
+    """Yields a function that adds rows. They are in the file once it returns, however the command ends.
+
+    An earlier file stays until the first rows come.
+    """
+    with ExitStack() as stack:
+        stream: BinaryIO | None = None
+
+        def add(rows: Iterable[Row]) -> None:
+            nonlocal stream
+            if stream:
+                _write_rows(stream, rows)
+                return
+            with replacing(path) as draft:
+                _write_rows(draft, chain([header], rows))
+                stream = stack.enter_context(os.fdopen(os.dup(draft.fileno()), "ab"))
+
+        yield add
+
+
+def _write_rows(stream: BinaryIO, rows: Iterable[Row]) -> None:
+    writer = csv.writer(codecs.getwriter("utf-8")(stream))
+    for row in rows:
+        writer.writerow([_no_formula(cell) if isinstance(cell, str) else cell for cell in row])
+    stream.flush()
 
 
 def _no_formula(cell: str) -> str:

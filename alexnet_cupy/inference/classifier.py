@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
 from alexnet_cupy.backends.interface import Device
 from alexnet_cupy.batch import PixelBatch, Views
 from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.files.images import Photo, central_square, decode
+from alexnet_cupy.files.images import Photo, read_square
 from alexnet_cupy.models.class_lists import class_order, describe_difference, short_names
 from alexnet_cupy.network.network import Network
 
@@ -32,7 +31,7 @@ class Classifier:
         self.model, self.classes, self.class_names = file.model, file.classes, file.class_names
         self.title, self.short_names = file.title, short_names(file.classes, file.class_names)
         self.seed = file.settings.seed if file.settings else None
-        self.trained_on, self.sample_ranges = file.trained_on, file.sample_ranges
+        self.trained_on, self.digests, self.sample_ranges = file.trained_on, file.digests, file.sample_ranges
         self.batch_size = batch_size or (CPU_BATCH_SIZE if devices[0].gpu_id is None else GPU_BATCH_SIZE)
         self.devices = devices[: file.model.columns]  # an ensemble may mix nets of one column and of two
         self._header = file.header()
@@ -48,19 +47,14 @@ class Classifier:
 
     def square(self, photo: Photo, enlarged: int = 1) -> NDArray[np.uint8]:
         """The photo at the size of the images that the network was trained on, or at a multiple of it."""
-        size = self.model.input.size * enlarged
-
-        def resize(image: Image.Image) -> Image.Image:
-            is_squashed = self.model.input.resize == "squash"
-            return image.resize((size, size), Image.Resampling.BILINEAR) if is_squashed else central_square(image, size)
-
-        return np.asarray(decode(photo, self.sample_ranges, resize))
+        spec = self.model.input
+        return np.asarray(read_square(photo, spec.size * enlarged, self.sample_ranges, spec.resize == "squash").image)
 
     def probabilities(self, squares: NDArray[np.uint8], crops: int) -> NDArray[np.float32]:
         """The mean of the softmax's outputs over each image's crops."""
         loss, places = self._network.loss, self.crop_places(crops)
         outputs = [loss.device.download(loss.probabilities)[:count] for count in self._passes(squares, places)]
-        return np.asarray(np.concatenate(outputs).reshape(len(squares), crops, -1).mean(axis=1), np.float32)
+        return np.asarray(np.concatenate(outputs).reshape(len(squares), len(places), -1).mean(axis=1), np.float32)
 
     def logits(self, squares: NDArray[np.uint8]) -> NDArray[np.float32]:
         """For the centre crop."""
@@ -78,7 +72,9 @@ class Classifier:
         return np.concatenate(outputs, dtype=np.float32).reshape(len(squares), len(places), -1)
 
     def crop_places(self, crops: int) -> list[Place]:
-        return crop_places(self.model.input.size, self.model.input.crop, crops)
+        """A net that tells left from right is shown no mirror image."""
+        places = crop_places(self.model.input.size, self.model.input.crop, crops)
+        return [place for place in places if self.model.training.mirrors or not place[2]]
 
     def _passes(self, squares: NDArray[np.uint8], places: Sequence[Place]) -> Iterator[int]:
         """Run each batch of crops in turn, and yield its length."""
@@ -119,6 +115,7 @@ class Ensemble:
             self._orders.append(np.array(order))
         self.classes, self.class_names = self.members[0].classes, self.members[0].class_names
         self.batch_size = self.members[0].batch_size
+        self.digests = np.unique(np.concatenate([member.digests for member in self.members]))
         self._warn_of_shared_seeds(paths)
 
     def probabilities(self, squares: Sequence[NDArray[np.uint8]], crops: int) -> NDArray[np.float32]:

@@ -43,5 +43,13 @@ class Scorecard:
     def mean_class_error(self) -> float:
         return mean_class_error(self.labels, self.labels[self._misses(1)].tolist())
 
+    def interval(self, groups: NDArray[np.int64]) -> tuple[float, float]:
+        """Clopper and Pearson's, of 95%, for the top-1 error. Copies, which share a group, count as one image."""
+        from scipy.special import betaincinv  # slow to import
+
+        images = len(groups) ** 2 / np.square(np.unique_counts(groups).counts).sum()
+        wrong, right = self.error(1) * images, (1 - self.error(1)) * images
+        return betaincinv(wrong, right + 1, 0.025) if wrong else 0, betaincinv(wrong + 1, right, 0.975) if right else 1
+
     def _misses(self, top: int) -> NDArray[np.bool_]:
         return np.asarray((self.guesses[:, :top] != self.labels[:, None]).all(axis=1))

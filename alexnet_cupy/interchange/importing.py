@@ -44,24 +44,26 @@ def import_weights(path: Path, class_file: Path | None, preprocessing: str | Non
         class_file = IMAGENET
     named = read_classes(class_file) if class_file else None
     require_file(path)
-    if path.suffix.lower() == ".onnx":
-        file, has_names = _from_onnx(path, preprocessing)
-        if not (named or has_names) and len(file.classes) == len(imagenet := read_classes(IMAGENET)):
-            log.info("Its 1,000 outputs are taken for ImageNet's classes, sorted by wnid. --classes names others.")
-            named = imagenet
-    else:
-        file = _from_tensors(path, preprocessing)
+    file = (_from_onnx if path.suffix.lower() == ".onnx" else _from_tensors)(path, preprocessing)
+    outputs = f"{len(file.classes):,} outputs. Give one line for each output, in their order."
+    if len(file.classes) == 1:
+        log.info("Its one logit makes two classes. The second has the logit's sigmoid as its probability.")
+        file, outputs = _with_two_classes(file), "one logit. Give two lines: the class for low values, then for high."
     if named is None:
         return file
     if len(named) != len(file.classes):
-        raise AlexNetError(
-            f"{class_file} names {len(named):,} classes, but {path} has {len(file.classes):,} outputs. "
-            "Give one line for each output, in their order."
-        )
+        raise AlexNetError(f"{class_file} names {len(named):,} classes, but {path} has {outputs}")
     return replace(file, classes=[key for key, _ in named], class_names=[name for _, name in named])
 
 
-def _from_onnx(path: Path, preprocessing: str | None) -> tuple[WeightsFile, bool]:
+def _with_two_classes(file: WeightsFile) -> WeightsFile:
+    """The softmax of (0, z) is (1 - sigmoid(z), sigmoid(z))."""
+    *_, last = file.weights
+    doubled = {name: np.concatenate([np.zeros_like(array), array]) for name, array in file.weights[last].items()}
+    return replace(file, classes=["0", "1"], class_names=["0", "1"], weights=file.weights | {last: doubled})
+
+
+def _from_onnx(path: Path, preprocessing: str | None) -> WeightsFile:
     from alexnet_cupy.interchange.onnx_file import read_onnx  # slow to import
 
     try:
@@ -99,7 +101,7 @@ def _exported(tensors: Tensors, metadata: dict[str, str]) -> WeightsFile:
     model, count, size = header.model, len(header.classes), header.model.input.size
     weights = _layers(tensors, model, count, list(declared_arrays(model, count)))
     mean = _floats(tensors, "mean", (size, size, 3))
-    return WeightsFile(model, header.classes, header.class_names, mean, weights, sample_ranges=header.sample_ranges)
+    return header.applied_to(WeightsFile(model, [], [], mean, weights))
 
 
 def _layers(tensors: Tensors, model: ModelSpec, classes: int, their_names: Sequence[str]) -> Weights:

@@ -25,8 +25,8 @@ CAFFE_MEAN = (122.7, 116.7, 104.0)
 """Red, green and blue. Caffe's nets take them in the opposite order, on 0..255."""
 
 
-def read_onnx(path: Path, preprocessing: str | None) -> tuple[WeightsFile, bool]:
-    """Also whether the file names its classes. Raises a ValueError that says what cannot be read."""
+def read_onnx(path: Path, preprocessing: str | None) -> WeightsFile:
+    """Raises a ValueError that says what cannot be read."""
     try:
         proto = onnx.load(path, "protobuf")
         if not proto.graph.node:
@@ -46,15 +46,15 @@ def read_onnx(path: Path, preprocessing: str | None) -> tuple[WeightsFile, bool]
     file = _as_weights(chain, path.stem[:200], preprocessing)
     metadata = {entry.key: entry.value for entry in proto.metadata_props}
     if metadata.get("producer") != "alexnet-cupy" or preprocessing:
-        return file, False
+        return file
     header = Metadata.model_validate(metadata)
     if len(header.classes) != len(file.classes):
-        return file, False
-    file = replace(file, classes=header.classes, class_names=header.class_names, sample_ranges=header.sample_ranges)
+        return file
+    file = header.applied_to(file)
     whole_mean = next((tensor for tensor in proto.graph.initializer if tensor.name == "mean"), None)
     with suppress(ValueError):  # then the graph has been edited since, and it is the graph that counts
-        return _as_exported(file, header.model, whole_mean and onnx.numpy_helper.to_array(whole_mean)), True
-    return file, True
+        return _as_exported(file, header.model, whole_mean and onnx.numpy_helper.to_array(whole_mean))
+    return file
 
 
 def _does_its_own_preprocessing(chain: Chain) -> bool:

@@ -36,7 +36,9 @@ class _Reader:
     def finish(self) -> Table:
         if not self.layers or self.layers[-1]["type"] != "dense":
             raise ValueError("it does not end in a dense layer")
-        del self.layers[-1]["units"], self.layers[-1]["weight_std"]
+        if (last := self.layers[-1])["units"] == 1 and last["activation"] == "sigmoid":  # the softmax of two classes
+            last["activation"] = "none"
+        del last["units"], last["weight_std"]
         layers = [{k: v for k, v in own.items() if k != "reads" or self.columns == 2} for own in self.layers]
         return {"columns": self.columns, "layers": layers}
 

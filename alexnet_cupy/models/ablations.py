@@ -18,7 +18,10 @@ def ablate(model: ModelSpec, without: Collection[str] = (), activation: Activati
     training = model.training
     if "lighting" in without:
         training = training.model_copy(update={"lighting": "none"})
-    if "crops" in without:
-        training = training.model_copy(update={"crops": False})
+    training = training.model_copy(update={idea: False for idea in ("crops", "mirrors") if idea in without})
     layers = tuple(edit(layer) for layer in model.layers if layer.type not in without)
     return model.model_copy(update={"layers": layers, "training": training})
+
+
+def with_mirrors(model: ModelSpec, mirrors: bool) -> ModelSpec:
+    return model.model_copy(update={"training": model.training.model_copy(update={"mirrors": mirrors})})

@@ -146,13 +146,14 @@ class TrainingSpec(_Table):
     plateau_patience: _Count = 3
     plateau_drops: Annotated[StrictInt, Field(ge=0, le=20)] = 3
     crops: bool = True
+    mirrors: bool = True
     lighting: Literal["none", "sqrt-eigenvalues", "eigenvalues"] = "sqrt-eigenvalues"
     lighting_std: _NonNegative = 0.1
     warmup: Annotated[StrictInt, Field(ge=0, le=1_000_000)] = 0
     label_smoothing: _Fraction = 0.0
     batch_norm_group: _Count = 32
 
-    later_keys = ("warmup", "label_smoothing", "batch_norm_group")
+    later_keys = ("warmup", "label_smoothing", "batch_norm_group", "mirrors")
 
 
 class ModelSpec(_Table):

@@ -19,14 +19,21 @@ from alexnet_cupy.extras import install_advice, needing
 log = logging.getLogger(__name__)
 
 
+def count_ranks() -> int:
+    """Starting MPI is slow and optional, so the launchers' variables decide whether to."""
+    announced = int(os.environ.get("PMI_SIZE") or os.environ.get("OMPI_COMM_WORLD_SIZE") or 0)
+    return announced or (_slurm_tasks() if "PMIX_RANK" in os.environ else 1)
+
+
+def _slurm_tasks() -> int:
+    return int(os.environ.get("SLURM_STEP_NUM_TASKS") or 1)
+
+
 @contextmanager
 def join_team() -> Iterator[Team]:
-    # Starting MPI is slow and optional, so the launchers' variables decide whether to.
-    announced = int(os.environ.get("PMI_SIZE") or os.environ.get("OMPI_COMM_WORLD_SIZE") or 0)
-    tasks = announced or int(os.environ.get("SLURM_STEP_NUM_TASKS") or 1)
-    if tasks == 1 or not (announced or "PMIX_RANK" in os.environ):
-        if tasks > 1:
-            log.warning("srun started %d tasks without MPI, so this one trains alone. Give it --mpi=pmi2.", tasks)
+    if (tasks := count_ranks()) == 1:
+        if (started := _slurm_tasks()) > 1 and not os.environ.keys() & {"PMI_SIZE", "OMPI_COMM_WORLD_SIZE"}:
+            log.warning("srun started %d tasks without MPI, so this one trains alone. Give it --mpi=pmi2.", started)
         yield ALONE
         return
 

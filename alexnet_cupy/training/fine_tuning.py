@@ -6,18 +6,25 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
+from alexnet_cupy.backends.cpu.device import CpuDevice
+from alexnet_cupy.batch import PixelBatch, Views
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.models.class_lists import class_order
 from alexnet_cupy.models.schema import BatchNormSpec, ModelSpec, NamedSpec, WeightedSpec
 from alexnet_cupy.models.shapes import declared_arrays, weighted_layers
-from alexnet_cupy.models.weights import Arrays
+from alexnet_cupy.models.weights import Arrays, by_full_name
+from alexnet_cupy.network.network import Network
 
 log = logging.getLogger(__name__)
 
 RATE_DIVISOR = 10
 """The rate that suits random weights would undo trained ones. The paper's authors fine-tuned at a tenth."""
+LOGIT_STEP = 2.0
+"""The most that one mistaken image should move its own logits."""
+SAMPLE_IMAGES = 16
 
 
 def frozen_layers(model: ModelSpec, last: str | None) -> list[str]:
@@ -42,8 +49,13 @@ def with_preprocessing_of(donor: WeightsFile, model: ModelSpec) -> ModelSpec:
     return model.model_copy(update={"input": model.input.model_copy(update=preprocessing)})
 
 
-def take_layers(fresh: WeightsFile, donor: WeightsFile, origin: Path, frozen: Sequence[str]) -> WeightsFile:
-    """Those of the same name and shape. The last must also stand for the same classes."""
+def take_layers(
+    fresh: WeightsFile, donor: WeightsFile, origin: Path, frozen: Sequence[str]
+) -> tuple[WeightsFile, bool]:
+    """Those of the same name and shape. The last must also stand for the same classes.
+
+    Also says whether every layer was taken.
+    """
     offered, last = dict(donor.weights), list(donor.weights)[-1]
     for name in offered.keys() & fresh.weights.keys():
         if "bias" not in fresh.weights[name]:  # batch normalisation cancels it
@@ -75,7 +87,31 @@ def take_layers(fresh: WeightsFile, donor: WeightsFile, origin: Path, frozen: Se
     if next(iter(fresh.weights)) in taken:
         colour = donor.mean.mean(axis=(0, 1), dtype=np.float64)
         mean = donor.mean if donor.mean.shape == mean.shape else np.full(mean.shape, colour, np.float32)
-    return replace(fresh, weights=fresh.weights | taken, mean=mean)
+    start = replace(fresh, weights=fresh.weights | taken, mean=mean).having_learnt(donor.digests)
+    return start, taken.keys() == fresh.weights.keys()
+
+
+def gentle_rate(
+    start: WeightsFile, frozen: Sequence[str], squares: NDArray[np.uint8], usual: float, batch_size: int
+) -> float:
+    """The usual rate, or less where the features are so large that it would throw the logits about.
+
+    A step of `rate` along one image's gradient g moves its logits by about rate |g|^2. That is shared over the batch,
+    and momentum repeats it. |g| is measured on the CPU, so that the rate is the same whatever trains.
+    """
+    model, classes, count = start.model, len(start.classes), len(squares)
+    network = Network(model, classes, start.mean, [CpuDevice()], count, frozen=frozen)
+    network.assign(start.weights)
+    arbitrary_labels = np.arange(count, dtype=np.int32) % classes  # mostly wrong, and so their gradients do not add up
+    views = Views.central(count, model.input.size, model.input.crop)
+    network.train(PixelBatch(arbitrary_labels, views, squares), step=0, rate=0)
+    network.collect(everything=True)
+    squared = count * sum(float(np.vdot(own, own)) for own in by_full_name(network.read("gradient")).values())
+    most = LOGIT_STEP * batch_size * (1 - model.training.momentum)
+    if not most < usual * squared < np.inf:
+        return usual
+    log.info("The rate is %s, not %g, since the net's features are large.", rate := f"{most / squared:.1g}", usual)
+    return float(rate)
 
 
 def _unsuited(fresh: WeightsFile, donor: WeightsFile, taken: Collection[str]) -> dict[str, str]:

@@ -2,17 +2,19 @@
 
 import logging
 from collections import deque
-from math import isfinite
 from statistics import fmean
 
 import numpy as np
 from numpy.typing import NDArray
 
+from alexnet_cupy.batch import Scores
 from alexnet_cupy.errors import AlexNetError
 
 log = logging.getLogger(__name__)
 
 RECENT_STEPS = 100
+FEW_IMAGES = 32
+"""Among fewer, one confident mistake could pass for a wild loss."""
 
 
 class DivergenceError(AlexNetError):
@@ -36,14 +38,12 @@ class LossWatch:
     def smoothed(self) -> float | None:
         return fmean(list(self._recent)[-20:]) if self._recent else None
 
-    def is_wild(self, loss: float) -> bool:
-        """Far worse than any guess. Weights seldom come back from there, though the loss may be finite for long."""
-        return not loss < 10 * (self._chance + 1)
+    def is_wild(self, scores: Scores, first_loss: float) -> bool:
+        """Not finite, or far worse than any guess and than the run's start. Weights seldom come back from there."""
+        return not scores.loss / max(scores.images, FEW_IMAGES) < 10 * (max(self._chance, first_loss) + 1)
 
-    def is_finite(self, step: int, loss: float) -> bool:
-        """Also warns, once, of a loss that stays at chance."""
-        if not isfinite(loss):
-            return False
+    def note(self, step: int, loss: float) -> None:
+        """Warns, once, of a loss that stays at chance."""
         self._recent.append(loss)
         is_due = step >= self._grace_steps and len(self._recent) == RECENT_STEPS and not self._has_warned
         if is_due and fmean(self._recent) > 0.99 * self._chance:
@@ -56,4 +56,3 @@ class LossWatch:
                 fmean(self._recent),
                 self._chance,
             )
-        return True

@@ -3,6 +3,7 @@
 For targets Y and centred features X = U S V^T, the weights that minimise |X W - Y|^2 + penalty |W|^2 are
 V S / (S^2 + penalty) U^T Y. So one decomposition serves every penalty. It also tells exactly what a fit without
 image i would have said of it: its residual grows by 1 / (1 - h_i), h being the diagonal of U S^2 / (S^2 + penalty) U^T.
+For a group of images that are left out together, that factor becomes the inverse of their block of I - H.
 """
 
 from typing import Any, NamedTuple
@@ -30,6 +31,8 @@ class LinearFit(NamedTuple):
     weight: NDArray[np.float32]
     bias: NDArray[np.float32]
     penalty: float
+    left_out: Matrix
+    """Each image's logits, by the fit that lacks its group. NaN if that group is all of its class."""
 
 
 class _Calibration(NamedTuple):
@@ -41,9 +44,9 @@ class _Calibration(NamedTuple):
 
 
 def bytes_to_fit(images: int, units: int, classes: int) -> int:
-    """The features, U, the decomposition's matrices, and the scores with their temporaries."""
+    """Three sets of features and two working copies, U and its like, and the scores with their temporaries."""
     rank = min(images, units)
-    return 8 * (images * units + images * rank + 4 * rank**2 + 8 * images * classes + 2 * units * classes)
+    return 28 * images * units + 8 * (5 * images * rank + 4 * rank**2 + 10 * images * classes + 2 * units * classes)
 
 
 def blurred(rows: NDArray[Any], maps: Shape) -> Matrix:
@@ -55,36 +58,68 @@ def blurred(rows: NDArray[Any], maps: Shape) -> Matrix:
     return np.reshape(gaussian_filter(by_place, 1, mode="reflect", axes=(2, 3)), rows.shape)
 
 
-def fit_last_layer(features: Matrix, labels: Labels, classes: int) -> LinearFit:
-    """Every class counts the same, however few its images. `features` is (images, units), and is overwritten."""
+def fit_last_layer(
+    features: NDArray[Any], tested: NDArray[Any], labels: Labels, groups: NDArray[np.int64], classes: int
+) -> LinearFit:
+    """Every class counts the same, however few its images.
+
+    `features` is (images, units). `tested` is the same for the images as they will be shown at test time.
+    """
     counts = np.bincount(labels, minlength=classes)
     shares = 1 / (counts[labels] * np.count_nonzero(counts))
     roots, targets = np.sqrt(shares)[:, None], np.eye(classes)[labels]
-    mean, mean_target, largest = shares @ features, shares @ targets, max(features.max(), -features.min())
-    features -= mean
-    features *= roots
-    if (deviation := np.linalg.norm(features)) <= 1e-6 * largest:
+    mean, mean_target = shares @ features, shares @ targets
+    x = features - mean
+    x *= roots
+    if (deviation := np.linalg.norm(x)) <= 1e-6 * max(features.max(), -features.min()):
         raise AlexNetError("The net gives every photo the same features. Check the photos, or choose other --weights.")
-    features /= deviation
-    u, variances = _decompose(features)
-    projected = u.T @ (roots * (targets - mean_target))
+    x /= deviation
+    u, variances = _decompose(x)
+    centred_targets = roots * (targets - mean_target)
+    projected, along_u = u.T @ centred_targets, np.linalg.multi_dot([tested - mean, x.T, u]) / deviation
+
+    is_judged = np.bincount(np.unique(np.stack([labels, groups]), axis=1)[0], minlength=classes) > 1
+    blocks = _by_size(groups, np.isin(groups, groups[is_judged[labels]]))
 
     def left_out_scores(penalty: float) -> Matrix:
-        kept = variances / (variances + penalty)
-        residuals = targets - mean_target - u @ (kept[:, None] * projected) / roots
-        leverages = shares + np.einsum("ik,ik,k->i", u, u, kept)
-        return np.asarray(targets - residuals / (1 - leverages)[:, None])
+        kept, tested_kept = variances / (variances + penalty), along_u / (variances + penalty)
+        scores, residuals = mean_target + tested_kept @ projected, centred_targets - u @ (kept[:, None] * projected)
+        for rows in blocks:
+            own_u, own_roots = u[rows].swapaxes(1, 2), roots[rows].swapaxes(1, 2)
+            hat = (u[rows] * kept) @ own_u + roots[rows] * own_roots
+            grown = np.linalg.solve(np.eye(rows.shape[1]) - hat, residuals[rows])
+            scores[rows] -= (tested_kept[rows] @ own_u + own_roots) @ grown
+        return np.where(is_judged[labels, None], scores, np.nan)
 
     penalty, sharpness, offsets = UNJUDGED_PENALTY, UNJUDGED_SHARPNESS, np.zeros(classes)
-    if (judged := counts > 1).sum() > 1:  # a class's only image cannot be left out
-        own, own_labels = np.ix_(judged[labels], judged), np.unique_inverse(labels[judged[labels]]).inverse_indices
+    if is_judged.sum() > 1:
+        own = np.ix_(is_judged[labels], is_judged)
+        own_labels = np.unique_inverse(labels[is_judged[labels]]).inverse_indices
         trials = {penalty: _calibrate(left_out_scores(penalty)[own], own_labels) for penalty in PENALTIES}
-        penalty, (_, sharpness, offsets[judged]) = min(trials.items(), key=lambda trial: trial[1].loss)
-        offsets[counts == 1] = offsets.max()
+        penalty, (_, sharpness, offsets[is_judged]) = min(trials.items(), key=lambda trial: trial[1].loss)
+        offsets[(counts > 0) & ~is_judged] = offsets.max()
 
-    weight = (u @ (projected / (variances + penalty)[:, None])).T @ features * (sharpness / deviation)
+    weight = (u @ (projected / (variances + penalty)[:, None])).T @ x * (sharpness / deviation)
     bias = sharpness * mean_target + offsets - weight @ mean
-    return LinearFit(weight.astype(np.float32), bias.astype(np.float32), float(penalty))
+    left_out = sharpness * left_out_scores(penalty) + offsets
+    return LinearFit(weight.astype(np.float32), bias.astype(np.float32), float(penalty), left_out)
+
+
+def is_clearly_better(fit: LinearFit, other: LinearFit, labels: Labels, groups: NDArray[np.int64]) -> bool:
+    """Whether the groups' losses, when left out, are lower by more than two standard errors."""
+    rows = np.flatnonzero(~np.isnan(fit.left_out[:, 0]))
+    ours, theirs = (log_softmax(own.left_out[rows], axis=1)[np.arange(len(rows)), labels[rows]] for own in (fit, other))
+    numbers = np.unique_inverse(groups[rows]).inverse_indices
+    gains = np.bincount(numbers, ours - theirs) / np.bincount(numbers)
+    return len(gains) > 1 and bool(gains.mean() > 2 * gains.std(ddof=1) / np.sqrt(len(gains)))
+
+
+def _by_size(groups: NDArray[np.int64], is_wanted: NDArray[np.bool_]) -> list[NDArray[np.int64]]:
+    """The wanted images' rows, as a table of (groups, members) for each size of group."""
+    rows = np.flatnonzero(is_wanted)
+    rows = rows[np.argsort(groups[rows], kind="stable")]
+    sizes = np.bincount(groups)[groups[rows]]
+    return [rows[sizes == size].reshape(-1, size) for size in np.unique(sizes)]
 
 
 def _decompose(x: Matrix) -> tuple[Matrix, Matrix]:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from math import isfinite
+from math import inf, isfinite
 
 from alexnet_cupy.batch import Batch, Scores, with_top5
 from alexnet_cupy.checkpoint.state import Epoch, EpochSoFar
@@ -14,7 +14,7 @@ from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.inference.class_balance import Labels, mean_class_error
 from alexnet_cupy.network.network import Network
 from alexnet_cupy.progress import ShowProgress
-from alexnet_cupy.training.health import DivergenceError, LossWatch
+from alexnet_cupy.training.health import FEW_IMAGES, DivergenceError, LossWatch
 from alexnet_cupy.training.lockstep import Lockstep
 from alexnet_cupy.training.recovery import way_out
 from alexnet_cupy.training.run_folder import RunFolder
@@ -46,9 +46,8 @@ class Trainer:
         self._network, self._lockstep, self._folder = network, lockstep, folder
         self._watch, self._show, self._reports_classes = watch, show_progress, reports_classes
         self._saver, self._classes = folder and Saver(network, start, folder), len(start.classes)
-        self._scored_step = self._saved_step = self.step
-        self._has_news, self._checkpoint_is_suspect = start.momentum is None, False
-        self._on_epoch = on_epoch
+        self._scored_step, self._has_news = self.step, start.momentum is None
+        self._on_epoch, self._latest = on_epoch, Scores()
         self._restore(start)
 
     def run(self, batches: Iterator[Batch], held_out: Iterator[Batch], held_out_labels: Labels, last_step: int) -> None:
@@ -71,7 +70,9 @@ class Trainer:
     ) -> None:
         while self._lockstep.may_go_on():
             epoch_end = (len(self.state.history) + 1) * self.settings.steps_per_epoch
-            if self.step >= epoch_end:
+            if self.state.scores_start:
+                self._score_start(held_out, held_out_labels)
+            elif self.step >= epoch_end:
                 self._finish_epoch(held_out, held_out_labels)
             elif self.step < last_step:
                 self._train(batches, min(epoch_end, last_step), last_step)
@@ -105,47 +106,57 @@ class Trainer:
     def _score(self, finished: list[Scores]) -> bool:
         for scores in finished:
             self._scored_step += 1
-            if not self._watch.is_finite(self._scored_step, scores.mean_loss):
-                raise self._bad_loss()
-            if self._scored_step <= self._saved_step + COASTING_STEPS and self._watch.is_wild(scores.mean_loss):
-                self._checkpoint_is_suspect = True
+            if self._scored_step == 1:
+                self._note_first_loss(scores.mean_loss)
+            self._latest = scores + self._latest if self._latest.images < FEW_IMAGES else scores
+            self._require_sane(self._latest, "loss", self._scored_step)
+            self._watch.note(self._scored_step, scores.mean_loss)
             self.state.current.scores += scores
         return bool(finished)
 
-    def _finish_epoch(self, batches: Iterator[Batch], labels: Labels) -> None:
-        validation, batch_size, images = Scores(), self.settings.batch_size, len(labels)
+    def _require_sane(self, scores: Scores, what: str, step: int) -> None:
+        if self._watch.is_wild(scores, self.state.first_loss):
+            size = f"{scores.mean_loss:.3g}, far worse than guessing," if isfinite(scores.loss) else "not finite"
+            raise DivergenceError(f"the {what} is {size} at step {step:,}")
+
+    def _validate(self, batches: Iterator[Batch], images: int) -> Scores | None:
+        """None after a signal: the next run will validate."""
+        validation, batch_size = Scores(), self.settings.batch_size
         for start in range(0, images, batch_size):
             self._network.infer(next(batches), min(batch_size, images - start))
             validation = sum(self._lockstep.collect(), validation)
-            if self._lockstep.signal:  # the next run will validate
-                return
-        validation = sum(self._lockstep.collect(everything=True), validation)
-        if not isfinite(validation.loss):
-            raise DivergenceError(f"the validation loss is not finite at step {self.step:,}")
+            if self._lockstep.signal:
+                return None
+        return sum(self._lockstep.collect(everything=True), validation)
 
-        state, current = self.state, self.state.current
-        epoch = Epoch(
-            epoch=len(state.history) + 1,
-            step=self.step,
-            lr=self._rate(self.step - 1),
-            train_loss=current.scores.mean_loss,
-            train_top1_error=current.scores.top1_error,
-            train_top5_error=current.scores.top5_error,
-            val_loss=validation.mean_loss,
-            val_top1_error=validation.top1_error,
-            val_top5_error=validation.top5_error,
-            images_per_second=current.scores.images / current.seconds,
-            data_wait_fraction=current.data_wait_seconds / current.seconds,
-            val_mean_class_error=mean_class_error(labels, validation.missed_labels) if self._reports_classes else None,
-        )
-        state.history.append(epoch)
+    def _score_start(self, batches: Iterator[Batch], labels: Labels) -> None:
+        """The net of --init is the first `best.h5`, so that fine-tuning cannot make that worse."""
+        if not (validation := self._validate(batches, len(labels))):
+            return
+        self.state.scores_start = False
+        if isfinite(validation.loss):
+            self.state.start = epoch = self._epoch(0, validation, labels)
+            self._note_best(epoch.deciding_error(self.settings.balance))
+            log.info("Before training: %s", _errors(epoch, self._classes).strip())
+            self._has_news = True
+            self._save()
+
+    def _finish_epoch(self, batches: Iterator[Batch], labels: Labels) -> None:
+        if not (validation := self._validate(batches, len(labels))):
+            return
+        state, number = self.state, len(self.state.history) + 1
+        # Early on, batch normalisation's running averages may lag far behind a sound net.
+        may_lag = self._network.model.images_together > 1 and number < self.settings.epochs
+        if not (may_lag and isfinite(validation.loss)):
+            self._require_sane(validation, "validation loss", self.step)
+
+        state.history.append(epoch := self._epoch(number, validation, labels))
         state.current = EpochSoFar()
         error = epoch.deciding_error(self.settings.balance)
         state.schedule.validated(self.step, error, self._network.model.training)
-        if state.best_error is None or error <= state.best_error:  # small sets often tie
-            state.best_error, state.best_step = error, self.step
-            if self._saver:
-                self._saver.note_best(self.step, state)
+        # Small sets often tie. The later epoch then wins, but not over the net of --init.
+        if state.best_error is None or error < state.best_error or (error == state.best_error and state.best_step):
+            self._note_best(error)
         if self._saver:
             self._saver.note_filters(epoch.epoch)
         log.info("%s", _summary(epoch, self.settings.epochs, self._classes))
@@ -153,15 +164,37 @@ class Trainer:
         self._save(may_wait=not self._lockstep.save_is_due)
         self._on_epoch(epoch)
 
+    def _epoch(self, number: int, validation: Scores, labels: Labels) -> Epoch:
+        """Epoch 0 has trained on nothing, and has zeros for that."""
+        current = self.state.current
+        training, seconds = (current.scores, current.seconds) if number else (Scores(images=1), inf)
+        return Epoch(
+            epoch=number,
+            step=self.step,
+            lr=self._rate(self.step - 1) if number else 0,
+            train_loss=training.mean_loss,
+            train_top1_error=training.top1_error,
+            train_top5_error=training.top5_error,
+            val_loss=validation.mean_loss,
+            val_top1_error=validation.top1_error,
+            val_top5_error=validation.top5_error,
+            images_per_second=training.images / seconds,
+            data_wait_fraction=current.data_wait_seconds / seconds,
+            val_mean_class_error=mean_class_error(labels, validation.missed_labels) if self._reports_classes else None,
+        )
+
+    def _note_best(self, error: float) -> None:
+        self.state.best_error, self.state.best_step = error, self.step
+        if self._saver:
+            self._saver.note_best(self.step, self.state)
+
     def _save(self, may_wait: bool = False) -> None:
         def save() -> None:
             assert self._saver and self._folder
             if self._has_news and (not may_wait or self._folder.has_time_to_save):
                 self._folder.begin_save(is_paced=may_wait)
-                # A ruined last.h5 must not push out a sane previous.h5.
-                self._saver.save(self.step, self.state, keep_previous=self._checkpoint_is_suspect)
-                self._has_news = self._checkpoint_is_suspect = False
-                self._saved_step, self._lockstep.saved_at = self.step, time.monotonic()
+                self._saver.save(self.step, self.state)
+                self._has_news, self._lockstep.saved_at = False, time.monotonic()
 
         self._network.team.from_leader(save)  # so that all hear if the weights have diverged
 
@@ -178,18 +211,18 @@ class Trainer:
         for _ in range(COASTING_STEPS):
             self._network.train(next(batches), self.step, 0, self.settings.images_at(self.step))
             self.step += 1
-            if self._watch.is_wild(self._lockstep.collect(everything=True)[0].mean_loss):
+            if self._watch.is_wild(self._lockstep.collect(everything=True)[0], self.state.first_loss):
                 return False
         return True
 
-    def _bad_loss(self) -> AlexNetError:
-        if self._scored_step == 1:
-            return AlexNetError(
+    def _note_first_loss(self, loss: float) -> None:
+        if not isfinite(loss):
+            raise AlexNetError(
                 "The loss is not finite before any update, so the rate is not the cause. "
                 "Check the model's scale, weight_std, bias, lighting_std and LRN constants"
                 + (", or use --precision fp32." if self.settings.precision == "fp16" else ".")
             )
-        return DivergenceError(f"the loss is not finite at step {self._scored_step:,}")
+        self.state.first_loss = loss
 
     def _rate(self, step: int) -> float:
         return self.state.schedule.at(step, self._network.model.training)
@@ -204,9 +237,14 @@ class Trainer:
 
 
 def _summary(epoch: Epoch, epochs: int, classes: int) -> str:
-    per_class = "" if epoch.val_mean_class_error is None else f"mean per class {epoch.val_mean_class_error:5.1%}  "
     return (
         f"epoch {epoch.epoch:>{len(str(epochs))}}/{epochs}  rate {epoch.lr:<7.2g} loss {epoch.train_loss:.3f}  "
-        f"validation error {epoch.val_top1_error:5.1%}{with_top5(epoch.val_top5_error, classes, '5.1%')}  "
-        f"{per_class}{epoch.images_per_second:,.0f} images/s"
+        f"{_errors(epoch, classes)}{epoch.images_per_second:,.0f} images/s"
+    )
+
+
+def _errors(epoch: Epoch, classes: int) -> str:
+    per_class = "" if epoch.val_mean_class_error is None else f"mean per class {epoch.val_mean_class_error:5.1%}  "
+    return (
+        f"validation error {epoch.val_top1_error:5.1%}{with_top5(epoch.val_top5_error, classes, '5.1%')}  {per_class}"
     )

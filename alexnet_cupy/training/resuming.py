@@ -1,18 +1,19 @@
 """Which changes to the command a run can go on with, and what they do to its schedule."""
 
 import logging
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from alexnet_cupy.checkpoint.state import Settings, TrainerState
+from alexnet_cupy.checkpoint.state import Settings, TrainerState, file_name
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.models.schema import ModelSpec
 
 log = logging.getLogger(__name__)
 
-_FIXED = ("init", "freeze", "without", "activation", "batch_size", "schedule", "warmup", "balance", "seed")
+_FIXED = ("freeze", "without", "activation", "batch_size", "schedule", "warmup", "balance", "seed")
 _FREE = ("devices", "precision", "loader", "lr", "epochs")
 
 
@@ -39,16 +40,24 @@ def resumed_state(saved: WeightsFile, model: ModelSpec, settings: Settings, run:
     return state
 
 
+def key_of(init: str | None) -> str | None:
+    return init and f"{zlib.crc32(init.encode()):08x}"
+
+
 def _differences(old_model: ModelSpec, old: Settings, model: ModelSpec, new: Settings) -> Iterator[str]:
     # A file may be renamed, so a new name is only named if it comes with other contents.
     edits = [*_edits(old_model.model_dump(exclude={"name"}), model.model_dump(exclude={"name"}), "")]
-    if edits and old_model.name != model.name and old.init == new.init:
+    has_same_init = (old.init_key or key_of(old.init)) == new.init_key
+    if edits and old_model.name != model.name and has_same_init:
         yield f"--model was {old_model.name} and is now {model.name}"
     if old.data != new.data:
         yield "--data is not the prepared set that it began with, or its photos have changed"
+    if not has_same_init:
+        before, after = _as_typed(file_name(old.init)), _as_typed(new.init)
+        yield f"--init was {before} and is now {after}" + " by another path" * (before == after)
     for name in _FIXED:
-        if (before := getattr(old, name)) != (after := getattr(new, name)):
-            yield f"--{name.replace('_', '-')} was {_as_typed(before)} and is now {_as_typed(after)}"
+        if (was := getattr(old, name)) != (now := getattr(new, name)):
+            yield f"--{name.replace('_', '-')} was {_as_typed(was)} and is now {_as_typed(now)}"
     if new.epochs < old.epochs:
         yield f"--epochs was {old.epochs} and is now {new.epochs}; it may only grow (--steps stops a run early)"
     yield from edits
@@ -56,7 +65,7 @@ def _differences(old_model: ModelSpec, old: Settings, model: ModelSpec, new: Set
 
 def _as_typed(value: object) -> str:
     if isinstance(value, bool):
-        return "given" if value else "not given"
+        return "on" if value else "off"
     return "not given" if value in (None, []) else ", ".join(value) if isinstance(value, list) else str(value)
 
 

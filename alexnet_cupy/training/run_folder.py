@@ -15,6 +15,7 @@ from alexnet_cupy.extras import needing
 from alexnet_cupy.files.atomic import duplicate
 from alexnet_cupy.files.hdf5 import DamagedFileError
 from alexnet_cupy.files.locking import FolderLock, locked_folder
+from alexnet_cupy.files.outputs import require_replaceable
 from alexnet_cupy.training.pace import Pace
 from alexnet_cupy.training.records import Records
 
@@ -44,6 +45,8 @@ class RunFolder:
                     f"{self.path} holds best.h5 but no checkpoint to continue from, as after `adapt`. "
                     "Choose another --run, or move that file."
                 )
+            for name in ("metrics.jsonl", "curves.png", filter_history.FILE_NAME):
+                require_replaceable(self.path / name, "--run")
             return None
         try:
             if not last.exists():
@@ -93,11 +96,9 @@ class RunFolder:
         if is_paced:
             self._pace.begin()
 
-    def save(
-        self, checkpoint: WeightsFile, best: WeightsFile | None, filters: FilterHistory | None, keep_previous: bool
-    ) -> None:
+    def save(self, checkpoint: WeightsFile, best: WeightsFile | None, filters: FilterHistory | None) -> None:
         """Start writing, and return."""
-        self._writing = self._writer.submit(self._write, checkpoint, best, filters, keep_previous)
+        self._writing = self._writer.submit(self._write, checkpoint, best, filters)
 
     def save_best(self, best: WeightsFile) -> None:
         self.wait()
@@ -126,9 +127,7 @@ class RunFolder:
         self.wait()
         self._records.draw()
 
-    def _write(
-        self, checkpoint: WeightsFile, best: WeightsFile | None, filters: FilterHistory | None, keep_previous: bool
-    ) -> None:
+    def _write(self, checkpoint: WeightsFile, best: WeightsFile | None, filters: FilterHistory | None) -> None:
         if filters and filters is not self._written_filters:  # first, so that a kill leaves no epoch out
             filter_history.write_history(self.path, filters, self._lock)
             self._written_filters = filters
@@ -136,7 +135,7 @@ class RunFolder:
         if best and best.step < checkpoint.step:
             self._write_weights("best.h5", best)
         last, previous = self.path / "last.h5", self.path / "previous.h5"
-        if last.exists() and not self._last_is_damaged and not (keep_previous and previous.exists()):
+        if last.exists() and not self._last_is_damaged:
             duplicate(last, previous, self._lock)  # not a rename, so that last.h5 is there at every moment
         self._write_weights("last.h5", checkpoint)
         self._last_is_damaged = False

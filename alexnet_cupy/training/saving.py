@@ -31,14 +31,14 @@ class Saver:
         self._network.set_aside()
         self._unsaved_best = self._header_at(step, state)
 
-    def save(self, step: int, state: TrainerState, keep_previous: bool) -> None:
+    def save(self, step: int, state: TrainerState) -> None:
         weights = _finite(self._network.read("master"), step)
         checkpoint = replace(self._header_at(step, state), weights=weights, momentum=self._network.read("velocity"))
         if self._unsaved_best and self._unsaved_best.step == step:
             best, self._unsaved_best = replace(self._unsaved_best, weights=weights), None
-            self._folder.save(checkpoint, best, self._filters, keep_previous)
+            self._folder.save(checkpoint, best, self._filters)
         else:
-            self._folder.save(checkpoint, self._take_best(), self._filters, keep_previous)
+            self._folder.save(checkpoint, self._take_best(), self._filters)
 
     def rescue_best(self) -> None:
         """For a run that fails."""

@@ -1,6 +1,6 @@
 """Decoding a split's JPEGs with Pillow, on several threads."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import closing
 
@@ -25,9 +25,9 @@ def decoder(split: Split, threads: Executor) -> ReadPixels:
     return decode
 
 
-def in_order(split: Split, batch_size: int, rows: range | None = None) -> Iterator[NDArray[np.uint8]]:
+def in_order(split: Split, batch_size: int, rows: Sequence[int] | None = None) -> Iterator[NDArray[np.uint8]]:
     """Every image once, or those of `rows`, decoded ahead of its use."""
-    rows = rows or range(len(split))
+    rows = range(len(split)) if rows is None else rows
     with (
         ThreadPoolExecutor(DEFAULT_THREADS, "alexnet-decode") as threads,
         closing(read_ahead(in_chunks(decoder(split, threads), rows, split.size, batch_size))) as batches,

@@ -1,6 +1,6 @@
 """Batches of decoded photos, for the backend to augment: streamed, or named by their rows in its cache."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +21,7 @@ def pixel_batches(
         yield PixelBatch(split.labels[draw.rows], draw.views, pixels, is_pinned=True)
 
 
-def in_chunks(read: ReadPixels, rows: range, size: int, chunk: int) -> Iterator[NDArray[np.uint8]]:
+def in_chunks(read: ReadPixels, rows: Sequence[int], size: int, chunk: int) -> Iterator[NDArray[np.uint8]]:
     for start in range(0, len(rows), chunk):
         own = np.array(rows[start : start + chunk])
         read(own, pixels := np.empty((len(own), size, size, 3), np.uint8))

@@ -89,7 +89,7 @@ class TrainingPlan:
             return replace(Views.central(len(places), size, crop), lighting=lighting)
         words = philox((self.seed, Purpose.CROP), places, steps, 0, 0)
         top, left = (words[:, :2] % (size - crop + 1)).astype(np.int32).T
-        return Views(top, left, words[:, 2] % 2 == 1, lighting)
+        return Views(top, left, (words[:, 2] % 2 == 1) & self.model.training.mirrors, lighting)
 
     def _lighting(self, steps: NDArray[Any], places: NDArray[Any]) -> NDArray[np.float32]:
         """[p1 p2 p3] [a1 l1, a2 l2, a3 l3]^T, each a drawn from N(0, 0.1): a change of the light's colour."""
@@ -103,7 +103,7 @@ class TrainingPlan:
         return np.asarray(np.einsum("ck,nk->nc", self.eigenvectors, amounts * magnitudes), np.float32)
 
 
-def validation_draws(model: ModelSpec, images: int, batch_size: int) -> list[Draw]:
-    """The centre crop of every image, exactly once."""
-    batches = np.split(np.arange(images), range(batch_size, images, batch_size))
+def validation_draws(model: ModelSpec, images: NDArray[np.int64], batch_size: int) -> list[Draw]:
+    """The centre crop of each of these rows, exactly once."""
+    batches = np.split(images, range(batch_size, len(images), batch_size))
     return [Draw(rows, Views.central(len(rows), model.input.size, model.input.crop)) for rows in batches]

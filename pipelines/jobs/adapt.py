@@ -4,10 +4,12 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import psutil
-from scipy.special import softmax
+from numpy.typing import NDArray
+from PIL import Image
 
 from alexnet_cupy.backends.interface import Device
 from alexnet_cupy.checkpoint.state import Adaptation
@@ -15,22 +17,26 @@ from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights, writ
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.locking import locked_folder
 from alexnet_cupy.files.text import composed, printable, some
-from alexnet_cupy.inference.classifier import Classifier
-from alexnet_cupy.inference.scoring import Scorecard, best_guesses
+from alexnet_cupy.inference.classifier import Classifier, crop_places
+from alexnet_cupy.inference.scoring import Scorecard, places_of_smallest
 from alexnet_cupy.interchange.published import locate
+from alexnet_cupy.models.ablations import with_mirrors
+from alexnet_cupy.models.geometry import Shape
 from alexnet_cupy.models.shapes import hidden_units, shape_layers
-from alexnet_cupy.pipelines.feeds.pillow_feed import in_order
-from alexnet_cupy.pipelines.jobs.evaluate import Evaluation
+from alexnet_cupy.pipelines.jobs.data import Batches, as_prepared
 from alexnet_cupy.pipelines.prepared.split import Split, open_split, require_classes, require_fit
-from alexnet_cupy.pipelines.preparing.cache import as_prepared
+from alexnet_cupy.pipelines.preparing.copies import related
+from alexnet_cupy.pipelines.preparing.near_copies import thumbnail
 from alexnet_cupy.progress import Progress, ShowProgress
-from alexnet_cupy.training.linear_fit import LinearFit, blurred, bytes_to_fit, fit_last_layer
+from alexnet_cupy.training.linear_fit import LinearFit, blurred, bytes_to_fit, fit_last_layer, is_clearly_better
 
 log = logging.getLogger(__name__)
 
-VIEWS = (0, 1, 2, 9)
-"""Of the paper's ten crops: the centre, its mirror image, and two opposite corners. More gain nothing."""
+MIRRORED_VIEWS, UNMIRRORED_VIEWS = (0, 1, 2, 9), (0, 2, 8)
+"""Of the paper's ten crops: the centre and two opposite corners, with mirror images or without. More gain nothing."""
 FEW_PHOTOS = 10
+UNSCORED = -1
+"""The guess for a photo that cannot be left out, since its class would then have none."""
 
 
 @dataclass(frozen=True)
@@ -40,10 +46,37 @@ class Displays:
     looking: Progress
 
 
+@dataclass(frozen=True)
+class Adapted:
+    class_names: list[str]
+    scorecard: Scorecard
+    """Of each photo, by a fit that has not learnt from it or from its group."""
+    groups: NDArray[np.int64]
+    is_validation: NDArray[np.bool_]
+    """These are scored by the final fit."""
+
+    def among(self, chosen: NDArray[np.bool_]) -> "Adapted":
+        scorecard = Scorecard(self.scorecard.labels[chosen], self.scorecard.guesses[chosen])
+        return Adapted(self.class_names, scorecard, self.groups[chosen], self.is_validation[chosen])
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        return self.scorecard.interval(self.groups)
+
+
+class _Features(NamedTuple):
+    """What the last layer is given, as (photos, units)."""
+
+    centre: NDArray[np.float32]
+    means: list[NDArray[np.float32]]
+    """Over each choice of views."""
+    thumbnails: NDArray[np.uint8]
+
+
 def adapt(
     weights: Path, data: Path, run: Path, devices: Sequence[Device], batch_size: int | None, displays: Displays
-) -> Evaluation:
-    """Writes `best.h5` in `run`, and returns how it does on the validation images."""
+) -> Adapted:
+    """Writes `best.h5` in `run`. The validation images are not learnt from, so that a later run can use them."""
     if not data.exists():  # before any download
         raise AlexNetError(f"There is no folder '{data}'. Give --data your photos, in one folder for each class.")
     taken, unusable = f"Another command is using {run}. Wait for it", f"Cannot use {run} as the run folder"
@@ -58,22 +91,28 @@ def adapt(
                     f"{run / 'best.h5'} knows classes that these photos lack: {some(sorted(lost))}. "
                     "Delete it, or choose another --run."
                 )
-            _warn_of_scarce_classes(training, validation)
+            _warn_of_scarce_classes(training)
             with displays.looking() as show:
-                fit, evaluation = _fit(Classifier(donor, devices, batch_size), training, validation, show)
+                fit, mirrors, result = _fit(Classifier(donor, devices, batch_size), training, validation, show)
+            adapted = donor.having_learnt(training.digests)
+            seen = np.r_[np.isin(training.digests, donor.digests), np.isin(validation.digests, adapted.digests)]
 
+        result = _unseen(result, seen)
         adaptation = Adaptation(
             data=training.fingerprint,
             train_images=len(training),
-            origin=printable(str(weights)),
+            origin=printable(weights.name),
             penalty=fit.penalty,
-            val_top1_error=evaluation.scorecard.error(1),
+            val_top1_error=result.scorecard.error(1),
         )
         layers = donor.weights | {list(donor.weights)[-1]: {"weight": fit.weight, "bias": fit.bias}}
-        adapted = WeightsFile(donor.model, training.classes, training.class_names, donor.mean, layers)
+        model = with_mirrors(donor.model, mirrors)
+        adapted = WeightsFile(
+            model, training.classes, training.class_names, donor.mean, layers, digests=adapted.digests
+        )
         adapted = replace(adapted, adaptation=adaptation, sample_ranges=training.sample_ranges)
         write_weights(lock.locate() / "best.h5", adapted, lock)
-    return evaluation
+    return result
 
 
 def _earlier_classes(run: Path) -> set[str]:
@@ -96,37 +135,53 @@ def _require_a_task(donor: WeightsFile, training: Split) -> None:
         )
 
 
-def _warn_of_scarce_classes(training: Split, validation: Split) -> None:
+def _warn_of_scarce_classes(training: Split) -> None:
     names = training.class_names
-    learnt, scored = (np.bincount(split.labels, minlength=len(names)) for split in (training, validation))
+    learnt = np.bincount(training.labels, minlength=len(names))
     if few := [f"{names[label]} ({learnt[label]})" for label in np.flatnonzero(learnt < FEW_PHOTOS)]:
         log.warning("Too few training photos to learn well from: %s. Add more.", some(few))
-    if unscored := [names[label] for label in np.flatnonzero(scored == 0)]:
-        log.warning("No validation photo is of %s, so the error says nothing of that.", some(unscored))
 
 
-def _fit(
-    classifier: Classifier, training: Split, validation: Split, show: ShowProgress
-) -> tuple[LinearFit, Evaluation]:
-    crops, total = classifier.crop_places(10), len(training) * len(VIEWS) + len(validation)
-    views, centre = [crops[view] for view in VIEWS], classifier.crop_places(1)
+def _fit(net: Classifier, training: Split, validation: Split, show: ShowProgress) -> tuple[LinearFit, bool, Adapted]:
+    """The last layer, whether it learnt from mirror images, and its errors."""
+    maps, splits = shape_layers(net.model, classes=1)[-1].input, (training, validation)
+    learnt = _features(net, training, (MIRRORED_VIEWS, UNMIRRORED_VIEWS), maps, show)
+    held_out = _features(net, validation, (), maps, show)
+    show(0, None, "fitting")
+    labels = np.concatenate([split.labels for split in splits])
+    subjects = np.concatenate([split.column("subjects") for split in splits])
+    groups = related(np.concatenate([learnt.thumbnails, held_out.thumbnails]), labels, subjects)
 
-    maps = shape_layers(classifier.model, classes=1)[-1].input
-    features, done = np.empty((len(training), maps.units)), 0
-    for squares in in_order(training, classifier.batch_size):
-        own = classifier.last_inputs(squares, views).mean(axis=1, dtype=np.float64)
-        if not np.isfinite(own).all():
+    task = training.labels, groups[: len(training)]
+    fit, unmirrored = (fit_last_layer(own, learnt.centre, *task, len(training.classes)) for own in learnt.means)
+    if not (mirrors := not is_clearly_better(unmirrored, fit, *task)):
+        log.info("Mirror images would confuse these classes, so the net is shown none.")
+        fit = unmirrored
+    logits = np.concatenate([fit.left_out, held_out.centre @ fit.weight.T + fit.bias])
+    guesses = np.where(np.isnan(logits[:, :1]), UNSCORED, places_of_smallest(-logits, 5))
+    result = Adapted(training.class_names, Scorecard(labels, guesses), groups, np.arange(len(labels)) >= len(training))
+    return fit._replace(weight=blurred(fit.weight, maps).astype(np.float32)), mirrors, result
+
+
+def _features(
+    net: Classifier, split: Split, choices: Sequence[Sequence[int]], maps: Shape, show: ShowProgress
+) -> _Features:
+    crops, views = crop_places(split.size, net.model.input.crop, 10), sorted({0}.union(*choices))
+    centre, *means = np.empty((1 + len(choices), len(split), maps.units), np.float32)
+    thumbnails = []
+    for rows, squares in Batches(split, net.batch_size, show):
+        found = net.last_inputs(squares, [crops[view] for view in views])
+        if not np.isfinite(found).all():
             raise AlexNetError("The net's features are not finite. Choose other --weights.")
-        features[done : (done := done + len(own))] = blurred(own, maps)
-        show(done * len(VIEWS), total, "crops")
-    show(done := done * len(VIEWS), total, "fitting")
-    fit = fit_last_layer(features, training.labels, len(training.classes))
-    fit = fit._replace(weight=blurred(fit.weight, maps).astype(np.float32))
+        for features, chosen in zip((centre, *means), ([0], *choices), strict=True):
+            features[rows] = blurred(found[:, np.isin(views, chosen)].mean(axis=1, dtype=np.float64), maps)
+        thumbnails += [thumbnail(Image.fromarray(square)) for square in squares]
+    return _Features(centre, means, np.stack(thumbnails))
 
-    batches = []
-    for squares in in_order(validation, classifier.batch_size):
-        logits = classifier.last_inputs(squares, centre)[:, 0] @ fit.weight.T + fit.bias
-        batches.append(best_guesses(softmax(logits, axis=1), 5))
-        show(done := done + len(squares), total, "crops")
-    guesses, probabilities = map(np.concatenate, zip(*batches, strict=True))
-    return fit, Evaluation(validation, training.classes, Scorecard(validation.labels, guesses), probabilities)
+
+def _unseen(result: Adapted, seen: NDArray[np.bool_]) -> Adapted:
+    if not (is_scored := ~seen & (result.scorecard.guesses[:, 0] != UNSCORED)).any():
+        raise AlexNetError("No photo is left to measure the error on: the net has learnt from them. Add other photos.")
+    if seen.any():
+        log.info("The error leaves out %s photos that the net has learnt from.", f"{seen.sum():,}")
+    return result.among(is_scored)

@@ -17,16 +17,19 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Run:
-    name: str
+    folder: Path
     history: list[Epoch]
     header: WeightsFile | None
+    name: str = ""
+    """What pictures and reports call it. These get shared, so it is no absolute path."""
     set_name: str = ""
     """A number for its prepared set, if the runs have more than one."""
 
     @property
     def best(self) -> Epoch:
         balance = bool(self.header and self.header.settings and self.header.settings.balance)
-        return min(reversed(self.history), key=lambda epoch: epoch.deciding_error(balance))
+        start = [self.header.state.start] if self.header and self.header.state and self.header.state.start else []
+        return min([*start, *reversed(self.history)], key=lambda epoch: epoch.deciding_error(balance))
 
     @property
     def has_top5(self) -> bool:
@@ -38,18 +41,20 @@ class Run:
 def with_epochs(folder: Path) -> Run:
     if (header := read_header(folder)) and header.adaptation:
         raise AlexNetError(f"{folder} is from `adapt`, so it has no epochs to compare. `report` gives its error.")
-    return Run(str(folder), read_history(folder), header)
+    return Run(folder, read_history(folder), header)
 
 
 def of_any_kind(folder: Path) -> Run:
     """Also one from `adapt`, or one that has not finished an epoch."""
     if header := read_header(folder):
-        return Run(str(folder), header.state.history if header.state else [], header)
+        return Run(folder, header.state.history if header.state else [], header)
     return with_epochs(folder)
 
 
 def read_runs(folders: Sequence[Path], read: Callable[[Path], Run] = with_epochs) -> list[Run]:
     runs = [read(folder) for folder in dict.fromkeys(folders)]
+    for run in runs:
+        run.name = _name(run.folder, [other.folder for other in runs if other is not run])
     by_data: dict[str, list[Run]] = {}
     for run in runs:
         if run.header and run.header.trained_on:
@@ -63,6 +68,15 @@ def read_runs(folders: Sequence[Path], read: Callable[[Path], Run] = with_epochs
         sets = (f"set {group[0].set_name}: {', '.join(run.name for run in group)}" for group in by_data.values())
         log.warning("These runs were trained on different data, so their errors may not compare (%s).", "; ".join(sets))
     return runs
+
+
+def _name(folder: Path, others: Sequence[Path]) -> str:
+    """A path below the current folder stays as it is. Of any other, the shortest end that tells it from the rest."""
+    if not folder.is_absolute() and ".." not in folder.parts:
+        return str(folder)
+    ends = (folder.parts[-count:] for count in range(1, len(folder.parts)))
+    unique = (end for end in ends if all(other.parts[-len(end) :] != end for other in others))
+    return str(Path(*next(unique, [folder.name or "."])))
 
 
 def table(runs: Sequence[Run]) -> list[Sequence[str]]:

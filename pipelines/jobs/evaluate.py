@@ -1,9 +1,9 @@
 """`eval`: scores a network or an ensemble on a split of a prepared set, or on photos."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import starmap
 from pathlib import Path
 
 import numpy as np
@@ -14,20 +14,18 @@ from alexnet_cupy.files.text import composed, some, write_csv
 from alexnet_cupy.inference.classifier import Ensemble
 from alexnet_cupy.inference.scoring import Scorecard, best_guesses
 from alexnet_cupy.models.class_lists import class_order, describe_difference
-from alexnet_cupy.pipelines.feeds.pillow_feed import in_order
-from alexnet_cupy.pipelines.prepared.split import Split, open_split, require_fit, split_names
-from alexnet_cupy.pipelines.preparing.cache import as_prepared, is_photos, was_trained_on
-from alexnet_cupy.progress import Progress, ShowProgress
+from alexnet_cupy.pipelines.jobs.data import Batches, Images
+from alexnet_cupy.pipelines.prepared.split import require_fit
+from alexnet_cupy.pipelines.preparing.photos import Photos
 
 log = logging.getLogger(__name__)
-
-WHOLE = "all"
-"""What the split is called when photos that have none are all scored."""
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    split: Split
+    split: Images
+    rows: list[int]
+    """Those that were scored."""
     classes: list[str]
     """Those of the split, and then the net's others."""
     scorecard: Scorecard
@@ -43,67 +41,40 @@ class Evaluation:
 
     def write_class_errors(self, path: Path) -> None:
         split, count = self.split, len(self.split.classes)
-        images = np.bincount(split.labels, minlength=count).tolist()
+        images = np.bincount(self.scorecard.labels, minlength=count).tolist()
         top1, top5 = (self.scorecard.class_errors(top, count).round(6).tolist() for top in (1, 5))
         rows = zip(split.classes, split.class_names, images, top1, top5, strict=True)
         header = ["class", "name", "images", "top1_error", "top5_error"]
         write_csv(path, header, (row if row[2] else (*row[:3], "", "") for row in rows))
 
-    def write_predictions(self, path: Path, photos: Path | None) -> None:
-        """`photos` is the folder that the images lie in, if that is known."""
-        classes, guesses = self.classes, self.scorecard.guesses
-        files = [str(photos / own) for own in self.split.paths] if photos else self.split.names
-        needs_paths = len(set(files)) < len(files) and self.split.paths != files
+    def write_predictions(self, path: Path) -> None:
+        split, classes, guesses = self.split, self.classes, self.scorecard.guesses
+        files = [str(split.folder / own) for own in split.paths] if isinstance(split, Photos) else split.names
+        needs_paths = len(set(files)) < len(files) and split.paths != files
         header = [f"{what}{rank + 1}" for rank in range(guesses.shape[1]) for what in ("guess", "probability")]
 
-        def row(image: int) -> list[str | float]:
-            cells: list[str | float] = [files[image], classes[self.split.labels[image]]]
-            for guess, probability in zip(guesses[image], self.probabilities[image].tolist(), strict=True):
+        def row(number: int, image: int) -> list[str | float]:
+            cells: list[str | float] = [files[image], classes[split.labels[image]]]
+            for guess, probability in zip(guesses[number], self.probabilities[number].tolist(), strict=True):
                 cells += [classes[guess], round(probability, 6)]
-            return [*cells, self.split.paths[image]] if needs_paths else cells
+            return [*cells, split.paths[image]] if needs_paths else cells
 
-        write_csv(path, ["file", "label", *header, *["path"] * needs_paths], map(row, range(len(guesses))))
-
-
-@contextmanager
-def open_images(data: Path, split: str | None, ensemble: Ensemble, preparing: Progress) -> Iterator[tuple[Split, str]]:
-    """Also the split's name. Unless one is asked for, it is "val". Of photos that have none it is "test", or all."""
-    size, ranges = ensemble.members[0].model.input.size, ensemble.members[0].sample_ranges
-    if any(member.sample_ranges != ranges for member in ensemble.members):
-        raise AlexNetError("These nets scale images of more than 8 bits differently. Score each by itself.")
-    with as_prepared(data, size, preparing, only_to_score=split is None, ranges=ranges) as folder:
-        names = split_names(folder)
-        if split not in (None, *names):
-            raise AlexNetError(f"{data} has no split '{split}'. Choose from: {', '.join(names)}.")
-        if split == "val" and is_photos(data):
-            fingerprint = open_split(folder, split).fingerprint
-            if any(member.trained_on not in (None, fingerprint) for member in ensemble.members):
-                log.warning(
-                    "The net learnt from other photos than %s now holds. If that has only been edited, "
-                    "some of its training photos may be among those scored.",
-                    data,
-                )
-        if name := split or next((own for own in ("val", "test") if own in names), None):
-            yield open_split(folder, name), name
-            return
-        if any(member.trained_on and was_trained_on(data, size, member.trained_on) for member in ensemble.members):
-            log.warning("The net was trained on most of these photos. --split val scores those that it held out.")
-        yield open_split(folder, "train"), WHOLE
+        write_csv(path, ["file", "label", *header, *["path"] * needs_paths], starmap(row, enumerate(self.rows)))
 
 
-def score_split(ensemble: Ensemble, split: Split, crops: int, show_progress: ShowProgress) -> Evaluation:
+def score_split(ensemble: Ensemble, batches: Batches, crops: int) -> Evaluation:
+    split = batches.images
     order = own_classes_first(ensemble.classes, split.classes)
     for member in ensemble.members:
         require_fit(member.model, split)
 
-    batches, done, columns = [], 0, np.array(order)
-    for squares in in_order(split, ensemble.batch_size):
+    results, columns = [], np.array(order)
+    for _, squares in batches:
         probabilities = ensemble.probabilities([squares] * len(ensemble.members), crops)
-        batches.append(best_guesses(probabilities.take(columns, axis=1), 5))
-        show_progress(done := done + len(squares), len(split), "")
-    guesses, probabilities = map(np.concatenate, zip(*batches, strict=True))
+        results.append(best_guesses(probabilities.take(columns, axis=1), 5))
+    guesses, probabilities = map(np.concatenate, zip(*results, strict=True))
     classes = [*split.classes, *(ensemble.classes[place] for place in order[len(split.classes) :])]
-    return Evaluation(split, classes, Scorecard(split.labels, guesses), probabilities)
+    return Evaluation(split, batches.rows, classes, Scorecard(split.labels[batches.rows], guesses), probabilities)
 
 
 def own_classes_first(of_net: Sequence[str], of_data: Sequence[str]) -> list[int]:

@@ -34,10 +34,10 @@ class _Keywords(BaseModel):
     lr: FiniteFloat | None = Field(gt=0)
     schedule: Schedule | None
     warmup: NonNegativeInt | None
-    balance: bool
+    balance: bool | None
     seed: int = Field(ge=0, lt=2**32)
     steps: NonNegativeInt | None
-    without: Annotated[list[Literal["lrn", "overlap", "dropout", "lighting", "crops"]], _ONE_OR_MANY]
+    without: Annotated[list[Literal["lrn", "overlap", "dropout", "lighting", "crops", "mirrors"]], _ONE_OR_MANY]
     activation: Literal["relu", "tanh", "sigmoid"] | None
     tensorboard: bool
     precision: Literal["fp32", "tf32", "bf16", "fp16"] | None

@@ -6,14 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.images import UnreadableImageError, opened
-from alexnet_cupy.files.text import composed, storable, write_csv
+from alexnet_cupy.files.text import composed, storable
 from alexnet_cupy.inference.classifier import Classifier
 from alexnet_cupy.pipelines.feeds.pillow_feed import DEFAULT_THREADS
 from alexnet_cupy.pipelines.sources.tree import Listener, open_folder
@@ -75,15 +74,3 @@ def label_from_path(path: Path, classes: Sequence[str]) -> int | None:
     keys = (storable(path.absolute().parent.name), wnid and wnid[0])
     spelt = [composed(key) for key in classes]
     return next((spelt.index(composed(key)) for key in keys if key and composed(key) in spelt), None)
-
-
-def write_guesses(path: Path, results: Sequence[dict[str, Any]]) -> None:
-    """`results` are as `predict --json` prints them."""
-    ranks = range(1, len(results[0]["predictions"]) + 1)
-    header = ["file", *(f"{what}{rank}" for rank in ranks for what in ("guess", "name", "probability"))]
-
-    def row(result: dict[str, Any]) -> list[str | float]:
-        guesses = ((guess["class"], guess["name"], round(guess["probability"], 6)) for guess in result["predictions"])
-        return [result["file"], *(cell for guess in guesses for cell in guess)]
-
-    write_csv(path, header, map(row, results))

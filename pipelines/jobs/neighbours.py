@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -19,8 +18,7 @@ from alexnet_cupy.inference.retrieval.codes import CodeIndex
 from alexnet_cupy.inference.retrieval.features import FeatureIndex
 from alexnet_cupy.models.shapes import hidden_units
 from alexnet_cupy.models.weights import by_full_name
-from alexnet_cupy.pipelines.feeds.pillow_feed import in_order
-from alexnet_cupy.pipelines.prepared.split import Split
+from alexnet_cupy.pipelines.jobs.data import Batches, Images, each_image
 from alexnet_cupy.progress import ShowProgress
 
 log = logging.getLogger(__name__)
@@ -32,7 +30,9 @@ SPOT_CHECKS = 64
 
 
 class Indexer:
-    def __init__(self, file: WeightsFile, classifier: Classifier, split: Split, path: Path, show: ShowProgress) -> None:
+    def __init__(
+        self, file: WeightsFile, classifier: Classifier, split: Images, path: Path, show: ShowProgress
+    ) -> None:
         self._classifier, self._split, self._show = classifier, split, show
         self._path, self._shape = path, (len(split), hidden_units(file.model))
         digest = hashlib.sha256(f"{split.fingerprint} {file.model.model_dump_json()}".encode())
@@ -46,38 +46,37 @@ class Indexer:
         if path.exists() and self._is_current(index := FeatureIndex(path, shape)):
             return index
         log.info("Indexing %s training images into %s, which later searches will use.", f"{shape[0]:,}", path)
-        features.write_features(path, self._made_from, shape, self._batches())
+        batches = Batches(self._split, self._classifier.batch_size, self._show)
+        features.write_features(path, self._made_from, shape, ((r, self._classifier.features(s)) for r, s in batches))
         if (index := FeatureIndex(path, shape)).made_from != self._made_from:
             raise AlexNetError(f"A search with other weights or data has just replaced {path}. Choose another --index.")
         return index
 
-    def codes(self, bits: int, device: Device, held_out: Split) -> CodeIndex:
-        path, (images, width) = self._path.with_suffix(f".{bits}-bit.h5"), self._shape
+    def codes(self, bits: int, device: Device, held_out: Images) -> CodeIndex:
+        path = self._path.with_suffix(f".{bits}-bit.h5")
         if path.exists() and (earlier := codes.read_codes(path, self._made_from, self._shape, bits)):
             return earlier
-        exact = self.features()
+        images, width = (exact := self.features()).shape
         log.info("Training an autoencoder for the %d-bit codes in %s.", bits, path)
         sample = exact.rows(_some_rows(images, max(1, SAMPLE_VALUES // width)))
         encoder = train_encoder(sample, bits, device, lambda step, steps: self._show(step, steps, "steps"))
-        index = CodeIndex(encoder, np.concatenate([encoder(block) for block in exact.blocks()]))
+        index = CodeIndex(encoder, np.concatenate([encoder(block) for block in exact.blocks()]), exact.skipped)
         codes.write_codes(path, self._made_from, index)
 
-        squares = np.stack([held_out.image(row) for row in _some_rows(len(held_out), TRIAL_QUERIES)])
+        squares = np.stack([own for _, own, _ in each_image(held_out, _some_rows(len(held_out), TRIAL_QUERIES))])
         log.info("%s", _compare_searches(exact, index, self._classifier.features(squares)))
         return index
 
-    def _batches(self) -> Iterator[NDArray[np.float32]]:
-        done = 0
-        for squares in in_order(self._split, self._classifier.batch_size):
-            yield self._classifier.features(squares)
-            self._show(done := done + len(squares), len(self._split), "images")
+    def places(self, index: FeatureIndex | CodeIndex) -> NDArray[np.int64]:
+        """Where each of its rows stands in the split."""
+        return np.delete(np.arange(len(self._split)), list(index.skipped))
 
     def _is_current(self, index: FeatureIndex) -> bool:
         """In early releases, two writers could leave rows of zeros, which pass HDF5's checksum."""
         if index.made_from != self._made_from:
             return False
-        rows = _some_rows(len(self._split), SPOT_CHECKS)
-        blank = [self._split.image(row) for row, stored in zip(rows, index.rows(rows), strict=True) if not stored.any()]
+        rows = _some_rows(index.shape[0], SPOT_CHECKS)
+        blank = list(map(self._split.image, self.places(index)[rows][~index.rows(rows).any(axis=1)]))
         return not blank or bool(np.abs(self._classifier.features(np.stack(blank))).max() < 1e-3)
 
 

@@ -5,10 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from alexnet_cupy.checkpoint.schedule import RateSchedule
 from alexnet_cupy.checkpoint.state import Settings, TrainerState
 from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights
 from alexnet_cupy.files.text import printable
+from alexnet_cupy.inference.class_balance import are_uneven
 from alexnet_cupy.interchange.published import locate
 from alexnet_cupy.models.ablations import ablate
 from alexnet_cupy.models.reading import read_model
@@ -17,7 +21,7 @@ from alexnet_cupy.models.weights import initial_weights, mean_to_subtract
 from alexnet_cupy.pipelines.prepared.split import Split, require_classes, require_fit
 from alexnet_cupy.training import fine_tuning
 from alexnet_cupy.training.norm_groups import require_sound_groups
-from alexnet_cupy.training.resuming import resumed_state
+from alexnet_cupy.training.resuming import key_of, resumed_state
 from alexnet_cupy.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -41,7 +45,7 @@ class Request:
     init: Path | None = None
     freeze: str | None = None
     warmup: int | None = None
-    balance: bool = False
+    balance: bool | None = None
     tensorboard: bool = False
 
 
@@ -60,22 +64,26 @@ def starting_point(request: Request, split: Split, folder: RunFolder, hardware: 
     require_classes(split)
     require_fit(model, split)
     require_sound_groups(model, settings, frozen)
+    mean, weights = mean_to_subtract(model.input, split.mean), initial_weights(model, len(split.classes), settings.seed)
+    start = WeightsFile(model, split.classes, split.class_names, mean, weights, sample_ranges=split.sample_ranges)
+    knows_the_classes = False
+    if donor and request.init:
+        start, knows_the_classes = fine_tuning.take_layers(start, donor, request.init, frozen)
+        if not request.lr:
+            rate = fine_tuning.gentle_rate(start, frozen, _sample(split), settings.lr, settings.images_at(0))
+            settings = settings.model_copy(update={"lr": rate})
+    elif frozen:
+        log.warning("Without --init, the frozen layers (%s) keep their random weights.", ", ".join(frozen))
     schedule = RateSchedule.start(
         model.training, settings.schedule, settings.lr, settings.total_steps, settings.warmup * settings.steps_per_epoch
     )
-    fresh = WeightsFile(
-        model,
-        split.classes,
-        split.class_names,
-        mean_to_subtract(model.input, split.mean),
-        initial_weights(model, len(split.classes), settings.seed),
-        settings=settings,
-        state=TrainerState(schedule=schedule),
-        sample_ranges=split.sample_ranges,
-    )
-    if frozen and not donor:
-        log.warning("Without --init, the frozen layers (%s) keep their random weights.", ", ".join(frozen))
-    return fine_tuning.take_layers(fresh, donor, request.init, frozen) if donor and request.init else fresh
+    state = TrainerState(schedule=schedule, scores_start=knows_the_classes)
+    return replace(start, settings=settings, state=state).having_learnt(split.digests)
+
+
+def _sample(split: Split) -> NDArray[np.uint8]:
+    count = min(fine_tuning.SAMPLE_IMAGES, len(split))
+    return np.stack([split.image(place * len(split) // count) for place in range(count)])
 
 
 def peek_model(request: Request) -> ModelSpec:
@@ -97,12 +105,13 @@ def _model(request: Request, donor: WeightsFile | None) -> ModelSpec:
 def _settings(
     request: Request, recipe: TrainingSpec, split: Split, earlier: Settings | None, hardware: dict[str, str]
 ) -> Settings:
-    """Leaving out a flag that shapes the rate keeps what the run has."""
+    """Leaving out a flag that shapes the rate or the balance keeps what the run has."""
     usual_rate = recipe.learning_rate / (fine_tuning.RATE_DIVISOR if request.init else 1)
     # A fine-tuning is short, and there the milestones would all fall together.
     usual_schedule = "cosine" if request.init else recipe.schedule
     epochs = request.epochs or (earlier.epochs if earlier else recipe.epochs)
     usual_warmup = earlier.warmup if earlier else min(recipe.warmup, epochs // 2)
+    usual_balance = earlier.balance if earlier else are_uneven(split.labels)
     return Settings(
         data=split.fingerprint,
         train_images=len(split),
@@ -113,9 +122,10 @@ def _settings(
         seed=request.seed,
         without=sorted(set(request.without)),
         activation=request.activation,
-        init=printable(str(request.init)) if request.init else None,
+        init=printable(request.init.name) if request.init else None,
+        init_key=key_of(printable(str(request.init)) if request.init else None),
         freeze=request.freeze,
         warmup=usual_warmup if request.warmup is None else request.warmup,
-        balance=request.balance,
+        balance=usual_balance if request.balance is None else request.balance,
         **hardware,  # only for the record
     )

@@ -1,6 +1,7 @@
 """`train`: puts a prepared set, a model, the devices and a run folder together."""
 
 import logging
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from signal import Signals
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from alexnet_cupy.backends.choice import choose_devices, describe
 from alexnet_cupy.backends.interface import Device
@@ -24,9 +26,9 @@ from alexnet_cupy.pipelines.feeds.choice import FeedOptions, Sampling, choose_lo
 from alexnet_cupy.pipelines.feeds.plan import TrainingPlan, validation_draws
 from alexnet_cupy.pipelines.jobs.starting_point import Request, peek_model, starting_point
 from alexnet_cupy.pipelines.prepared.split import Split, open_split
-from alexnet_cupy.pipelines.preparing.cache import as_prepared, is_photos
+from alexnet_cupy.pipelines.preparing.photos import PhotoFolder, is_photos
 from alexnet_cupy.progress import Progress, ShowProgress
-from alexnet_cupy.replicas.launch import join_team, restart_as_replicas
+from alexnet_cupy.replicas.launch import count_ranks, join_team, restart_as_replicas
 from alexnet_cupy.replicas.placement import Placement, count_replicas, deal_devices
 from alexnet_cupy.training.fine_tuning import frozen_layers
 from alexnet_cupy.training.health import LossWatch
@@ -55,7 +57,8 @@ class Outcome:
         yield f"{self.run / 'last.h5'}: step {self.step:,} of {self.settings.total_steps:,}."
         if best := self.best:
             errors = f"{best.val_top1_error:.1%}{with_top5(best.val_top5_error, self.classes)}"
-            yield f"{self.run / 'best.h5'}: epoch {best.epoch}, validation error {errors} with the centre crop."
+            which = f"epoch {best.epoch}" if best.epoch else "the net of --init, which no epoch has beaten"
+            yield f"{self.run / 'best.h5'}: {which}, validation error {errors} with the centre crop."
             if best.val_mean_class_error is not None:
                 mean = best.val_mean_class_error
                 yield f"Its mean error per class is {mean:.1%}. `eval --per-class` lists the classes."
@@ -77,19 +80,20 @@ class Caller:
 def train(request: Request, placement: Placement, feed: FeedOptions, caller: Caller) -> Outcome:
     """Given GPUs for several replicas, the command becomes their launcher."""
     interruption, as_guest = caller.interruption, not caller.owns_process
+    count = count_replicas(placement, lambda: peek_model(request).columns) if count_ranks() == 1 else 1
+    if count > 1 and as_guest:
+        raise AlexNetError(
+            f"These GPUs make {count} replicas, each a process of its own. "
+            f"Start the script with `mpiexec -n {count} python`, or use `alexnet-cupy train`."
+        )
+    if count > 1:
+        restart_as_replicas(count, interruption.signal)
     # Photos are prepared first: once replicas have met, they do not wait that long for one another.
     with _with_prepared_data(request, caller) as request, join_team() as team:
         if team.size > 1:
             devices = deal_devices(team, placement, team.from_leader(lambda: peek_model(request).columns))
-        elif (count := count_replicas(placement, lambda: peek_model(request).columns)) == 1:
-            devices = choose_devices(placement.gpus, placement.cpu, placement.precision, as_guest)
-        elif as_guest:
-            raise AlexNetError(
-                f"These GPUs make {count} replicas, each a process of its own. "
-                f"Start the script with `mpiexec -n {count} python`, or use `alexnet-cupy train`."
-            )
         else:
-            restart_as_replicas(count, interruption.signal)
+            devices = choose_devices(placement.gpus, placement.cpu, placement.precision, as_guest)
         if team.rank:
             return train_on(request, devices, feed, lambda *_: None, team, interruption)
         with caller.progress() as show_progress:
@@ -117,7 +121,8 @@ def _with_prepared_data(request: Request, caller: Caller) -> Iterator[Request]:
         yield request
         return
     size = peek_model(request).input.size
-    with as_prepared(request.data, size, until_interrupted, in_threads=not caller.owns_process) as data:
+    launcher = os.getppid() if count_ranks() > 1 else None
+    with PhotoFolder(request.data, until_interrupted).prepared(size, None, not caller.owns_process, launcher) as data:
         yield replace(request, data=data)
 
 
@@ -166,13 +171,14 @@ def train_on(
 
         action = f"Continuing from step {start.step:,}: training" if start.momentum else "Training"
         log.info("%s %s on %s%s.", action, model.name, replicas, describe(devices))
-        if are_uneven(training.labels) and not settings.balance:
-            _warn_of_uneven_classes(training)
+        if are_uneven(training.labels):
+            _describe_balance(training, settings.balance)
+        unseen = _unseen_rows(validation, start)
         warn_of_idle_replicas(model, settings.batch_size, team)
         frozen = frozen_layers(model, settings.freeze)
         options: dict[str, Any] = {"seed": settings.seed, "frozen": frozen, "team": team, "set_size": len(training)}
         network = Network(model, classes, start.mean, devices, settings.batch_size, **options)
-        samplings = _samplings(network, settings, start.step, training, validation)
+        samplings = _samplings(network, settings, start.step, training, validation, unseen)
         batches, held_out = stack.enter_context(
             open_feeds(feed, network.intake, samplings, log.info, lambda: bool(interruption.signal))
         )
@@ -182,32 +188,46 @@ def train_on(
         reports_classes = settings.balance or are_uneven(training.labels) or are_uneven(validation.labels)
         trainer = Trainer(network, start, folder, watch, lockstep, show_progress, reports_classes, on_epoch)
         del start  # half a gigabyte that the devices now hold
-        trainer.run(batches, held_out, validation.labels, last_step)
+        trainer.run(batches, held_out, validation.labels[unseen], last_step)
         return outcome(trainer.step, lockstep.signal)
 
 
-def _warn_of_uneven_classes(training: Split) -> None:
-    log.warning(
-        "%s A net can score well there and never get a rare class right, so watch the mean error per class. "
-        "--balance, in a new run, shows the classes equally often.",
-        describe_unevenness(training.labels, training.class_names),
-    )
+def _describe_balance(training: Split, balance: bool) -> None:
+    uneven = describe_unevenness(training.labels, training.class_names)
+    if balance:
+        log.info("%s Each class is shown equally often; with --no-balance, each image would be.", uneven)
+    else:
+        log.warning("%s Without --balance a net may never get a rare class right: watch the mean per class.", uneven)
+
+
+def _unseen_rows(validation: Split, start: WeightsFile) -> NDArray[np.int64]:
+    rows = np.flatnonzero(~np.isin(validation.digests, start.digests))
+    if not len(rows):
+        raise AlexNetError(
+            f"All {len(validation):,} validation photos are among those that the net learns or has learnt from, "
+            "so they cannot measure its error. Add other photos."
+        )
+    if seen := len(validation) - len(rows):
+        log.info("Validation leaves out %s photo(s) that the net has learnt from.", f"{seen:,}")
+    return rows
 
 
 def _best_epoch(folder: RunFolder, state: TrainerState) -> Epoch | None:
     best = folder.read_if_whole("best.h5", with_weights=False)
-    if best and best.state and best.state.history:
-        return best.state.history[-1]
+    if best and best.state and best.state.newest:
+        return best.state.newest
     if state.best_step is not None:
         log.warning("The best epoch's weights, from step %s, have been deleted or damaged.", f"{state.best_step:,}")
     return None
 
 
-def _samplings(network: Network, settings: Settings, step: int, training: Split, validation: Split) -> list[Sampling]:
+def _samplings(
+    network: Network, settings: Settings, step: int, training: Split, validation: Split, rows: NDArray[np.int64]
+) -> list[Sampling]:
     model, batch_size, own = network.model, settings.batch_size, network.places
     colours, labels = (training.eigenvalues, training.eigenvectors), training.labels if settings.balance else None
     plan = TrainingPlan(model, len(training), batch_size, settings.seed, *colours, labels)
-    centres = validation_draws(model, len(validation), batch_size)
+    centres = validation_draws(model, rows, batch_size)
     return [
         (training, (draw.share(own) for draw in plan.draws(step))),
         (validation, cycle([draw.share(own) for draw in centres])),

@@ -57,6 +57,12 @@ def read_table(file: h5py.File) -> Table:
     return Table(_integers(file, "offsets", len(labels) + 1), _integers(file, "crc32", len(labels)), labels)
 
 
+def read_column(file: h5py.File, name: str) -> NDArray[np.uint64]:
+    """`digests` or `subjects`. 0 stands for one that is not known, as in a set that lacks them."""
+    count = len(file["labels"])
+    return np.asarray(hdf5.dataset(file, name, (count,), "u")[()] if name in file else np.zeros(count), np.uint64)
+
+
 def jpegs_position(file: h5py.File, table: Table) -> int:
     """Where the JPEGs start in the file, so that they can be read without going through HDF5."""
     if table.offsets[0] != 0 or table.offsets.min() < 0 or (np.diff(table.offsets) <= 0).any():

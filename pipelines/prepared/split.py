@@ -8,7 +8,7 @@ from concurrent.futures import Executor
 from functools import cached_property, partial
 from itertools import accumulate
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,7 @@ from PIL import Image
 
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files import hdf5
+from alexnet_cupy.files.images import Digests
 from alexnet_cupy.models.class_lists import short_names
 from alexnet_cupy.models.schema import ModelSpec
 from alexnet_cupy.pipelines.prepared import shard
@@ -23,6 +24,16 @@ from alexnet_cupy.pipelines.prepared.manifest import read_manifest
 from alexnet_cupy.pipelines.prepared.records import DamagedRecordError, RecordFile, Records
 
 _REMEDY = "Copy it again, or delete it and run the same `alexnet-cupy prepare` again."
+BENCHMARK_OVERLAP = 0.02
+"""A public benchmark may have up to this share of its validation or test images in training too."""
+
+
+class Squares(Protocol):
+    folder: Path
+    size: int
+
+    @property
+    def resize(self) -> str: ...
 
 
 def open_split(folder: str | os.PathLike[str], split: str) -> "Split":
@@ -42,21 +53,22 @@ def require_classes(split: "Split") -> None:
         )
 
 
-def require_fit(model: ModelSpec, split: "Split") -> None:
+def require_fit(model: ModelSpec, split: Squares) -> None:
     if (size := model.input.size) != split.size:
         raise AlexNetError(
             f"{model.name} takes {size}-pixel images, but {split.folder} holds {split.size}-pixel ones. "
             f"Run prepare with --size {size} and another --out, or choose another model."
         )
-    if model.input.resize != "shorter-side":
+    if model.input.resize != split.resize:
         raise AlexNetError(
-            f"{model.name} takes squashed photos, but {split.folder} holds central squares. "
-            'Set resize = "shorter-side".'
+            f'{model.name} takes squashed photos, but --data gives central squares. Set resize = "shorter-side".'
         )
 
 
 class Split:
     """Labelled square images. The public part is `len()`, `classes`, `names`, `labels` and `image`."""
+
+    resize = "shorter-side"
 
     def __init__(self, folder: Path, split: str) -> None:
         manifest = read_manifest(folder)
@@ -64,7 +76,7 @@ class Split:
             raise AlexNetError(f"{folder} has no split '{split}'. Choose from: {', '.join(manifest.shards)}.")
         self.folder, self.classes, self.class_names = folder, manifest.classes, manifest.class_names
         self.mean, self.eigenvalues, self.eigenvectors = manifest.mean, manifest.eigenvalues, manifest.eigenvectors
-        self.size = len(manifest.mean)
+        self.name, self.size = split, len(manifest.mean)
         self.fingerprint, self.sample_ranges = manifest.fingerprint, manifest.sample_ranges
 
         self.shards = [
@@ -94,6 +106,22 @@ class Split:
     def paths(self) -> list[str]:
         """Within the source. Of a set that does not store them, the names."""
         return [path for part in self.shards for path in part.names("paths")]
+
+    @cached_property
+    def digests(self) -> Digests:
+        """Of the source's photos; 0 where one is not known.
+
+        `prepare` leaves a published set's few copies in both splits. They get 0 here, so that its validation images
+        are scored whole, as others score them.
+        """
+        digests = self.column("digests")
+        if self.name != "train":
+            shared = np.isin(digests, Split(self.folder, "train").digests)
+            digests[shared & (shared.mean() <= BENCHMARK_OVERLAP)] = 0
+        return digests
+
+    def column(self, name: str) -> NDArray[np.uint64]:
+        return np.concatenate([part.column(name) for part in self.shards])
 
     def image(self, i: int) -> NDArray[np.uint8]:
         """Image `i` as (size, size, 3) RGB."""
@@ -147,6 +175,10 @@ class Shard(NamedTuple):
     def names(self, kind: str = "names") -> list[str]:
         with hdf5.read(self.path, shard.KIND) as file:
             return hdf5.read_texts(file, kind if kind in file else "names", len(self.table.labels))
+
+    def column(self, name: str) -> NDArray[np.uint64]:
+        with hdf5.read(self.path, shard.KIND) as file:
+            return shard.read_column(file, name)
 
 
 def _open_shard(path: Path, digest: str, class_count: int) -> Shard:

@@ -14,7 +14,6 @@ from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPool
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -24,15 +23,15 @@ from threadpoolctl import threadpool_limits
 
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.deep_samples import SampleRanges
-from alexnet_cupy.files.images import MAX_FILE_BYTES, UnreadableImageError, central_square, decode, deep_extremes
+from alexnet_cupy.files.images import MAX_FILE_BYTES, Square, UnreadableImageError, deep_extremes, read_square
 from alexnet_cupy.pipelines.preparing.colour import ColourSums
-from alexnet_cupy.pipelines.preparing.near_copies import SIDE
+from alexnet_cupy.pipelines.preparing.near_copies import thumbnail
 from alexnet_cupy.pipelines.sources.files import Content, Extent
 
 # Jobs are handed out this far ahead, so that the workers stay busy while a shard is being written.
 MAX_BYTES_AHEAD = 128 << 20
 
-_UNREADABLE = (UnreadableImageError, OSError, EOFError, zlib.error)
+UNREADABLE = (UnreadableImageError, OSError, EOFError, zlib.error)
 Result = TypeVar("Result")
 
 
@@ -59,7 +58,8 @@ class Converted:
     """For each image its JPEG, or the reason why there is none."""
     sums: ColourSums | None
     thumbnails: list[NDArray[np.uint8]]
-    """Of those that have one."""
+    digests: list[int]
+    """Like the thumbnails, of those that have a JPEG."""
 
 
 class Workers(NamedTuple):
@@ -131,21 +131,23 @@ def survey(job: Job) -> list[SampleRanges]:
     """The extremes of each image that has more than 8 bits."""
     found = []
     for content in job.contents:
-        with suppress(*_UNREADABLE):  # `convert` will report it
-            found.append(deep_extremes(_read(content)))
+        with suppress(*UNREADABLE):  # `convert` will report it
+            found.append(deep_extremes(bytes_of(content)))
     return found
 
 
 def convert(job: Job) -> Converted:
-    converted = Converted([], ColourSums.zero(job.encoding.size, len(job.contents)) if job.sum_colours else None, [])
+    sums = ColourSums.zero(job.encoding.size, len(job.contents)) if job.sum_colours else None
+    converted = Converted([], sums, [], [])
     for content in job.contents:
         try:
-            square = _square(content, job.encoding)
-        except _UNREADABLE as error:
-            converted.results.append(getattr(error, "reason", None) or getattr(error, "strerror", None) or str(error))
+            square, digest = _square(content, job.encoding)
+        except UNREADABLE as error:
+            converted.results.append(reason_of(error))
         else:
             converted.results.append(_encode(square, job.encoding.is_lossless))
-            converted.thumbnails.append(_thumbnail(square))
+            converted.thumbnails.append(thumbnail(square))
+            converted.digests.append(digest)
             if converted.sums:
                 converted.sums.add_image(np.asarray(square))
     return converted
@@ -154,16 +156,20 @@ def convert(job: Job) -> Converted:
 def colours(job: Job) -> ColourSums:
     sums = ColourSums.zero(job.encoding.size, len(job.contents))
     for content in job.contents:
-        with suppress(*_UNREADABLE):
-            sums.add_image(np.asarray(_square(content, job.encoding)))
+        with suppress(*UNREADABLE):
+            sums.add_image(np.asarray(_square(content, job.encoding).image))
     return sums
 
 
-def _square(content: Content, encoding: Encoding) -> Image.Image:
-    return decode(_read(content), encoding.sample_ranges, partial(central_square, size=encoding.size))
+def _square(content: Content, encoding: Encoding) -> Square:
+    return read_square(bytes_of(content), encoding.size, encoding.sample_ranges)
 
 
-def _read(content: Content) -> bytes:
+def reason_of(error: Exception) -> str:
+    return getattr(error, "reason", None) or getattr(error, "strerror", None) or str(error)
+
+
+def bytes_of(content: Content) -> bytes:
     if isinstance(content, OSError):
         raise content
     data = content.read() if isinstance(content, Extent) else content
@@ -181,7 +187,3 @@ def _encode(square: Image.Image, is_lossless: bool) -> bytes:
     else:
         square.save(stream, "JPEG", quality=90, subsampling="4:4:4")
     return stream.getvalue()
-
-
-def _thumbnail(square: Image.Image) -> NDArray[np.uint8]:
-    return np.asarray(square.resize((SIDE, SIDE), Image.Resampling.BILINEAR, reducing_gap=2))

@@ -3,13 +3,15 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.files.text import some, write_csv
+from alexnet_cupy.files.text import some
 from alexnet_cupy.pipelines.preparing import near_copies
+from alexnet_cupy.pipelines.preparing.accounting import Ledger
 from alexnet_cupy.pipelines.preparing.near_copies import Numbers, Thumbnails
 from alexnet_cupy.pipelines.preparing.packing import Part, read_packed, read_thumbnails
 from alexnet_cupy.pipelines.preparing.splitting import Sample, Source, hold_out
@@ -25,7 +27,9 @@ Copies = list[tuple[str, Sample]]
 """Each with its split."""
 
 
-def keep_on_one_side(source: Source, parts: list[Part], announce: Callable[[str], None]) -> tuple[set[int], set[int]]:
+def keep_on_one_side(
+    source: Source, parts: list[Part], ledger: Ledger, announce: Callable[[str], None]
+) -> tuple[set[int], set[int]]:
     """The places in the pool to hold out, and those to drop."""
     may_drop = not source.table.is_published and len(source.splits) > 1 + bool(source.held_out)
     groups, unreadable = _find(source, parts, source.joins_near_copies and (may_drop or bool(source.held_out)))
@@ -45,8 +49,8 @@ def keep_on_one_side(source: Source, parts: list[Part], announce: Callable[[str]
     held_out = source.held_out
     if source.val_fraction and groups:
         pairs = np.array([(own[0], place) for own in (*pooled, *source.groups) for place in own[1:]], np.int64)
-        related = _members(near_copies.joined(np.arange(len(source.pool)), pairs.reshape(-1, 2).T))
-        held_out = hold_out(source.pool, source.val_fraction, related, dropped)
+        together = _members(near_copies.joined(np.arange(len(source.pool)), pairs.reshape(-1, 2).T))
+        held_out = hold_out(source.pool, source.val_fraction, together, dropped)
         if held_out <= {place_of.get(sample) for sample in unreadable}:  # nothing else can validate
             held_out = hold_out(source.pool, source.val_fraction, source.groups, dropped)
         elif count := sum(len(own) for own in pooled if len(own) > 1):
@@ -58,7 +62,7 @@ def keep_on_one_side(source: Source, parts: list[Part], announce: Callable[[str]
         place = place_of.get(id(sample))
         return split if place is None else "dropped" if place in dropped else "val" if place in held_out else "train"
 
-    _report([[(split_of(*copy), copy[1]) for copy in group] for group in groups], parts[0].path.with_name(REPORT_NAME))
+    _report([[(split_of(*copy), copy[1]) for copy in group] for group in groups], ledger)
     return held_out, dropped
 
 
@@ -74,38 +78,56 @@ def _find(source: Source, parts: list[Part], also_near: bool) -> tuple[list[Copi
         labels.append(table.labels)
     starts, signatures = np.cumsum([0, *map(len, labels)]), np.concatenate(signed)
     keys = signatures["hash"] ^ np.concatenate(checksums).astype(np.uint64)
-    _, firsts, same = np.unique(keys, return_index=True, return_inverse=True)
-    group = firsts[same]  # identical images have the number of the first
 
-    def thumbnails_of(numbers: Numbers) -> Thumbnails:
-        wanted, result = distinct[numbers], np.empty((len(numbers), near_copies.SIDE, near_copies.SIDE, 3), np.uint8)
+    def thumbnails_of(wanted: Numbers) -> Thumbnails:
+        result = np.empty((len(wanted), near_copies.SIDE, near_copies.SIDE, 3), np.uint8)
         ends = np.searchsorted(wanted, starts)
         for part, start, first, end in zip(parts, starts, ends, ends[1:], strict=False):
             if first < end:
                 result[first:end] = read_thumbnails(part)[wanted[first:end] - start]
         return result
 
-    if also_near:
-        distinct, chain = np.sort(firsts), np.arange(len(samples))
-        chain[distinct] = distinct[near_copies.chains(signatures[distinct], thumbnails_of)]
-        crowds = _crowds(chain[distinct], np.concatenate(labels)[distinct], source.class_names)
-        group = np.where(np.isin(chain[group], crowds), group, chain[group])
+    group, crowded = _group(keys, signatures, thumbnails_of if also_near else None, np.concatenate(labels))
+    if crowded.size:
+        log.warning(
+            "Most images of %s look alike, as from a fixed camera, so they are not held together as copies. "
+            "If they show the same things, the validation error will be too low.",
+            some(source.class_names[label] for label in crowded),
+        )
     splits = [part.split for part, own in zip(parts, labels, strict=True) for _ in own]
     return [[(splits[number], samples[number]) for number in own] for own in _members(group)], unreadable
 
 
-def _crowds(chain: Numbers, labels: Numbers, names: list[str]) -> Numbers:
-    """The chains that swallow most of a class, as the photos of a fixed camera do."""
-    keys, counts = np.unique(chain * len(names) + labels, return_counts=True)
-    chains, classes = np.divmod(keys, len(names))
-    is_crowd = (counts >= LONG_CHAIN) & (2 * counts > np.bincount(labels)[classes])
-    if is_crowd.any():
-        log.warning(
-            "Most images of %s look alike, as from a fixed camera, so they are not held together as copies. "
-            "If they show the same things, the validation error will be too low.",
-            some(names[label] for label in np.unique(classes[is_crowd])),
-        )
-    return np.asarray(chains[is_crowd])
+def related(thumbnails: Thumbnails, labels: NDArray[Any], subjects: NDArray[Any]) -> Numbers:
+    """For each image, the number of the first that is a copy of it or shows its subject, directly or through others."""
+    keys = np.unique(thumbnails.reshape(len(labels), -1), axis=0, return_inverse=True)[1]
+    group, _ = _group(keys, near_copies.signatures(thumbnails), thumbnails.__getitem__, labels)
+    known = np.flatnonzero(subjects)
+    return near_copies.joined(group, np.stack([known, known[_firsts(subjects[known])]]))
+
+
+def _firsts(keys: NDArray[Any]) -> Numbers:
+    """For each key, where it first stands."""
+    _, firsts, same = np.unique(keys, return_index=True, return_inverse=True)
+    return np.asarray(firsts[same])
+
+
+def _group(
+    keys: NDArray[Any], signatures: NDArray[Any], thumbnails_of: Callable[[Numbers], Thumbnails] | None, labels: Numbers
+) -> tuple[Numbers, Numbers]:
+    """For each image, the number of its first copy. Identical ones share a key; near ones need their thumbnails.
+
+    A chain that swallows most of a class, as the photos of a fixed camera do, is no group. Also those classes.
+    """
+    group, classes = _firsts(keys), int(labels.max()) + 1
+    if not thumbnails_of:
+        return group, group[:0]
+    distinct, chain = np.unique(group), np.arange(len(group))
+    chain[distinct] = distinct[near_copies.chains(signatures[distinct], lambda own: thumbnails_of(distinct[own]))]
+    pairs, counts = np.unique(chain[distinct] * classes + labels[distinct], return_counts=True)
+    chains, of_class = np.divmod(pairs, classes)
+    is_crowd = (counts >= LONG_CHAIN) & (2 * counts > np.bincount(labels[distinct])[of_class])
+    return np.where(np.isin(chain[group], chains[is_crowd]), group, chain[group]), np.unique(of_class[is_crowd])
 
 
 def _members(group: Numbers) -> list[list[int]]:
@@ -116,16 +138,13 @@ def _members(group: Numbers) -> list[list[int]]:
     return list(members.values())
 
 
-def _report(groups: list[Copies], path: Path) -> None:
+def _report(groups: list[Copies], ledger: Ledger) -> None:
     """Copies within one class and one split do no harm."""
     groups = [group for group in groups if len({(split, sample.key) for split, sample in group}) > 1]
-    if groups:
-        rows = ((n, split, key, str(file)) for n, group in enumerate(groups, 1) for split, (file, key) in group)
-        write_csv(path, ["image", "split", "class", "file"], rows)
-    else:
-        path.unlink(missing_ok=True)
+    rows = [(n, split, key, str(file)) for n, group in enumerate(groups, 1) for split, (file, key) in group]
+    where = ledger.write_list(REPORT_NAME, ["image", "split", "class", "file"], rows)
     for warning in _warnings(groups):
-        log.warning("%s; %s lists them.", warning, path)
+        log.warning("%s; %s.", warning, where)
 
 
 def _warnings(groups: list[Copies]) -> Iterator[str]:

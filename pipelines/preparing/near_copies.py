@@ -5,6 +5,7 @@ from itertools import combinations
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 SIDE = 16
 """Of a thumbnail."""
@@ -20,6 +21,10 @@ _COSINES = np.cos(np.outer(np.arange(8), np.arange(SIDE) + 0.5) * np.pi / SIDE)
 SIGNATURE = np.dtype([("hash", np.uint64), ("colour", np.float32, 3)])
 Numbers = NDArray[np.int64]
 Thumbnails = NDArray[np.uint8]
+
+
+def thumbnail(square: Image.Image) -> Thumbnails:
+    return np.asarray(square.resize((SIDE, SIDE), Image.Resampling.BILINEAR, reducing_gap=2))
 
 
 def signatures(thumbnails: Thumbnails) -> NDArray[np.void]:

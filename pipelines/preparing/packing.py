@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
@@ -29,7 +29,6 @@ from alexnet_cupy.pipelines.preparing.convert import (
 )
 from alexnet_cupy.pipelines.preparing.near_copies import SIDE
 from alexnet_cupy.pipelines.preparing.splitting import Sample, Source
-from alexnet_cupy.pipelines.sources.files import File
 from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES
 from alexnet_cupy.progress import ShowProgress
 
@@ -48,16 +47,13 @@ class Part:
     samples: list[Sample]
     size: int
     label_of: dict[str, int]
-    path_of: Callable[[File], str]
+    source: Source
 
     @cached_property
     def made_from(self) -> str:
         """Changes when a file or a label does, but not when the source is moved or mounted elsewhere."""
         rows = [(f.name, f.size, f.modified, f.position, self.label_of[key]) for f, key in self.samples]
         return hashlib.sha256(ascii((self.split, self.size, rows)).encode()).hexdigest()
-
-    def paths(self) -> list[str]:
-        return [self.path_of(sample.file) for sample in self.samples]
 
 
 class Packed(NamedTuple):
@@ -77,9 +73,7 @@ def cut_into_parts(source: Source, out: Path, size: int) -> list[Part]:
     # A shard is gathered in memory, so larger images come fewer to a shard.
     count = min(IMAGES_PER_SHARD, IMAGES_PER_SHARD * 256**2 // size**2)
     return [
-        Part(
-            split, out / shard.file_name(split, number), samples[first : first + count], size, label_of, source.path_of
-        )
+        Part(split, out / shard.file_name(split, number), samples[first : first + count], size, label_of, source)
         for split, samples in source.splits.items()
         for number, first in enumerate(range(0, len(samples), count))
     ]
@@ -134,11 +128,12 @@ def pack_the_rest(
     workers = workers._replace(number=min(workers.number, due // IMAGES_WORTH_A_WORKER))
     with closing(in_order(convert, jobs, workers)) as runs:
         for part in remaining:
-            whole = Converted([], ColourSums.zero(part.size) if part.split == "train" else None, [])
+            whole = Converted([], ColourSums.zero(part.size) if part.split == "train" else None, [], [])
             while len(whole.results) < len(part.samples):
                 run = next(runs)
                 whole.results += run.results
                 whole.thumbnails += run.thumbnails
+                whole.digests += run.digests
                 if whole.sums and run.sums:
                     whole.sums.add(run.sums)
                 show_progress(done := done + len(run.results), total, part.split)
@@ -169,8 +164,11 @@ def write(part: Part, converted: Converted, encoding: Encoding | None) -> None:
             jpegs=[result for result in results if isinstance(result, bytes)],
             labels=[part.label_of[sample.key] for sample in kept],
             names=[sample.file.name for sample in kept],
-            paths=[part.path_of(sample.file) for sample in kept],
+            paths=[part.source.path_of(sample.file) for sample in kept],
         )
+        hdf5.write_array(file, "digests", np.array(converted.digests, np.uint64))
+        if subject_of := part.source.subject_of:
+            hdf5.write_array(file, "subjects", np.array([subject_of.get(sample.file, 0) for sample in kept], np.uint64))
         file.attrs["made_from"] = hdf5.encode_text(part.made_from)
         reasons = [result[:100] if isinstance(result, str) else "" for result in results]
         hdf5.write_array(file, "resume/skip_reasons", hdf5.encode_text(reasons))
@@ -188,6 +186,11 @@ def read_packed(part: Part) -> Packed:
     with hdf5.read(part.path, shard.KIND) as file:
         table, reasons = shard.read_table(file), hdf5.read_texts(file, "resume/skip_reasons", len(part.samples))
         return Packed(table, shard.jpegs_position(file, table), reasons)
+
+
+def read_digests(part: Part) -> list[int]:
+    with hdf5.read(part.path, shard.KIND) as file:
+        return list(shard.read_column(file, "digests").tolist())
 
 
 def read_sums(part: Part) -> ColourSums:

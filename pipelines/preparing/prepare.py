@@ -48,7 +48,7 @@ def prepare(
 ) -> Summary:
     """Make the set in `out`, or finish it. A finished set from the same source is left as it is."""
     require_size(DEFAULT_SIZE if size is None else size)
-    ledger = Ledger()
+    ledger = Ledger(out)
     listener = Listener(lambda path: show_progress(0, None, path), ledger.leave_out)
     found = into_splits(read_source(source, given := Flags(**flags), listener=listener), given)
     introduce(found, announce)
@@ -106,18 +106,18 @@ def make_set(
         for kind, (black, white) in encoding.sample_ranges.items():
             announce(f"In all {kind} samples of more than 8 bits, {black:g} is black and {white:g} is white.")
         reused = packing.pack_the_rest(parts, encoding, pool, show_progress, is_finished=bool(index))
-        ledger.settle(parts, out)
+        ledger.settle(parts)
 
         if not index:
-            made, parts = _finish(source, parts, encoding, listing, pool, show_progress, announce)
-            ledger.settle(parts, out)
+            made, parts = _finish(source, parts, encoding, listing, pool, ledger, show_progress, announce)
+            ledger.settle(parts)
             made.write(out, lock)
         elif reused < sum(len(part.samples) for part in parts):
             replace(index, **_identity(source, parts)).write(out, lock)
         if raw:
             unpack(out, workers or CORES, show_progress, announce=lambda line: None)
     counts = [(name, ledger.labels[label]) for label, name in enumerate(source.class_names)]
-    return Summary(source.table.layout, size, dict(ledger.images), counts, ledger.skipped, reused)
+    return Summary(source.table.layout, size, dict(ledger.images), counts, ledger.skipped, ledger.where, reused)
 
 
 def _finish(
@@ -126,13 +126,14 @@ def _finish(
     encoding: Encoding,
     listing: str,
     workers: Workers,
+    ledger: Ledger,
     show_progress: ShowProgress,
     announce: Callable[[str], None],
 ) -> tuple[manifest.Manifest, list[Part]]:
     """Now that every image is packed, its copies are known and can be moved to one side."""
     out = parts[0].path.parent
     packing.remove_stale_shards(parts, out)  # this refuses a stranger's file where a shard may come to lie
-    held_out, dropped = copies.keep_on_one_side(source, parts, announce)
+    held_out, dropped = copies.keep_on_one_side(source, parts, ledger, announce)
     dealt = source.dealt(held_out, dropped)
     sums = training_colours(source, dealt, parts, encoding, workers)
     if dealt.splits != source.splits:

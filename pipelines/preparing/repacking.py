@@ -31,11 +31,12 @@ def training_colours(
 
 def repack(old: list[Part], new: list[Part], show_progress: ShowProgress) -> None:
     """The new shards are written aside, since each draws on several of the old."""
-    files, reasons = [], []
+    files, reasons, digests = [], [], []
     for part in old:
         table, position, own = packing.read_packed(part)
         files.append(RecordFile(part.path, position + table.offsets, table.crc32))
         reasons += own
+        digests += packing.read_digests(part)
     place_of = {id(sample): place for place, sample in enumerate(sample for part in old for sample in part.samples)}
     records, numbers = Records(files), np.cumsum([not reason for reason in reasons]) - 1
     unchanged = {(part.path, part.made_from) for part in old}
@@ -46,7 +47,8 @@ def repack(old: list[Part], new: list[Part], show_progress: ShowProgress) -> Non
             show_progress(0, None, f"keeping copies on one side: shard {done + 1} of {len(changed)}")
             places = [place_of[id(sample)] for sample in part.samples]
             results = [reasons[place] or records.read(numbers[place]) for place in places]
-            packing.write(replace(part, path=aside / part.path.name), Converted(results, None, []), None)
+            kept = [digests[numbers[place]] for place in places if not reasons[place]]
+            packing.write(replace(part, path=aside / part.path.name), Converted(results, None, [], kept), None)
         for part in changed:
             (aside / part.path.name).replace(part.path)
     finally:

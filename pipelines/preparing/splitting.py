@@ -48,6 +48,11 @@ class Source:
         return str(file).removeprefix(self.table.root + os.sep)
 
     @cached_property
+    def subject_of(self) -> dict[File, int]:
+        """Numbered from 1."""
+        return {self.pool[place].file: number for number, own in enumerate(self.groups, 1) for place in own}
+
+    @cached_property
     def classes(self) -> list[str]:
         return in_class_order(sample.key for sample in self.pool)
 

@@ -2,10 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from alexnet_cupy.files.text import some
-from alexnet_cupy.pipelines.preparing.accounting import REPORT_NAME
 
 CLASSES_SHOWN = 10
 
@@ -19,14 +17,15 @@ class Summary:
     classes: list[tuple[str, int]]
     """Each one's readable name, and its images in all splits together."""
     skipped: int
+    where_listed: str
     reused: int
     """How many source files an earlier run had already dealt with."""
 
-    def notes(self, out: Path) -> Iterator[str]:
+    def notes(self) -> Iterator[str]:
         if self.reused:
             yield f"Kept the work of an earlier run on {self.reused:,} files."
         if self.skipped:
-            yield f"Skipped {self.skipped:,} unreadable file(s); {out / REPORT_NAME} gives the reasons."
+            yield f"Skipped {self.skipped:,} unreadable file(s); {self.where_listed}, with the reasons."
 
     def describe_images(self) -> str:
         counts = ", ".join(f"{count:,} {split}" for split, count in self.images.items())

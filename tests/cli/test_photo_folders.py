@@ -2,20 +2,30 @@
 
 import csv
 import json
+import os
 import shutil
 import signal
 import threading
 from contextlib import nullcontext
+from pathlib import Path
 
+import numpy as np
 import pytest
 from filelock import FileLock
+from PIL import Image
 
 from alexnet_cupy import load
+from alexnet_cupy.checkpoint.weights_file import read_weights
+from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.inference.retrieval import autoencoder
 from alexnet_cupy.pipelines import open_split
 from alexnet_cupy.pipelines.preparing import packing
-from alexnet_cupy.pipelines.preparing.cache import as_prepared
+from alexnet_cupy.pipelines.preparing.photos import PhotoFolder
+from alexnet_cupy.pipelines.preparing.synthetic import draw_photos
+from alexnet_cupy.pipelines.sources.files import Extent
 from tests.commands import assert_same_run, before_call, refusal, run, succeed, train_words
-from tests.pipelines.photos import photo, write_tree
+from tests.nets import TINY, save_random_weights
+from tests.pipelines.photos import encode, photo, write_tree
 
 
 @pytest.fixture
@@ -35,39 +45,54 @@ def quietly():
 
 def test_training_on_photos_is_training_on_their_prepared_set(photos, tmp_path):
     inside = photos / "run"  # whose curves must not become a class
-    assert "Preparing" in succeed(*train_words(photos, inside, "--epochs", 2, "--steps", 4)).stderr
-    assert "Preparing" not in succeed(*train_words(photos, inside, "--epochs", 2)).stderr
+    succeed(*train_words(photos, inside, "--epochs", 2, "--steps", 4))
+    succeed(*train_words(photos, inside, "--epochs", 2))
     succeed("prepare", "--imagenet", photos, "--size", 28, "--out", tmp_path / "set")
     succeed(*train_words(tmp_path / "set", tmp_path / "other", "--epochs", 2))
     assert_same_run(inside, tmp_path / "other")
 
     words = ["eval", "--cpu", "--weights", inside / "last.h5", "--data", photos]
-    whole, held_out = succeed(*words), succeed(*words, "--split", "val")
-    assert "all 40 images" in whole.stdout
-    assert "trained on most of these" in whole.stderr
-    assert "8 val images" in held_out.stdout
-    assert not {"Preparing", "Warning:"} & set(held_out.stderr.split())
+    for more in ([], ["--split", "val"]):
+        succeed(*words, *more, "--predictions", tmp_path / "a.csv")
+        held_out = [str(photos / path) for path in open_split(tmp_path / "set", "val").paths]
+        assert sorted(row["file"] for row in rows(tmp_path / "a.csv")) == sorted(held_out)
 
 
-def test_eval_scores_every_photo_of_some_classes(photos, tiny_run, tmp_path):
+def test_eval_scores_every_photo_of_some_classes(tiny_run, tmp_path):
+    draw_photos(tmp_path, 40, train=5, val=0)
+    photos = tmp_path / "train"
     for folder in sorted(photos.iterdir())[:-3]:
         shutil.rmtree(folder)
     files, model = sorted(photos.glob("*/*")), load(tiny_run / "last.h5", "cpu")
     words = ["eval", "--cpu", "--weights", tiny_run / "last.h5", "--data", photos, "--json"]
     report = json.loads(succeed(*words, "--predictions", tmp_path / "a.csv", "--per-class", tmp_path / "b.csv").stdout)
 
-    with as_prepared(photos, 28, quietly, only_to_score=True) as folder:
-        images = open_split(folder, "train")
-        guesses = [model.classes[n] for n in model.predict([images.image(i) for i in range(15)]).argmax(axis=1)]
+    guesses, classes = [model.classes[n] for n in model.predict(files).argmax(axis=1)], model.classes[-3:]
     expected = [(str(file), file.parent.name, guess) for file, guess in zip(files, guesses, strict=True)]
     assert [(row["file"], row["label"], row["guess1"]) for row in rows(tmp_path / "a.csv")] == expected
-    assert set(guesses) - set(images.classes)  # or a guess among the three alone would pass
+    assert set(guesses) - set(classes)  # or a guess among the three alone would pass
     assert (report["images"], report["split"]) == (15, "all")
     assert report["top1_error"] == sum(label != guess for _, label, guess in expected) / 15
-    assert [row["class"] for row in rows(tmp_path / "b.csv")] == images.classes
+    assert [row["class"] for row in rows(tmp_path / "b.csv")] == classes
 
     write_tree(photos, {"yak/0.jpg": photo(0)})
     assert "the weights lack yak" in refusal(*words)
+
+
+@pytest.mark.parametrize("split", [[], ["--split", "val"]], ids=["all", "held out"])
+@pytest.mark.parametrize("resize", ["shorter-side", "squash"])
+def test_eval_scores_the_very_pixels_that_predict_does(resize, split, tmp_path):
+    """At this size a prepared set holds JPEGs, which would blur the noise."""
+    model = TINY.model_copy(update={"input": TINY.input.model_copy(update={"size": 40, "resize": resize})})
+    save_random_weights(tmp_path / "net.h5", model, ["a", "b"])
+    for number, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (8, 40, 50, 3), np.uint8)):
+        write_tree(tmp_path, {f"p/{'ab'[number % 2]}/{number}.png": encode(Image.fromarray(pixels), "PNG")})
+    flags = ["--cpu", "--weights", tmp_path / "net.h5"]
+    succeed("eval", *flags, "--data", tmp_path / "p", *split, "--predictions", tmp_path / "a.csv")
+    succeed("predict", *flags, tmp_path / "p", "--csv", tmp_path / "b.csv")
+    scored, predicted = ({row["file"]: float(row["probability1"]) for row in rows(tmp_path / f"{n}.csv")} for n in "ab")
+    assert len(scored) == (2 if split else 8)
+    assert scored == pytest.approx({file: predicted[file] for file in scored}, abs=2e-6)
 
 
 @pytest.mark.parametrize("inside", ["disc", "val/disc", "test/disc"])
@@ -122,40 +147,106 @@ def test_train_refuses_a_single_class(tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-CHANGES = {
-    "added": lambda photos: write_tree(photos, {"disc/new.jpg": photo(0)}),
-    "edited": lambda photos: write_tree(photos, {"disc/0000.jpg": photo(0)}),
-    "removed": lambda photos: (photos / "disc/0000.jpg").unlink(),
-    "relabelled": lambda photos: (photos / "disc/0000.jpg").rename(photos / "ring/a.jpg"),
-    "class renamed": lambda photos: (photos / "disc").rename(photos / "disk"),
-}
+def swap_two_classes(photos):
+    """Their files have the same names, sizes and times."""
+    for path in photos.glob("*/*"):
+        path.write_bytes(path.read_bytes().ljust(5000, b"\0"))
+        os.utime(path, (0, 0))
+    yield
+    for old, new in (("disc", "x"), ("ring", "disc"), ("x", "ring")):
+        (photos / old).rename(photos / new)
+    yield
 
 
-@pytest.mark.parametrize("change", CHANGES)
-def test_the_cache_notices_a_change_and_keeps_the_old_set_only_while_it_is_read(change, photos, user_cache):
-    with as_prepared(photos, 8, quietly) as old:
-        CHANGES[change](photos)
-        with as_prepared(photos, 8, quietly) as new:
-            assert open_split(old, "train").fingerprint != open_split(new, "train").fingerprint
-    with as_prepared(photos, 8, quietly):
-        assert [index.parent for index in user_cache.rglob("index.h5")] == [new]
+def test_no_command_goes_by_an_earlier_look_at_the_photos(photos, tiny_run, tmp_path):
+    save_random_weights(tmp_path / "net.h5", TINY, sorted(folder.name for folder in photos.iterdir()))
+    flags, found = ["--cpu", "--weights", tmp_path / "net.h5", "--data", photos], []
+    query = shutil.copy(photos / "disc/0001.jpg", tmp_path)
+    for number, _ in enumerate(swap_two_classes(photos)):
+        succeed("eval", *flags, "--predictions", tmp_path / "a.csv")
+        succeed(*train_words(photos, tmp_path / str(number), "--steps", 0))
+        [near] = json.loads(succeed("neighbours", query, *flags, "--json").stdout)
+        found.append(
+            (
+                [row["probability1"] for row in rows(tmp_path / "a.csv") if row["label"] == ("disc", "ring")[number]],
+                read_weights(tmp_path / str(number) / "last.h5").trained_on,
+                near["neighbours"][0]["class"],
+            )
+        )
+    probabilities, fingerprints, nearest = zip(*found, strict=True)
+    assert probabilities[0] == probabilities[1]
+    assert fingerprints[0] != fingerprints[1]
+    assert nearest == ("disc", "ring")
 
 
-def test_a_damaged_cache_is_made_again_by_whoever_has_its_turn(photos):
-    with as_prepared(photos, 8, quietly) as folder:
-        (folder / "train-00000.h5").write_bytes(b"x")
-    (other := FileLock(folder.parent / ".lock", thread_local=False)).acquire()
+def test_an_unreadable_photo_is_named_each_time_and_counts_once_it_can_be_read(photos, tmp_path, monkeypatch):
+    save_random_weights(tmp_path / "net.h5", TINY, sorted(folder.name for folder in photos.iterdir()))
+    flags, read = ["--cpu", "--weights", tmp_path / "net.h5", "--data", photos], Extent.read
+    locked, query = photos / "cross/0001.jpg", photos / "disc/0001.jpg"
 
-    def show(done, total, status):
-        if "waiting" in status:
-            threading.Thread(target=other.release).start()
+    def as_a_user(extent):  # root could read it
+        if not Path(extent.path).stat().st_mode & 0o400:
+            raise PermissionError(13, "Permission denied")
+        return read(extent)
 
-    with as_prepared(photos, 8, lambda: nullcontext(show)) as folder:
-        assert not other.is_locked
-        assert len(open_split(folder, "train")) == 32
+    monkeypatch.setattr(Extent, "read", as_a_user)
+    monkeypatch.setattr(autoencoder, "STEPS", 2)
+    locked.chmod(0)
+    for _ in range(2):
+        for words in (["eval", *flags], train_words(photos, tmp_path / "run", "--steps", 0)):
+            assert "cross/0001.jpg: Permission denied" in succeed(*words).stderr
+        for codes in (["--codes", 8], []):
+            result = succeed("neighbours", query, *flags, *codes, "--top", 99, "--json")
+            near = json.loads(result.stdout)[0]["neighbours"]
+            assert (len(near), "1 unreadable file(s) are not searched" in result.stderr) == (31, True)
+            assert ("cross", "0001.jpg") not in [(own["class"], own["file"]) for own in near]
+        assert (near[0]["class"], near[0]["file"]) == ("disc", "0001.jpg")
+    locked.chmod(0o600)
+    assert "all 40 images" in succeed("eval", *flags).stdout
+    assert len(json.loads(succeed("neighbours", query, *flags, "--top", 99, "--json").stdout)[0]["neighbours"]) == 32
+
+    for path in sorted(photos.glob("*/*"))[:6]:
+        path.chmod(0)
+    assert "too many" in refusal("eval", *flags)
 
 
-def test_a_scheduler_can_stop_the_preparing(photos, tmp_path, monkeypatch):
-    before_call(monkeypatch, packing, "write", 1, lambda: signal.raise_signal(signal.SIGTERM))
-    assert run(*train_words(photos, tmp_path / "run")).exit_code == 128 + signal.SIGTERM
-    assert "earlier run on 32 files" in succeed(*train_words(photos, tmp_path / "run", "--steps", 0)).stderr
+def copies_in(cache):
+    return list(cache.rglob("*.h5"))
+
+
+@pytest.mark.parametrize("ending", ["finished", "failed", "stopped"])
+def test_the_copy_is_private_and_ends_with_the_command(ending, photos, tmp_path, user_cache, monkeypatch):
+    modes = set()
+
+    def look():
+        modes.update(path.parent.stat().st_mode & 0o777 for path in copies_in(user_cache))
+        if ending == "failed":
+            raise AlexNetError("It failed.")
+        if ending == "stopped":
+            signal.raise_signal(signal.SIGTERM)
+
+    before_call(monkeypatch, packing, "write", 2, look)
+    status = run(*train_words(photos, tmp_path / "run", "--epochs", 1)).exit_code
+    assert status == {"finished": 0, "failed": 1, "stopped": 128 + signal.SIGTERM}[ending]
+    assert (modes, copies_in(user_cache)) == ({0o700}, [])
+
+
+def test_what_a_kill_or_an_earlier_release_left_is_removed_but_not_what_is_in_use(photos, tiny_run, user_cache):
+    with PhotoFolder(photos, quietly).prepared(8) as in_use:
+        write_tree(user_cache, {"copies/killed/train-00000.h5": "x", "sets/earlier/set/train-00000.h5": "x"})
+        succeed("eval", "--cpu", "--weights", tiny_run / "last.h5", "--data", photos, "--split", "train")
+        assert {path.parent for path in copies_in(user_cache)} == {in_use}
+
+
+def test_the_replicas_of_a_job_share_one_copy_and_wait_for_it(photos, user_cache):
+    with PhotoFolder(photos, quietly).prepared(8, job=1) as first:
+        (other := FileLock(first / ".turn", thread_local=False)).acquire()
+
+        def show(done, total, status):
+            if "waiting" in status:
+                threading.Thread(target=other.release).start()
+
+        with PhotoFolder(photos, lambda: nullcontext(show)).prepared(8, job=1) as second:
+            assert (second, other.is_locked) == (first, False)
+        assert len(open_split(first, "train")) == 32
+    assert not copies_in(user_cache)

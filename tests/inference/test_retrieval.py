@@ -14,7 +14,9 @@ def test_memory_does_not_grow_with_the_index(tmp_path, monkeypatch):
     shape, random = (1_300_000, 16), np.random.default_rng(0)
     tracemalloc.start()
     try:
-        batches = (random.standard_normal((10_000, 16), np.float32) for _ in range(130))
+        batches = (
+            (range(n, n + 10_000), random.standard_normal((10_000, 16), np.float32)) for n in range(0, shape[0], 10_000)
+        )
         features.write_features(tmp_path / "index.h5", "", shape, batches)
         index = features.FeatureIndex(tmp_path / "index.h5", shape)
         rows, distances = index.nearest(index.rows([5, 1_299_999]), 3)

@@ -56,7 +56,8 @@ def test_the_zoos_alexnet_with_its_trained_convolutions(tmp_path):
     squares = [central_square(decode(path), 256) for path in sorted(photos.rglob("*.JPEG"))[:4]]
     assert_agrees(file, "caffe", np.stack(squares))
     assert (file.model.columns, file.model.layers[1].reads, file.model.layers[1].alpha) == (2, "all", 2e-5)
-    assert (list(file.weights)[4:6], file.classes[0]) == (["conv5", "fc6"], "n01440764")
+    assert (list(file.weights)[4:6], file.classes[0]) == (["conv5", "fc6"], "0")  # any net may have 1,000 outputs
+    assert imported(tmp_path, "--preprocessing", "caffe", "--classes", "imagenet").classes[0] == "n01440764"
     assert "82% in column 0, 12% in column 1" in succeed("dump-filters", "conv1", "--weights", "net.h5").stdout
 
 
@@ -110,6 +111,23 @@ def test_what_pytorch_exports(folds, tmp_path):
     assert_agrees(imported(tmp_path, "--preprocessing", "torchvision"), "torchvision")
     (tmp_path / "net.data").unlink()
     assert "lacks its file of weights" in refusal("import", "net.onnx", "--out", "x.h5", "--preprocessing", "caffe")
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("ending", [[], [nn.Sigmoid()]], ids=["logit", "sigmoid"])
+def test_one_logit_makes_two_classes(ending, tmp_path):
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(4 * 18 * 18, 1))
+    torch.onnx.export(nn.Sequential(*net, *ending), torch.zeros(1, 3, 20, 20), "net.onnx", dynamo=False)
+    (tmp_path / "names.txt").write_text("sound\ncracked\n")
+    assert imported(tmp_path, "--preprocessing", "torchvision", "--classes", "names.txt").classes[1] == "cracked"
+    pixels = np.float32(PREPARE["torchvision"]((squares := noise(22))[:, 1:21, 1:21]).transpose(0, 3, 1, 2))
+    high = net(torch.from_numpy(pixels)).sigmoid().detach().numpy()
+    assert_close(load("net.h5", "cpu").predict(squares), np.hstack([1 - high, high]), 1e-5)
+    (tmp_path / "names.txt").write_text("cracked\n")
+    assert "one logit" in refusal(
+        "import", "net.onnx", "--out", "x.h5", "--classes", "names.txt", "--preprocessing", "caffe"
+    )
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 from alexnet_cupy.backends.choice import choose_devices
-from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights
+from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights, write_weights
 from alexnet_cupy.models.reading import read_model
 from alexnet_cupy.models.weights import initial_weights
 from alexnet_cupy.pipelines import open_split
 from alexnet_cupy.pipelines.preparing.synthetic import synthetic_set
 from alexnet_cupy.training.fine_tuning import take_layers
-from tests.commands import assert_same_run, refusal, succeed, train_words
+from tests.commands import assert_same_run, metrics, refusal, succeed, train_words
 from tests.nets import (
     CLASSES,
     TINY,
@@ -24,6 +24,7 @@ from tests.nets import (
     save_random_weights,
     train,
 )
+from tests.pipelines.photos import photo, write_tree
 from tests.pytorch_reference import Reference
 
 LAYERS = ["conv1", "conv2", "conv3", "fc6", "fc8"]
@@ -126,3 +127,36 @@ def test_conv6_trains_with_21843_classes_and_fine_tunes_to_1000(tmp_path):
 def test_freezing_random_layers_gets_a_warning(tiny_set, tmp_path):
     log = succeed(*train_words(tiny_set, tmp_path, "--freeze", "conv2", "--steps", 0)).stderr
     assert "Warning: Without --init, the frozen layers (conv1, conv2)" in log
+
+
+def test_the_rate_suits_the_size_of_the_features(tiny_set, tiny_run, tmp_path):
+    """The same function, with its last hidden layer 300 times as large."""
+    file = read_weights(tiny_run / "last.h5")
+    file.weights["fc6"] = {name: 300 * array for name, array in file.weights["fc6"].items()}
+    file.weights["fc8"]["weight"] /= 300
+    write_weights(tmp_path / "loud.h5", file)
+    succeed(*tune(tiny_set, tmp_path / "usual", tiny_run / "last.h5", "--steps", 0))
+    succeed(*tune(tiny_set, tmp_path / "given", tmp_path / "loud.h5", "--steps", 0, "--lr", 0.5))
+    succeed(*tune(tiny_set, tmp_path / "gentle", tmp_path / "loud.h5"))
+    usual, given, gentle = (read_weights(tmp_path / run / "last.h5") for run in ("usual", "given", "gentle"))
+    assert (usual.settings.lr, given.settings.lr) == (0.001, 0.5)
+    assert gentle.settings.lr < 1e-5
+    assert max(epoch.train_loss for epoch in gentle.state.history) < 1.5 * file.state.history[-1].train_loss
+
+
+@pytest.mark.parametrize("stops", [[], [0, 2]], ids=["in one go", "continued"])
+def test_the_best_is_the_start_until_an_epoch_beats_it(stops, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for colour, folder in enumerate(("red", "green")):
+        write_tree(tmp_path, {f"colours/{folder}/{n}.jpg": photo(colour, n) for n in range(20)})
+    succeed(*train_words("colours", "donor"))
+    words = tune("colours", "run", "donor/best.h5", "--lr", 0.3, "--epochs", 2)
+    for stop in stops:
+        succeed(*words, "--steps", stop)
+    assert "best.h5: the net of --init, which no epoch has beaten, validation error 0.0%" in succeed(*words).stdout
+    assert_close(read_weights(tmp_path / "run/best.h5").weights, read_weights(tmp_path / "donor/best.h5").weights, 0)
+    assert [line["epoch"] for line in metrics(tmp_path / "run")] == [1, 2]
+    assert succeed("compare", "run").stdout.split()[-2:] == ["0", "0.0%"]
+
+    save_random_weights(tmp_path / "blank.h5", TINY, ["green", "red"], seed=1)
+    assert "best.h5: epoch" in succeed(*tune("colours", "better", "blank.h5", "--lr", 0.01)).stdout

@@ -38,7 +38,8 @@ def test_a_loss_at_chance_is_warned_of_once(tiny_set, tmp_path):
 
 def test_a_falling_loss_is_not(caplog):
     watch = LossWatch(np.arange(10, dtype=np.int32))
-    assert all(watch.is_finite(step, log(10) - max(step - 100, 0) / 1000) for step in range(1, 1000))
+    for step in range(1, 1000):
+        watch.note(step, log(10) - max(step - 100, 0) / 1000)
     assert not caplog.text
 
 

@@ -36,7 +36,19 @@ def test_a_normalised_and_balanced_run_resumes_exactly(uneven_set, tmp_path):
         succeed(*train_words(uneven_set, tmp_path / "parts", *MODERN, "--balance", *steps))
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
     assert read_weights(tmp_path / "parts/last.h5").weights["norm2"]["mean"].all()
-    assert "--balance was given and is now not given" in refusal(*train_words(uneven_set, tmp_path / "parts", *MODERN))
+    assert "--balance was on and is now off" in refusal(
+        *train_words(uneven_set, tmp_path / "parts", *MODERN, "--no-balance")
+    )
+
+
+def test_a_new_run_is_balanced_if_its_classes_are_uneven_and_goes_on_as_it_began(uneven_set, tiny_run, tmp_path):
+    succeed(*train_words(uneven_set, tmp_path / "default"))
+    succeed(*train_words(uneven_set, tmp_path / "balanced", "--balance"))
+    assert_same_run(tmp_path / "default", tmp_path / "balanced")
+    succeed(*train_words(uneven_set, tmp_path / "plain", "--no-balance", "--steps", 1))
+    succeed(*train_words(uneven_set, tmp_path / "plain"))
+    runs = tmp_path / "default", tmp_path / "plain", tiny_run
+    assert [read_weights(run / "last.h5").settings.balance for run in runs] == [True, False, False]
 
 
 @pytest.mark.parametrize(
@@ -111,16 +123,16 @@ def test_uneven_classes_get_a_warning_and_their_mean_error(uneven_set, tiny_run,
     assert "val_mean_class_error" not in metrics(tiny_run)[0]
 
 
-@pytest.mark.parametrize(("flags", "best"), [([], 3), (["--balance"], 2)])
+@pytest.mark.parametrize(("flags", "best"), [(["--no-balance"], 3), ([], 2)])
 def test_with_balance_that_mean_picks_the_best_epoch(flags, best, uneven_set, tmp_path, monkeypatch):
     """At so low a rate the plain errors tie, and the last epoch wins."""
     means = iter([0.5, 0.25, 0.75])
     monkeypatch.setattr("alexnet_cupy.training.loop.mean_class_error", lambda *_: next(means))
     log = succeed(*train_words(uneven_set, tmp_path, "--epochs", 3, "--lr", 1e-20, *flags)).stderr
-    assert ("are uneven" in log) == (not flags)
+    assert ("Warning: The classes are uneven" in log) == bool(flags)
     assert len(read_weights(tmp_path / "best.h5").state.history) == best
     row = succeed("compare", tmp_path, "--out", tmp_path / "compare.png").stdout.splitlines()[1].split()
-    assert (row[4], row[-1]) == (str(best), "25.0%" if flags else "75.0%")
+    assert (row[4], row[-1]) == (str(best), "75.0%" if flags else "25.0%")
 
 
 def keys_in(path: Path):

@@ -1,7 +1,6 @@
 """After a divergence, the advice must work."""
 
 import re
-from math import inf
 
 import pytest
 
@@ -31,19 +30,33 @@ def suggested_rate(advice):
 @pytest.mark.parametrize("ranks", [None, 2])
 def test_the_run_goes_back_to_the_last_sane_checkpoint(ranks, words, tmp_path):
     succeed(*words, "--steps", 5)
-    succeed(*words, "--lr", 1e25, "--steps", 16)
-    assert 1e20 < metrics(tmp_path / "run")[-1]["train_loss"] < inf
+    succeed(*words, "--lr", 1e25, "--steps", 6)  # whose loss was taken before its update
 
-    advice = finish(start([*words, "--lr", "1e300"], ranks))[1] if ranks else refusal(*words, "--lr", 1e300)
+    advice = finish(start(words, ranks))[1] if ranks else refusal(*words)
     assert advice.count("The checkpoint of step 5 is sound") == 1
     assert (read_weights(tmp_path / "run/last.h5").step, len(metrics(tmp_path / "run"))) == (5, 1)
     succeed(*words, "--lr", suggested_rate(advice))
     assert max(line["train_loss"] for line in metrics(tmp_path / "run")) < 2.2
 
 
+@pytest.mark.parametrize("flags", [[], ["--batch-size", 40, "--epochs", 1]], ids=["in training", "by its last step"])
+@pytest.mark.parametrize("rate", [30, 1e15])
+def test_a_wild_loss_ends_the_run_though_it_is_finite(rate, flags, words, tmp_path):
+    advice = refusal(*words, *flags, "--lr", rate * (10 if flags else 1))
+    assert "far worse than guessing" in advice
+    assert not (tmp_path / "run/best.h5").exists()
+
+
+def test_a_loss_that_starts_high_and_falls_is_no_divergence(words, tmp_path):
+    (tmp_path / "linear.toml").write_text(LINEAR.replace('"none"', '"none", weight_std = 20'))
+    succeed(*words, "--steps", 2)
+    succeed(*words)
+    assert metrics(tmp_path / "run")[0]["train_loss"] > metrics(tmp_path / "run")[-1]["train_loss"] > 31
+
+
 def test_with_no_sane_checkpoint_it_says_to_start_anew(words, tmp_path):
-    succeed(*words, "--lr", 1e25, "--steps", 10)
-    advice = refusal(*words, "--lr", 1e300)
+    succeed(*words, "--lr", 1e25, "--steps", 1)
+    advice = refusal(*words)
     assert "Start anew in another --run" in advice
     succeed(*words, "--run", tmp_path / "anew", "--lr", suggested_rate(advice))
     assert metrics(tmp_path / "anew")[-1]["train_loss"] < 2.2

@@ -2,7 +2,7 @@
 
 import shutil
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +22,12 @@ CHUNK_VALUES = 1 << 16
 
 Found = tuple[NDArray[np.int64], NDArray[Any]]
 """(queries, neighbours): their rows, and their distances, the nearest first."""
+Rows = tuple[Sequence[int], NDArray[np.float32]]
+"""Some images' places in their split, and their features."""
 
 
-def write_features(path: Path, made_from: str, shape: tuple[int, int], batches: Iterable[NDArray[np.float32]]) -> None:
-    """float16 halves the file. Its three digits hardly change who is nearest."""
+def write_features(path: Path, made_from: str, shape: tuple[int, int], batches: Iterable[Rows]) -> None:
+    """float16 halves the file. Its three digits hardly change who is nearest. An image in no batch was unreadable."""
     images, width = shape
     make_room_for(path)
     if (size := 2 * images * width) > shutil.disk_usage(path.parent).free:
@@ -34,20 +36,28 @@ def write_features(path: Path, made_from: str, shape: tuple[int, int], batches: 
         file.attrs["made_from"] = hdf5.encode_text(made_from)
         chunks = (min(images, max(1, CHUNK_VALUES // width)), width)
         features, start = file.create_dataset("features", shape, np.float16, chunks=chunks, fletcher32=True), 0
-        largest = np.finfo(np.float16).max
-        for batch in batches:
+        largest, is_skipped = np.finfo(np.float16).max, np.ones(images, np.bool_)
+        for places, batch in batches:
+            is_skipped[places] = False
             features[start : start + len(batch)] = batch.clip(-largest, largest).astype(np.float16)
             start += len(batch)
+        features.resize(start, axis=0)
+        hdf5.write_array(file, "skipped", np.flatnonzero(is_skipped))
+
+
+def read_skipped(file: h5py.File) -> list[int]:
+    return hdf5.dataset(file, "skipped", (None,), "i")[()].tolist() if "skipped" in file else []
 
 
 class FeatureIndex:
     def __init__(self, path: Path, shape: tuple[int, int]) -> None:
-        self.path, self.shape = path, shape
+        self.path = path
         # Held open, since a search with other weights may put its own index at the path meanwhile.
         self._stream = hdf5.open_stream(path, KIND)
         weakref.finalize(self, self._stream.close)
         with hdf5.read(path, KIND, self._stream) as file:
-            self.made_from = hdf5.read_text(file, "made_from")
+            self.made_from, self.skipped = hdf5.read_text(file, "made_from"), read_skipped(file)
+        self.shape = shape[0] - len(self.skipped), shape[1]
 
     def blocks(self) -> Iterator[NDArray[np.float32]]:
         (images, width), rows = self.shape, max(1, BLOCK_VALUES // self.shape[1])

@@ -18,12 +18,13 @@ from alexnet_cupy.figures.mistakes import Mistakes
 from alexnet_cupy.figures.units import Favourites
 from alexnet_cupy.inference.probe import Probe
 from alexnet_cupy.models.geometry import ceil_div
+from alexnet_cupy.pipelines.jobs.data import Images, batches_to_score
 from alexnet_cupy.pipelines.jobs.show.batch import first_photos
 from alexnet_cupy.pipelines.jobs.show.focus import look_at
 from alexnet_cupy.pipelines.jobs.show.maps import follow
 from alexnet_cupy.pipelines.jobs.show.mistakes import find_mistakes
 from alexnet_cupy.pipelines.jobs.show.units import Leaderboard, choose_units, find_favourites
-from alexnet_cupy.pipelines.prepared.split import Split, open_split
+from alexnet_cupy.pipelines.prepared.split import Split
 from alexnet_cupy.progress import ShowProgress
 
 MAX_SEARCHED = 2000
@@ -40,6 +41,8 @@ class Filters(NamedTuple):
 @dataclass(frozen=True)
 class Views:
     mistakes: Mistakes
+    seen: int
+    """The validation photos that are left out, since the net has learnt from them."""
     batch: Sequence[Augmented]
     journey: Journey
     favourites: Sequence[Favourites]
@@ -64,13 +67,14 @@ def filters_over_time(run: Path, header: WeightsFile) -> list[Filters]:
     return [filters for epoch, file in files.items() if (filters := first_filters(file, epoch, 600))]
 
 
-def look_inside(probe: Probe, file: WeightsFile, data: Path, photos: Path | None, show_progress: ShowProgress) -> Views:
-    training, validation = open_split(data, "train"), open_split(data, "val")
-    mistakes = find_mistakes(probe, validation, show_progress, photos=photos)
+def look_inside(
+    probe: Probe, file: WeightsFile, training: Split, validation: Images, show_progress: ShowProgress
+) -> Views:
+    mistakes = find_mistakes(probe, scored := batches_to_score(validation, "val", probe, show_progress))
     stages = dict.fromkeys([*probe.convolutions[:2], *probe.convolutions[-1:]])
     boards = [Leaderboard(stage, choose_units(stage, all_up_to=48)) for stage in stages]
     favourites = find_favourites(probe, training, boards, show_progress, ceil_div(len(training), MAX_SEARCHED))
-    rows = _of_several_classes(validation)
+    rows = _of_several_classes(validation, scored.rows)
     looks = [
         look_at(probe, validation.paths[row], Image.fromarray(validation.image(row)), stage, None)
         for stage in probe.convolutions[-1:]
@@ -78,9 +82,9 @@ def look_inside(probe: Probe, file: WeightsFile, data: Path, photos: Path | None
     ]
     journey = follow(probe, validation.names[rows[0]], validation.image(rows[0]))
     batch = first_photos(file.model, file.settings, training) if file.settings else []
-    return Views(mistakes, batch, journey, favourites, looks)
+    return Views(mistakes, scored.seen, batch, journey, favourites, looks)
 
 
-def _of_several_classes(split: Split) -> list[int]:
-    by_class, count = np.argsort(split.labels, kind="stable"), min(LOOKS, len(split))
-    return [int(by_class[place * len(split) // count]) for place in range(count)]
+def _of_several_classes(split: Images, rows: list[int]) -> list[int]:
+    by_class, count = np.argsort(split.labels[rows], kind="stable"), min(LOOKS, len(rows))
+    return [rows[by_class[place * len(rows) // count]] for place in range(count)]

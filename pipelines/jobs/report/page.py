@@ -11,7 +11,6 @@ import numpy as np
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from PIL import Image
 
-from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.figures.batch import draw_batch
 from alexnet_cupy.figures.comparison import draw_panel, mark_of
 from alexnet_cupy.figures.maps import draw_journey
@@ -24,22 +23,15 @@ from alexnet_cupy.pipelines.jobs.compare import table
 from alexnet_cupy.pipelines.jobs.report.chapters import Chapter
 from alexnet_cupy.pipelines.jobs.report.settings import compare_settings
 
-_SIGNATURE = b'<meta name="generator" content="alexnet-cupy'
 PHOTO_PIXELS = 256
 
 
 class ClassRow(NamedTuple):
     name: str
-    photos: int
-    errors: tuple[float, ...]
+    photos: str
+    """A range, if the runs have learnt from different ones."""
+    errors: list[float | None]
     """One for each run that was scored."""
-
-
-def require_replaceable(path: Path) -> None:
-    if path.is_file() and path.stat().st_size:
-        with path.open("rb") as stream:
-            if _SIGNATURE not in stream.read(500):
-                raise AlexNetError(f"--out would replace {path}, which alexnet-cupy did not write. Give a new name.")
 
 
 def write_page(path: Path, chapters: Sequence[Chapter]) -> None:
@@ -74,9 +66,10 @@ def _class_rows(scored: Sequence[Chapter]) -> list[ClassRow]:
     mistakes = [chapter.views.mistakes for chapter in scored if chapter.views]
     rows = []
     for label, by_run in enumerate(zip(*(own.class_errors() for own in mistakes), strict=True)):
-        photos, errors = zip(*by_run, strict=True)
-        rows += [ClassRow(mistakes[0].names[label], photos[0], errors)] if photos[0] else []
-    return sorted(rows, key=lambda row: -sum(row.errors))
+        photos, errors = [count for count, _ in by_run], [error if count else None for count, error in by_run]
+        counts = " to ".join(f"{count:,}" for count in sorted({min(photos), max(photos)}))
+        rows += [ClassRow(mistakes[0].names[label], counts, errors)] if any(photos) else []
+    return sorted(rows, key=lambda row: -sum(filter(None, row.errors)))
 
 
 def _as_png(picture: Any) -> str:

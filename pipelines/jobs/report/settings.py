@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from alexnet_cupy.checkpoint.state import file_name
 from alexnet_cupy.models.schema import ModelSpec, NamedSpec
 from alexnet_cupy.pipelines.jobs.compare import Run
 
@@ -33,12 +34,15 @@ def _settings_of(run: Run) -> dict[str, str]:
         return {}
     values: dict[str, Any] = {"model": file.model.name, "classes": len(file.classes)}
     if made := file.settings or file.adaptation:
-        values |= made.model_dump(exclude={"val_top1_error"}) | {"data": f"set {made.data[:8]}"}
+        values |= made.model_dump(exclude={"val_top1_error", "init_key"}) | {"data": f"set {made.data[:8]}"}
+        values |= {name: file_name(values[name]) for name in values.keys() & {"init", "origin"}}
     if file.state:
         schedule = file.state.schedule
         unused = set() if schedule.kind == "plateau" else {"plateau_patience", "plateau_drops"}
         values["rate divided at steps"] = [step for step in schedule.milestones if step < schedule.end]
-        values |= file.model.training.model_dump(exclude=_SET_BY_FLAGS | unused)
+        values |= file.model.training.model_dump(exclude=_SET_BY_FLAGS | unused) | {
+            "mirrors": file.model.training.mirrors
+        }
     values |= {"columns": file.model.columns} | file.model.input.model_dump()
     return {name.replace("_", " "): _in_words(value) for name, value in values.items()} | _layers(file.model)
 

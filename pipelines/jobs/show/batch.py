@@ -9,6 +9,7 @@ from alexnet_cupy.backends.cpu.inputs import augment
 from alexnet_cupy.batch import Views
 from alexnet_cupy.checkpoint.state import Settings
 from alexnet_cupy.figures.batch import PHOTOS, SHOWINGS, Augmented, Showing
+from alexnet_cupy.inference.class_balance import are_uneven
 from alexnet_cupy.models.schema import ModelSpec
 from alexnet_cupy.pipelines.feeds.plan import TrainingPlan
 from alexnet_cupy.pipelines.prepared.split import Split, require_fit
@@ -21,7 +22,7 @@ def first_photos(model: ModelSpec, settings: Settings | None, split: Split) -> l
     """As the run with these settings draws them; without any, as `train` does by default."""
     require_fit(model, split)
     recipe, seed = settings or model.training, settings.seed if settings else 0
-    labels = split.labels if settings and settings.balance else None
+    labels = split.labels if (settings.balance if settings else are_uneven(split.labels)) else None
     plan = TrainingPlan(model, len(split), recipe.batch_size, seed, split.eigenvalues, split.eigenvectors, labels)
     photos = []
     for row in list(dict.fromkeys(next(plan.draws()).rows.tolist()))[:PHOTOS]:

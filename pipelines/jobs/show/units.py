@@ -1,7 +1,6 @@
 """`show units`: one pass over the training photos, keeping only each unit's best so far."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,8 +9,8 @@ from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.figures.units import GREY, PATCHES, Favourites, Unit
 from alexnet_cupy.inference.probe import Probe
 from alexnet_cupy.models.stages import ReceptiveField, Stage
-from alexnet_cupy.pipelines.feeds.pillow_feed import in_order
-from alexnet_cupy.pipelines.prepared.split import Split, require_fit
+from alexnet_cupy.pipelines.jobs.data import Batches, Images, each_image
+from alexnet_cupy.pipelines.prepared.split import require_fit
 from alexnet_cupy.progress import ShowProgress
 
 OF_A_WIDER_LAYER, MAX_UNITS = 32, 512
@@ -49,27 +48,26 @@ def choose_units(stage: Stage, wish: Sequence[range] = (), all_up_to: int = 96) 
 
 
 def find_favourites(
-    probe: Probe, split: Split, boards: Sequence[Leaderboard], show_progress: ShowProgress, every: int = 1
+    probe: Probe, split: Images, boards: Sequence[Leaderboard], show_progress: ShowProgress, every: int = 1
 ) -> list[Favourites]:
     """Among every photo, or every n-th."""
     require_fit(probe.model, split)
-    rows, done = range(0, len(split), every), 0
-    for squares in in_order(split, probe.batch_size, rows):
+    for rows, squares in (batches := Batches(split, probe.batch_size, show_progress, range(0, len(split), every))):
         for board, maps in zip(boards, probe.maps(squares, [board.stage for board in boards]), strict=True):
-            board.enter(maps, rows[done : done + len(squares)])
-        show_progress(done := done + len(squares), len(rows), "")
-    return [Favourites(probe.title, board.stage, _cut_out(probe, split, board), len(rows)) for board in boards]
+            board.enter(maps, rows)
+    return [Favourites(probe.title, own.stage, _cut_out(probe, split, own), len(batches.rows)) for own in boards]
 
 
-def _cut_out(probe: Probe, split: Split, board: Leaderboard) -> list[Unit]:
-    stage, units, image = board.stage, [], lru_cache(256)(split.image)
+def _cut_out(probe: Probe, split: Images, board: Leaderboard) -> list[Unit]:
+    stage, units, cut = board.stage, [], {}
+    for row, square, _ in each_image(split, np.unique(board.rows).tolist()):
+        for rank, unit in np.argwhere(board.rows == row).tolist():
+            if board.responses[rank, unit] > 0 or stage.activation != "relu":
+                y, x = divmod(board.places[rank, unit], stage.shape.width)
+                cut[rank, unit] = _patch(probe.centre(square), stage.field, y, x)
     is_last = stage == probe.stages[-1]
-    for number, *entries in zip(board.units, board.responses.T, board.rows.T, board.places.T, strict=True):
-        patches = [
-            _patch(probe.centre(image(row)), stage.field, *divmod(place, stage.shape.width))
-            for response, row, place in zip(*entries, strict=True)
-            if response > 0 or stage.activation != "relu"
-        ]
+    for unit, number in enumerate(board.units):
+        patches = [cut[rank, unit] for rank in range(PATCHES) if (rank, unit) in cut]
         column = None if is_last or probe.model.columns == 1 else 2 * number // stage.shape.channels
         units.append(Unit(probe.short_names[number] if is_last else str(number), column, patches))
     return units

@@ -28,9 +28,9 @@ def test_each_epoch_shows_each_image_once(images, batch_size, seed):
     for epoch in ([draw.rows for draw in islice(draws, steps)] for _ in range(2)):
         assert sorted(np.concatenate(epoch)) == list(range(images))
         assert all(len(rows) == batch_size for rows in epoch[:-1])
-    assert list(np.concatenate([draw.rows for draw in validation_draws(ALEXNET, images, batch_size)])) == list(
-        range(images)
-    )
+    assert list(
+        np.concatenate([draw.rows for draw in validation_draws(ALEXNET, np.arange(images), batch_size)])
+    ) == list(range(images))
 
 
 @given(st.integers(1, 60), st.integers(1, 20), st.integers(0, 2**32 - 1), st.integers(0, 25))
@@ -71,7 +71,7 @@ def test_without_crops_and_lighting_training_sees_what_validation_does():
     draw = next(plan(9, 9, model=ablate(ALEXNET, ["crops", "lighting"])).draws())
     assert (
         table(draw)[:, 1:].tolist()
-        == table(validation_draws(ALEXNET, 9, 9)[0])[:, 1:].tolist()
+        == table(validation_draws(ALEXNET, np.arange(9), 9)[0])[:, 1:].tolist()
         == [[16, 16, 0, 0, 0, 0]] * 9
     )
 

@@ -1,0 +1,154 @@
+"""What `--data` names, opened for a net: a prepared set or photos. And one pass over its images."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.files.deep_samples import SampleRanges
+from alexnet_cupy.files.images import NO_DIGESTS, Digests
+from alexnet_cupy.inference.classifier import Classifier, Ensemble
+from alexnet_cupy.models.schema import InputSpec
+from alexnet_cupy.pipelines.feeds.pillow_feed import in_order
+from alexnet_cupy.pipelines.prepared.manifest import read_manifest
+from alexnet_cupy.pipelines.prepared.split import Split, open_split, split_names
+from alexnet_cupy.pipelines.preparing.photos import PhotoFolder, Photos, is_photos
+from alexnet_cupy.progress import Progress, ShowProgress
+
+log = logging.getLogger(__name__)
+
+Images = Split | Photos
+
+WHOLE = "all"
+"""What the split is called when photos that have none are all scored."""
+
+
+class AllSeenError(AlexNetError):
+    """No image is left on which to measure an error."""
+
+
+@contextmanager
+def as_prepared(data: Path, size: int, progress: Progress) -> Iterator[Path]:
+    """The folder of a prepared set."""
+    if is_photos(data):
+        with PhotoFolder(data, progress).prepared(size) as folder:
+            yield folder
+    else:
+        yield data
+
+
+def open_set(data: Path, split: str, ranges: SampleRanges) -> Split:
+    """For a net that scales images of more than 8 bits by these ranges."""
+    own = read_manifest(data).sample_ranges
+    if any(own[kind] != ranges[kind] for kind in own.keys() & ranges.keys()):
+        raise AlexNetError(
+            f"The images of more than 8 bits in {data} were scaled otherwise than those that the net learnt from. "
+            "Give --data the photos themselves."
+        )
+    _require_split(data, split, split_names(data))
+    return open_split(data, split)
+
+
+def open_to_search(data: Path, spec: InputSpec, ranges: SampleRanges, progress: Progress) -> tuple[Images, Images]:
+    """The training and the validation images."""
+    if is_photos(data):
+        photos = PhotoFolder(data, progress)
+        return photos.split("train", spec, ranges), photos.split("val", spec, ranges)
+    return open_set(data, "train", ranges), open_set(data, "val", ranges)
+
+
+def open_to_score(data: Path, split: str | None, nets: Sequence[Classifier], progress: Progress) -> tuple[Images, str]:
+    """Also the split's name. Unless one is asked for, it is "val". Of photos that have none it is "test", or all."""
+    spec, ranges = nets[0].model.input, nets[0].sample_ranges
+    if any(net.sample_ranges != ranges for net in nets):
+        raise AlexNetError("These nets scale images of more than 8 bits differently. Score each by itself.")
+    if not is_photos(data):
+        return open_set(data, split or "val", ranges), split or "val"
+
+    photos = PhotoFolder(data, progress, only_to_score=split is None)
+    source, fingerprint = photos.source, None
+    name = split or next((own for own in ("val", "test") if own in source.splits), WHOLE)
+    if split:
+        _require_split(data, split, list(source.splits))
+    if source.held_out and name != "test":  # the very photos that `train` holds out
+        with photos.prepared(spec.size) as folder:
+            images, fingerprint = photos.split(name, spec, ranges, folder), read_manifest(folder).fingerprint
+    else:
+        images = photos.split("train" if name == WHOLE else name, spec, ranges)
+    may_be_seen = name == WHOLE or (name == "val" and source.held_out)
+    if may_be_seen and any(net.trained_on not in (None, fingerprint) and not net.digests.size for net in nets):
+        log.warning(
+            "The weights do not record the photos that they learnt from, so any of those in %s are scored too.%s",
+            *(data, " If they were trained on it, --split val scores what they held out." * (name == WHOLE)),
+        )
+    return images, name
+
+
+def _require_split(data: Path, split: str, names: Sequence[str]) -> None:
+    if split not in names:
+        raise AlexNetError(f"{data} has no split '{split}'. Choose from: {', '.join(names)}.")
+
+
+def each_image(images: Images, rows: Sequence[int]) -> Iterator[tuple[int, NDArray[np.uint8], int]]:
+    """The row, the square and the digest of each that can be read."""
+    if isinstance(images, Photos):
+        return images.each(rows)
+    squares = (square for batch in in_order(images, 64, rows) for square in batch)
+    return zip(rows, squares, images.digests[rows].tolist(), strict=True)
+
+
+class Batches:
+    """One pass over the images, or over some `rows`. Those that a net has `learnt` from are left out."""
+
+    def __init__(
+        self,
+        images: Images,
+        batch_size: int,
+        show_progress: ShowProgress,
+        rows: Sequence[int] | None = None,
+        learnt: Digests = NO_DIGESTS,
+    ) -> None:
+        self.images, self._batch_size, self._show, self._learnt = images, batch_size, show_progress, learnt
+        self._wanted = range(len(images)) if rows is None else rows
+        self.rows: list[int] = []
+        """Of the images given so far."""
+        self.seen = 0
+        """How many were left out."""
+
+    def __iter__(self) -> Iterator[tuple[list[int], NDArray[np.uint8]]]:
+        """Each batch's rows and squares."""
+        unseen = self._unseen()
+        while batch := list(islice(unseen, self._batch_size)):
+            self.rows += (rows := [row for row, _ in batch])
+            yield rows, np.stack([square for _, square in batch])
+        if self.seen and not self.rows:
+            raise AllSeenError(
+                f"The net has learnt from all {self.seen:,} of these photos, so they cannot measure its error. "
+                "Give --data other photos. `eval --split train` scores those that it learnt from."
+            )
+
+    def _unseen(self) -> Iterator[tuple[int, NDArray[np.uint8]]]:
+        for done, (row, square, digest) in enumerate(each_image(self.images, self._wanted), 1):
+            place = self._learnt.searchsorted(np.uint64(digest))
+            if place < len(self._learnt) and self._learnt[place] == digest:
+                self.seen += 1
+            else:
+                yield row, square
+            self._show(done, len(self._wanted), "")
+
+    def describe(self, split: str, noun: str) -> str:
+        which = f"{len(self.rows):,}" if split == WHOLE else f"{len(self.rows):,} {split}"
+        return f"{'all ' * (split == WHOLE and not self.seen)}{which} {noun}"
+
+    def describe_seen(self) -> str:
+        return f"Left out {self.seen:,} more, which the net has learnt from."
+
+
+def batches_to_score(images: Images, split: str, net: Classifier | Ensemble, show_progress: ShowProgress) -> Batches:
+    """An error is measured on photos that the net has not learnt from, unless the training split is asked for."""
+    return Batches(images, net.batch_size, show_progress, learnt=NO_DIGESTS if split == "train" else net.digests)

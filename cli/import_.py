@@ -27,7 +27,7 @@ def import_(file: Path, out: Path, classes: Path | None, preprocessing: str | No
 
     \b
     Example:
-      alexnet-cupy import caffenet-12.onnx --preprocessing caffe --out caffenet.h5
+      alexnet-cupy import caffenet-12.onnx --preprocessing caffe --classes imagenet --out caffenet.h5
       alexnet-cupy import checkpoint.pth --classes imagenet --out mine.h5
     """
     from alexnet_cupy.checkpoint.weights_file import write_weights

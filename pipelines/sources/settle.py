@@ -98,13 +98,14 @@ def groups(table: ImageTable, files: list[Proposals], flags: Flags) -> None:
     held_out = {row.group for row in table.rows if row.group and row.label and row.split != "train"}
     if shared := [row for row in table.rows_in("train") if row.group in held_out]:
         said = f"{len(shared):,} training image(s) show a subject that is also in validation or test"
-        if flags.group_by:
-            table.rows = [row for row in table.rows if row.split != "train" or row.group not in held_out]
-            if not table.classes():
-                raise AlexNetError(f"All {said}. Correct the splits, or give --group-by none.")
-            table.remarks.append(f"{said}, and are dropped.")
-        else:
-            table.warnings.append(f"{said}. The splits stay as you gave them, unless you give --group-by that column.")
+        if not flags.group_by:
+            raise AlexNetError(
+                f"{said}, which would flatter the error. Give --group-by that column to drop them, or --group-by none."
+            )
+        table.rows = [row for row in table.rows if row.split != "train" or row.group not in held_out]
+        if not table.classes():
+            raise AlexNetError(f"All {said}. Correct the splits, or give --group-by none.")
+        table.remarks.append(f"{said}, and are dropped.")
 
 
 def _compare_with_folders(own: Proposals, folders: list[str], settled: bool) -> dict[str, str] | None:

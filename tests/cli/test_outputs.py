@@ -88,7 +88,7 @@ def test_an_interrupted_predict_keeps_its_finished_rows_and_showed_progress(tmp_
     succeed(*words)
     everything = files_in(tmp_path / "a.csv")
     monkeypatch.setattr("alexnet_cupy.console.bars.SECONDS_BETWEEN_PLAIN_LINES", 0)
-    before_call(monkeypatch, Ensemble, "probabilities", 3, lambda: signal.raise_signal(signal.SIGINT))
+    before_call(monkeypatch, Ensemble, "probabilities", 3, lambda: signal.default_int_handler(signal.SIGINT, None))
     result = run(*words)
     assert result.exit_code != 0
     assert "Classifying 10/16" in result.stderr

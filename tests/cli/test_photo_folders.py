@@ -182,7 +182,7 @@ def test_no_command_goes_by_an_earlier_look_at_the_photos(photos, tiny_run, tmp_
 def test_an_unreadable_photo_is_named_each_time_and_counts_once_it_can_be_read(photos, tmp_path, monkeypatch):
     save_random_weights(tmp_path / "net.h5", TINY, sorted(folder.name for folder in photos.iterdir()))
     flags, read = ["--cpu", "--weights", tmp_path / "net.h5", "--data", photos], Extent.read
-    locked, query = photos / "cross/0001.jpg", photos / "disc/0001.jpg"
+    locked, query = photos / "cross/0000.jpg", photos / "disc/0001.jpg"
 
     def as_a_user(extent):  # root could read it
         if not Path(extent.path).stat().st_mode & 0o400:
@@ -194,12 +194,12 @@ def test_an_unreadable_photo_is_named_each_time_and_counts_once_it_can_be_read(p
     locked.chmod(0)
     for _ in range(2):
         for words in (["eval", *flags], train_words(photos, tmp_path / "run", "--steps", 0)):
-            assert "cross/0001.jpg: Permission denied" in succeed(*words).stderr
+            assert "cross/0000.jpg: Permission denied" in succeed(*words).stderr
         for codes in (["--codes", 8], []):
             result = succeed("neighbours", query, *flags, *codes, "--top", 99, "--json")
             near = json.loads(result.stdout)[0]["neighbours"]
             assert (len(near), "1 unreadable file(s) are not searched" in result.stderr) == (31, True)
-            assert ("cross", "0001.jpg") not in [(own["class"], own["file"]) for own in near]
+            assert ("cross", "0000.jpg") not in [(own["class"], own["file"]) for own in near]
         assert (near[0]["class"], near[0]["file"]) == ("disc", "0001.jpg")
     locked.chmod(0o600)
     assert "all 40 images" in succeed("eval", *flags).stdout

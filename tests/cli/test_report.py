@@ -103,7 +103,7 @@ def test_names_stay_text():
     succeed("report", run, "--data", "photos", "--cpu")
     page = Page()
     assert set(page.table("class")[1]) == {names[0], names[1].replace("\x1b", "\\x1b")}
-    assert f"photos/val/{names[0]}/<script>\\udcff.jpg" in page.text
+    assert f"val/{names[0]}/<script>\\udcff.jpg" in page.text
     assert "Inside <b>run" in page.text
     assert all(source.startswith("data:") for source in page.pictures)
     assert "script" not in dict(page.tags)
@@ -146,7 +146,7 @@ def test_data_need_only_fit_one_run(tiny_set, tiny_run):
     assert not Path("report.html").exists()
     shutil.copytree(tiny_set, "prepared")
     succeed("report", "old", tiny_run, "--cpu")
-    assert Page().table("class")[0] == ["photos", str(tiny_run)]
+    assert Page().table("class")[0] == ["photos", tiny_run.name]
     assert "learnt from different prepared sets" in Page().text
 
 

@@ -125,7 +125,7 @@ def test_units_keeps_each_units_best_photos_in_memory_that_does_not_grow(tiny_se
     probe, split = Probe(read_weights(tiny_run / "best.h5"), [CpuDevice()], 7), open_split(tiny_set, "train")
     stage, calls = probe.stage_called("conv2"), []
     find_favourites(probe, split, [board := Leaderboard(stage, [1, 30])], lambda *now: calls.append(now[0]))
-    assert calls == [7, 14, 21, 28, 35, 40]
+    assert calls == list(range(1, 41))
     (maps,) = probe.maps(np.stack([split.image(row) for row in range(40)]), [stage])
     assert board.rows.tolist() == np.argsort(-maps[:, [1, 30]].max(axis=(2, 3)), axis=0, kind="stable")[:9].tolist()
 
@@ -191,7 +191,7 @@ def test_mistakes_finds_planted_wrong_labels(split, spotter, drawn, words):
     assert rows[2][0].endswith("red-0-26.png")  # half of it is outside the pooling, so the net is less sure
     assert float(rows[2][3]) > 1 > float(rows[3][3])
     assert found[0].matrix()[0].tolist() == [[8, 2], [1, 8]]
-    assert f"photos/{split}/red/\ngreen-13-13.png" in words
+    assert f"{split}/red/\ngreen-13-13.png" in words
 
 
 def test_a_long_path_keeps_its_end_on_two_lines(spotter, caplog):

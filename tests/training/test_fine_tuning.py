@@ -119,7 +119,7 @@ def test_conv6_trains_with_21843_classes_and_fine_tunes_to_1000(tmp_path):
         return WeightsFile(model, keys, keys, random_mean(model), weights)
 
     pretrained = step(initial_weights(model, 21_843, 0), 21_843)
-    start = take_layers(file(initial_weights(model, 1000, 1), 1000), file(pretrained, 21_843), tmp_path, []).weights
+    start = take_layers(file(initial_weights(model, 1000, 1), 1000), file(pretrained, 21_843), tmp_path, [])[0].weights
     assert [name for name in start if start[name] is not pretrained[name]] == ["fc8"]
     assert step(start, 1000)["fc8"]["bias"].any()
 

@@ -111,7 +111,7 @@ def test_fine_tuning_follows_a_cosine_unless_the_run_began_otherwise(tiny_set, t
 
 
 def test_uneven_classes_get_a_warning_and_their_mean_error(uneven_set, tiny_run, tmp_path):
-    log = succeed(*train_words(uneven_set, tmp_path, "--epochs", 1)).stderr
+    log = succeed(*train_words(uneven_set, tmp_path, "--epochs", 1, "--no-balance")).stderr
     assert "have 30 of 'disc' and 6 of" in log
     (line,), words = metrics(tmp_path), ["eval", "--cpu", "--data", uneven_set, "--weights", tmp_path / "best.h5"]
     assert f"mean per class {line['val_mean_class_error']:.1%}" in log
@@ -157,4 +157,5 @@ def test_a_run_that_uses_nothing_new_writes_no_new_key(tmp_path):
     released = ROOT / "tests/released/v1"
     succeed(*train_words(released / "prepared", tmp_path, "--model", released / "model.toml", "--epochs", 1))
     known = {".settings.init", ".settings.freeze", ".settings.warmup", ".state.schedule.warmup"}
+    known |= {".state.start", ".state.scores_start", ".state.first_loss"}  # in a state, it ignores them
     assert keys_in(tmp_path / "last.h5") - keys_in(released / "weights.h5") == known

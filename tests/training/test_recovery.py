@@ -47,11 +47,11 @@ def test_a_wild_loss_ends_the_run_though_it_is_finite(rate, flags, words, tmp_pa
     assert not (tmp_path / "run/best.h5").exists()
 
 
-def test_a_loss_that_starts_high_and_falls_is_no_divergence(words, tmp_path):
+def test_a_loss_that_starts_high_is_no_divergence(words, tmp_path):
     (tmp_path / "linear.toml").write_text(LINEAR.replace('"none"', '"none", weight_std = 20'))
     succeed(*words, "--steps", 2)
     succeed(*words)
-    assert metrics(tmp_path / "run")[0]["train_loss"] > metrics(tmp_path / "run")[-1]["train_loss"] > 31
+    assert min(line["train_loss"] for line in metrics(tmp_path / "run")) > 100
 
 
 def test_with_no_sane_checkpoint_it_says_to_start_anew(words, tmp_path):

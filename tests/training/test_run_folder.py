@@ -108,12 +108,12 @@ def test_a_long_epoch_is_saved_though_the_timer_has_just_saved(spent, tiny_set, 
 
 @pytest.mark.parametrize("precision", ["cpu", "bf16", "fp16"])
 def test_an_unsaved_best_epoch_is_kept_all_the_same(precision, spent, tiny_set, tmp_path, gpus):
-    """One epoch at a rate that is far too high makes the later ones worse. More of them might overflow."""
+    """One epoch that climbs the loss makes the later ones worse."""
     flags = ["--epochs", 8, *([] if precision == "cpu" else ["--gpus", *gpus, "--precision", precision])]
     words, until_then = (train_words(tiny_set, tmp_path / name, *flags) for name in ("run", "until then"))
     with pytest.MonkeyPatch.context() as patch:
         train = Network.train
-        patch.setattr(Network, "train", lambda n, b, s, rate, i: train(n, b, s, 0.5 if 25 <= s < 30 else rate, i))
+        patch.setattr(Network, "train", lambda n, b, s, rate, i: train(n, b, s, -0.05 if 25 <= s < 30 else rate, i))
         succeed(*words)
     best = min(reversed(metrics(tmp_path / "run")), key=lambda line: line["val_top1_error"])
     assert 10 < best["step"] <= 25

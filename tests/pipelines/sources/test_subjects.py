@@ -44,9 +44,9 @@ def test_of_two_subjects_the_wider_counts_and_crossed_ones_need_the_flag(tmp_pat
         read(tmp_path, {}, group_by="farm")
 
 
-def test_given_splits_that_share_a_subject_stay_unless_the_flag_says(tmp_path):
+def test_given_splits_that_share_a_subject_need_the_flag(tmp_path):
     text = with_subjects("file,label,patient", lambda n: n // 6)
-    source = read(tmp_path, MANY | {"a.csv": text, "val.txt": lines(flat(3))})
-    assert counts(source) == [57, 3]
-    assert "3 training image(s) show a subject that is also in validation" in source.table.warnings[0]
+    with pytest.raises(AlexNetError, match=r"3 training image.s. show a subject that is also in validation"):
+        read(tmp_path, MANY | {"a.csv": text, "val.txt": lines(flat(3))})
+    assert counts(read(tmp_path, {}, group_by="none")) == [57, 3]
     assert counts(read(tmp_path, {}, group_by="patient")) == [54, 3]

@@ -106,11 +106,11 @@ def fit_last_layer(
 
 
 def is_clearly_better(fit: LinearFit, other: LinearFit, labels: Labels, groups: NDArray[np.int64]) -> bool:
-    """Whether the groups' losses, when left out, are lower by more than two standard errors."""
+    """Whether the groups' losses, when left out, are lower by more than two standard errors. Classes count alike."""
     rows = np.flatnonzero(~np.isnan(fit.left_out[:, 0]))
     ours, theirs = (log_softmax(own.left_out[rows], axis=1)[np.arange(len(rows)), labels[rows]] for own in (fit, other))
-    numbers = np.unique_inverse(groups[rows]).inverse_indices
-    gains = np.bincount(numbers, ours - theirs) / np.bincount(numbers)
+    shares = 1 / np.bincount(labels)[labels[rows]]
+    gains = np.bincount(np.unique_inverse(groups[rows]).inverse_indices, shares * (ours - theirs))
     return len(gains) > 1 and bool(gains.mean() > 2 * gains.std(ddof=1) / np.sqrt(len(gains)))
 
 

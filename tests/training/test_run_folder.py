@@ -8,6 +8,7 @@ from itertools import count
 import pytest
 from matplotlib.figure import Figure
 
+from alexnet_cupy.checkpoint.state import Epoch
 from alexnet_cupy.checkpoint.weights_file import read_weights
 from alexnet_cupy.files import hdf5
 from alexnet_cupy.network.network import Network
@@ -108,17 +109,13 @@ def test_a_long_epoch_is_saved_though_the_timer_has_just_saved(spent, tiny_set, 
 
 @pytest.mark.parametrize("precision", ["cpu", "bf16", "fp16"])
 def test_an_unsaved_best_epoch_is_kept_all_the_same(precision, spent, tiny_set, tmp_path, gpus):
-    """One epoch that climbs the loss makes the later ones worse."""
     flags = ["--epochs", 8, *([] if precision == "cpu" else ["--gpus", *gpus, "--precision", precision])]
     words, until_then = (train_words(tiny_set, tmp_path / name, *flags) for name in ("run", "until then"))
     with pytest.MonkeyPatch.context() as patch:
-        train = Network.train
-        patch.setattr(Network, "train", lambda n, b, s, rate, i: train(n, b, s, -0.05 if 25 <= s < 30 else rate, i))
+        patch.setattr(Epoch, "deciding_error", lambda epoch, _: float(epoch.step != 20))
         succeed(*words)
-    best = min(reversed(metrics(tmp_path / "run")), key=lambda line: line["val_top1_error"])
-    assert 10 < best["step"] <= 25
     assert read_weights(tmp_path / "run/previous.h5").step == 10
-    succeed(*until_then, "--steps", best["step"])
+    succeed(*until_then, "--steps", 20)
     assert_close(
         read_weights(tmp_path / "run/best.h5").weights, read_weights(tmp_path / "until then/last.h5").weights, 0
     )

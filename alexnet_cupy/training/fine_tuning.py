@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from alexnet_cupy.backends.cpu.device import CpuDevice
 from alexnet_cupy.batch import PixelBatch, Views
+from alexnet_cupy.checkpoint.state import Settings
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.models.class_lists import class_order
@@ -22,8 +23,8 @@ log = logging.getLogger(__name__)
 
 RATE_DIVISOR = 10
 """The rate that suits random weights would undo trained ones. The paper's authors fine-tuned at a tenth."""
-LOGIT_STEP = 2.0
-"""The most that one mistaken image should move its own logits."""
+TUNING_STEP, LEARNING_STEP = 0.4, 2.0
+"""The most that one mistaken image should move its own logits: if the net knows the classes, and if it does not."""
 SAMPLE_IMAGES = 16
 
 
@@ -92,11 +93,11 @@ def take_layers(
 
 
 def gentle_rate(
-    start: WeightsFile, frozen: Sequence[str], squares: NDArray[np.uint8], usual: float, batch_size: int
+    start: WeightsFile, frozen: Sequence[str], squares: NDArray[np.uint8], settings: Settings, step: float
 ) -> float:
-    """The usual rate, or less where the features are so large that it would throw the logits about.
+    """The usual rate, or less where the features are so large that one image would move its logits by over `step`.
 
-    A step of `rate` along one image's gradient g moves its logits by about rate |g|^2. That is shared over the batch,
+    An update along one image's gradient g moves its logits by about rate |g|^2. That is shared over the batch,
     and momentum repeats it. |g| is measured on the CPU, so that the rate is the same whatever trains.
     """
     model, classes, count = start.model, len(start.classes), len(squares)
@@ -107,7 +108,7 @@ def gentle_rate(
     network.train(PixelBatch(arbitrary_labels, views, squares), step=0, rate=0)
     network.collect(everything=True)
     squared = count * sum(float(np.vdot(own, own)) for own in by_full_name(network.read("gradient")).values())
-    most = LOGIT_STEP * batch_size * (1 - model.training.momentum)
+    usual, most = settings.lr, step * settings.images_at(0) * (1 - model.training.momentum)
     if not most < usual * squared < np.inf:
         return usual
     log.info("The rate is %s, not %g, since the net's features are large.", rate := f"{most / squared:.1g}", usual)

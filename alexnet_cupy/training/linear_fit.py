@@ -25,6 +25,7 @@ PENALTIES = np.logspace(-5, 0, 11)
 """As shares of the features' whole variance, so that their scale does not matter."""
 UNJUDGED_PENALTY, UNJUDGED_SHARPNESS = 1e-2, 5.0
 """For one photo of each class, where none can be left out."""
+ROWS_AT_ONCE = 512
 
 
 class LinearFit(NamedTuple):
@@ -44,9 +45,10 @@ class _Calibration(NamedTuple):
 
 
 def bytes_to_fit(images: int, units: int, classes: int) -> int:
-    """Three sets of features and two working copies, U and its like, and the scores with their temporaries."""
+    """Three sets of features and a working copy, U and its like, the decomposition's matrices,
+    and the scores with their temporaries."""
     rank = min(images, units)
-    return 28 * images * units + 8 * (5 * images * rank + 4 * rank**2 + 10 * images * classes + 2 * units * classes)
+    return 20 * images * units + 8 * (2 * images * rank + 4 * units * rank + (10 * images + 2 * units) * classes)
 
 
 def blurred(rows: NDArray[Any], maps: Shape) -> Matrix:
@@ -76,19 +78,22 @@ def fit_last_layer(
     x /= deviation
     u, variances = _decompose(x)
     centred_targets = roots * (targets - mean_target)
-    projected, along_u = u.T @ centred_targets, np.linalg.multi_dot([tested - mean, x.T, u]) / deviation
+    projected, axes, along_axes = u.T @ centred_targets, x.T @ u / deviation, np.empty_like(u)  # the axes are V S
+    for start in range(0, len(x), ROWS_AT_ONCE):
+        along_axes[start : start + ROWS_AT_ONCE] = (tested[start : start + ROWS_AT_ONCE] - mean) @ axes
 
     is_judged = np.bincount(np.unique(np.stack([labels, groups]), axis=1)[0], minlength=classes) > 1
     blocks = _by_size(groups, np.isin(groups, groups[is_judged[labels]]))
 
     def left_out_scores(penalty: float) -> Matrix:
-        kept, tested_kept = variances / (variances + penalty), along_u / (variances + penalty)
-        scores, residuals = mean_target + tested_kept @ projected, centred_targets - u @ (kept[:, None] * projected)
+        shrunk = 1 / (variances + penalty)
+        scores = mean_target + along_axes @ (shrunk[:, None] * projected)
+        residuals = centred_targets - u @ ((variances * shrunk)[:, None] * projected)
         for rows in blocks:
             own_u, own_roots = u[rows].swapaxes(1, 2), roots[rows].swapaxes(1, 2)
-            hat = (u[rows] * kept) @ own_u + roots[rows] * own_roots
+            hat = (u[rows] * (variances * shrunk)) @ own_u + roots[rows] * own_roots
             grown = np.linalg.solve(np.eye(rows.shape[1]) - hat, residuals[rows])
-            scores[rows] -= (tested_kept[rows] @ own_u + own_roots) @ grown
+            scores[rows] -= ((along_axes[rows] * shrunk) @ own_u + own_roots) @ grown
         return np.where(is_judged[labels, None], scores, np.nan)
 
     penalty, sharpness, offsets = UNJUDGED_PENALTY, UNJUDGED_SHARPNESS, np.zeros(classes)
@@ -99,7 +104,7 @@ def fit_last_layer(
         penalty, (_, sharpness, offsets[is_judged]) = min(trials.items(), key=lambda trial: trial[1].loss)
         offsets[(counts > 0) & ~is_judged] = offsets.max()
 
-    weight = (u @ (projected / (variances + penalty)[:, None])).T @ x * (sharpness / deviation)
+    weight = sharpness * (axes @ (projected / (variances + penalty)[:, None])).T
     bias = sharpness * mean_target + offsets - weight @ mean
     left_out = sharpness * left_out_scores(penalty) + offsets
     return LinearFit(weight.astype(np.float32), bias.astype(np.float32), float(penalty), left_out)
@@ -115,11 +120,12 @@ def is_clearly_better(fit: LinearFit, other: LinearFit, labels: Labels, groups: 
 
 
 def _by_size(groups: NDArray[np.int64], is_wanted: NDArray[np.bool_]) -> list[NDArray[np.int64]]:
-    """The wanted images' rows, as a table of (groups, members) for each size of group."""
+    """The wanted images' rows, in small tables of (groups, members)."""
     rows = np.flatnonzero(is_wanted)
     rows = rows[np.argsort(groups[rows], kind="stable")]
     sizes = np.bincount(groups)[groups[rows]]
-    return [rows[sizes == size].reshape(-1, size) for size in np.unique(sizes)]
+    tables = (rows[sizes == size].reshape(-1, size) for size in np.unique(sizes))
+    return [part for table in tables for part in np.array_split(table, table.size // ROWS_AT_ONCE + 1)]
 
 
 def _decompose(x: Matrix) -> tuple[Matrix, Matrix]:

@@ -70,7 +70,8 @@ def starting_point(request: Request, split: Split, folder: RunFolder, hardware: 
     if donor and request.init:
         start, knows_the_classes = fine_tuning.take_layers(start, donor, request.init, frozen)
         if not request.lr:
-            rate = fine_tuning.gentle_rate(start, frozen, _sample(split), settings.lr, settings.images_at(0))
+            step = fine_tuning.TUNING_STEP if knows_the_classes else fine_tuning.LEARNING_STEP
+            rate = fine_tuning.gentle_rate(start, frozen, _sample(split), settings, step)
             settings = settings.model_copy(update={"lr": rate})
     elif frozen:
         log.warning("Without --init, the frozen layers (%s) keep their random weights.", ", ".join(frozen))

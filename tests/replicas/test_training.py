@@ -69,3 +69,10 @@ def test_four_replicas_send_at_most_a_fifth_of_a_plain_all_reduce(ids, precision
     assert share <= 0.2
     assert summed == pytest.approx(14.0e6, rel=0.01)
     assert gathered / (3 * 128 * (2 if precision == "bf16" else 4)) == 26_600 + 13_312 * (len(ids) - 1)
+
+
+def test_ranks_prepare_photos_once_and_leave_no_copy(tiny_set, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    status, log = finish(start(train_words(tiny_set.parent / "photos", tmp_path / "run", "--epochs", 1), 2))
+    assert (status, log.count("Prepared 40 train")) == (0, 1)
+    assert [path.name for path in (tmp_path / "cache/alexnet-cupy/copies").iterdir() if path.is_dir()] == []

@@ -28,6 +28,7 @@ def test_the_left_out_scores_are_those_of_real_fits_without_each_group(units, gr
     (x, labels), seen, calibrate = clouds([12, 5, 3], units, 0), [], linear_fit._calibrate
     tested, _ = clouds([12, 5, 3], units, 1)
     monkeypatch.setattr(linear_fit, "PENALTIES", [0.01])
+    monkeypatch.setattr(linear_fit, "ROWS_AT_ONCE", 7)
     monkeypatch.setattr(linear_fit, "_calibrate", lambda *given: seen.append(given[0]) or calibrate(*given))
     fit = fit_last_layer(x, tested, labels, groups, 3)
 

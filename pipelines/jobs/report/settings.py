@@ -40,9 +40,8 @@ def _settings_of(run: Run) -> dict[str, str]:
         schedule = file.state.schedule
         unused = set() if schedule.kind == "plateau" else {"plateau_patience", "plateau_drops"}
         values["rate divided at steps"] = [step for step in schedule.milestones if step < schedule.end]
-        values |= file.model.training.model_dump(exclude=_SET_BY_FLAGS | unused) | {
-            "mirrors": file.model.training.mirrors
-        }
+        values |= file.model.training.model_dump(exclude=_SET_BY_FLAGS | unused)
+    values["mirrors"] = file.model.training.mirrors  # `adapt` chooses this too
     values |= {"columns": file.model.columns} | file.model.input.model_dump()
     return {name.replace("_", " "): _in_words(value) for name, value in values.items()} | _layers(file.model)
 

@@ -82,9 +82,9 @@ def neighbours(
 
     bad_files, weights = BadFiles(), locate(weights or default_weights_path(), fetching)
     file, devices = read_weights(weights), choose_test_devices(gpus, cpu)
-    split, held_out = open_to_search(data, file.model.input, file.sample_ranges, preparing)
-    require_fit(file.model, split)
     classifier = Classifier(file, devices, batch_size)
+    require_fit(file.model, split := open_to_search(data, "train", classifier, preparing))
+    held_out = open_to_search(data, "val", classifier, preparing) if codes else None
     # The photos are read first, so that a mistyped name is heard of before the indexing and not after it.
     paths = find_photos(images, bad_files.report)
     batches = read_photos(paths, [classifier], bad_files.report, QUERIES_PER_SEARCH)
@@ -95,7 +95,7 @@ def neighbours(
 
     with progress("Indexing") as show:
         indexer = Indexer(file, classifier, split, index or weights.with_suffix(".features.h5"), show)
-        search = indexer.codes(codes, devices[0], held_out) if codes else indexer.features()
+        search = indexer.codes(codes, devices[0], held_out) if codes and held_out else indexer.features()
     if search.skipped:
         note(f"{len(search.skipped):,} unreadable file(s) are not searched, such as {split.paths[search.skipped[0]]}.")
 

@@ -101,7 +101,7 @@ def units(layer: str, wish: list[range], weights: Path | None, data: Path, out: 
     probe = _probe(weights, **devices)
     board = Leaderboard(stage := probe.stage_called(layer), choose_units(stage, wish))
     out = out or default_picture(f"units-{layer}")
-    split, _ = open_to_search(data, probe.model.input, probe.sample_ranges, preparing)
+    split = open_to_search(data, "train", probe, preparing)
     with progress("Looking") as show_progress:
         (favourites,) = find_favourites(probe, split, [board], show_progress)
     save_picture(draw_units(favourites).figure, out)

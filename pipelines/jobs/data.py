@@ -13,10 +13,9 @@ from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.deep_samples import SampleRanges
 from alexnet_cupy.files.images import NO_DIGESTS, Digests
 from alexnet_cupy.inference.classifier import Classifier, Ensemble
-from alexnet_cupy.models.schema import InputSpec
 from alexnet_cupy.pipelines.feeds.pillow_feed import in_order
 from alexnet_cupy.pipelines.prepared.manifest import read_manifest
-from alexnet_cupy.pipelines.prepared.split import Split, open_split, split_names
+from alexnet_cupy.pipelines.prepared.split import Split, open_split
 from alexnet_cupy.pipelines.preparing.photos import PhotoFolder, Photos, is_photos
 from alexnet_cupy.progress import Progress, ShowProgress
 
@@ -50,16 +49,13 @@ def open_set(data: Path, split: str, ranges: SampleRanges) -> Split:
             f"The images of more than 8 bits in {data} were scaled otherwise than those that the net learnt from. "
             "Give --data the photos themselves."
         )
-    _require_split(data, split, split_names(data))
     return open_split(data, split)
 
 
-def open_to_search(data: Path, spec: InputSpec, ranges: SampleRanges, progress: Progress) -> tuple[Images, Images]:
-    """The training and the validation images."""
+def open_to_search(data: Path, split: str, net: Classifier, progress: Progress) -> Images:
     if is_photos(data):
-        photos = PhotoFolder(data, progress)
-        return photos.split("train", spec, ranges), photos.split("val", spec, ranges)
-    return open_set(data, "train", ranges), open_set(data, "val", ranges)
+        return PhotoFolder(data, progress).split(split, net.model.input, net.sample_ranges)
+    return open_set(data, split, net.sample_ranges)
 
 
 def open_to_score(data: Path, split: str | None, nets: Sequence[Classifier], progress: Progress) -> tuple[Images, str]:
@@ -73,8 +69,8 @@ def open_to_score(data: Path, split: str | None, nets: Sequence[Classifier], pro
     photos = PhotoFolder(data, progress, only_to_score=split is None)
     source, fingerprint = photos.source, None
     name = split or next((own for own in ("val", "test") if own in source.splits), WHOLE)
-    if split:
-        _require_split(data, split, list(source.splits))
+    if split and split not in source.splits:
+        raise AlexNetError(f"{data} has no split '{split}'. Choose from: {', '.join(source.splits)}.")
     if source.held_out and name != "test":  # the very photos that `train` holds out
         with photos.prepared(spec.size) as folder:
             images, fingerprint = photos.split(name, spec, ranges, folder), read_manifest(folder).fingerprint
@@ -87,11 +83,6 @@ def open_to_score(data: Path, split: str | None, nets: Sequence[Classifier], pro
             *(data, " If they were trained on it, --split val scores what they held out." * (name == WHOLE)),
         )
     return images, name
-
-
-def _require_split(data: Path, split: str, names: Sequence[str]) -> None:
-    if split not in names:
-        raise AlexNetError(f"{data} has no split '{split}'. Choose from: {', '.join(names)}.")
 
 
 def each_image(images: Images, rows: Sequence[int]) -> Iterator[tuple[int, NDArray[np.uint8], int]]:

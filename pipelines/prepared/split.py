@@ -5,6 +5,7 @@ import os
 import struct
 from bisect import bisect_right
 from concurrent.futures import Executor
+from contextlib import suppress
 from functools import cached_property, partial
 from itertools import accumulate
 from pathlib import Path
@@ -115,9 +116,10 @@ class Split:
         are scored whole, as others score them.
         """
         digests = self.column("digests")
-        if self.name != "train":
-            shared = np.isin(digests, Split(self.folder, "train").digests)
-            digests[shared & (shared.mean() <= BENCHMARK_OVERLAP)] = 0
+        if self.name != "train" and digests.any():
+            with suppress(AlexNetError):  # a machine that only scores may lack the training shards
+                shared = np.isin(digests, Split(self.folder, "train").digests)
+                digests[shared & (shared.mean() <= BENCHMARK_OVERLAP)] = 0
         return digests
 
     def column(self, name: str) -> NDArray[np.uint64]:

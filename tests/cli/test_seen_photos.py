@@ -151,3 +151,11 @@ def test_a_digest_depends_on_the_pixels_alone_and_never_changes():
     assert {read_square(file, size, {}).digest for file in files for size in (28, 256)} == {DIGEST}
     pixels[70, 70] += 100
     assert read_square(Image.fromarray(pixels), 28, {}).digest != DIGEST
+
+
+def test_a_command_needs_only_the_shards_of_its_own_split(tiny_set, tiny_run, learnt):
+    for split in ("train", "val"):
+        shutil.copytree(tiny_set, f"no-{split}", ignore=shutil.ignore_patterns(f"{split}-*"))
+    assert scored(tiny_run / "last.h5", "no-train") == scored(tiny_run / "last.h5", tiny_set)
+    flags = ["--cpu", "--weights", tiny_run / "last.h5", "--data", "no-val", "--index", "index.h5", "--json"]
+    assert len(json.loads(succeed("neighbours", learnt, *flags).stdout)) == 40

@@ -10,7 +10,7 @@ from alexnet_cupy.models.weights import initial_weights
 from alexnet_cupy.pipelines import open_split
 from alexnet_cupy.pipelines.preparing.synthetic import synthetic_set
 from alexnet_cupy.training.fine_tuning import take_layers
-from tests.commands import assert_same_run, metrics, refusal, succeed, train_words
+from tests.commands import assert_same_run, finish, metrics, refusal, start, succeed, train_words
 from tests.nets import (
     CLASSES,
     TINY,
@@ -160,3 +160,13 @@ def test_the_best_is_the_start_until_an_epoch_beats_it(stops, tmp_path, monkeypa
 
     save_random_weights(tmp_path / "blank.h5", TINY, ["green", "red"], seed=1)
     assert "best.h5: epoch" in succeed(*tune("colours", "better", "blank.h5", "--lr", 0.01)).stdout
+
+
+@pytest.mark.parametrize("where", ["gpus", "ranks"])
+def test_the_start_is_scored_on_two_gpus_and_by_two_ranks(where, tiny_set, tiny_run, tmp_path, gpus):
+    words = train_words(tiny_set, tmp_path, *(["--gpus", *gpus, "--precision", "fp32"] if where == "gpus" else []))
+    words += ["--init", str(tiny_run / "last.h5"), "--steps", "2"]
+    assert (finish(start(words, 2))[0] if where == "ranks" else succeed(*words).exit_code) == 0
+    best = read_weights(tmp_path / "best.h5")
+    assert_close(best.weights, read_weights(tiny_run / "last.h5").weights, 0)
+    assert best.state.start.val_loss == pytest.approx(metrics(tiny_run)[-1]["val_loss"], rel=1e-4)

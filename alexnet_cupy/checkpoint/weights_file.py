@@ -53,9 +53,9 @@ class WeightsFile:
         ideas = [own for own in (self.settings.departures if self.settings else ()) if own.startswith("with")]
         return f"{self.model.name} ({', '.join(ideas)})" if ideas else self.model.name
 
-    def having_learnt(self, *more: Digests) -> "WeightsFile":
+    def having_learnt(self, more: Digests) -> "WeightsFile":
         """0 stands for a photo whose digest is not known."""
-        digests = np.unique(np.concatenate([self.digests, *more]))
+        digests = np.union1d(self.digests, more)
         return replace(self, digests=digests[digests != 0])
 
     def header(self) -> "WeightsFile":

@@ -26,14 +26,10 @@ _STARTS = {
 
 
 def require_replaceable(path: Path, flag: str) -> None:
-    if not is_replaceable(path):
+    if path.exists() and path.stat().st_size and not is_ours(path):
         verb = "draw" if path.suffix.lower() in PICTURES else "write"
         remedy = f"Move it, or choose another {flag}" if flag.startswith("--") else "Move it"
         raise AlexNetError(f"{flag} would replace {path}, which alexnet-cupy did not {verb}. {remedy}.")
-
-
-def is_replaceable(path: Path) -> bool:
-    return not (path.exists() and path.stat().st_size) or is_ours(path)
 
 
 def is_ours(path: Path) -> bool:

@@ -25,9 +25,8 @@ def decoder(split: Split, threads: Executor) -> ReadPixels:
     return decode
 
 
-def in_order(split: Split, batch_size: int, rows: Sequence[int] | None = None) -> Iterator[NDArray[np.uint8]]:
-    """Every image once, or those of `rows`, decoded ahead of its use."""
-    rows = range(len(split)) if rows is None else rows
+def in_order(split: Split, batch_size: int, rows: Sequence[int]) -> Iterator[NDArray[np.uint8]]:
+    """Those images, decoded ahead of their use."""
     with (
         ThreadPoolExecutor(DEFAULT_THREADS, "alexnet-decode") as threads,
         closing(read_ahead(in_chunks(decoder(split, threads), rows, split.size, batch_size))) as batches,

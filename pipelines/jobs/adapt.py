@@ -94,8 +94,8 @@ def adapt(
             _warn_of_scarce_classes(training)
             with displays.looking() as show:
                 fit, mirrors, result = _fit(Classifier(donor, devices, batch_size), training, validation, show)
-            adapted = donor.having_learnt(training.digests)
-            seen = np.r_[np.isin(training.digests, donor.digests), np.isin(validation.digests, adapted.digests)]
+            digests = donor.having_learnt(training.digests).digests
+            seen = np.r_[np.isin(training.digests, donor.digests), np.isin(validation.digests, digests)]
 
         result = _unseen(result, seen)
         adaptation = Adaptation(
@@ -107,9 +107,7 @@ def adapt(
         )
         layers = donor.weights | {list(donor.weights)[-1]: {"weight": fit.weight, "bias": fit.bias}}
         model = with_mirrors(donor.model, mirrors)
-        adapted = WeightsFile(
-            model, training.classes, training.class_names, donor.mean, layers, digests=adapted.digests
-        )
+        adapted = WeightsFile(model, training.classes, training.class_names, donor.mean, layers, digests=digests)
         adapted = replace(adapted, adaptation=adaptation, sample_ranges=training.sample_ranges)
         write_weights(lock.locate() / "best.h5", adapted, lock)
     return result

@@ -23,7 +23,7 @@ from alexnet_cupy.pipelines.preparing import cache
 from alexnet_cupy.pipelines.preparing.accounting import Ledger, are_too_many
 from alexnet_cupy.pipelines.preparing.convert import UNREADABLE, bytes_of, reason_of
 from alexnet_cupy.pipelines.preparing.packing import digest_of
-from alexnet_cupy.pipelines.preparing.prepare import introduce, make_set, require_size
+from alexnet_cupy.pipelines.preparing.prepare import dealt_as, introduce, make_set, require_size
 from alexnet_cupy.pipelines.preparing.splitting import Source, into_splits
 from alexnet_cupy.pipelines.sources.files import SUFFIX, Content, File, Store
 from alexnet_cupy.pipelines.sources.read import read_source
@@ -92,10 +92,7 @@ class PhotoFolder:
     def split(self, name: str, spec: InputSpec, ranges: SampleRanges, as_in: Path | None = None) -> "Photos":
         """Copies can change which photos are held out. They are known once the photos are prepared, `as_in` a set."""
         cache.remove_lasting_copies()
-        source = self.source
-        if as_in:
-            index = manifest.read_manifest(as_in)
-            source = source.dealt(set(index.redrawn) or source.held_out, set(index.dropped))
+        source = dealt_as(self.source, manifest.read_manifest(as_in)) if as_in else self.source
         return Photos(self.path, source, name, spec, ranges)
 
 

@@ -97,7 +97,7 @@ def make_set(
             announce(require_room(out, {p.path: len(p.samples) for p in parts if p.split in RAW_SPLITS}, size))
 
         if index:  # only a lost shard is left to make
-            parts = cut_into_parts(source.dealt(set(index.redrawn) or source.held_out, set(index.dropped)), out, size)
+            parts = cut_into_parts(dealt_as(source, index), out, size)
             encoding = Encoding(size, index.is_lossless, index.sample_ranges)
         else:
             found = packing.survey_ranges(source, pool, show_progress)
@@ -118,6 +118,11 @@ def make_set(
             unpack(out, workers or CORES, show_progress, announce=lambda line: None)
     counts = [(name, ledger.labels[label]) for label, name in enumerate(source.class_names)]
     return Summary(source.table.layout, size, dict(ledger.images), counts, ledger.skipped, ledger.where, reused)
+
+
+def dealt_as(source: Source, index: manifest.Manifest) -> Source:
+    """With the images in the splits that they ended in, once their copies were known."""
+    return source.dealt(set(index.redrawn) or source.held_out, set(index.dropped))
 
 
 def _finish(

@@ -13,12 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from alexnet_cupy.backends.choice import choose_devices
+from alexnet_cupy.backends.devices import choose_devices
 from alexnet_cupy.checkpoint.weights_file import read_weights
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.images import Photo
 from alexnet_cupy.inference.classifier import Classifier
-from alexnet_cupy.interchange.published import locate
+from alexnet_cupy.interchange.pretrained import locate
 from alexnet_cupy.models.shapes import hidden_units, weighted_layers
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from pydantic import Field
 
 
 @dataclass(frozen=True)
-class Views:
+class Augmentations:
     """How each image of a batch is shown to the network (section 4.1)."""
 
     top: NDArray[np.int32]
@@ -19,9 +19,9 @@ class Views:
     """(images, 3): added to the red, green and blue of every pixel."""
 
     @staticmethod
-    def central(images: int, size: int, crop: int) -> "Views":
+    def central(images: int, size: int, crop: int) -> "Augmentations":
         corner = np.full(images, (size - crop) // 2, np.int32)
-        return Views(corner, corner, np.zeros(images, np.bool_), np.zeros((images, 3), np.float32))
+        return Augmentations(corner, corner, np.zeros(images, np.bool_), np.zeros((images, 3), np.float32))
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,10 @@ class PixelBatch:
     """Decoded uint8 images, (images, size, size, 3), for the backend to augment."""
 
     labels: NDArray[np.int32]
-    views: Views
+    views: Augmentations
     pixels: NDArray[np.uint8]
     is_pinned: bool = False
-    """They lie in one of `Intake.pinned_buffers`."""
+    """They lie in one of `InputStage.pinned_buffers`."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class CachedBatch:
     """Like a `PixelBatch`, but the images are rows of the network's pixel cache."""
 
     labels: NDArray[np.int32]
-    views: Views
+    views: Augmentations
     rows: NDArray[np.int64]
 
 
@@ -49,7 +49,7 @@ class CropBatch:
     """Images that DALI has cropped, mirrored and lit: its tensor of (images, crop, crop, 3), on the first device."""
 
     labels: NDArray[np.int32]
-    views: Views
+    views: Augmentations
     """They place the mean image's window."""
     crops: Any
     keep_alive: object = None
@@ -88,7 +88,7 @@ class Scores:
 
 
 def has_top5(classes: int) -> bool:
-    """Among five classes or fewer, five guesses cannot miss."""
+    """Among five classes or fewer, five predictions cannot miss."""
     return classes > 5
 
 

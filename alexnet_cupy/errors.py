@@ -1,4 +1,7 @@
-"""The error for everything that a user can put right."""
+"""The error for everything that a user can put right, including a missing optional dependency."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class AlexNetError(Exception):
@@ -8,3 +11,17 @@ class AlexNetError(Exception):
 def one_line(error: Exception) -> str:
     """A library's own message, cut to fit inside one of ours."""
     return " ".join(str(error).split())[:200]
+
+
+def install_advice(extra: str) -> str:
+    return f'In the project folder run: pip install -e ".[{extra}]"'
+
+
+@contextmanager
+def requiring_extra(extra: str, purpose: str) -> Iterator[None]:
+    """Around the imports."""
+    try:
+        yield
+    except ImportError as error:
+        missing = (error.name or "a package").partition(".")[0]
+        raise AlexNetError(f"{purpose} needs {missing}, which cannot be imported. {install_advice(extra)}") from error

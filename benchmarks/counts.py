@@ -8,11 +8,10 @@ from collections import Counter
 from dataclasses import dataclass
 from unittest import mock
 
-from alexnet_cupy.backends.choice import choose_devices
-from alexnet_cupy.backends.team import ALONE, Team
+from alexnet_cupy.backends.devices import choose_devices
+from alexnet_cupy.backends.process_group import SINGLE_PROCESS, ProcessGroup
 from alexnet_cupy.batch import Batch
-from alexnet_cupy.checks.random_data import random_batch, random_mean
-from alexnet_cupy.checks.speed import resident_batch
+from alexnet_cupy.checks.speed import random_batch, random_mean, resident_batch
 from alexnet_cupy.models.reading import read_model
 from alexnet_cupy.network import assembly
 from alexnet_cupy.network.network import Network
@@ -64,16 +63,18 @@ def ready_step(
     machine,
     ids: list[int],
     precision: str = "bf16",
-    compact: bool = True,
+    row_wise: bool = True,
     cached: bool = True,
-    team: Team = ALONE,
+    world: ProcessGroup = SINGLE_PROCESS,
     images: int = BATCH_SIZE,
 ) -> Step:
     """A step of `alexnet` that has run before, on a simulator that skips the arithmetic. `images` is per replica."""
     machine.hardware.trace_only = True
     model, devices = read_model("alexnet"), choose_devices(ids, precision=precision)
     with without_trial():
-        network = Network(model, CLASSES, random_mean(model), devices, team.size * images, compact=compact, team=team)
+        network = Network(
+            model, CLASSES, random_mean(model), devices, world.size * images, row_wise=row_wise, world=world
+        )
     step = Step(network, resident_batch(network) if cached else random_batch(model, CLASSES, images))
     step.run()
     return step
@@ -95,7 +96,7 @@ if __name__ == "__main__":
     for title, options in {
         "one card, bf16": {"ids": [0]},
         "one card, bf16, pixels uploaded": {"ids": [0], "cached": False},
-        "one card, bf16, plain im2col": {"ids": [0], "compact": False},
+        "one card, bf16, plain im2col": {"ids": [0], "row_wise": False},
         "one card, fp16": {"ids": [0], "precision": "fp16"},
         "two cards, bf16": {"ids": [0, 1]},
     }.items():

@@ -18,11 +18,10 @@ from nvidia import dali
 from alexnet_cupy.backends.cpu.device import CpuDevice
 from alexnet_cupy.models.reading import read_model
 from alexnet_cupy.pipelines import open_split
+from alexnet_cupy.pipelines.dataset.decoding import DEFAULT_THREADS, read_ahead
+from alexnet_cupy.pipelines.dataset.raw import RawPixels
 from alexnet_cupy.pipelines.feeds import dali_feed
-from alexnet_cupy.pipelines.feeds.pillow_feed import DEFAULT_THREADS
 from alexnet_cupy.pipelines.feeds.plan import TrainingPlan
-from alexnet_cupy.pipelines.feeds.read_ahead import read_ahead
-from alexnet_cupy.pipelines.prepared.raw import RawPixels
 
 BATCH_SIZE, ROUNDS, BATCHES = 128, 7, 100
 MODEL = read_model("alexnet")
@@ -54,7 +53,7 @@ class InputsOnly(dali.Pipeline):
 
 
 def before_decoding(folder: str) -> tuple[float, float]:
-    """CPU time of all threads: the plan, the reading and DALI's intake. On an image's first use, and later."""
+    """CPU time of all threads: the plan, the reading and DALI's input. On an image's first use, and later."""
     split = open_split(folder, "train")
     with (
         ThreadPoolExecutor(DEFAULT_THREADS) as threads,

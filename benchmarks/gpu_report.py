@@ -15,11 +15,11 @@ from functools import cached_property
 from pathlib import Path
 from statistics import median
 
-from alexnet_cupy.backends.choice import count_gpus
-from alexnet_cupy.checks.installation import installed_versions
+from alexnet_cupy.backends.devices import count_gpus
+from alexnet_cupy.checks.findings import installed_versions
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.models.reading import read_model
-from alexnet_cupy.pipelines.feeds.choice import has_dali
+from alexnet_cupy.pipelines.feeds.loaders import has_dali
 from benchmarks.estimate.kept import kept_launches
 from benchmarks.runner import COMMAND, Runner, show_ratio
 from benchmarks.versus_pytorch import compare
@@ -29,7 +29,7 @@ PARTS = {"check": 130, "step": 50, "pytorch": 120, "launches": 20, "bench": 90, 
 DRAWN_PER_CLASS = 256
 DRAW = """
 import sys, pathlib
-from alexnet_cupy.pipelines.preparing.synthetic import draw_photos
+from alexnet_cupy.pipelines.dataset.examples import draw_photos
 draw_photos(pathlib.Path(sys.argv[1]), *map(int, sys.argv[2:]))
 """
 ASK_PYTORCH = "import torch; assert torch.cuda.is_available(), 'it finds no GPU'"
@@ -52,7 +52,7 @@ class Report:
     def step(self) -> None:
         one = self._step_rate
         for second in range(min(self.cards, 2)):
-            rate = self.runner.rate(f"--gpus 0 {second}", "step_rate", 0, second, "--model", self.model)
+            rate = self.runner.lr(f"--gpus 0 {second}", "step_rate", 0, second, "--model", self.model)
             show_ratio("against --gpus 0", rate, one)
 
     def pytorch(self) -> None:
@@ -97,7 +97,7 @@ class Report:
 
     @cached_property
     def _step_rate(self) -> float | None:
-        return self.runner.rate("--gpus 0", "step_rate", 0, "--model", self.model)
+        return self.runner.lr("--gpus 0", "step_rate", 0, "--model", self.model)
 
     @cached_property
     def _prepared(self) -> Path | None:

@@ -15,18 +15,17 @@ from typing import Any
 
 from PIL import Image
 
-from alexnet_cupy.backends.choice import choose_devices
+from alexnet_cupy.backends.devices import choose_devices
 from alexnet_cupy.inference.classifier import Ensemble
 from alexnet_cupy.pipelines import open_split
-from alexnet_cupy.pipelines.feeds.choice import FeedOptions
+from alexnet_cupy.pipelines.dataset.examples import synthetic_set
+from alexnet_cupy.pipelines.dataset.prepare import prepare
+from alexnet_cupy.pipelines.feeds.loaders import FeedOptions
 from alexnet_cupy.pipelines.jobs import evaluate
 from alexnet_cupy.pipelines.jobs.data import Batches
 from alexnet_cupy.pipelines.jobs.starting_point import Request
 from alexnet_cupy.pipelines.jobs.train import train_on
-from alexnet_cupy.pipelines.preparing.prepare import prepare
-from alexnet_cupy.pipelines.preparing.synthetic import synthetic_set
-from alexnet_cupy.training.run_folder import RunFolder
-from alexnet_cupy.training.saving import Saver
+from alexnet_cupy.training.checkpointer import RunFolder, Saver
 
 MODEL = str(Path(__file__).parents[1] / "tests" / "tiny.toml")
 CLASSES = 22_000
@@ -69,7 +68,7 @@ def saving(counts: list[int], scratch: Path) -> None:
 
 
 def ranking(counts: list[int], scratch: Path) -> None:
-    time_calls(evaluate, "best_guesses")
+    time_calls(evaluate, "top_predictions")
     for images in counts:
         photos, data, run = (scratch / f"{name}{images}" for name in ("photos", "data", "run"))
         for number in range(CLASSES):

@@ -9,7 +9,7 @@ from itertools import pairwise
 from statistics import median
 from unittest import mock
 
-from alexnet_cupy.backends.choice import choose_devices
+from alexnet_cupy.backends.devices import choose_devices
 from alexnet_cupy.checks import speed
 from alexnet_cupy.models.reading import read_model
 from alexnet_cupy.network.network import Network
@@ -21,7 +21,7 @@ STEPS_IN_FRONT = 10  # which keep the card busy while Python queues the launches
 def time_launches(network: Network) -> list[tuple[str, float]]:
     """Names and median microseconds, each with one event. The first has nothing else, so it shows an event's cost."""
     (device,), batch = network.devices, speed.resident_batch(network)
-    network.train(batch, step=0, rate=0)
+    network.train(batch, step=0, lr=0)
     network.collect(everything=True)
     stream, whole_step = device.main, device.compile(network.step.train)
 
@@ -45,7 +45,7 @@ def time_launches(network: Network) -> list[tuple[str, float]]:
         with mock.patch.multiple(stream, launch=launch, matmul=matmul), mock.patch.object(device, "side", stream):
             mark("start")
             mark("nothing")
-            network.intake.load(batch)
+            network.input_stage.load(batch)
             network.step.train()
         marks[-1][1].synchronize()
         return [(name, 1e6 * end.seconds_since(start)) for (_, start), (name, end) in pairwise(marks)]

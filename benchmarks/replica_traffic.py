@@ -3,14 +3,14 @@
 python -m benchmarks.replica_traffic
 """
 
-from alexnet_cupy.backends.team import Team
+from alexnet_cupy.backends.process_group import ProcessGroup
 from benchmarks.counts import count_step
 from tests import gpusim
 
 GRADIENT_BYTES = 4 * 60_965_224
 
 
-class CountingTeam(Team):
+class CountingTeam(ProcessGroup):
     """Stands for a team and its collectives, and counts what a ring would send for each call of one step."""
 
     def __init__(self, size: int) -> None:
@@ -30,8 +30,8 @@ def all_reduce_bytes(size: int, replicas: int) -> float:
 
 def count_traffic(machine, replicas: int, ids: list[int], precision: str) -> tuple[float, float, float]:
     """Summed and gathered bytes, and their share of a plain all-reduce's. A step's calls are listed only once."""
-    count_step(machine, ids, precision, team=(team := CountingTeam(replicas)))
-    return team.summed, team.gathered, (team.summed + team.gathered) / all_reduce_bytes(GRADIENT_BYTES, replicas)
+    count_step(machine, ids, precision, world=(world := CountingTeam(replicas)))
+    return world.summed, world.gathered, (world.summed + world.gathered) / all_reduce_bytes(GRADIENT_BYTES, replicas)
 
 
 if __name__ == "__main__":

@@ -11,9 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from alexnet_cupy.inference.retrieval.autoencoder import Encoder
-from alexnet_cupy.inference.retrieval.codes import CodeIndex
-from alexnet_cupy.inference.retrieval.features import FeatureIndex, write_features
+from alexnet_cupy.inference.retrieval import CodeIndex, Encoder, FeatureIndex, write_features
 
 IMAGES, WIDTH, BITS, BATCH = 1_300_000, 4096, 256, 1000
 

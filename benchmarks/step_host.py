@@ -6,7 +6,7 @@ A stub is a callback into Python, whose cost is included. The driver's own time 
 from statistics import median
 from timeit import repeat
 
-from alexnet_cupy.network.in_flight import STEPS_AHEAD_OF_A_GPU
+from alexnet_cupy.network.step_params import STEPS_AHEAD_OF_A_GPU
 from benchmarks.counts import BOOKKEEPING, ready_step
 from tests import gpusim
 

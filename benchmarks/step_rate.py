@@ -8,7 +8,7 @@ import json
 import resource
 import sys
 
-from alexnet_cupy.backends.choice import choose_devices
+from alexnet_cupy.backends.devices import choose_devices
 from alexnet_cupy.checks import speed
 from alexnet_cupy.models.reading import read_model
 

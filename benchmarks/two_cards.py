@@ -36,7 +36,7 @@ def rates(machine, cards: int, batch_size: int, replicas: int = 1) -> list[float
     """Images/s over each link."""
     machine.reset()
     card = choose_card("h100", cards)
-    options = {"team": CopyingTeam(replicas)} if replicas > 1 else {}
+    options = {"world": CopyingTeam(replicas)} if replicas > 1 else {}
     model = StepModel(trace_step(machine, card, images=batch_size // replicas, **options), card)
     return [batch_size / model.microseconds(choose_card("h100", cards, link)) * 1e6 for link in LINKS]
 

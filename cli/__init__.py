@@ -1,1 +1,1 @@
-"""The command line: one module per command, which parses, calls and prints."""
+"""The command line: each command parses its flags, calls a function and prints."""

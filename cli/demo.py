@@ -5,13 +5,13 @@ from typing import Any
 
 import click
 
-from alexnet_cupy.cli.dump_filters import dump_filters
 from alexnet_cupy.cli.options import DeviceCommand, device_options
 from alexnet_cupy.cli.prepare import prepare
-from alexnet_cupy.cli.report import report
+from alexnet_cupy.cli.runs import report
+from alexnet_cupy.cli.show import dump_filters
 from alexnet_cupy.cli.terminal import say
 from alexnet_cupy.cli.train import train
-from alexnet_cupy.console.notes import note
+from alexnet_cupy.console import note
 from alexnet_cupy.files.outputs import require_replaceable
 
 FOLDER = Path("demo")
@@ -31,7 +31,7 @@ def demo(context: click.Context, /, batch_size: int | None, **devices: Any) -> N
     Example:
       alexnet-cupy demo
     """
-    from alexnet_cupy.pipelines.preparing.synthetic import FIGURES, draw_photos
+    from alexnet_cupy.pipelines.dataset.examples import FIGURES, draw_photos
 
     names = ("synthetic", "prepared", "run", "conv1.png", "report.html")
     photos, data, run, picture, page = (FOLDER / name for name in names)

@@ -1,21 +1,27 @@
 """The `alexnet-cupy` command."""
 
-from importlib import import_module
 from typing import Any
 
 import click
 
+from alexnet_cupy.cli.classify import evaluate, neighbours, predict
+from alexnet_cupy.cli.demo import demo
+from alexnet_cupy.cli.hardware import bench, check
+from alexnet_cupy.cli.prepare import prepare
+from alexnet_cupy.cli.runs import compare, report
+from alexnet_cupy.cli.show import dump_filters, show
 from alexnet_cupy.cli.terminal import mend_streams, show_log
+from alexnet_cupy.cli.train import adapt, train
+from alexnet_cupy.cli.weights import export, import_, info
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.files.text import printable
+from alexnet_cupy.text import printable
 
 # Each command imports NumPy and the rest inside its function, so that `--help` is instant.
 COMMANDS = [
-    *("demo", "prepare", "adapt", "train"),
-    *("eval", "predict", "neighbours", "show", "dump-filters", "compare", "report"),
-    *("info", "import", "export", "check", "bench"),
+    *(demo, prepare, adapt, train),
+    *(evaluate, predict, neighbours, show, dump_filters, compare, report),
+    *(info, import_, export, check, bench),
 ]
-_MODULES = {"dump-filters": "dump_filters", "eval": "evaluate", "import": "import_"}
 
 
 class _Commands(click.Group):
@@ -24,14 +30,7 @@ class _Commands(click.Group):
         return super().main(*arguments, **options)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return COMMANDS
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in COMMANDS:
-            return None
-        name = _MODULES.get(cmd_name, cmd_name)
-        command: click.Command = getattr(import_module(f"alexnet_cupy.cli.{name}"), name)
-        return command
+        return list(self.commands)  # not sorted
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -46,7 +45,9 @@ class _Commands(click.Group):
             raise click.ClickException(printable(str(error))) from error
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.group(
+    cls=_Commands, commands=COMMANDS, context_settings={"help_option_names": ["-h", "--help"], "show_default": True}
+)
 @click.version_option(package_name="alexnet-cupy")
 def main() -> None:
     """Train and study the 2012 AlexNet, on GPUs or on a laptop.

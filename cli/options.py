@@ -12,8 +12,8 @@ from click.shell_completion import CompletionItem
 
 import alexnet_cupy
 from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.files.locking import require_no_loop
 from alexnet_cupy.files.outputs import PICTURES, require_replaceable
-from alexnet_cupy.files.paths import require_no_loop
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -8,8 +8,7 @@ from click.core import ParameterSource
 
 from alexnet_cupy.cli.options import PATH
 from alexnet_cupy.cli.terminal import say
-from alexnet_cupy.console.bars import fetching, preparing
-from alexnet_cupy.console.notes import note
+from alexnet_cupy.console import note, progress
 
 
 @click.command()
@@ -65,14 +64,13 @@ def prepare(imagenet: Path | None, download: str | None, out: Path, size: int | 
     if (imagenet is None) == (download is None):
         raise click.UsageError("Give either --imagenet DIR or --download NAME.")
 
-    from alexnet_cupy.pipelines.preparing.prepare import prepare
+    from alexnet_cupy.pipelines.dataset.prepare import prepare
 
     if imagenet is None:
-        from alexnet_cupy.pipelines.preparing.download import download as fetch
+        from alexnet_cupy.pipelines.dataset.examples import download as fetch
 
-        with fetching() as show:
-            imagenet = fetch(str(download), show)
-    with preparing() as show:
+        imagenet = fetch(str(download))
+    with progress("Preparing") as show:
         summary = prepare(imagenet, out, size, **flags, show_progress=show, announce=say)
     for line in summary.notes():
         note(line)
@@ -86,8 +84,8 @@ def _add_raw(out: Path, workers: int | None) -> None:
         if context.get_parameter_source(name) is not ParameterSource.DEFAULT:
             raise click.UsageError(f"--{name.replace('_', '-')} needs --imagenet or --download: a set is not changed.")
 
-    from alexnet_cupy.pipelines.preparing.prepare import add_raw
+    from alexnet_cupy.pipelines.dataset.prepare import add_raw
 
-    with preparing() as show:
+    with progress("Preparing") as show:
         add_raw(out, workers, show, announce=say)
     say(f"{out} has its raw pixels, which `train` will use.")

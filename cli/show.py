@@ -1,4 +1,4 @@
-"""`alexnet-cupy show`"""
+"""The commands that look inside a network: `show` and `dump-filters`."""
 
 import re
 from pathlib import Path
@@ -16,8 +16,7 @@ from alexnet_cupy.cli.options import (
     weights_option,
 )
 from alexnet_cupy.cli.terminal import BadFiles, say, say_table
-from alexnet_cupy.console.bars import fetching, preparing, progress
-from alexnet_cupy.console.notes import note
+from alexnet_cupy.console import note, progress
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.outputs import PICTURES, is_ours
 
@@ -53,15 +52,14 @@ def maps(photo: Path, layer: str | None, weights: Path | None, out: Path | None,
       alexnet-cupy show maps cat.jpg --weights caffe
       alexnet-cupy show maps cat.jpg --layer conv1
     """
-    from alexnet_cupy.figures.maps import draw_journey, draw_layer
-    from alexnet_cupy.figures.saving import save_picture
-    from alexnet_cupy.pipelines.jobs.show.maps import follow
+    from alexnet_cupy.figures.drawing import save_picture
+    from alexnet_cupy.pipelines.views.maps import draw_journey, draw_layer, follow
 
     probe = _probe(weights, **devices, usual_batch=1)
     journey = follow(probe, photo.name, probe.square(photo), layer)
     out = out or default_picture("maps" if layer is None else f"maps-{layer}")
     save_picture((draw_journey if layer is None else draw_layer)(journey).figure, out)
-    say(f"{out}: {photo} in {layer or 'every layer'}. The guess is {journey.guesses[0][0]}.")
+    say(f"{out}: {photo} in {layer or 'every layer'}. The guess is {journey.predictions[0][0]}.")
 
 
 def _ranges(context: click.Context, option: click.Parameter, text: str | None) -> list[range]:
@@ -93,15 +91,14 @@ def units(layer: str, wish: list[range], weights: Path | None, data: Path, out: 
       alexnet-cupy show units conv2
       alexnet-cupy show units conv5 --units 0-15 --weights caffe --data photos
     """
-    from alexnet_cupy.figures.saving import save_picture
-    from alexnet_cupy.figures.units import draw_units
+    from alexnet_cupy.figures.drawing import save_picture
     from alexnet_cupy.pipelines.jobs.data import open_to_search
-    from alexnet_cupy.pipelines.jobs.show.units import Leaderboard, choose_units, find_favourites
+    from alexnet_cupy.pipelines.views.units import Leaderboard, choose_units, draw_units, find_favourites
 
     probe = _probe(weights, **devices)
     board = Leaderboard(stage := probe.stage_called(layer), choose_units(stage, wish))
     out = out or default_picture(f"units-{layer}")
-    split = open_to_search(data, "train", probe, preparing)
+    split = open_to_search(data, "train", probe)
     with progress("Looking") as show_progress:
         (favourites,) = find_favourites(probe, split, [board], show_progress)
     save_picture(draw_units(favourites).figure, out)
@@ -131,12 +128,11 @@ def focus(
       alexnet-cupy show focus cat.jpg holiday/
       alexnet-cupy show focus pets.jpg --class tabby --weights caffe
     """
+    from alexnet_cupy.figures.drawing import save_picture
     from alexnet_cupy.figures.figure4 import MAX_PHOTOS
-    from alexnet_cupy.figures.focus import Look, draw_focus
-    from alexnet_cupy.figures.saving import save_picture
     from alexnet_cupy.files.images import UnreadableImageError
-    from alexnet_cupy.pipelines.jobs.loose_photos import find_photos
-    from alexnet_cupy.pipelines.jobs.show.focus import find_class, focus_stage, look_at
+    from alexnet_cupy.pipelines.jobs.data import find_photos
+    from alexnet_cupy.pipelines.views.focus import Look, draw_focus, find_class, focus_stage, look_at
 
     probe, bad_files, looks = _probe(weights, **devices, usual_batch=1), BadFiles(), list[Look]()
     stage, label = (
@@ -178,12 +174,11 @@ def batch(weights: Path | None, model: str | None, data: Path, out: Path) -> Non
       alexnet-cupy show batch --model mini --data photos
     """
     from alexnet_cupy.checkpoint.weights_file import read_weights
-    from alexnet_cupy.figures.batch import draw_batch
-    from alexnet_cupy.figures.saving import save_picture
+    from alexnet_cupy.figures.drawing import save_picture
     from alexnet_cupy.models.reading import read_model
+    from alexnet_cupy.pipelines.dataset.split import open_split
     from alexnet_cupy.pipelines.jobs.data import as_prepared
-    from alexnet_cupy.pipelines.jobs.show.batch import first_photos
-    from alexnet_cupy.pipelines.prepared.split import open_split
+    from alexnet_cupy.pipelines.views.augmentation import draw_batch, first_photos
 
     if weights and model:
         raise AlexNetError("--weights and --model both say what is trained. Give one of them.")
@@ -191,7 +186,7 @@ def batch(weights: Path | None, model: str | None, data: Path, out: Path) -> Non
         raise AlexNetError("There is no run here yet. Give --model, such as mini, or --weights.")
     file = None if model else read_weights(_located(weights), with_weights=False)
     spec, settings = (file.model, file.settings) if file else (read_model(str(model)), None)
-    with as_prepared(data, spec.input.size, preparing) as folder:
+    with as_prepared(data, spec.input.size) as folder:
         photos = first_photos(spec, settings, split := open_split(folder, "train"))
     save_picture(draw_batch(photos, file.title if file else spec.name).figure, out)
     is_the_runs = settings and settings.data == split.fingerprint
@@ -224,16 +219,15 @@ def mistakes(
       alexnet-cupy show mistakes
       alexnet-cupy show mistakes --data photos --split train --top 50
     """
-    from alexnet_cupy.backends.choice import choose_test_devices
-    from alexnet_cupy.figures.mistakes import draw_mistakes
-    from alexnet_cupy.figures.saving import save_picture
+    from alexnet_cupy.backends.devices import choose_test_devices
+    from alexnet_cupy.figures.drawing import save_picture
     from alexnet_cupy.inference.classifier import Ensemble
+    from alexnet_cupy.pipelines.dataset.photos import Photos
     from alexnet_cupy.pipelines.jobs.data import batches_to_score, open_to_score
-    from alexnet_cupy.pipelines.jobs.show.mistakes import find_mistakes
-    from alexnet_cupy.pipelines.preparing.photos import Photos
+    from alexnet_cupy.pipelines.views.mistakes import draw_mistakes, find_mistakes
 
     ensemble = Ensemble([_located(weights)], choose_test_devices(gpus, cpu), batch_size)
-    images, split = open_to_score(data, split, ensemble.members, preparing)
+    images, split = open_to_score(data, split, ensemble.members)
     with progress("Scoring") as show_progress:
         batches = batches_to_score(images, split, ensemble, show_progress)
         found = find_mistakes(ensemble.members[0], batches, top)
@@ -249,16 +243,47 @@ def mistakes(
 
 def _located(weights: Path | None) -> Path:
     from alexnet_cupy.checkpoint.weights_file import default_weights_path
-    from alexnet_cupy.interchange.published import locate
+    from alexnet_cupy.interchange.pretrained import locate
 
-    return locate(weights or default_weights_path(), fetching)
+    return locate(weights or default_weights_path())
 
 
 def _probe(
     weights: Path | None, gpus: list[int], cpu: bool, batch_size: int | None, usual_batch: int | None = None
 ) -> "Probe":
-    from alexnet_cupy.backends.choice import choose_test_devices
+    from alexnet_cupy.backends.devices import choose_test_devices
     from alexnet_cupy.checkpoint.weights_file import read_weights
     from alexnet_cupy.inference.probe import Probe
 
     return Probe(read_weights(_located(weights)), choose_test_devices(gpus, cpu), batch_size or usual_batch)
+
+
+@click.command("dump-filters")
+@click.argument("layer")
+@weights_option
+@output_option("--out", PICTURES, "The picture to write.  [default: LAYER.png]")
+def dump_filters(layer: str, weights: Path | None, out: Path | None) -> None:
+    """Draw a convolution's filters, as in the paper's Figure 3.
+
+    The first column's filters are above the second's. The first layer is in colour. In the others each filter
+    is a block of grey tiles, one for each input channel.
+
+    \b
+    Example:
+      alexnet-cupy dump-filters conv1
+      alexnet-cupy dump-filters conv1 --weights caffe
+    """
+    from alexnet_cupy.checkpoint.weights_file import default_weights_path, read_weights
+    from alexnet_cupy.figures.drawing import save_picture
+    from alexnet_cupy.figures.filters import colour_shares, draw_filters
+    from alexnet_cupy.interchange.pretrained import locate
+
+    weights, out = weights or default_weights_path(), out or default_picture(layer)
+    file = read_weights(locate(weights))
+    save_picture(draw_filters(file, layer), out)
+    when = f", at step {file.step:,}" if file.settings else ""
+    say(f"{out}: the {len(file.weights[layer]['weight'])} filters of {layer} in {weights}{when}.")
+    if layer == next(iter(file.weights)):
+        shares = colour_shares(file.weights[layer]["weight"], file.model.columns)
+        by_column = ", ".join(f"{share:.0%} in column {column}" for column, share in enumerate(shares))
+        say(f"Colour's share of their energy: {by_column}. Grey filters have 0%, and random ones 67%.")

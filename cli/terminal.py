@@ -9,9 +9,9 @@ from pathlib import Path
 
 import click
 
-from alexnet_cupy.console.notes import Notes, note
+from alexnet_cupy.console import Bar, Notes, note
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.files.text import printable
+from alexnet_cupy.text import printable
 
 
 def mend_streams() -> None:
@@ -26,7 +26,8 @@ def mend_streams() -> None:
 
 
 def say(line: str) -> None:
-    click.echo(printable(line))
+    with Bar.external_write_mode():
+        click.echo(printable(line))
 
 
 def say_table(rows: Sequence[Sequence[str]], text_fields: int = 1) -> None:

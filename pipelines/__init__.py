@@ -1,5 +1,5 @@
 """From the user's files to batches."""
 
-from alexnet_cupy.pipelines.prepared.split import open_split
+from alexnet_cupy.pipelines.dataset.split import open_split
 
 __all__ = ["open_split"]

@@ -3,20 +3,16 @@
 import logging
 import os
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from signal import SIGINT, Signals, raise_signal
 from typing import Any
 
 from alexnet_cupy.api import Model, load
 from alexnet_cupy.checkpoint.state import Epoch
 from alexnet_cupy.checkpoint.weights_file import default_weights_path
-from alexnet_cupy.console.bars import progress
-from alexnet_cupy.console.notes import notes_shown
+from alexnet_cupy.console import notes_shown
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.pipelines.jobs import train as job
 from alexnet_cupy.pipelines.jobs.keywords import read_keywords
-from alexnet_cupy.progress import ShowProgress
 from alexnet_cupy.training.signals import FROM_THE_START, Interruption
 
 log = logging.getLogger(__name__)
@@ -60,8 +56,7 @@ def train(
     """
     request, placement, feed = read_keywords(locals())
     listener = _Listener(on_epoch, interruption := Interruption(respected=list(Signals)))
-    displays = partial(_progress, "Preparing"), partial(_progress, "Step")
-    caller = job.Caller(*displays, _report, interruption, listener.tell, owns_process=False)
+    caller = job.Caller(_report, interruption, listener.tell, owns_process=False)
     try:
         with notes_shown(), interruption.by(FROM_THE_START):
             outcome = job.train(request, placement, feed, caller)
@@ -90,10 +85,6 @@ class _Listener:
                 self._on_epoch(epoch.model_dump())
         except BaseException as error:
             self.error, self._interruption.signal = error, SIGINT
-
-
-def _progress(title: str) -> AbstractContextManager[ShowProgress]:
-    return progress(title) if log.isEnabledFor(logging.INFO) else nullcontext(lambda *_: None)
 
 
 def _report(outcome: job.Outcome) -> None:

@@ -11,7 +11,7 @@ from cuda import pathfinder
 from matplotlib.figure import Figure
 from threadpoolctl import threadpool_limits
 
-from alexnet_cupy.backends.choice import count_gpus
+from alexnet_cupy.backends.devices import count_gpus
 from tests import gpusim
 from tests.local_server import serving
 from tests.optional import pytest_make_collect_report, pytest_runtest_makereport  # noqa: F401
@@ -58,7 +58,7 @@ def pytest_collection_finish():
 def user_cache(tmp_path_factory, monkeypatch):
     """No test touches the real one."""
     folder = tmp_path_factory.getbasetemp() / "caches" / str(next(_caches))
-    monkeypatch.setattr("alexnet_cupy.files.user_cache.user_cache_path", lambda name: folder)
+    monkeypatch.setattr("alexnet_cupy.files.download.user_cache_path", lambda name: folder)
     return folder
 
 
@@ -103,7 +103,7 @@ def machine():
 @pytest.fixture(scope="session")
 def tiny_set(tmp_path_factory):
     """40 training and 16 validation images in 8 classes, for `tiny.toml`."""
-    from alexnet_cupy.pipelines.preparing.synthetic import synthetic_set
+    from alexnet_cupy.pipelines.dataset.examples import synthetic_set
 
     return synthetic_set(tmp_path_factory.mktemp("tiny"), size=28, train=5, val=2)
 

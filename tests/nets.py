@@ -5,11 +5,11 @@ from pathlib import Path
 import numpy as np
 from numpy.random import default_rng
 
-from alexnet_cupy.backends.choice import choose_devices
-from alexnet_cupy.backends.comparison import relative_error
 from alexnet_cupy.backends.cpu.device import CpuDevice
+from alexnet_cupy.backends.devices import choose_devices
+from alexnet_cupy.backends.interface import relative_error
 from alexnet_cupy.checkpoint.weights_file import WeightsFile, write_weights
-from alexnet_cupy.checks.random_data import random_batch, random_mean  # noqa: F401
+from alexnet_cupy.checks.speed import random_batch, random_mean  # noqa: F401
 from alexnet_cupy.models.reading import read_model
 from alexnet_cupy.models.weights import by_full_name, initial_weights
 from alexnet_cupy.network.network import Network
@@ -46,8 +46,8 @@ def save_random_weights(path, model, classes=CLASSES, seed=0):
     return file
 
 
-def train(network, batch, step, rate=0.01):
-    network.train(batch, step, rate)
+def train(network, batch, step, lr=0.01):
+    network.train(batch, step, lr)
     return network.collect(everything=True)[0]
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from alexnet_cupy.pipelines.feeds.choice import has_dali
+from alexnet_cupy.pipelines.feeds.loaders import has_dali
 
 MPIEXEC = Path(sys.executable).with_name("mpiexec")
 _MODULES = "hypothesis mpi4py nbclient nbformat onnxruntime pillow_heif pyarrow tenacity tensorboard tensorboardX torch"

@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional as F
 
 from alexnet_cupy.backends.philox import Purpose, philox
-from alexnet_cupy.batch import PixelBatch, Views
+from alexnet_cupy.batch import Augmentations, PixelBatch
 from tests.nets import mapped
 
 ACTIVATIONS = {"relu": F.relu, "tanh": torch.tanh, "sigmoid": torch.sigmoid, "none": lambda x: x}
@@ -69,7 +69,7 @@ class Reference:
         """The mean over crops, each a (top, left, mirror)."""
         outputs = []
         for place in places:
-            views = Views(*(np.full(len(squares), value) for value in place), np.zeros((len(squares), 3)))
+            views = Augmentations(*(np.full(len(squares), value) for value in place), np.zeros((len(squares), 3)))
             outputs.append(self.logits(PixelBatch(None, views, squares)).softmax(1).detach().numpy())
         return np.mean(outputs, axis=0)
 

@@ -18,7 +18,7 @@ from alexnet_cupy import AlexNetError
 from alexnet_cupy.checkpoint.weights_file import read_weights
 from alexnet_cupy.cli.train import train as command
 from alexnet_cupy.network.network import Network
-from alexnet_cupy.pipelines.preparing.synthetic import draw_photos
+from alexnet_cupy.pipelines.dataset.examples import draw_photos
 from tests.commands import MPIEXEC, assert_same_run, before_call, metrics, refusal, succeed, train_words
 from tests.nets import TINY_FILE, assert_close
 
@@ -65,11 +65,12 @@ def test_every_flag_is_a_keyword_with_the_same_default():
 
 
 def test_the_keywords_reach_the_run(train, tiny_set, tiny_run, tmp_path):
-    donor = tiny_run / "best.h5"
-    flags = f"--epochs 3 --lr 0.02 --schedule constant --warmup 1 --balance --seed 3 --steps 6 --init {donor} "
+    pretrained = tiny_run / "best.h5"
+    flags = f"--epochs 3 --lr 0.02 --schedule constant --warmup 1 --balance --seed 3 --steps 6 --init {pretrained} "
     flags += "--freeze conv1 --batch-size 10 --without lrn --activation tanh --loader pillow --no-cache"
     train(
-        epochs=3, lr=0.02, schedule="constant", warmup=1, balance=True, seed=3, steps=6, init=donor, freeze="conv1",
+        epochs=3, lr=0.02, schedule="constant", warmup=1, balance=True, seed=3, steps=6,
+        init=pretrained, freeze="conv1",
         batch_size=10, without="lrn", activation="tanh", loader="pillow", no_cache=True,
     )  # fmt: skip
     succeed(*train_words(tiny_set, tmp_path / "command", *flags.split()))
@@ -179,8 +180,8 @@ def test_on_gpus_the_callers_card_stays_and_replicas_are_not_launched(train, mac
 
 SCRIPT = f"""
 import alexnet_cupy
-from alexnet_cupy.pipelines.preparing import prepare
-from alexnet_cupy.training.records import Records
+from alexnet_cupy.pipelines.dataset import prepare
+from alexnet_cupy.training.checkpointer import Records
 prepare.CORES, Records.draw = 2, lambda *_, **__: None
 model = alexnet_cupy.train("photos", model={str(TINY_FILE)!r}, cpu=True, epochs=1, on_epoch=lambda _: print("epoch"))
 print("classes", len(model.classes))

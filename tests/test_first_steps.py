@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from alexnet_cupy.checks import installation
+from alexnet_cupy.checks import findings
 from benchmarks import versus_pytorch
 from benchmarks.runner import Runner
 from tests.commands import ROOT, refusal, run, succeed
@@ -75,11 +75,11 @@ def test_a_card_too_old_for_cuda_13_is_refused_with_the_remedy(machine, monkeypa
 
 
 def test_check_reports_two_cupys(monkeypatch):
-    pretend_installed(monkeypatch, installation, "cupy-cuda13x", "numpy", "cupy_cuda12x")
+    pretend_installed(monkeypatch, findings, "cupy-cuda13x", "numpy", "cupy_cuda12x")
     result = run("check", "--cpu")
     assert result.exit_code == 1
     assert "Run `pip uninstall cupy-cuda12x cupy-cuda13x`" in result.stdout
-    pretend_installed(monkeypatch, installation, "cupy-cuda13x", "cupy-xarray")
+    pretend_installed(monkeypatch, findings, "cupy-cuda13x", "cupy-xarray")
     succeed("check", "--cpu")
 
 
@@ -90,9 +90,9 @@ def test_check_reports_two_cupys(monkeypatch):
 def test_check_looks_for_the_jpeg_engines_library(capability, has_library, statuses, monkeypatch):
     load = ctypes.CDLL
     monkeypatch.setattr(ctypes, "CDLL", lambda name: load(None if has_library else f"/nowhere/{name}"))
-    findings = list(installation.check_jpeg_engine(capability))
-    assert [finding.status for finding in findings] == statuses
-    assert all("libnvcuvid" in finding.detail for finding in findings)
+    found = list(findings.check_jpeg_engine(capability))
+    assert [finding.status for finding in found] == statuses
+    assert all("libnvcuvid" in finding.detail for finding in found)
 
 
 def test_make_bench_leaves_the_card_to_its_children(machine, monkeypatch):

@@ -8,7 +8,7 @@ import pytest
 
 from alexnet_cupy import load
 from alexnet_cupy.models.reading import PRESETS
-from alexnet_cupy.pipelines.preparing.synthetic import draw_photos
+from alexnet_cupy.pipelines.dataset.examples import draw_photos
 from tests.commands import ROOT, succeed
 from tests.conftest import SIMULATED
 from tests.interchange.model_zoo import host_small_caffe

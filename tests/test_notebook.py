@@ -4,7 +4,7 @@ import sys
 import nbformat
 from nbclient import NotebookClient
 
-from alexnet_cupy.pipelines.preparing.synthetic import draw_photos
+from alexnet_cupy.pipelines.dataset.examples import draw_photos
 from tests.commands import ROOT, metrics
 
 NOTEBOOK = ROOT / "notebooks/paper.ipynb"

@@ -17,7 +17,7 @@ from alexnet_cupy.inference.classifier import Classifier
 from alexnet_cupy.models.reading import read_model
 from alexnet_cupy.models.weights import initial_weights
 from alexnet_cupy.pipelines import open_split
-from alexnet_cupy.pipelines.preparing.synthetic import synthetic_set
+from alexnet_cupy.pipelines.dataset.examples import synthetic_set
 from tests.nets import CLASSES, assert_close, build, changes, logits, mapped, random_batch, random_mean, train
 
 SOURCE = Path(reference.__file__)

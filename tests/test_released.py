@@ -9,13 +9,13 @@ import pytest
 
 import alexnet_cupy
 import alexnet_cupy.pipelines
-from alexnet_cupy.backends.choice import choose_devices
-from alexnet_cupy.batch import PixelBatch, Views
-from alexnet_cupy.checkpoint.filter_history import read_history
+from alexnet_cupy.backends.devices import choose_devices
+from alexnet_cupy.batch import Augmentations, PixelBatch
 from alexnet_cupy.checkpoint.weights_file import read_weights
 from alexnet_cupy.models.reading import read_model
 from alexnet_cupy.models.weights import by_full_name
 from alexnet_cupy.network.network import Network
+from alexnet_cupy.training.filter_history import read_filter_history
 from tests.commands import metrics, succeed
 
 VERSION_1 = Path(__file__).parent / "released" / "v1"
@@ -66,7 +66,9 @@ def test_they_still_compute_what_they_did():
     )
     network = Network(file.model, 3, file.mean, choose_devices(cpu=True), 6, learning=False)
     network.assign(file.weights)
-    network.infer(PixelBatch(split.labels, Views.central(6, 16, 14), np.stack([split.image(i) for i in range(6)])))
+    network.infer(
+        PixelBatch(split.labels, Augmentations.central(6, 16, 14), np.stack([split.image(i) for i in range(6)]))
+    )
     assert network.collect()[0].mean_loss == pytest.approx(file.state.history[-1].val_loss, rel=1e-3)
 
 
@@ -88,7 +90,7 @@ def test_its_run_continues_with_its_filter_history(tmp_path):
     succeed("train", "--cpu", "--data", VERSION_1 / "prepared", "--model", run / "model.toml", "--run", run)
     last = metrics(run)[-1]
     assert (last["step"], last["lr"], last["val_loss"]) == pytest.approx((4, 0.01464466, 1.03766), rel=1e-4)
-    history = read_history(run, read_weights(run / "last.h5"))
+    history = read_filter_history(run, read_weights(run / "last.h5"))
     assert list(history) == [0, 1, 2, 3, 4]
     released = {str(epoch): history[epoch] for epoch in range(4)}
     assert digest({"conv1": released}) == "91bebe963821e26b907f96ff48a9bb6e59383a30bd2ffb76fa451f788ea319ed"

@@ -1,7 +1,6 @@
 """Small models that between them use every layer, option and odd shape that the schema allows."""
 
-from alexnet_cupy.models.ablations import ablate
-from alexnet_cupy.models.reading import validate_model
+from alexnet_cupy.models.reading import ablate, validate_model
 from tests.nets import TINY
 
 

@@ -1,4 +1,4 @@
-"""All that the layers ask of a backend.
+"""What the layers ask of a backend.
 
 Feature maps are (images, height, width, channels). No operation allocates or returns anything: each writes
 into arrays made beforehand, so that a whole step can be recorded once and replayed.
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from alexnet_cupy.backends.patches import PatchLayout
 from alexnet_cupy.models.geometry import Window
@@ -318,3 +318,15 @@ class Device(Protocol):
 
     def compile(self, work: Callable[[], None]) -> Callable[[], None]:
         """A quicker way to queue, again and again, what `work` queues on this device or any other."""
+
+
+def relative_error(found: ArrayLike, expected: ArrayLike, norm: float = 2) -> float:
+    """The norm of the difference over the norm of `expected`. With `np.inf`, a single wrong value shows.
+
+    Infinite if the shapes differ or a value is not finite, so that a NaN fails every comparison.
+    """
+    a, b = np.asarray(found).astype(np.float64), np.asarray(expected).astype(np.float64)
+    if a.shape != b.shape or not (np.isfinite(a).all() and np.isfinite(b).all()):
+        return np.inf
+    difference, size = (float(np.linalg.norm(values.ravel(), norm)) for values in (a - b, b))
+    return difference / size if size else np.inf if difference else 0.0

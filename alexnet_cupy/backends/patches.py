@@ -24,7 +24,7 @@ class PatchLayout:
     input: Shape
     window: Window
     groups: int
-    compact: bool
+    row_wise: bool
 
     @property
     def group_channels(self) -> int:
@@ -51,15 +51,15 @@ class PatchLayout:
     @property
     def patch_step(self) -> int:
         """From one patch to the next in an output row."""
-        return self.window.stride * self.strip if self.compact else self.patch
+        return self.window.stride * self.strip if self.row_wise else self.patch
 
     @property
     def runs(self) -> int:
-        return 1 if self.compact else self.window.out_width
+        return 1 if self.row_wise else self.window.out_width
 
     @property
     def run_strips(self) -> int:
-        return self.window.span(self.window.out_width if self.compact else 1)
+        return self.window.span(self.window.out_width if self.row_wise else 1)
 
     @property
     def run(self) -> int:

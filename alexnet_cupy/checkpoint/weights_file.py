@@ -53,7 +53,7 @@ class WeightsFile:
         ideas = [own for own in (self.settings.departures if self.settings else ()) if own.startswith("with")]
         return f"{self.model.name} ({', '.join(ideas)})" if ideas else self.model.name
 
-    def having_learnt(self, more: Digests) -> "WeightsFile":
+    def with_digests(self, more: Digests) -> "WeightsFile":
         """0 stands for a photo whose digest is not known."""
         digests = np.union1d(self.digests, more)
         return replace(self, digests=digests[digests != 0])

@@ -14,15 +14,14 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 from scipy.stats import poisson
 
-from alexnet_cupy.backends.comparison import relative_error
 from alexnet_cupy.backends.cpu.device import CpuDevice
 from alexnet_cupy.backends.cuda.device import CudaDevice
-from alexnet_cupy.backends.interface import ARITHMETIC, Array, Device, Learner, Patches, Precision
-from alexnet_cupy.backends.master import join_master
+from alexnet_cupy.backends.interface import ARITHMETIC, Array, Device, Learner, Patches, Precision, relative_error
+from alexnet_cupy.backends.master_weights import join_master
 from alexnet_cupy.batch import CropBatch
-from alexnet_cupy.checks.finding import Finding
-from alexnet_cupy.checks.random_data import random_batch
-from alexnet_cupy.checks.step import trial_network
+from alexnet_cupy.checks.findings import Finding
+from alexnet_cupy.checks.speed import random_batch
+from alexnet_cupy.checks.whole_step import trial_network
 from alexnet_cupy.models.schema import ModelSpec
 
 LATER_IDEAS = Path(__file__).with_name("later-ideas.toml")
@@ -125,13 +124,13 @@ def exercise(model: ModelSpec, classes: int, devices: Sequence[Device], batch_si
     """Every operation of a step, and those that only DALI's batches and replicas need."""
     network = trial_network(model, classes, devices, batch_size)
     short_batch = random_batch(model, classes, max(batch_size - 1, 1))
-    network.train(short_batch, step=1, rate=0.01)
+    network.train(short_batch, step=1, lr=0.01)
     network.collect(everything=True)
 
     crops = short_batch.pixels[:, : model.input.crop, : model.input.crop]
     tensor = devices[0].empty(crops.shape, np.float16 if devices[0].dtype.itemsize == 2 else np.float32)
     devices[0].upload(crops, tensor)
-    network.intake.load(CropBatch(short_batch.labels, short_batch.views, tensor))
+    network.input_stage.load(CropBatch(short_batch.labels, short_batch.views, tensor))
 
     first = network.weighted[0]
     for parameter in first.parameters:

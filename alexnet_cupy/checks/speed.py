@@ -8,10 +8,10 @@ from itertools import count, repeat
 from statistics import median
 
 import numpy as np
+from numpy.typing import NDArray
 
 from alexnet_cupy.backends.interface import Device
-from alexnet_cupy.batch import Batch, CachedBatch
-from alexnet_cupy.checks.random_data import random_batch, random_mean
+from alexnet_cupy.batch import Augmentations, Batch, CachedBatch, PixelBatch
 from alexnet_cupy.layers.base import Layer
 from alexnet_cupy.models.schema import ModelSpec
 from alexnet_cupy.models.shapes import weighted_layers
@@ -23,6 +23,19 @@ CEILING_SIDE = 4096
 ROUNDS = 5
 SECONDS_PER_ROUND = 0.1
 RATE = 1e-4  # low, so that noise cannot drive the weights to NaN, which a card multiplies faster
+
+
+def random_batch(model: ModelSpec, classes: int, images: int, seed: int = 0) -> PixelBatch:
+    random, size = np.random.default_rng(seed), model.input.size
+    top, left = random.integers(0, size - model.input.crop + 1, (2, images), np.int32)
+    views = Augmentations(top, left, random.random(images) < 0.5, 10 * random.standard_normal((images, 3), np.float32))
+    pixels = random.integers(0, 256, (images, size, size, 3), np.uint8)
+    return PixelBatch(random.integers(0, classes, images, np.int32), views, pixels)
+
+
+def random_mean(model: ModelSpec) -> NDArray[np.float32]:
+    size = model.input.size
+    return np.random.default_rng(0).uniform(100, 150, (size, size, 3)).astype(np.float32)
 
 
 def seconds_each(device: Device, queue: Callable[[], object]) -> float:
@@ -46,10 +59,10 @@ def seconds_each(device: Device, queue: Callable[[], object]) -> float:
 
 
 def bench_network(
-    model: ModelSpec, devices: Sequence[Device], batch_size: int, classes: int = CLASSES, compact: bool = True
+    model: ModelSpec, devices: Sequence[Device], batch_size: int, classes: int = CLASSES, row_wise: bool = True
 ) -> Network:
     gc.collect()  # a network refers to itself, so the one before this may still hold its memory
-    network = Network(model, classes, random_mean(model), devices, batch_size, compact=compact)
+    network = Network(model, classes, random_mean(model), devices, batch_size, row_wise=row_wise)
     network.assign(initial_weights(model, classes, seed=0))
     return network
 
@@ -57,9 +70,9 @@ def bench_network(
 def resident_batch(network: Network) -> Batch:
     """Random pixels, in the cache if they fit."""
     pixels = random_batch(network.model, network.loss.probabilities.shape[1], network.batch_size)
-    if not network.intake.can_cache(network.batch_size):
+    if not network.input_stage.can_cache(network.batch_size):
         return pixels
-    network.intake.cache(network.batch_size, [pixels.pixels])
+    network.input_stage.cache(network.batch_size, [pixels.pixels])
     return CachedBatch(pixels.labels, pixels.views, np.arange(network.batch_size))
 
 
@@ -94,7 +107,7 @@ def layer_times(network: Network, only: Callable[[Layer], bool] = lambda layer: 
     main, update = device.main, network.step.update
     # One step fills the buffers with real values. Its rate of 0 stays, since its gradient is then applied
     # thousands of times.
-    network.train(resident_batch(network), step=0, rate=0)
+    network.train(resident_batch(network), step=0, lr=0)
     network.collect(everything=True)
 
     def milliseconds(*parts: Callable[[], None]) -> float:

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from alexnet_cupy.figures.saving import caption
+from alexnet_cupy.figures.drawing import caption
 from alexnet_cupy.models.geometry import ceil_div
 
 MAX_PHOTOS = 32
@@ -21,7 +21,7 @@ Titled = tuple[NDArray[np.uint8], str]
 class Verdict:
     square: NDArray[np.uint8]
     label: int | None
-    guesses: NDArray[np.int64]
+    predictions: NDArray[np.int64]
     probabilities: NDArray[np.float32]
 
 
@@ -40,7 +40,9 @@ def draw_verdicts(verdicts: Sequence[Verdict], class_names: Sequence[str]) -> Fi
 
         bars = figure.add_axes((left, bottom + 0.02 / down, width, 0.32 / down), xticks=[], yticks=[])
         bars.set(xlim=(0, 1), ylim=(BARS - 0.5, -0.5))
-        for rank, (guess, probability) in enumerate(zip(verdict.guesses[:BARS], verdict.probabilities, strict=False)):
+        for rank, (guess, probability) in enumerate(
+            zip(verdict.predictions[:BARS], verdict.probabilities, strict=False)
+        ):
             bars.barh(rank, probability, 0.9, color="lightcoral" if guess == verdict.label else "lightsteelblue")
             bars.text(0.98, rank, caption(class_names[guess], 24), ha="right", va="center", size=9)
     return figure

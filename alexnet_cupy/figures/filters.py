@@ -8,7 +8,7 @@ from PIL import Image
 
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.figures.mosaic import mosaic
+from alexnet_cupy.figures.drawing import mosaic
 from alexnet_cupy.models.shapes import weighted_layers
 
 

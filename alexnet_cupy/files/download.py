@@ -1,4 +1,4 @@
-"""Fetching a file once, from the first address that has it, and checking that it is the right one."""
+"""Fetching a file into the user's cache, from the first address that has it, and checking its hash."""
 
 import hashlib
 import logging
@@ -9,15 +9,20 @@ from pathlib import Path
 from typing import NamedTuple
 
 from filelock import FileLock
+from platformdirs import user_cache_path
 
+from alexnet_cupy.console import progress
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.progress import ShowProgress
 
 log = logging.getLogger(__name__)
 
 ATTEMPTS, FIRST_PAUSE_SECONDS, TIMEOUT_SECONDS = 4, 0.5, 20
 CHUNK_BYTES = 1 << 16
 _STAND_INS = {rb"version https://git-lfs": "a Git LFS pointer", rb"(\xef\xbb\xbf)?\s*[<{]": "a web page"}
+
+
+def cache_folder(name: str) -> Path:
+    return user_cache_path("alexnet-cupy") / name
 
 
 class Remote(NamedTuple):
@@ -45,7 +50,7 @@ class _AddressError(Exception):
         self.may_pass = may_pass
 
 
-def fetch(remote: Remote, folder: Path, show_progress: ShowProgress | None = None) -> Path:
+def fetch(remote: Remote, folder: Path) -> Path:
     """The file in `folder`. What has arrived of it is kept, so that another address or a later run can continue."""
     path = folder / remote.file_name
     draft, causes = folder / f".{path.name}.download", []
@@ -59,7 +64,7 @@ def fetch(remote: Remote, folder: Path, show_progress: ShowProgress | None = Non
             for url in remote.urls:
                 log.info("Fetching %s into %s.", url, folder)
                 try:
-                    _download(remote, url, draft, show_progress)
+                    _download(remote, url, draft)
                     return draft.replace(path)
                 except _AddressError as error:
                     causes.append(f"{url} ({error})")
@@ -73,18 +78,18 @@ def fetch(remote: Remote, folder: Path, show_progress: ShowProgress | None = Non
     )
 
 
-def _download(remote: Remote, url: str, draft: Path, show_progress: ShowProgress | None) -> None:
+def _download(remote: Remote, url: str, draft: Path) -> None:
     had_start = _size(draft) > 0
-    _transfer(url, draft, show_progress)
+    _transfer(url, draft)
     if not remote.matches(draft):
         wrong = _describe(draft)
         draft.unlink()
         if not had_start:
             raise _AddressError(f"it sent {wrong}")
-        _download(remote, url, draft, show_progress)  # the fault may have lain in what was there before
+        _download(remote, url, draft)  # the fault may have lain in what was there before
 
 
-def _transfer(url: str, draft: Path, show_progress: ShowProgress | None) -> None:
+def _transfer(url: str, draft: Path) -> None:
     """Gives up only after a whole round of attempts that has brought nothing new."""
     import tenacity
 
@@ -97,13 +102,13 @@ def _transfer(url: str, draft: Path, show_progress: ShowProgress | None) -> None
     while True:
         before = _size(draft)
         try:
-            return retrying(_request_rest, url, draft, show_progress)
+            return retrying(_request_rest, url, draft)
         except _AddressError:
             if _size(draft) <= before:
                 raise
 
 
-def _request_rest(url: str, draft: Path, show_progress: ShowProgress | None) -> None:
+def _request_rest(url: str, draft: Path) -> None:
     import requests  # slow to import
 
     headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={_size(draft)}-"} if _size(draft) else {})
@@ -119,13 +124,12 @@ def _request_rest(url: str, draft: Path, show_progress: ShowProgress | None) -> 
             first = next(chunks, b"")
             if not continues and (stand_in := _stand_in(first)):  # before it can replace what has arrived
                 raise _AddressError(f"HTTP {status}, but it sent {stand_in} and not the file")
-            with draft.open("ab" if continues else "wb") as file:
+            with draft.open("ab" if continues else "wb") as file, progress("Downloading") as show_progress:
                 length = response.headers.get("Content-Length", "")
                 total = (file.tell() + int(length)) // 10**6 if length.isdecimal() else 0
                 for chunk in chain([first], chunks):
                     file.write(chunk)
-                    if show_progress:
-                        show_progress(file.tell() // 10**6, total or None, "MB")
+                    show_progress(file.tell() // 10**6, total or None, "MB")
     except requests.exceptions.ChunkedEncodingError as error:
         raise _AddressError("the transfer was cut", may_pass=True) from error
     except requests.RequestException as error:

@@ -1,4 +1,4 @@
-"""From an image file to the RGB square that the network sees. `prepare` and `predict` share this."""
+"""From an image file to the sRGB square that the network sees. `prepare` and `predict` share this."""
 
 import hashlib
 import io
@@ -6,19 +6,22 @@ import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from os import PathLike
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageChops, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageChops, ImageCms, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files import jpeg
-from alexnet_cupy.files.colour_profiles import in_srgb
 from alexnet_cupy.files.deep_samples import SampleRanges, extremes, to_8_bits
+
+_MODES = {b"RGB ": "RGB", b"GRAY": "L", b"CMYK": "CMYK"}
+_ROUNDING = 2  # by which the many sRGB profiles differ from one another
 
 MAX_PIXELS, MAX_JPEG_PIXELS = 80_000_000, 250_000_000
 MAX_FILE_BYTES = 256 << 20
@@ -37,6 +40,24 @@ _TURN_UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+
+
+def in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+    """`image` is RGB, CMYK or grey. As in a viewer, a profile that is damaged or for other channels is ignored."""
+    if profile and _MODES.get(profile[16:20]) == image.mode and (transform := _transform(profile, image.mode)):
+        return transform.apply(image)
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+@lru_cache(maxsize=32)
+def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    try:
+        transform = ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
+    except ImageCms.PyCMSError:
+        return None
+    colours = Image.fromarray(np.mgrid[:256:51, :256:51, :256:51].reshape(3, 1, -1).T.astype(np.uint8)).convert(mode)
+    change = np.asarray(transform.apply(colours), int) - np.asarray(colours.convert("RGB"))
+    return transform if np.abs(change).max() > _ROUNDING else None
 
 
 class UnreadableImageError(AlexNetError):

@@ -1,5 +1,6 @@
 """One writer to a folder at a time. The system drops the lock when its holder dies, however it dies."""
 
+import errno
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -10,10 +11,27 @@ import psutil
 from filelock import FileLock, Timeout
 
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.files.drafts import remove_abandoned_drafts
-from alexnet_cupy.files.paths import require_no_loop
+from alexnet_cupy.files.atomic import remove_abandoned_drafts
 
 LOCK_NAME = ".lock"
+
+
+def require_no_loop(path: Path, flag: str) -> None:
+    try:
+        path.stat()
+    except OSError as error:
+        if error.errno == errno.ELOOP:
+            raise AlexNetError(f"{path} goes through a link that leads to itself. Choose another {flag}.") from error
+
+
+def is_same_place(first: str | Path, second: str | Path) -> bool:
+    """Whether or not anything is there yet."""
+    try:
+        return Path(first).samefile(second)
+    except OSError:
+        return not (os.path.lexists(first) or os.path.lexists(second)) and (
+            os.path.realpath(first) == os.path.realpath(second)
+        )
 
 
 class FolderLock:

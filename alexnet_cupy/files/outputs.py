@@ -1,10 +1,18 @@
-"""One rule for every output: a command replaces only a file that alexnet-cupy wrote. Its content tells."""
+"""Output files. A command replaces only a file that alexnet-cupy wrote, and recognises one by its content."""
 
+import codecs
+import csv
+import os
 import re
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import chain
 from pathlib import Path
+from typing import BinaryIO
 
 from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.files.atomic import replacing
+from alexnet_cupy.text import printable
 
 SIGNATURE = "alexnet-cupy"
 PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff")
@@ -23,6 +31,8 @@ _STARTS = {
     ".onnx": rb"\x08.\x12\x0calexnet-cupy",  # the IR version, then the producer's name
     **dict.fromkeys((".html", ".htm"), rb'.{0,500}<meta name="generator" content="alexnet-cupy'),
 }
+
+Row = Sequence[str | float]
 
 
 def require_replaceable(path: Path, flag: str) -> None:
@@ -54,3 +64,50 @@ def is_ours(path: Path) -> bool:
         with Image.open(path) as picture:
             return picture.getexif().get(ExifTags.Base.Software) == SIGNATURE
     return False
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Row]) -> None:
+    with replacing(path) as draft:
+        _write_rows(draft, chain([header], rows))
+
+
+def write_listing(path: Path, header: Sequence[str], rows: Sequence[Row]) -> None:
+    """A table in `prepare`'s folder, which is there only if it has rows."""
+    if rows:
+        require_replaceable(path, "--out")
+        write_csv(path, header, rows)
+    elif is_ours(path):
+        path.unlink()
+
+
+@contextmanager
+def growing_csv(path: Path, header: Sequence[str]) -> Iterator[Callable[[Iterable[Row]], None]]:
+    """Yields a function that adds rows. They are in the file once it returns, however the command ends.
+
+    An earlier file stays until the first rows come.
+    """
+    with ExitStack() as stack:
+        stream: BinaryIO | None = None
+
+        def add(rows: Iterable[Row]) -> None:
+            nonlocal stream
+            if stream:
+                _write_rows(stream, rows)
+                return
+            with replacing(path) as draft:
+                _write_rows(draft, chain([header], rows))
+                stream = stack.enter_context(os.fdopen(os.dup(draft.fileno()), "ab"))
+
+        yield add
+
+
+def _write_rows(stream: BinaryIO, rows: Iterable[Row]) -> None:
+    writer = csv.writer(codecs.getwriter("utf-8")(stream))
+    for row in rows:
+        writer.writerow([_no_formula(cell) if isinstance(cell, str) else cell for cell in row])
+    stream.flush()
+
+
+def _no_formula(cell: str) -> str:
+    cell = printable(cell)
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell

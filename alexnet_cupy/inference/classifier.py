@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from alexnet_cupy.backends.interface import Device
-from alexnet_cupy.batch import PixelBatch, Views
+from alexnet_cupy.batch import Augmentations, PixelBatch
 from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.images import Photo, read_square
-from alexnet_cupy.models.class_lists import class_order, describe_difference, short_names
 from alexnet_cupy.network.network import Network
+from alexnet_cupy.text import class_order, describe_difference, short_names
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ class Classifier:
         for start in range(0, len(squares) * crops, self.batch_size):
             rows, turns = np.divmod(np.arange(start, min(start + self.batch_size, len(squares) * crops)), crops)
             top, left, mirror = np.array(places, np.int32)[turns].T
-            views = Views(top, left, mirror == 1, np.zeros((len(rows), 3), np.float32))
+            views = Augmentations(top, left, mirror == 1, np.zeros((len(rows), 3), np.float32))
             self._network.infer(PixelBatch(np.zeros(len(rows), np.int32), views, squares[rows]))
             self._network.collect(everything=True)
             yield len(rows)

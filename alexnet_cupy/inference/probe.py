@@ -11,7 +11,7 @@ from scipy.special import softmax
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.inference.classifier import Classifier
-from alexnet_cupy.models.stages import Stage, stages_of
+from alexnet_cupy.models.shapes import Stage, stages_of
 from alexnet_cupy.network.network import Network
 
 

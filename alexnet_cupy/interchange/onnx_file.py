@@ -12,10 +12,8 @@ from numpy.typing import NDArray
 
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.interchange.exporting import Metadata
-from alexnet_cupy.interchange.onnx_chain import Chain, read_chain
-from alexnet_cupy.interchange.onnx_graph import build_graph
-from alexnet_cupy.interchange.onnx_layers import read_layers
+from alexnet_cupy.interchange.exporting import Metadata, build_graph
+from alexnet_cupy.interchange.onnx_layers import Chain, read_chain, read_layers
 from alexnet_cupy.models.reading import read_model
 from alexnet_cupy.models.schema import ModelSpec
 from alexnet_cupy.models.shapes import declared_arrays

@@ -1,21 +1,147 @@
-"""Turns a chain of ONNX operators into the layers of a model file, and their weights."""
+"""Follows an ONNX graph from its input to its output, and turns the operators into a model's layers and weights."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from onnx import GraphProto, NodeProto, helper, numpy_helper
 
-from alexnet_cupy.interchange.onnx_chain import Link
+from alexnet_cupy.interchange.exporting import MAX_PARAMETERS
 from alexnet_cupy.models.geometry import Shape, ceil_div
 from alexnet_cupy.models.schema import SlidingSpec
 from alexnet_cupy.models.shapes import slide
 from alexnet_cupy.models.weights import Arrays, Weights
 
+MAX_NODES = 5000
+
 Table = dict[str, Any]
 
 
-def read_layers(links: Sequence[Link], crop: int) -> tuple[Table, Weights]:
+@dataclass(frozen=True)
+class ChainNode:
+    """An operator on the way."""
+
+    operator: str
+    name: str
+    attributes: dict[str, Any]
+    operands: list[NDArray[Any] | None]
+    """Its other inputs. None if one is left out."""
+
+    def operand(self, place: int) -> NDArray[Any] | None:
+        return self.operands[place] if place < len(self.operands) else None
+
+    def refusal(self, reason: str) -> ValueError:
+        return ValueError(f"its {self.operator} operator ({self.name}) {reason}")
+
+
+@dataclass(frozen=True)
+class Chain:
+    input_name: str
+    input_shape: list[int]
+    """0 where it is left open."""
+    links: list[ChainNode]
+
+
+def read_chain(graph: GraphProto) -> Chain:
+    """Raises a ValueError that says what cannot be read."""
+    if len(graph.node) > MAX_NODES:
+        raise ValueError(f"it has more than {MAX_NODES:,} operators")
+    if len(graph.output) != 1:
+        raise ValueError(f"it has {len(graph.output)} outputs, not one")
+    walker = _Walker(graph)
+    value, links = graph.output[0].name, list[ChainNode]()
+    while value in walker.makers:
+        if len(links) > len(graph.node):
+            raise ValueError("it runs in a circle")
+        value, link = walker.step_back(walker.makers[value])
+        links.append(link)
+    input = next((input for input in graph.input if input.name == value), None)
+    if input is None or value in walker.constants:
+        raise ValueError("its output does not come from an input")
+    return Chain(value, [side.dim_value for side in input.type.tensor_type.shape.dim], links[::-1])
+
+
+class _Walker:
+    def __init__(self, graph: GraphProto) -> None:
+        self.constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+        self.makers: dict[str, NodeProto] = {}
+        for node in graph.node:  # ONNX lists them in order
+            if node.op_type in _FOLDS and all(name in self.constants for name in node.input):
+                operands = [self.constants[name] for name in node.input]
+                self.constants[node.output[0]] = np.asarray(_FOLDS[node.op_type](_attributes(node), *operands))
+            else:
+                self.makers[node.output[0]] = node
+
+    def step_back(self, node: NodeProto) -> tuple[str, ChainNode]:
+        """The value that `node` works on, and what it does to it."""
+        if node.op_type == "Concat" and (by_column := self._lrn_by_column(node)):
+            return by_column
+        operator = node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
+        first, *others = node.input or [""]
+        if operator in ("Add", "Mul") and first in self.constants:
+            first, others = others[0], [first]
+        link = ChainNode(
+            operator, node.name or node.output[0], _attributes(node), list(map(self.constants.get, others))
+        )
+        # A Reshape's target is often computed, from the size of the batch.
+        if operator != "Reshape" and any(name and name not in self.constants for name in others):
+            raise link.refusal("joins two branches, or computes its weights; only a chain of layers can be read")
+        return first, link
+
+    def _lrn_by_column(self, concat: NodeProto) -> tuple[str, ChainNode] | None:
+        """As `export` writes it: slices of the channels, each normalised by itself, and joined again."""
+        norms = [self.makers.get(name, NodeProto()) for name in concat.input]
+        if any(norm.op_type != "LRN" or _attributes(norm) != _attributes(norms[0]) for norm in norms):
+            return None
+        cuts = [self.makers.get(norm.input[0], NodeProto()) for norm in norms]
+        if any(cut.op_type != "Slice" or cut.input[0] != cuts[0].input[0] for cut in cuts):
+            return None
+        bounds = [[np.ravel(self.constants.get(name, [])).tolist() for name in cut.input[1:]] for cut in cuts]
+        attributes = _attributes(norms[0]) | {"slices": bounds, "axis": _attributes(concat).get("axis")}
+        return cuts[0].input[0], ChainNode("LRN", norms[0].name, attributes, [])
+
+
+def _attributes(node: NodeProto) -> dict[str, Any]:
+    values = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+    # A float32 is shown with the digits that it was written with: 0.0001, not 9.99999974e-05.
+    return {name: float(str(np.float32(v))) if isinstance(v, float) else v for name, v in values.items()}
+
+
+def _filled(attributes: dict[str, Any], shape: NDArray[Any]) -> NDArray[Any]:
+    if prod(shape.tolist()) > MAX_PARAMETERS:
+        raise ValueError(f"it has an array of more than {MAX_PARAMETERS:,} values")
+    value = numpy_helper.to_array(attributes["value"]).reshape(()) if "value" in attributes else np.float32(0)
+    return np.broadcast_to(value, shape.tolist())
+
+
+def _constant(attributes: dict[str, Any]) -> Any:
+    ((kind, value),) = attributes.items()
+    return numpy_helper.to_array(value) if kind == "value" else value
+
+
+def _sliced(attributes: dict[str, Any], values: NDArray[Any], *bounds: NDArray[Any]) -> NDArray[Any]:
+    starts, ends, *more = bounds or (attributes["starts"], attributes["ends"])
+    axes = more[0] if more else attributes.get("axes", range(len(starts)))
+    index = [slice(None)] * values.ndim
+    for axis, *own in zip(axes, starts, ends, *more[1:], strict=True):
+        index[axis] = slice(*own)
+    return values[tuple(index)]
+
+
+_FOLDS: dict[str, Callable[..., Any]] = {
+    "Constant": _constant,
+    "ConstantOfShape": _filled,
+    "Identity": lambda attributes, values: values,
+    "Reshape": lambda attributes, values, shape: values.reshape(shape),
+    "Slice": _sliced,
+    "Transpose": lambda attributes, values: values.transpose(attributes.get("perm")),
+}
+
+
+def read_layers(links: Sequence[ChainNode], crop: int) -> tuple[Table, Weights]:
     """The model file's `columns` and `layers`. Raises a ValueError that names an operator which cannot be read."""
     reader = _Reader(crop)
     for link in links:
@@ -42,7 +168,7 @@ class _Reader:
         layers = [{k: v for k, v in own.items() if k != "reads" or self.columns == 2} for own in self.layers]
         return {"columns": self.columns, "layers": layers}
 
-    def conv(self, link: Link) -> None:
+    def conv(self, link: ChainNode) -> None:
         weight, groups = _floats(link, 0), link.attributes.get("group", 1)
         if weight.ndim != 4 or weight.shape[1] * groups != self.maps.channels:
             raise link.refusal(f"has filters of shape {weight.shape}, but its input is {self.maps}")
@@ -52,7 +178,7 @@ class _Reader:
         layer = {"type": "conv", "filters": len(weight), "reads": "own" if groups == 2 else "all", **window}
         self._add_weighted("conv", layer, weight, _floats(link, 1, [len(weight)], missing=0))
 
-    def dense(self, link: Link) -> None:
+    def dense(self, link: ChainNode) -> None:
         attributes, weight = link.attributes, _floats(link, 0)
         weight = (weight if attributes.get("transB") else weight.T) * attributes.get("alpha", 1)
         is_row = self.is_flat or self.maps.units == self.maps.channels
@@ -62,7 +188,7 @@ class _Reader:
         self._add_weighted("fc", {"type": "dense", "units": len(weight)}, weight, bias)
         self.maps, self.is_flat = Shape(1, 1, len(weight)), False
 
-    def add(self, link: Link) -> None:
+    def add(self, link: ChainNode) -> None:
         """A bias that comes as an operator of its own."""
         last, addend = self.layers[-1] if self.layers else {}, _floats(link, 0)
         axes = addend.shape[-3:] if last.get("type") == "conv" else addend.shape[-1:]
@@ -71,7 +197,7 @@ class _Reader:
             raise link.refusal("is not a layer's bias")
         self.weights[last["name"]]["bias"] += _floats(link, 0, [self.maps.channels])
 
-    def activation(self, link: Link) -> None:
+    def activation(self, link: ChainNode) -> None:
         """It never falls, so it makes no difference if it comes after a maximum."""
         for layer in reversed(self.layers):
             if layer.get("activation") == "none":
@@ -81,7 +207,7 @@ class _Reader:
                 break
         raise link.refusal("does not follow a layer that has weights")
 
-    def batch_norm(self, link: Link) -> None:
+    def batch_norm(self, link: ChainNode) -> None:
         self._require_channels(link)
         names, channels = ("gain", "bias", "mean", "variance"), [self.maps.channels]
         arrays = {name: _floats(link, place, channels) for place, name in enumerate(names)}
@@ -95,7 +221,7 @@ class _Reader:
         self.layers.append({"type": "batch_norm", "name": name, "activation": "none", "epsilon": epsilon})
         self.weights[name] = arrays
 
-    def lrn(self, link: Link) -> None:
+    def lrn(self, link: ChainNode) -> None:
         """ONNX divides alpha by n."""
         self._require_channels(link)
         attributes, channels = link.attributes, self.maps.channels
@@ -108,19 +234,19 @@ class _Reader:
         alpha = float(f"{attributes.get('alpha', 1e-4) / n:.7g}")
         self.layers.append({"type": "lrn", **constants, "alpha": alpha, "reads": "own" if by_column else "all"})
 
-    def pool(self, link: Link) -> None:
+    def pool(self, link: ChainNode) -> None:
         window = self._window(link, link.attributes.get("kernel_shape", self.maps[:2]), self.maps.channels)
         if link.attributes.get("count_include_pad") and window["padding"]:
             raise link.refusal("counts its padding towards the average")
         if (window["kernel"], window["stride"]) != (1, 1):  # PyTorch's adaptive pooling leaves such a one
             self.layers.append({"type": "max_pool" if "Max" in link.operator else "average_pool", **window})
 
-    def dropout(self, link: Link) -> None:
+    def dropout(self, link: ChainNode) -> None:
         ratio = link.attributes.get("ratio", 0.5) if (given := link.operand(0)) is None else round(given.item(), 6)
         if self.layers:
             self.layers.append({"type": "dropout", "probability": ratio, "rescale": "training"})
 
-    def multiply(self, link: Link) -> None:
+    def multiply(self, link: ChainNode) -> None:
         """By one number: what is left of the paper's dropout at test time, or of an LRN whose alpha is 0."""
         if (factor := _floats(link, 0)).size != 1 or factor.item() <= 0 or not self.layers:
             raise link.refusal("is not a layer's scaling by one positive number")
@@ -129,14 +255,14 @@ class _Reader:
         else:
             self.layers.append({"type": "lrn", "k": 1 / factor.item(), "alpha": 0.0, "beta": 1.0})
 
-    def reshape(self, link: Link) -> None:
+    def reshape(self, link: ChainNode) -> None:
         """Only into a row for each image. The dense layer that follows checks the row's length."""
         target = link.operand(0) if link.operator == "Reshape" else None
         if link.attributes.get("axis", 1) not in (1, -1) or (target is not None and (target[1:] > 1).sum() > 1):
             raise link.refusal("does something other than flatten each image")
         self.is_flat = self.maps.units != self.maps.channels
 
-    def softmax(self, link: Link) -> None:
+    def softmax(self, link: ChainNode) -> None:
         if link.attributes.get("axis", 1) not in (1, -1):
             raise link.refusal("is not over the classes")
         self.has_ended = True
@@ -152,11 +278,11 @@ class _Reader:
         arrays: Arrays = {"weight": np.ascontiguousarray(weight), "bias": bias}
         self.weights[name] = arrays
 
-    def _require_channels(self, link: Link) -> None:
+    def _require_channels(self, link: ChainNode) -> None:
         if self.is_flat:
             raise link.refusal("works on maps that have been flattened")
 
-    def _window(self, link: Link, kernel: Sequence[int], channels: int) -> Table:
+    def _window(self, link: ChainNode, kernel: Sequence[int], channels: int) -> Table:
         """Also moves on to the maps that it gives."""
         self._require_channels(link)
         attributes, strides = link.attributes, link.attributes.get("strides", [1, 1])
@@ -181,7 +307,9 @@ class _Reader:
         return table
 
 
-def _floats(link: Link, place: int, shape: Sequence[int] = (), missing: float | None = None) -> NDArray[np.float32]:
+def _floats(
+    link: ChainNode, place: int, shape: Sequence[int] = (), missing: float | None = None
+) -> NDArray[np.float32]:
     """A float32 copy of an operand, with `shape` if that is given."""
     if (operand := link.operand(place)) is None:
         if missing is None:

@@ -10,9 +10,8 @@ and still train as one process does. The arithmetic is in `backends/cpu/batch_no
 from dataclasses import replace
 
 from alexnet_cupy.backends.interface import Array, BatchNormRule, ResponseRule
-from alexnet_cupy.layers.arrays import LayerArray
-from alexnet_cupy.layers.base import Layer, Maps
-from alexnet_cupy.layers.response import Response, bias_parts
+from alexnet_cupy.layers.activation import Response, bias_parts
+from alexnet_cupy.layers.base import Layer, LayerArray, Maps
 from alexnet_cupy.models.geometry import ceil_div
 from alexnet_cupy.models.schema import BatchNormSpec
 

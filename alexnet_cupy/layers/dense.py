@@ -4,9 +4,8 @@ import numpy as np
 
 from alexnet_cupy.backends.interface import Array, ResponseRule, Stream
 from alexnet_cupy.backends.patches import ALIGNMENT
-from alexnet_cupy.layers.arrays import LayerArray
-from alexnet_cupy.layers.base import Maps
-from alexnet_cupy.layers.weighted import WeightedLayer
+from alexnet_cupy.layers.activation import WeightedLayer
+from alexnet_cupy.layers.base import LayerArray, Maps
 from alexnet_cupy.models.geometry import Shape, round_up
 from alexnet_cupy.models.weights import Arrays
 

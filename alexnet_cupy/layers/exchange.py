@@ -9,18 +9,20 @@ before fc8, which GPU 0 runs alone, only that one does. On the way back, it retu
 
 A stream is a GPU's queue of work. `send` queues a copy, and `receive` stalls the other GPU's queue until it arrives.
 `network/overlap.py` finds the GPUs other work meanwhile.
+
+After a normalisation that runs across both columns, as Caffe's does, each GPU goes on with its own half.
 """
 
 from collections.abc import Sequence
 
-from alexnet_cupy.backends.link import Channel, Link
+from alexnet_cupy.backends.peer_copy import Channel, PeerCopy
 from alexnet_cupy.layers.base import WHOLE_BATCH, Layer, Maps, MicroBatch
 
 
 class Exchange(Layer):
     name = "exchange"
 
-    def __init__(self, halves: Sequence[Maps], link: Link, both_read: bool) -> None:
+    def __init__(self, halves: Sequence[Maps], link: PeerCopy, both_read: bool) -> None:
         columns = (0, 1) if both_read else (0,)
         self._gpus = [_Borrower(column, halves[column], halves[1 - column], link, both_read) for column in columns]
         self.outputs, self.has_gradient = [gpu.whole for gpu in self._gpus], halves[0].gradient is not None
@@ -51,7 +53,7 @@ class Exchange(Layer):
 class _Borrower:
     """The buffers and copies of a GPU that reads both columns."""
 
-    def __init__(self, column: int, own: Maps, other: Maps, link: Link, other_reads: bool) -> None:
+    def __init__(self, column: int, own: Maps, other: Maps, link: PeerCopy, other_reads: bool) -> None:
         self.column, self.own, self.other, self.stream = column, own, other, own.device.main
         self.whole = own.followed_by(own.shape._replace(channels=2 * own.shape.channels))
         self.borrowed = own.followed_by(own.shape)
@@ -66,3 +68,21 @@ class _Borrower:
             sender, receiver = batch.stream(self.other.device), batch.stream(self.own.device)
             self._channels[batch] = self._link.channel(sender, receiver, self.borrowed.value[batch.images])
         return self._channels[batch]
+
+
+class OwnHalf(Layer):
+    name = "own half"
+
+    def __init__(self, whole: Maps, column: int) -> None:
+        self.device, self.input, self._column = whole.device, whole, column
+        self.output = whole.followed_by(whole.shape._replace(channels=whole.shape.channels // 2))
+        if whole.gradient is not None:
+            self._zeros = self.device.zeros(self.output.value.shape)
+
+    def forward(self, training: bool) -> None:
+        self.device.main.take_half(self.input.value, self._column, None, self.output.value)
+
+    def backward(self) -> None:
+        if (own := self.output.gradient) is not None:
+            first, second = (own, self._zeros) if self._column == 0 else (self._zeros, own)
+            self.device.main.join(first, second, self.input.gradient)

@@ -1,6 +1,7 @@
-"""From a preset's name or a file to a validated model."""
+"""From a preset's name or a file to a validated model, and the paper's ablations as edits to it."""
 
 import tomllib
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from pydantic import ValidationError
 
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.models.schema import ModelSpec
+from alexnet_cupy.models.schema import Activation, LayerSpec, ModelSpec, NamedSpec, PoolSpec
 from alexnet_cupy.models.shapes import shape_layers
 
 PRESETS = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.toml"), key=lambda p: p.stem)}
@@ -59,3 +60,25 @@ def first_problem(error: ValidationError) -> str:
     place = [str(p + 1 if isinstance(p, int) else p) for p in problem["loc"] if not set(str(p)) & set("[-")]
     message = "unknown key" if problem["type"] == "extra_forbidden" else problem["msg"]
     return ": ".join(filter(None, [".".join(place), message.removeprefix("Value error, ")]))
+
+
+def ablate(model: ModelSpec, without: Collection[str] = (), activation: Activation | None = None) -> ModelSpec:
+    def edit(layer: LayerSpec) -> LayerSpec:
+        if "overlap" in without and isinstance(layer, PoolSpec) and layer.kernel > layer.stride:
+            # Section 3.4 compares z = 3, s = 2 with z = 2, s = 2.
+            padding = tuple(min(edge, layer.stride - 1) for edge in layer.edges)
+            return layer.model_copy(update={"kernel": layer.stride, "padding": padding})
+        if activation and isinstance(layer, NamedSpec) and layer.activation != "none":
+            return layer.model_copy(update={"activation": activation})
+        return layer
+
+    training = model.training
+    if "lighting" in without:
+        training = training.model_copy(update={"lighting": "none"})
+    training = training.model_copy(update={idea: False for idea in ("crops", "mirrors") if idea in without})
+    layers = tuple(edit(layer) for layer in model.layers if layer.type not in without)
+    return model.model_copy(update={"layers": layers, "training": training})
+
+
+def with_mirrors(model: ModelSpec, mirrors: bool) -> ModelSpec:
+    return model.model_copy(update={"training": model.training.model_copy(update={"mirrors": mirrors})})

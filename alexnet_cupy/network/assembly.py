@@ -1,22 +1,30 @@
-"""Builds a model's layers on one device, or one column on each of two (section 3.2)."""
+"""Builds a model's layers on one device, or one column on each of two (section 3.2).
 
+Tries the compact convolution on the card before trusting it.
+
+It gives cuBLAS a batch stride of 0 for the weights, and batches that overlap. Both are common practice, but
+the manual promises neither.
+"""
+
+import logging
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from alexnet_cupy.backends.interface import Device, ResponseRule
-from alexnet_cupy.backends.link import Link
+import numpy as np
+from numpy.typing import NDArray
+
+from alexnet_cupy.backends.interface import Array, Device, RefusedProductError, ResponseRule, relative_error
 from alexnet_cupy.backends.patches import PatchLayout
+from alexnet_cupy.backends.peer_copy import PeerCopy
+from alexnet_cupy.layers.activation import Response, WeightedLayer
 from alexnet_cupy.layers.base import Layer, Maps
 from alexnet_cupy.layers.batch_norm import BatchNorm
-from alexnet_cupy.layers.convolution import CompactConvolution, Convolution
+from alexnet_cupy.layers.convolution import Convolution, LocallyConnected, RowWiseConvolution
 from alexnet_cupy.layers.dense import Dense
 from alexnet_cupy.layers.dropout import Dropout
-from alexnet_cupy.layers.exchange import Exchange
-from alexnet_cupy.layers.local import LocallyConnected
-from alexnet_cupy.layers.own_half import OwnHalf
-from alexnet_cupy.layers.response import Response
-from alexnet_cupy.layers.weighted import WeightedLayer
+from alexnet_cupy.layers.exchange import Exchange, OwnHalf
 from alexnet_cupy.models.geometry import Window
 from alexnet_cupy.models.schema import (
     BatchNormSpec,
@@ -29,13 +37,17 @@ from alexnet_cupy.models.schema import (
     WeightedSpec,
 )
 from alexnet_cupy.models.shapes import ShapedLayer, shape_layers
-from alexnet_cupy.network.compact_trial import compact_form_works
-from alexnet_cupy.network.controls import Controls
+from alexnet_cupy.network.step_params import StepParams
+
+log = logging.getLogger(__name__)
+
+TOLERANCE = 0.05
+"""Far above the rounding of any precision. A misread stride is wrong by about 1."""
 
 
 class Options(NamedTuple):
     learners: Collection[str]
-    compact: bool
+    row_wise: bool
     fused: bool
     seed: int
     first_image: int
@@ -45,8 +57,8 @@ def assemble(
     model: ModelSpec,
     classes: int,
     maps: Sequence[Maps],
-    controls: Mapping[Device, Controls],
-    link: Link | None,
+    controls: Mapping[Device, StepParams],
+    link: PeerCopy | None,
     options: Options,
 ) -> tuple[list[Layer], list[Sequence[Maps]]]:
     """From each device's input maps: the layers in forward order, the devices' turns interleaved.
@@ -124,11 +136,60 @@ def _weighted(
     outputs, learning = layer.output.channels // devices, layer.name in options.learners
     if isinstance(layer.spec, DenseSpec):
         return Dense(layer.name, input, outputs, rule, learning, is_last)
-    plain = PatchLayout(input.shape, layer.window, groups=max(layer.groups // devices, 1), compact=False)
+    plain = PatchLayout(input.shape, layer.window, groups=max(layer.groups // devices, 1), row_wise=False)
     if layer.spec.type == "local":
         return LocallyConnected(layer.name, input, plain, outputs, rule, learning)
-    if options.compact and CompactConvolution.suits(plain, input):
-        convolution = CompactConvolution(layer.name, input, replace(plain, compact=True), outputs, rule, learning)
+    if options.row_wise and RowWiseConvolution.suits(plain, input):
+        convolution = RowWiseConvolution(layer.name, input, replace(plain, row_wise=True), outputs, rule, learning)
         if input.device.gpu_id is None or compact_form_works(convolution):
             return convolution
     return Convolution(layer.name, input, plain, outputs, rule, learning)
+
+
+def compact_form_works(row_wise: RowWiseConvolution) -> bool:
+    """Compare the layer itself, on a batch of one image repeated, with plain im2col on that image alone."""
+    device, input, groups = row_wise.device, row_wise.input, row_wise.layout.groups
+    single = Maps.new(device, 1, input.shape, input.gradient is not None)
+    filters, layout = row_wise.product.shape.channels, replace(row_wise.layout, row_wise=False)
+    plain = Convolution(row_wise.name, single, layout, filters, row_wise.rule, bool(row_wise.parameters))
+
+    random, size = np.random.default_rng(0), layout.window.size
+    image = random.standard_normal(input.shape, np.float32)
+    weights = random.standard_normal((filters, input.shape.channels // groups, size, size), np.float32) / 32
+    dz = random.standard_normal((groups, 1, *row_wise.product.shape[:2], filters // groups), np.float32)
+    dz /= input.images  # the weight gradient grows with the batch, and must stay within fp16
+    expected = _products(plain, image, weights, dz)
+    with suppress(RefusedProductError):
+        found = _products(row_wise, image, weights, dz)
+        if all(relative_error(a, b) <= TOLERANCE for a, b in zip(found, expected, strict=True)):
+            return True
+    log.warning(
+        "On %s the compact form of %s disagrees with plain im2col, so it will use that, which is slower.",
+        device.name,
+        row_wise.name,
+    )
+    return False
+
+
+def _products(layer: Convolution, image: NDArray[Any], weights: NDArray[Any], dz: NDArray[Any]) -> list[NDArray[Any]]:
+    """The first and last images' results of each of the layer's products, and the mean weight gradient."""
+    device, input = layer.device, layer.input
+
+    def repeat(values: NDArray[Any], array: Array) -> None:
+        device.upload(np.broadcast_to(values.astype(array.dtype), array.shape), array)
+
+    repeat(image, input.value)
+    layer.weight.assign(layer.from_file({"weight": weights})["weight"])
+    layer.im2col(device.main)
+    layer.multiply(device.main)
+    results = [device.download(layer.product.value[end]) for end in (0, -1)]
+    if layer.product.gradient is not None:
+        repeat(np.pad(dz, [(0, 0)] * 3 + [(layer.margin,) * 2, (0, 0)]), layer.product.gradient)
+    if layer.parameters:
+        layer.weight_gradient(device.main)
+        results.append(layer.to_file({"weight": layer.weight.read_gradient()})["weight"] / input.images)
+    if input.gradient is not None:
+        layer.input_gradient(device.main)
+        layer.col2im(device.main)
+        results += [device.download(input.gradient[end]) for end in (0, -1)]
+    return results

@@ -7,27 +7,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from alexnet_cupy.backends.interface import Device
-from alexnet_cupy.backends.link import Link
-from alexnet_cupy.backends.team import ALONE, Team
+from alexnet_cupy.backends.peer_copy import PeerCopy
+from alexnet_cupy.backends.process_group import SINGLE_PROCESS, ProcessGroup
 from alexnet_cupy.batch import Batch, Scores
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.layers.arrays import LayerArray
-from alexnet_cupy.layers.base import Layer, Maps
+from alexnet_cupy.layers.activation import Response, WeightedLayer
+from alexnet_cupy.layers.base import Layer, LayerArray, Maps
 from alexnet_cupy.layers.batch_norm import BatchNorm
-from alexnet_cupy.layers.own_half import OwnHalf
-from alexnet_cupy.layers.response import Response
+from alexnet_cupy.layers.exchange import OwnHalf
 from alexnet_cupy.layers.softmax import SoftmaxLoss
-from alexnet_cupy.layers.weighted import WeightedLayer
 from alexnet_cupy.models.schema import ModelSpec, WeightedSpec
 from alexnet_cupy.models.shapes import declared_arrays
 from alexnet_cupy.models.weights import Weights
 from alexnet_cupy.network.assembly import Options, assemble
-from alexnet_cupy.network.controls import Controls, fill_record
-from alexnet_cupy.network.in_flight import InFlight
-from alexnet_cupy.network.intake import Intake
-from alexnet_cupy.network.loss_scale import LossScale
-from alexnet_cupy.network.sgd import Sgd
+from alexnet_cupy.network.input_stage import InputStage
+from alexnet_cupy.network.sgd import LossScale, Sgd
 from alexnet_cupy.network.step import Step
+from alexnet_cupy.network.step_params import InFlight, StepParams, fill_record
 
 
 class Network:
@@ -42,10 +38,10 @@ class Network:
         seed: int = 0,
         learning: bool = True,
         frozen: Collection[str] = (),
-        compact: bool = True,
+        row_wise: bool = True,
         fused: bool = True,
         input_gradient: bool = False,
-        team: Team = ALONE,
+        world: ProcessGroup = SINGLE_PROCESS,
         set_size: int | None = None,
     ) -> None:
         """The weights start at zero: `assign` them. Of each batch, this replica takes its `places`.
@@ -55,20 +51,20 @@ class Network:
         """
         if len(devices) > model.columns:
             raise AlexNetError(f"{model.name} has one column, so it runs on one GPU. Give --gpus one id.")
-        places = team.places(batch_size, model.images_together)
-        self.model, self.devices, self.team, self.places = model, devices, team, places
+        places = world.places(batch_size, model.images_together)
+        self.model, self.devices, self.world, self.places = model, devices, world, places
         self.batch_size, self._declared = len(self.places), declared_arrays(model, classes)
         # Every image pushes as hard as any other. Averaged over itself, a last batch of one would take a whole step.
         self._full_batch = min(batch_size, set_size or batch_size)
-        self.link = link = Link(devices) if len(devices) == 2 else None
-        self._controls = {device: Controls(device, self.batch_size) for device in devices}
+        self.link = link = PeerCopy(devices) if len(devices) == 2 else None
+        self._controls = {device: StepParams(device, self.batch_size) for device in devices}
         self.loss_scale = LossScale(devices, link)
         self._in_flight = InFlight(devices[0], self.batch_size)
-        self.intake = Intake(self._controls, link, model.input, mean, self._in_flight, input_gradient)
+        self.input_stage = InputStage(self._controls, link, model.input, mean, self._in_flight, input_gradient)
 
         learners = [name for name in self._declared if learning and name not in frozen]
-        options = Options(learners, compact, fused, seed, self.places.start)
-        self.layers, self._outputs = assemble(model, classes, self.intake.images, self._controls, link, options)
+        options = Options(learners, row_wise, fused, seed, self.places.start)
+        self.layers, self._outputs = assemble(model, classes, self.input_stage.images, self._controls, link, options)
         first = self._controls[devices[0]]
         scale, smoothing = self.loss_scale.value[devices[0]], model.training.label_smoothing
         self.loss = SoftmaxLoss(self._outputs[-1][0], classes, first.labels, first.count, scale, smoothing)
@@ -77,20 +73,20 @@ class Network:
 
         own_decay = {spec.name: spec.weight_decay for spec in model.layers if isinstance(spec, WeightedSpec)}
         self.sgd = Sgd(self.layers, model.training, own_decay)
-        rates = {device: controls.rate for device, controls in self._controls.items()}
-        self.step = Step(self.layers, self.sgd, rates, self.loss_scale, team)
+        rates = {device: controls.lr for device, controls in self._controls.items()}
+        self.step = Step(self.layers, self.sgd, rates, self.loss_scale, world)
         self._inference = devices[0].compile(self.step.infer)
         if input_gradient:
             self._tracing = devices[0].compile(self.step.trace_back)
         if learning:
             self._training = devices[0].compile(self.step.train)
 
-    def train(self, batch: Batch, step: int, rate: float, images: int | None = None) -> None:
+    def train(self, batch: Batch, step: int, lr: float, images: int | None = None) -> None:
         """Queue one step: forward, backward and update. Call `collect` after each.
 
         Among replicas, `batch` is this one's share of a batch of `images`.
         """
-        self._queue(self._training, batch, step, rate, images or len(batch.labels), divisor=self._full_batch)
+        self._queue(self._training, batch, step, lr, images or len(batch.labels), divisor=self._full_batch)
 
     def infer(self, batch: Batch, images: int | None = None) -> None:
         """Queue a forward pass without dropout. Call `collect` after each."""
@@ -105,13 +101,13 @@ class Network:
         logits.device.upload(padded, logits.gradient)
         self._tracing()
 
-    def _queue(self, work: Callable[[], None], batch: Batch, step: int, rate: float, images: int, divisor: int) -> None:
+    def _queue(self, work: Callable[[], None], batch: Batch, step: int, lr: float, images: int, divisor: int) -> None:
         own = len(range(images)[self.places.start : self.places.stop])
         record = self._in_flight.next_record()
-        fill_record(record, batch, step, rate, (own, divisor))
+        fill_record(record, batch, step, lr, (own, divisor))
         for controls in self._controls.values():
             controls.load(record)
-        self.intake.load(batch)
+        self.input_stage.load(batch)
         work()
         self._in_flight.add(self.loss.scores, own, is_test=work is self._inference, keep_alive=batch)
 
@@ -141,7 +137,9 @@ class Network:
 
     def read_input_gradient(self) -> NDArray[Any]:
         """After `trace_back`. Both columns read the image, so it is the sum of theirs."""
-        shares = [maps.device.download(maps.gradient).astype(maps.device.master_dtype) for maps in self.intake.images]
+        shares = [
+            maps.device.download(maps.gradient).astype(maps.device.master_dtype) for maps in self.input_stage.images
+        ]
         return np.asarray(np.sum(shares, axis=0))
 
     def assign(self, weights: Weights, momentum: Weights | None = None) -> None:
@@ -158,27 +156,27 @@ class Network:
                 own = {key: np.split(whole[key], len(layers), specs[key].column_axis)[number] for key in whole}
                 yield from ((layer.arrays[key], values) for key, values in layer.from_file(own).items())
 
-    def make_room_aside(self) -> None:
+    def allocate_snapshot(self) -> None:
         for array in self._arrays():
-            array.make_room_aside()
+            array.allocate_snapshot()
 
-    def set_aside(self) -> None:
+    def snapshot(self) -> None:
         """Keep the weights as they are now, in the host's memory."""
         for array in self._arrays():
-            array.set_aside()
+            array.snapshot()
 
     def _arrays(self) -> list[LayerArray]:
         return [array for layer in self.layers for array in layer.arrays.values()]
 
     def read(
-        self, what: Literal["master", "aside", "velocity", "gradient"] = "master", only: str | None = None
+        self, what: Literal["master", "snapshot", "velocity", "gradient"] = "master", only: str | None = None
     ) -> Weights:
         """The weights, those set aside, the momentum or the last gradient, once everything queued has run."""
-        is_weights = what in ("master", "aside")
+        is_weights = what in ("master", "snapshot")
 
         def fetch(array: LayerArray) -> NDArray[Any]:
             if is_weights:
-                return array.read() if what == "master" else array.read_aside()
+                return array.read() if what == "master" else array.read_snapshot()
             if array.gradient is None:  # it is frozen
                 return np.zeros(array.value.shape, array.device.master_dtype)
             return array.read_gradient() if what == "gradient" else array.device.download(self.sgd.velocity[array])

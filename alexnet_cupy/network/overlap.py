@@ -17,10 +17,10 @@ Both rules depend only on the layers, so runs repeat. On one GPU nothing crosses
 from collections.abc import Collection, Sequence
 
 from alexnet_cupy.backends.interface import Device, Stream
+from alexnet_cupy.layers.activation import Response
 from alexnet_cupy.layers.base import Layer, MicroBatch
 from alexnet_cupy.layers.convolution import Convolution
 from alexnet_cupy.layers.exchange import Exchange
-from alexnet_cupy.layers.response import Response
 
 Divisible = Convolution | Response | Exchange
 """The layers that can take a micro-batch. A dense layer would gain little, since it would read its weights twice."""

@@ -7,29 +7,28 @@ Two GPUs each run half of a layer, so `layers` lists both halves, and they meet 
 from collections.abc import Mapping, Sequence
 
 from alexnet_cupy.backends.interface import Array, Device, Stream
-from alexnet_cupy.backends.team import Team
+from alexnet_cupy.backends.process_group import ProcessGroup
 from alexnet_cupy.layers.base import Layer
 from alexnet_cupy.layers.exchange import Exchange
-from alexnet_cupy.network.gradients import Replicas
-from alexnet_cupy.network.loss_scale import LossScale
+from alexnet_cupy.network.data_parallel import Replicas
 from alexnet_cupy.network.overlap import HandOver, forward_order, put_off
-from alexnet_cupy.network.sgd import Sgd
+from alexnet_cupy.network.sgd import LossScale, Sgd
 
 
 class Step:
     def __init__(
-        self, layers: Sequence[Layer], sgd: Sgd, rates: Mapping[Device, Array], scale: LossScale, team: Team
+        self, layers: Sequence[Layer], sgd: Sgd, rates: Mapping[Device, Array], scale: LossScale, world: ProcessGroup
     ) -> None:
         self._layers, self._sgd, self._rates, self._scale, self._devices = layers, sgd, rates, scale, list(rates)
         self._learners = [layer for layer in layers if layer.parameters]
-        self._replicas = Replicas(team, self._devices, self._learners)
+        self._replicas = Replicas(world, self._devices, self._learners)
         self._forward_order = forward_order(layers, self._devices)
 
         # Weight gradients and updates go on the side stream. But after the first layer the main stream has nothing
         # left to do, so it keeps that layer's. Replicas put nothing off, and need one stream for all their collectives.
-        self._kept = [layer for layer in self._learners if layer.name == self._learners[0].name and team.size == 1]
+        self._kept = [layer for layer in self._learners if layer.name == self._learners[0].name and world.size == 1]
         aside = [layer for layer in self._learners if layer not in self._kept]
-        self._due = put_off(layers, aside) if team.size == 1 else {layer: [layer] for layer in aside}
+        self._due = put_off(layers, aside) if world.size == 1 else {layer: [layer] for layer in aside}
         self._forks = {layer: HandOver(layer.device.main, layer.device.side) for layer in self._due}
         self._joins = {layer.device: HandOver(layer.device.side, layer.device.main) for layer in self._due}
 

@@ -9,15 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from alexnet_cupy.backends.cpu.device import CpuDevice
-from alexnet_cupy.batch import PixelBatch, Views
+from alexnet_cupy.batch import Augmentations, PixelBatch
 from alexnet_cupy.checkpoint.state import Settings
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.models.class_lists import class_order
 from alexnet_cupy.models.schema import BatchNormSpec, ModelSpec, NamedSpec, WeightedSpec
 from alexnet_cupy.models.shapes import declared_arrays, weighted_layers
 from alexnet_cupy.models.weights import Arrays, by_full_name
 from alexnet_cupy.network.network import Network
+from alexnet_cupy.text import class_order
 
 log = logging.getLogger(__name__)
 
@@ -40,36 +40,36 @@ def frozen_layers(model: ModelSpec, last: str | None) -> list[str]:
     return names[: names.index(first_to_learn)]
 
 
-def with_preprocessing_of(donor: WeightsFile, model: ModelSpec) -> ModelSpec:
+def with_preprocessing_of(pretrained: WeightsFile, model: ModelSpec) -> ModelSpec:
     """A first layer only works on pixels that are centred and scaled like those it learnt from."""
-    ours, theirs = (weighted_layers(own, len(donor.classes))[0] for own in (model, donor.model))
+    ours, theirs = (weighted_layers(own, len(pretrained.classes))[0] for own in (model, pretrained.model))
     is_alike = (ours.name, ours.arrays["weight"].shape) == (theirs.name, theirs.arrays["weight"].shape)
     if not is_alike or (ours.has_bias and not theirs.has_bias):
         return model
-    preprocessing = donor.model.input.model_dump(include={"mean", "scale"})
+    preprocessing = pretrained.model.input.model_dump(include={"mean", "scale"})
     return model.model_copy(update={"input": model.input.model_copy(update=preprocessing)})
 
 
 def take_layers(
-    fresh: WeightsFile, donor: WeightsFile, origin: Path, frozen: Sequence[str]
+    fresh: WeightsFile, pretrained: WeightsFile, origin: Path, frozen: Sequence[str]
 ) -> tuple[WeightsFile, bool]:
     """Those of the same name and shape. The last must also stand for the same classes.
 
     Also says whether every layer was taken.
     """
-    offered, last = dict(donor.weights), list(donor.weights)[-1]
+    offered, last = dict(pretrained.weights), list(pretrained.weights)[-1]
     for name in offered.keys() & fresh.weights.keys():
         if "bias" not in fresh.weights[name]:  # batch normalisation cancels it
             offered[name] = {part: array for part, array in offered[name].items() if part != "bias"}
     outputs = offered.pop(last)
-    if order := class_order(donor.classes, fresh.classes):
+    if order := class_order(pretrained.classes, fresh.classes):
         offered[last] = {name: array[order] for name, array in outputs.items()}
     taken = {name: offered[name] for name, own in fresh.weights.items() if _fits(offered.get(name, {}), own)}
-    reasons = _unsuited(fresh, donor, taken)
+    reasons = _unsuited(fresh, pretrained, taken)
     taken = {name: arrays for name, arrays in taken.items() if name not in reasons}
     if not taken:
         raise AlexNetError(
-            f"No layer of {origin} ({donor.model.name}) has the name and shape of one in {fresh.model.name}. "
+            f"No layer of {origin} ({pretrained.model.name}) has the name and shape of one in {fresh.model.name}. "
             "Leave out --model to keep the file's own."
         )
 
@@ -86,9 +86,9 @@ def take_layers(
 
     mean = fresh.mean
     if next(iter(fresh.weights)) in taken:
-        colour = donor.mean.mean(axis=(0, 1), dtype=np.float64)
-        mean = donor.mean if donor.mean.shape == mean.shape else np.full(mean.shape, colour, np.float32)
-    start = replace(fresh, weights=fresh.weights | taken, mean=mean).having_learnt(donor.digests)
+        colour = pretrained.mean.mean(axis=(0, 1), dtype=np.float64)
+        mean = pretrained.mean if pretrained.mean.shape == mean.shape else np.full(mean.shape, colour, np.float32)
+    start = replace(fresh, weights=fresh.weights | taken, mean=mean).with_digests(pretrained.digests)
     return start, taken.keys() == fresh.weights.keys()
 
 
@@ -104,8 +104,8 @@ def gentle_rate(
     network = Network(model, classes, start.mean, [CpuDevice()], count, frozen=frozen)
     network.assign(start.weights)
     arbitrary_labels = np.arange(count, dtype=np.int32) % classes  # mostly wrong, and so their gradients do not add up
-    views = Views.central(count, model.input.size, model.input.crop)
-    network.train(PixelBatch(arbitrary_labels, views, squares), step=0, rate=0)
+    views = Augmentations.central(count, model.input.size, model.input.crop)
+    network.train(PixelBatch(arbitrary_labels, views, squares), step=0, lr=0)
     network.collect(everything=True)
     squared = count * sum(float(np.vdot(own, own)) for own in by_full_name(network.read("gradient")).values())
     usual, most = settings.lr, step * settings.images_at(0) * (1 - model.training.momentum)
@@ -115,14 +115,14 @@ def gentle_rate(
     return float(rate)
 
 
-def _unsuited(fresh: WeightsFile, donor: WeightsFile, taken: Collection[str]) -> dict[str, str]:
+def _unsuited(fresh: WeightsFile, pretrained: WeightsFile, taken: Collection[str]) -> dict[str, str]:
     """Layers that batch normalisation, in one net or the other, has made depend on a neighbour; with the reason."""
-    theirs = {spec.name: spec for spec in donor.model.layers if isinstance(spec, NamedSpec)}
+    theirs = {spec.name: spec for spec in pretrained.model.layers if isinstance(spec, NamedSpec)}
     reasons, is_as_it_was = {}, True
     for spec in fresh.model.layers:
         if isinstance(spec, WeightedSpec):
             is_as_it_was = spec.name in taken and spec.activation == theirs[spec.name].activation
-            if "bias" in fresh.weights[spec.name] and list(donor.weights.get(spec.name, ())) == ["weight"]:
+            if "bias" in fresh.weights[spec.name] and list(pretrained.weights.get(spec.name, ())) == ["weight"]:
                 reasons[spec.name] = "the file's works only with the batch normalisation after it"
         elif isinstance(spec, BatchNormSpec) and spec.name in taken and not is_as_it_was:
             reasons[spec.name] = "the file's measured another layer's output"

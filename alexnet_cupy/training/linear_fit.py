@@ -16,7 +16,7 @@ from scipy.optimize import minimize
 from scipy.special import log_softmax
 
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.inference.class_balance import Labels
+from alexnet_cupy.inference.metrics import Labels
 from alexnet_cupy.models.geometry import Shape
 
 Matrix = NDArray[np.float64]

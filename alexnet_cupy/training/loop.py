@@ -6,19 +6,22 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from math import inf, isfinite
+from signal import Signals
 
+from alexnet_cupy.backends.process_group import ProcessGroup
 from alexnet_cupy.batch import Batch, Scores, with_top5
-from alexnet_cupy.checkpoint.state import Epoch, EpochSoFar
+from alexnet_cupy.checkpoint.state import Epoch, EpochSoFar, Settings
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
+from alexnet_cupy.console import ShowProgress
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.inference.class_balance import Labels, mean_class_error
+from alexnet_cupy.inference.metrics import Labels, mean_class_error
+from alexnet_cupy.models.schema import TrainingSpec
 from alexnet_cupy.network.network import Network
-from alexnet_cupy.progress import ShowProgress
+from alexnet_cupy.training.checkpointer import RunFolder, Saver
 from alexnet_cupy.training.health import FEW_IMAGES, DivergenceError, LossWatch
-from alexnet_cupy.training.lockstep import Lockstep
-from alexnet_cupy.training.recovery import way_out
-from alexnet_cupy.training.run_folder import RunFolder
-from alexnet_cupy.training.saving import Saver
+from alexnet_cupy.training.signals import Interruption
+
+SECONDS_BETWEEN_SAVES = 300.0
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +31,28 @@ COASTING_STEPS = 10
 OnEpoch = Callable[[Epoch], None]
 
 
+class StepSync:
+    def __init__(self, network: Network, interruption: Interruption) -> None:
+        self._network, self._interruption = network, interruption
+        self.signal: Signals | None = None
+        """Any replica's, as of the last meeting."""
+        self.saved_at, self.save_is_due = time.monotonic(), False
+
+    def collect(self, everything: bool = False) -> list[Scores]:
+        """As `Network.collect`, but each batch's scores are summed over the replicas."""
+        finished = self._network.collect(everything)
+        is_due = time.monotonic() - self.saved_at > SECONDS_BETWEEN_SAVES
+        reports = self._network.world.gather((finished, self._interruption.signal, is_due))
+        scores, signals, dues = zip(*reports, strict=True)
+        self.signal, self.save_is_due = next(filter(None, signals), None), dues[0]  # only the leader saves
+        return [sum(shares, Scores()) for shares in zip(*scores, strict=True)]
+
+    def may_go_on(self) -> bool:
+        """For when no batch is in flight."""
+        self.collect()
+        return not self.signal
+
+
 class Trainer:
     def __init__(
         self,
@@ -35,7 +60,7 @@ class Trainer:
         start: WeightsFile,
         folder: RunFolder | None,
         watch: LossWatch,
-        lockstep: Lockstep,
+        sync: StepSync,
         show_progress: ShowProgress,
         reports_classes: bool = False,
         on_epoch: OnEpoch = lambda _: None,
@@ -43,7 +68,7 @@ class Trainer:
         """`start` is a checkpoint, or the initial weights with the state of a new run. Only the leader has a folder."""
         assert start.settings and start.state
         self.step, self.settings, self.state = start.step, start.settings, start.state
-        self._network, self._lockstep, self._folder = network, lockstep, folder
+        self._network, self._sync, self._folder = network, sync, folder
         self._watch, self._show, self._reports_classes = watch, show_progress, reports_classes
         self._saver, self._classes = folder and Saver(network, start, folder), len(start.classes)
         self._scored_step, self._has_news = self.step, start.momentum is None
@@ -62,13 +87,13 @@ class Trainer:
                 raise
             rate, recipe = self._rate(self._scored_step - 1), self._network.model.training
             is_sane = partial(self._coasts_calmly, batches)
-            remedy = way_out(self._network.team, self._folder, is_sane, rate, self.settings, recipe)
+            remedy = way_out(self._network.world, self._folder, is_sane, rate, self.settings, recipe)
             raise AlexNetError(f"Training diverged: {error}. {remedy}") from None
 
     def _run(
         self, batches: Iterator[Batch], held_out: Iterator[Batch], held_out_labels: Labels, last_step: int
     ) -> None:
-        while self._lockstep.may_go_on():
+        while self._sync.may_go_on():
             epoch_end = (len(self.state.history) + 1) * self.settings.steps_per_epoch
             if self.state.scores_start:
                 self._score_start(held_out, held_out_labels)
@@ -86,21 +111,21 @@ class Trainer:
         """Up to step `until`, a signal, or the time to save."""
         current, clock = self.state.current, time.perf_counter()
         started = clock - current.seconds
-        while self.step < until and not self._lockstep.signal:
+        while self.step < until and not self._sync.signal:
             batch = next(batches)
             current.data_wait_seconds += time.perf_counter() - clock
             self._network.train(batch, self.step, self._rate(self.step), self.settings.images_at(self.step))
             self.step += 1
             self._has_news = True
-            if self._score(self._lockstep.collect()):
+            if self._score(self._sync.collect()):
                 current.seconds = time.perf_counter() - started
                 self._show(self.step, last_step, self._status())
             if self._folder:
                 self._folder.wait(block=False)
-            if self._lockstep.save_is_due:
+            if self._sync.save_is_due:
                 break
             clock = time.perf_counter()
-        self._score(self._lockstep.collect(everything=True))
+        self._score(self._sync.collect(everything=True))
         current.seconds = time.perf_counter() - started
 
     def _score(self, finished: list[Scores]) -> bool:
@@ -124,10 +149,10 @@ class Trainer:
         validation, batch_size = Scores(), self.settings.batch_size
         for start in range(0, images, batch_size):
             self._network.infer(next(batches), min(batch_size, images - start))
-            validation = sum(self._lockstep.collect(), validation)
-            if self._lockstep.signal:
+            validation = sum(self._sync.collect(), validation)
+            if self._sync.signal:
                 return None
-        return sum(self._lockstep.collect(everything=True), validation)
+        return sum(self._sync.collect(everything=True), validation)
 
     def _score_start(self, batches: Iterator[Batch], labels: Labels) -> None:
         """The net of --init is the first `best.h5`, so that fine-tuning cannot make that worse."""
@@ -161,7 +186,7 @@ class Trainer:
             self._saver.note_filters(epoch.epoch)
         log.info("%s", _summary(epoch, self.settings.epochs, self._classes))
         self._has_news = True
-        self._save(may_wait=not self._lockstep.save_is_due)
+        self._save(may_wait=not self._sync.save_is_due)
         self._on_epoch(epoch)
 
     def _epoch(self, number: int, validation: Scores, labels: Labels) -> Epoch:
@@ -194,9 +219,9 @@ class Trainer:
             if self._has_news and (not may_wait or self._folder.has_time_to_save):
                 self._folder.begin_save(is_paced=may_wait)
                 self._saver.save(self.step, self.state)
-                self._has_news, self._lockstep.saved_at = False, time.monotonic()
+                self._has_news, self._sync.saved_at = False, time.monotonic()
 
-        self._network.team.from_leader(save)  # so that all hear if the weights have diverged
+        self._network.world.from_rank_0(save)  # so that all hear if the weights have diverged
 
     def _restore(self, checkpoint: WeightsFile) -> None:
         assert checkpoint.state
@@ -206,12 +231,12 @@ class Trainer:
 
     def _coasts_calmly(self, batches: Iterator[Batch], checkpoint: WeightsFile) -> bool:
         """If the loss is wild even at a rate of zero, no lower rate can help."""
-        self._lockstep.collect(everything=True)
+        self._sync.collect(everything=True)
         self._restore(checkpoint)
         for _ in range(COASTING_STEPS):
             self._network.train(next(batches), self.step, 0, self.settings.images_at(self.step))
             self.step += 1
-            if self._watch.is_wild(self._lockstep.collect(everything=True)[0], self.state.first_loss):
+            if self._watch.is_wild(self._sync.collect(everything=True)[0], self.state.first_loss):
                 return False
         return True
 
@@ -248,3 +273,34 @@ def _errors(epoch: Epoch, classes: int) -> str:
     return (
         f"validation error {epoch.val_top1_error:5.1%}{with_top5(epoch.val_top5_error, classes, '5.1%')}  {per_class}"
     )
+
+
+def way_out(
+    world: ProcessGroup,
+    folder: RunFolder | None,
+    is_sane: Callable[[WeightsFile], bool],
+    rate: float,
+    settings: Settings,
+    recipe: TrainingSpec,
+) -> str:
+    """Every replica takes part, since `is_sane` trains. If only `previous.h5` is, the run goes back to it."""
+    wider = ", or --precision fp32" if settings.precision == "fp16" else ""
+    any_saved = False
+    for name in ("last.h5", "previous.h5"):
+        saved = world.from_rank_0(partial(folder.read_if_whole, name) if folder else lambda: None)
+        if not (saved and saved.state):
+            continue
+        any_saved = True
+        if is_sane(saved):
+            if folder and name == "previous.h5":
+                folder.go_back(saved)
+            lower = min(rate / 10, saved.state.schedule.at(saved.step, recipe) or rate)
+            return (
+                f"The checkpoint of step {saved.step:,} is sound, and is kept. "
+                f"Run the command again with a lower rate, such as --lr {lower:.2g}{wider}."
+            )
+
+    lower = min(settings.lr / 10, recipe.learning_rate, 0.1)
+    if any_saved:
+        return f"The saved weights are ruined too. Start anew in another --run, with --lr {lower:.2g} or less{wider}."
+    return f"Nothing was saved. Run the command again with a lower rate, such as --lr {lower:.2g}{wider}."

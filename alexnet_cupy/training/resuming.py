@@ -32,7 +32,7 @@ def resumed_state(saved: WeightsFile, model: ModelSpec, settings: Settings, run:
     if settings.epochs != saved.settings.epochs:
         state.schedule.extend(saved.step, settings.total_steps, model.training)
     if settings.lr != saved.settings.lr:
-        state.schedule.set_rate(saved.step, settings.lr)
+        state.schedule.set_lr(saved.step, settings.lr)
     elif settings.epochs != saved.settings.epochs and state.schedule.kind == "cosine":
         rate = state.schedule.at(saved.step, model.training)
         if rate < settings.lr / 100 and saved.step >= state.schedule.warmup:

@@ -11,24 +11,24 @@ from numpy.typing import NDArray
 from nvidia import dali
 
 from alexnet_cupy.backends.interface import Device
-from alexnet_cupy.batch import CropBatch, Views
+from alexnet_cupy.batch import Augmentations, CropBatch
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.models.schema import InputSpec
-from alexnet_cupy.pipelines.feeds.plan import Draw
-from alexnet_cupy.pipelines.prepared.split import Split
+from alexnet_cupy.pipelines.dataset.split import Split
+from alexnet_cupy.pipelines.feeds.plan import BatchPlan
 
 
 @dataclass(frozen=True)
 class JpegBatch:
     labels: NDArray[np.int32]
-    views: Views
+    views: Augmentations
     inputs: tuple[Any, ...]
     """As `define_graph`'s source gives them."""
     memory: object
     """What the inputs point into. DALI reads it later, on a thread of its own."""
 
 
-def jpeg_batches(split: Split, draws: Iterable[Draw], spec: InputSpec, threads: Executor) -> Iterator[JpegBatch]:
+def jpeg_batches(split: Split, draws: Iterable[BatchPlan], spec: InputSpec, threads: Executor) -> Iterator[JpegBatch]:
     """The inputs are made DALI's own here, since it would convert them one by one on the training thread."""
     tensors, room = dali.tensors, np.float32(max(spec.size - spec.crop, 1))
     for draw in draws:

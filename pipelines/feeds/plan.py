@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from alexnet_cupy.backends.philox import Purpose, normal, philox
-from alexnet_cupy.batch import Views
+from alexnet_cupy.batch import Augmentations
 from alexnet_cupy.models.geometry import ceil_div
 from alexnet_cupy.models.schema import ModelSpec
 
@@ -22,16 +22,16 @@ STEPS_DRAWN_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
-class Draw:
+class BatchPlan:
     """One batch, as yet without pixels."""
 
     rows: NDArray[np.int64]
-    views: Views
+    views: Augmentations
 
-    def share(self, places: range) -> "Draw":
+    def share(self, places: range) -> "BatchPlan":
         """A replica's part. Where a short batch leaves it nothing it gets one image, which the network ignores."""
         own = slice(places.start, places.stop) if places.start < len(self.rows) else slice(1)
-        return Draw(self.rows[own], Views(*(values[own] for values in vars(self.views).values())))
+        return BatchPlan(self.rows[own], Augmentations(*(values[own] for values in vars(self.views).values())))
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class TrainingPlan:
     """The principal components of the training set's colours, on the 0..255 scale. The i-th is `[:, i]`."""
     labels_to_balance: NDArray[np.int32] | None = None
 
-    def draws(self, first_step: int = 0) -> Iterator[Draw]:
+    def draws(self, first_step: int = 0) -> Iterator[BatchPlan]:
         """Without end. An epoch's last batch is short."""
         steps = ceil_div(self.images, self.batch_size)
         for epoch in count(first_step // steps):
@@ -55,11 +55,11 @@ class TrainingPlan:
                     continue
                 rows = order[start * self.batch_size :][: STEPS_DRAWN_AT_ONCE * self.batch_size]
                 later, places = np.divmod(np.arange(len(rows)), self.batch_size)
-                drawn = Draw(rows, self._views(first + later, places))
+                drawn = BatchPlan(rows, self._views(first + later, places))
                 for place in range(max(first_step - first, 0) * self.batch_size, len(rows), self.batch_size):
                     yield drawn.share(range(place, place + self.batch_size))
 
-    def showings(self, row: int, epochs: int) -> Iterator[tuple[int, Views]]:
+    def showings(self, row: int, epochs: int) -> Iterator[tuple[int, Augmentations]]:
         """Each time that `draws` holds one image, with the epoch, counted from 1."""
         for epoch in range(epochs):
             for position in np.flatnonzero(self._order(epoch) == row):
@@ -82,14 +82,14 @@ class TrainingPlan:
         words = philox((self.seed, Purpose.ORDER), np.arange(self.images), epoch, use, 0).astype(np.uint64)
         return np.argsort(words[:, 0] << np.uint64(32) | words[:, 1], kind="stable")
 
-    def _views(self, steps: NDArray[Any], places: NDArray[Any]) -> Views:
+    def _views(self, steps: NDArray[Any], places: NDArray[Any]) -> Augmentations:
         size, crop = self.model.input.size, self.model.input.crop
         lighting = self._lighting(steps, places)
         if not self.model.training.crops:
-            return replace(Views.central(len(places), size, crop), lighting=lighting)
+            return replace(Augmentations.central(len(places), size, crop), lighting=lighting)
         words = philox((self.seed, Purpose.CROP), places, steps, 0, 0)
         top, left = (words[:, :2] % (size - crop + 1)).astype(np.int32).T
-        return Views(top, left, (words[:, 2] % 2 == 1) & self.model.training.mirrors, lighting)
+        return Augmentations(top, left, (words[:, 2] % 2 == 1) & self.model.training.mirrors, lighting)
 
     def _lighting(self, steps: NDArray[Any], places: NDArray[Any]) -> NDArray[np.float32]:
         """[p1 p2 p3] [a1 l1, a2 l2, a3 l3]^T, each a drawn from N(0, 0.1): a change of the light's colour."""
@@ -103,7 +103,7 @@ class TrainingPlan:
         return np.asarray(np.einsum("ck,nk->nc", self.eigenvectors, amounts * magnitudes), np.float32)
 
 
-def validation_draws(model: ModelSpec, images: NDArray[np.int64], batch_size: int) -> list[Draw]:
+def validation_draws(model: ModelSpec, images: NDArray[np.int64], batch_size: int) -> list[BatchPlan]:
     """The centre crop of each of these rows, exactly once."""
     batches = np.split(images, range(batch_size, len(images), batch_size))
-    return [Draw(rows, Views.central(len(rows), model.input.size, model.input.crop)) for rows in batches]
+    return [BatchPlan(rows, Augmentations.central(len(rows), model.input.size, model.input.crop)) for rows in batches]

@@ -14,20 +14,20 @@ from PIL import Image
 from alexnet_cupy.backends.interface import Device
 from alexnet_cupy.checkpoint.state import Adaptation
 from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights, write_weights
+from alexnet_cupy.console import ShowProgress, progress
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.locking import locked_folder
-from alexnet_cupy.files.text import composed, printable, some
 from alexnet_cupy.inference.classifier import Classifier, crop_places
-from alexnet_cupy.inference.scoring import Scorecard, places_of_smallest
-from alexnet_cupy.interchange.published import locate
-from alexnet_cupy.models.ablations import with_mirrors
+from alexnet_cupy.inference.metrics import Scorecard, places_of_smallest
+from alexnet_cupy.interchange.pretrained import locate
 from alexnet_cupy.models.geometry import Shape
+from alexnet_cupy.models.reading import with_mirrors
 from alexnet_cupy.models.shapes import hidden_units, shape_layers
+from alexnet_cupy.pipelines.dataset.duplicates import related
+from alexnet_cupy.pipelines.dataset.similarity import thumbnail
+from alexnet_cupy.pipelines.dataset.split import Split, open_split, require_classes, require_fit
 from alexnet_cupy.pipelines.jobs.data import Batches, as_prepared
-from alexnet_cupy.pipelines.prepared.split import Split, open_split, require_classes, require_fit
-from alexnet_cupy.pipelines.preparing.copies import related
-from alexnet_cupy.pipelines.preparing.near_copies import thumbnail
-from alexnet_cupy.progress import Progress, ShowProgress
+from alexnet_cupy.text import composed, printable, some
 from alexnet_cupy.training.linear_fit import LinearFit, blurred, bytes_to_fit, fit_last_layer, is_clearly_better
 
 log = logging.getLogger(__name__)
@@ -40,13 +40,6 @@ UNSCORED = -1
 
 
 @dataclass(frozen=True)
-class Displays:
-    fetching: Progress
-    preparing: Progress
-    looking: Progress
-
-
-@dataclass(frozen=True)
 class Adapted:
     class_names: list[str]
     scorecard: Scorecard
@@ -56,7 +49,7 @@ class Adapted:
     """These are scored by the final fit."""
 
     def among(self, chosen: NDArray[np.bool_]) -> "Adapted":
-        scorecard = Scorecard(self.scorecard.labels[chosen], self.scorecard.guesses[chosen])
+        scorecard = Scorecard(self.scorecard.labels[chosen], self.scorecard.predictions[chosen])
         return Adapted(self.class_names, scorecard, self.groups[chosen], self.is_validation[chosen])
 
     @property
@@ -73,29 +66,27 @@ class _Features(NamedTuple):
     thumbnails: NDArray[np.uint8]
 
 
-def adapt(
-    weights: Path, data: Path, run: Path, devices: Sequence[Device], batch_size: int | None, displays: Displays
-) -> Adapted:
+def adapt(weights: Path, data: Path, run: Path, devices: Sequence[Device], batch_size: int | None) -> Adapted:
     """Writes `best.h5` in `run`. The validation images are not learnt from, so that a later run can use them."""
     if not data.exists():  # before any download
         raise AlexNetError(f"There is no folder '{data}'. Give --data your photos, in one folder for each class.")
     taken, unusable = f"Another command is using {run}. Wait for it", f"Cannot use {run} as the run folder"
     with locked_folder(run, "--run", if_taken=taken, if_unusable=unusable) as lock:
         earlier_classes = _earlier_classes(run)
-        donor = read_weights(locate(weights, displays.fetching))
-        with as_prepared(data, donor.model.input.size, displays.preparing) as folder:
+        pretrained = read_weights(locate(weights))
+        with as_prepared(data, pretrained.model.input.size) as folder:
             training, validation = open_split(folder, "train"), open_split(folder, "val")
-            _require_a_task(donor, training)
+            _require_a_task(pretrained, training)
             if lost := earlier_classes - set(map(composed, training.classes)):
                 raise AlexNetError(
                     f"{run / 'best.h5'} knows classes that these photos lack: {some(sorted(lost))}. "
                     "Delete it, or choose another --run."
                 )
             _warn_of_scarce_classes(training)
-            with displays.looking() as show:
-                fit, mirrors, result = _fit(Classifier(donor, devices, batch_size), training, validation, show)
-            digests = donor.having_learnt(training.digests).digests
-            seen = np.r_[np.isin(training.digests, donor.digests), np.isin(validation.digests, digests)]
+            with progress("Extracting features") as show:
+                fit, mirrors, result = _fit(Classifier(pretrained, devices, batch_size), training, validation, show)
+            digests = pretrained.with_digests(training.digests).digests
+            seen = np.r_[np.isin(training.digests, pretrained.digests), np.isin(validation.digests, digests)]
 
         result = _unseen(result, seen)
         adaptation = Adaptation(
@@ -105,9 +96,9 @@ def adapt(
             penalty=fit.penalty,
             val_top1_error=result.scorecard.error(1),
         )
-        layers = donor.weights | {list(donor.weights)[-1]: {"weight": fit.weight, "bias": fit.bias}}
-        model = with_mirrors(donor.model, mirrors)
-        adapted = WeightsFile(model, training.classes, training.class_names, donor.mean, layers, digests=digests)
+        layers = pretrained.weights | {list(pretrained.weights)[-1]: {"weight": fit.weight, "bias": fit.bias}}
+        model = with_mirrors(pretrained.model, mirrors)
+        adapted = WeightsFile(model, training.classes, training.class_names, pretrained.mean, layers, digests=digests)
         adapted = replace(adapted, adaptation=adaptation, sample_ranges=training.sample_ranges)
         write_weights(lock.locate() / "best.h5", adapted, lock)
     return result
@@ -121,11 +112,11 @@ def _earlier_classes(run: Path) -> set[str]:
     return set(map(composed, best.classes)) if best else set()
 
 
-def _require_a_task(donor: WeightsFile, training: Split) -> None:
+def _require_a_task(pretrained: WeightsFile, training: Split) -> None:
     require_classes(training)
-    require_fit(donor.model, training)
-    images, units, classes = len(training), hidden_units(donor.model), len(training.classes)
-    shape_layers(donor.model, classes)  # which limits its size
+    require_fit(pretrained.model, training)
+    images, units, classes = len(training), hidden_units(pretrained.model), len(training.classes)
+    shape_layers(pretrained.model, classes)  # which limits its size
     if (needed := bytes_to_fit(images, units, classes)) > (free := psutil.virtual_memory().available):
         raise AlexNetError(
             f"Fitting {classes:,} classes to {units:,} features of {images:,} photos needs {needed / 1e9:.1f} GB of "
@@ -156,8 +147,10 @@ def _fit(net: Classifier, training: Split, validation: Split, show: ShowProgress
         log.info("Mirror images would confuse these classes, so the net is shown none.")
         fit = unmirrored
     logits = np.concatenate([fit.left_out, held_out.centre @ fit.weight.T + fit.bias])
-    guesses = np.where(np.isnan(logits[:, :1]), UNSCORED, places_of_smallest(-logits, 5))
-    result = Adapted(training.class_names, Scorecard(labels, guesses), groups, np.arange(len(labels)) >= len(training))
+    predictions = np.where(np.isnan(logits[:, :1]), UNSCORED, places_of_smallest(-logits, 5))
+    result = Adapted(
+        training.class_names, Scorecard(labels, predictions), groups, np.arange(len(labels)) >= len(training)
+    )
     return fit._replace(weight=blurred(fit.weight, maps).astype(np.float32)), mirrors, result
 
 
@@ -178,7 +171,7 @@ def _features(
 
 
 def _unseen(result: Adapted, seen: NDArray[np.bool_]) -> Adapted:
-    if not (is_scored := ~seen & (result.scorecard.guesses[:, 0] != UNSCORED)).any():
+    if not (is_scored := ~seen & (result.scorecard.predictions[:, 0] != UNSCORED)).any():
         raise AlexNetError("No photo is left to measure the error on: the net has learnt from them. Add other photos.")
     if seen.any():
         log.info("The error leaves out %s photos that the net has learnt from.", f"{seen.sum():,}")

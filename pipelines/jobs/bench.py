@@ -11,17 +11,17 @@ from tempfile import TemporaryDirectory
 from time import perf_counter
 from typing import Any
 
-from alexnet_cupy.backends.choice import describe
+from alexnet_cupy.backends.devices import describe
 from alexnet_cupy.backends.interface import Device
 from alexnet_cupy.batch import Batch
 from alexnet_cupy.checks import speed
 from alexnet_cupy.layers.convolution import Convolution
 from alexnet_cupy.models.schema import ModelSpec
 from alexnet_cupy.network.network import Network
-from alexnet_cupy.pipelines.feeds.choice import FeedOptions, choose_loader, open_feeds
-from alexnet_cupy.pipelines.feeds.plan import Draw, TrainingPlan
-from alexnet_cupy.pipelines.prepared.split import Split, open_split, require_fit
-from alexnet_cupy.pipelines.preparing.synthetic import synthetic_set
+from alexnet_cupy.pipelines.dataset.examples import synthetic_set
+from alexnet_cupy.pipelines.dataset.split import Split, open_split, require_fit
+from alexnet_cupy.pipelines.feeds.loaders import FeedOptions, choose_loader, open_feeds
+from alexnet_cupy.pipelines.feeds.plan import BatchPlan, TrainingPlan
 
 log = logging.getLogger(__name__)
 
@@ -51,8 +51,8 @@ def _measure(
     build = partial(speed.bench_network, model, batch_size=batch_size, classes=classes)
 
     # Only one network exists at a time. Each is new, since timing a step trains it on one batch of noise.
-    plain_layers = speed.layer_times(build(devices[:1], compact=False), lambda layer: isinstance(layer, Convolution))
-    plain_seconds = speed.step_seconds(build(devices[:1], compact=False))
+    plain_layers = speed.layer_times(build(devices[:1], row_wise=False), lambda layer: isinstance(layer, Convolution))
+    plain_seconds = speed.step_seconds(build(devices[:1], row_wise=False))
     layers, seconds = speed.layer_times(build(devices[:1])), speed.step_seconds(build(devices))
     feed_alone, together = _feed_rates(network := build(devices), split, feed)
     is_on_card = feed.loader == "dali" and devices[0].gpu_id is not None
@@ -95,8 +95,8 @@ def _full_batches(network: Network, split: Split, options: FeedOptions) -> Itera
     size = network.batch_size
     whole_batches = max(len(split) // size * size, size)
     plan = TrainingPlan(network.model, whole_batches, size, 0, split.eigenvalues, split.eigenvectors)
-    draws = (Draw(draw.rows % len(split), draw.views) for draw in plan.draws())
-    with open_feeds(options, network.intake, [(split, draws)]) as (batches,):
+    draws = (BatchPlan(draw.rows % len(split), draw.views) for draw in plan.draws())
+    with open_feeds(options, network.input_stage, [(split, draws)]) as (batches,):
         yield batches
 
 

@@ -7,18 +7,16 @@ from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from alexnet_cupy.backends.choice import NoGpuError, choose_devices, count_gpus, describe
+from alexnet_cupy.backends.devices import NoGpuError, choose_devices, count_gpus, describe
 from alexnet_cupy.backends.interface import Device, Precision
-from alexnet_cupy.checks.finding import Finding
-from alexnet_cupy.checks.installation import check_jpeg_engine, check_one_cupy
-from alexnet_cupy.checks.step import check_steps, without_idle_biases
+from alexnet_cupy.checks.findings import Finding, check_jpeg_engine, check_one_cupy
+from alexnet_cupy.checks.whole_step import check_steps, without_idle_biases
 from alexnet_cupy.models.reading import read_model
 from alexnet_cupy.models.schema import ModelSpec
-from alexnet_cupy.pipelines.feeds.choice import FeedOptions, has_dali
-from alexnet_cupy.pipelines.feeds.comparison import MAX_GREY_LEVELS, grey_levels_apart
+from alexnet_cupy.pipelines.dataset.examples import synthetic_set
+from alexnet_cupy.pipelines.dataset.split import open_split
+from alexnet_cupy.pipelines.feeds.loaders import MAX_GREY_LEVELS, FeedOptions, grey_levels_apart, has_dali
 from alexnet_cupy.pipelines.feeds.plan import TrainingPlan
-from alexnet_cupy.pipelines.prepared.split import open_split
-from alexnet_cupy.pipelines.preparing.synthetic import synthetic_set
 
 CLASSES = 1001  # ImageNet's, and one more to need padding
 PARTS = ("devices", "kernels", "whole step", "two-device exchange", "DALI feed")

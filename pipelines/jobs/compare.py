@@ -10,7 +10,7 @@ from alexnet_cupy.batch import has_top5
 from alexnet_cupy.checkpoint.state import Epoch
 from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.training.records import read_history
+from alexnet_cupy.training.checkpointer import read_history
 
 log = logging.getLogger(__name__)
 

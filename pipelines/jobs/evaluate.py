@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.files.text import composed, some, write_csv
+from alexnet_cupy.files.outputs import write_csv
 from alexnet_cupy.inference.classifier import Ensemble
-from alexnet_cupy.inference.scoring import Scorecard, best_guesses
-from alexnet_cupy.models.class_lists import class_order, describe_difference
+from alexnet_cupy.inference.metrics import Scorecard, top_predictions
+from alexnet_cupy.pipelines.dataset.photos import Photos
+from alexnet_cupy.pipelines.dataset.split import require_fit
 from alexnet_cupy.pipelines.jobs.data import Batches, Images
-from alexnet_cupy.pipelines.prepared.split import require_fit
-from alexnet_cupy.pipelines.preparing.photos import Photos
+from alexnet_cupy.text import class_order, composed, describe_difference, some
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class Evaluation:
     """Those of the split, and then the net's others."""
     scorecard: Scorecard
     probabilities: NDArray[np.float32]
-    """Of the scorecard's guesses."""
+    """Of the scorecard's predictions."""
 
     def describe_classes(self) -> str:
         errors, names = self.scorecard.class_errors(1, len(self.split.classes)), self.split.class_names
@@ -48,14 +48,14 @@ class Evaluation:
         write_csv(path, header, (row if row[2] else (*row[:3], "", "") for row in rows))
 
     def write_predictions(self, path: Path) -> None:
-        split, classes, guesses = self.split, self.classes, self.scorecard.guesses
+        split, classes, predictions = self.split, self.classes, self.scorecard.predictions
         files = [str(split.folder / own) for own in split.paths] if isinstance(split, Photos) else split.names
         needs_paths = len(set(files)) < len(files) and split.paths != files
-        header = [f"{what}{rank + 1}" for rank in range(guesses.shape[1]) for what in ("guess", "probability")]
+        header = [f"{what}{rank + 1}" for rank in range(predictions.shape[1]) for what in ("guess", "probability")]
 
         def row(number: int, image: int) -> list[str | float]:
             cells: list[str | float] = [files[image], classes[split.labels[image]]]
-            for guess, probability in zip(guesses[number], self.probabilities[number].tolist(), strict=True):
+            for guess, probability in zip(predictions[number], self.probabilities[number].tolist(), strict=True):
                 cells += [classes[guess], round(probability, 6)]
             return [*cells, split.paths[image]] if needs_paths else cells
 
@@ -71,10 +71,10 @@ def score_split(ensemble: Ensemble, batches: Batches, crops: int) -> Evaluation:
     results, columns = [], np.array(order)
     for _, squares in batches:
         probabilities = ensemble.probabilities([squares] * len(ensemble.members), crops)
-        results.append(best_guesses(probabilities.take(columns, axis=1), 5))
-    guesses, probabilities = map(np.concatenate, zip(*results, strict=True))
+        results.append(top_predictions(probabilities.take(columns, axis=1), 5))
+    predictions, probabilities = map(np.concatenate, zip(*results, strict=True))
     classes = [*split.classes, *(ensemble.classes[place] for place in order[len(split.classes) :])]
-    return Evaluation(split, batches.rows, classes, Scorecard(split.labels[batches.rows], guesses), probabilities)
+    return Evaluation(split, batches.rows, classes, Scorecard(split.labels[batches.rows], predictions), probabilities)
 
 
 def own_classes_first(of_net: Sequence[str], of_data: Sequence[str]) -> list[int]:

@@ -12,9 +12,9 @@ from pydantic import BaseModel, BeforeValidator, Field, FiniteFloat, NonNegative
 
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.models.schema import Schedule
-from alexnet_cupy.pipelines.feeds.choice import FeedOptions
+from alexnet_cupy.pipelines.feeds.loaders import FeedOptions
 from alexnet_cupy.pipelines.jobs.starting_point import Request
-from alexnet_cupy.replicas.placement import Placement
+from alexnet_cupy.training.replicas import Placement
 
 _AS_TEXT = BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)
 _ONE_OR_MANY = BeforeValidator(lambda value: [] if value is None else [value] if np.isscalar(value) else value)

@@ -10,16 +10,14 @@ from numpy.typing import NDArray
 
 from alexnet_cupy.backends.interface import Device
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
+from alexnet_cupy.console import ShowProgress
 from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.inference import retrieval
 from alexnet_cupy.inference.classifier import Classifier
-from alexnet_cupy.inference.retrieval import codes, features
-from alexnet_cupy.inference.retrieval.autoencoder import train_encoder
-from alexnet_cupy.inference.retrieval.codes import CodeIndex
-from alexnet_cupy.inference.retrieval.features import FeatureIndex
+from alexnet_cupy.inference.retrieval import CodeIndex, FeatureIndex, train_encoder
 from alexnet_cupy.models.shapes import hidden_units
 from alexnet_cupy.models.weights import by_full_name
 from alexnet_cupy.pipelines.jobs.data import Batches, Images, each_image
-from alexnet_cupy.progress import ShowProgress
 
 log = logging.getLogger(__name__)
 
@@ -47,21 +45,21 @@ class Indexer:
             return index
         log.info("Indexing %s training images into %s, which later searches will use.", f"{shape[0]:,}", path)
         batches = Batches(self._split, self._classifier.batch_size, self._show)
-        features.write_features(path, self._made_from, shape, ((r, self._classifier.features(s)) for r, s in batches))
+        retrieval.write_features(path, self._made_from, shape, ((r, self._classifier.features(s)) for r, s in batches))
         if (index := FeatureIndex(path, shape)).made_from != self._made_from:
             raise AlexNetError(f"A search with other weights or data has just replaced {path}. Choose another --index.")
         return index
 
     def codes(self, bits: int, device: Device, held_out: Images) -> CodeIndex:
         path = self._path.with_suffix(f".{bits}-bit.h5")
-        if path.exists() and (earlier := codes.read_codes(path, self._made_from, self._shape, bits)):
+        if path.exists() and (earlier := retrieval.read_codes(path, self._made_from, self._shape, bits)):
             return earlier
         images, width = (exact := self.features()).shape
         log.info("Training an autoencoder for the %d-bit codes in %s.", bits, path)
         sample = exact.rows(_some_rows(images, max(1, SAMPLE_VALUES // width)))
         encoder = train_encoder(sample, bits, device, lambda step, steps: self._show(step, steps, "steps"))
         index = CodeIndex(encoder, np.concatenate([encoder(block) for block in exact.blocks()]), exact.skipped)
-        codes.write_codes(path, self._made_from, index)
+        retrieval.write_codes(path, self._made_from, index)
 
         squares = np.stack([own for _, own, _ in each_image(held_out, _some_rows(len(held_out), TRIAL_QUERIES))])
         log.info("%s", _compare_searches(exact, index, self._classifier.features(squares)))

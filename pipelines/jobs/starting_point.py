@@ -8,21 +8,19 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from alexnet_cupy.checkpoint.schedule import RateSchedule
-from alexnet_cupy.checkpoint.state import Settings, TrainerState
+from alexnet_cupy.checkpoint.state import LrSchedule, Settings, TrainerState
 from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights
-from alexnet_cupy.files.text import printable
-from alexnet_cupy.inference.class_balance import are_uneven
-from alexnet_cupy.interchange.published import locate
-from alexnet_cupy.models.ablations import ablate
-from alexnet_cupy.models.reading import read_model
+from alexnet_cupy.inference.metrics import are_uneven
+from alexnet_cupy.interchange.pretrained import locate
+from alexnet_cupy.models.reading import ablate, read_model
 from alexnet_cupy.models.schema import Activation, ModelSpec, Schedule, TrainingSpec
 from alexnet_cupy.models.weights import initial_weights, mean_to_subtract
-from alexnet_cupy.pipelines.prepared.split import Split, require_classes, require_fit
+from alexnet_cupy.pipelines.dataset.split import Split, require_classes, require_fit
+from alexnet_cupy.text import printable
 from alexnet_cupy.training import fine_tuning
-from alexnet_cupy.training.norm_groups import require_sound_groups
+from alexnet_cupy.training.checkpointer import RunFolder
+from alexnet_cupy.training.health import require_sound_groups
 from alexnet_cupy.training.resuming import key_of, resumed_state
-from alexnet_cupy.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -52,8 +50,8 @@ class Request:
 def starting_point(request: Request, split: Split, folder: RunFolder, hardware: dict[str, str]) -> WeightsFile:
     saved = folder.checkpoint()
     # A checkpoint holds all that --init gave it, so that file is not needed again.
-    donor = (saved or read_weights(locate(request.init))) if request.init else None
-    model = _model(request, donor)
+    pretrained = (saved or read_weights(locate(request.init))) if request.init else None
+    model = _model(request, pretrained)
     frozen = fine_tuning.frozen_layers(model, request.freeze)
     settings = _settings(request, model.training, split, saved.settings if saved else None, hardware)
     if saved:
@@ -67,19 +65,19 @@ def starting_point(request: Request, split: Split, folder: RunFolder, hardware: 
     mean, weights = mean_to_subtract(model.input, split.mean), initial_weights(model, len(split.classes), settings.seed)
     start = WeightsFile(model, split.classes, split.class_names, mean, weights, sample_ranges=split.sample_ranges)
     knows_the_classes = False
-    if donor and request.init:
-        start, knows_the_classes = fine_tuning.take_layers(start, donor, request.init, frozen)
+    if pretrained and request.init:
+        start, knows_the_classes = fine_tuning.take_layers(start, pretrained, request.init, frozen)
         if not request.lr:
             step = fine_tuning.TUNING_STEP if knows_the_classes else fine_tuning.LEARNING_STEP
             rate = fine_tuning.gentle_rate(start, frozen, _sample(split), settings, step)
             settings = settings.model_copy(update={"lr": rate})
     elif frozen:
         log.warning("Without --init, the frozen layers (%s) keep their random weights.", ", ".join(frozen))
-    schedule = RateSchedule.start(
+    schedule = LrSchedule.start(
         model.training, settings.schedule, settings.lr, settings.total_steps, settings.warmup * settings.steps_per_epoch
     )
     state = TrainerState(schedule=schedule, scores_start=knows_the_classes)
-    return replace(start, settings=settings, state=state).having_learnt(split.digests)
+    return replace(start, settings=settings, state=state).with_digests(split.digests)
 
 
 def _sample(split: Split) -> NDArray[np.uint8]:
@@ -96,10 +94,10 @@ def peek_model(request: Request) -> ModelSpec:
     return read_weights(path, with_weights=False).model
 
 
-def _model(request: Request, donor: WeightsFile | None) -> ModelSpec:
-    model = donor.model if donor and not request.model else read_model(request.model or "alexnet")
-    if donor:
-        model = fine_tuning.with_preprocessing_of(donor, model)
+def _model(request: Request, pretrained: WeightsFile | None) -> ModelSpec:
+    model = pretrained.model if pretrained and not request.model else read_model(request.model or "alexnet")
+    if pretrained:
+        model = fine_tuning.with_preprocessing_of(pretrained, model)
     return ablate(model, request.without, request.activation)
 
 

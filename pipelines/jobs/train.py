@@ -13,29 +13,33 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from alexnet_cupy.backends.choice import choose_devices, describe
+from alexnet_cupy.backends.devices import choose_devices, describe
 from alexnet_cupy.backends.interface import Device
-from alexnet_cupy.backends.team import ALONE, Team
+from alexnet_cupy.backends.process_group import SINGLE_PROCESS, ProcessGroup
 from alexnet_cupy.batch import with_top5
 from alexnet_cupy.checkpoint.state import Epoch, Settings, TrainerState
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
+from alexnet_cupy.console import ShowProgress, progress
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.inference.class_balance import are_uneven, describe_unevenness
+from alexnet_cupy.inference.metrics import are_uneven, describe_unevenness
 from alexnet_cupy.network.network import Network
-from alexnet_cupy.pipelines.feeds.choice import FeedOptions, Sampling, choose_loader, open_feeds
+from alexnet_cupy.pipelines.dataset.photos import PhotoFolder, is_photos
+from alexnet_cupy.pipelines.dataset.split import Split, open_split
+from alexnet_cupy.pipelines.feeds.loaders import FeedOptions, Sampling, choose_loader, open_feeds
 from alexnet_cupy.pipelines.feeds.plan import TrainingPlan, validation_draws
 from alexnet_cupy.pipelines.jobs.starting_point import Request, peek_model, starting_point
-from alexnet_cupy.pipelines.prepared.split import Split, open_split
-from alexnet_cupy.pipelines.preparing.photos import PhotoFolder, is_photos
-from alexnet_cupy.progress import Progress, ShowProgress
-from alexnet_cupy.replicas.launch import count_ranks, join_team, restart_as_replicas
-from alexnet_cupy.replicas.placement import Placement, count_replicas, deal_devices
+from alexnet_cupy.training.checkpointer import RunFolder, open_run_folder
 from alexnet_cupy.training.fine_tuning import frozen_layers
-from alexnet_cupy.training.health import LossWatch
-from alexnet_cupy.training.lockstep import Lockstep
-from alexnet_cupy.training.loop import OnEpoch, Trainer
-from alexnet_cupy.training.norm_groups import warn_of_idle_replicas
-from alexnet_cupy.training.run_folder import RunFolder, open_run_folder
+from alexnet_cupy.training.health import LossWatch, warn_of_idle_replicas
+from alexnet_cupy.training.loop import OnEpoch, StepSync, Trainer
+from alexnet_cupy.training.replicas import (
+    Placement,
+    count_ranks,
+    count_replicas,
+    deal_devices,
+    init_process_group,
+    restart_as_replicas,
+)
 from alexnet_cupy.training.signals import FROM_THE_FIRST_STEP, Interruption
 
 log = logging.getLogger(__name__)
@@ -68,8 +72,6 @@ class Outcome:
 class Caller:
     """Whoever asked for the run. Among replicas, only the leader shows progress and reports."""
 
-    preparing: Progress
-    progress: Progress
     report: Callable[[Outcome], None]
     interruption: Interruption
     on_epoch: OnEpoch = lambda _: None
@@ -89,15 +91,15 @@ def train(request: Request, placement: Placement, feed: FeedOptions, caller: Cal
     if count > 1:
         restart_as_replicas(count, interruption.signal)
     # Photos are prepared first: once replicas have met, they do not wait that long for one another.
-    with _with_prepared_data(request, caller) as request, join_team() as team:
-        if team.size > 1:
-            devices = deal_devices(team, placement, team.from_leader(lambda: peek_model(request).columns))
+    with _with_prepared_data(request, caller) as request, init_process_group() as world:
+        if world.size > 1:
+            devices = deal_devices(world, placement, world.from_rank_0(lambda: peek_model(request).columns))
         else:
             devices = choose_devices(placement.gpus, placement.cpu, placement.precision, as_guest)
-        if team.rank:
-            return train_on(request, devices, feed, lambda *_: None, team, interruption)
-        with caller.progress() as show_progress:
-            outcome = train_on(request, devices, feed, show_progress, team, interruption, caller.on_epoch)
+        if world.rank:
+            return train_on(request, devices, feed, lambda *_: None, world, interruption)
+        with progress("Step") as show_progress:
+            outcome = train_on(request, devices, feed, show_progress, world, interruption, caller.on_epoch)
         caller.report(outcome)  # before the others leave, since a launcher may then end this one
         return outcome
 
@@ -106,23 +108,19 @@ def train(request: Request, placement: Placement, feed: FeedOptions, caller: Cal
 def _with_prepared_data(request: Request, caller: Caller) -> Iterator[Request]:
     interruption = caller.interruption
 
-    @contextmanager
-    def until_interrupted() -> Iterator[ShowProgress]:
-        def show(done: int, total: int | None, status: str) -> None:
-            if interruption.signal:
-                log.info("Stopped by %s. The same command continues.", interruption.signal.name)
-                raise SystemExit(128 + interruption.signal)
-            show_progress(done, total, status)
-
-        with caller.preparing() as show_progress:
-            yield show
+    def stop_if_interrupted() -> None:
+        if interruption.signal:
+            log.info("Stopped by %s. The same command continues.", interruption.signal.name)
+            raise SystemExit(128 + interruption.signal)
 
     if not is_photos(request.data):
         yield request
         return
     size = peek_model(request).input.size
     launcher = os.getppid() if count_ranks() > 1 else None
-    with PhotoFolder(request.data, until_interrupted).prepared(size, None, not caller.owns_process, launcher) as data:
+    with PhotoFolder(request.data, False, stop_if_interrupted).prepared(
+        size, None, not caller.owns_process, launcher
+    ) as data:
         yield replace(request, data=data)
 
 
@@ -131,17 +129,17 @@ def train_on(
     devices: Sequence[Device],
     feed: FeedOptions,
     show_progress: ShowProgress,
-    team: Team = ALONE,
+    world: ProcessGroup = SINGLE_PROCESS,
     interruption: Interruption | None = None,
     on_epoch: OnEpoch = lambda _: None,
 ) -> Outcome:
     training, validation = open_split(request.data, "train"), open_split(request.data, "val")
-    _require_one_job(team, request, training)
+    _require_one_job(world, request, training)
     loader = choose_loader(feed.loader, devices[0], [training, validation])
     # Replicas on the CPU share one memory, and each would claim half of it.
-    feed = replace(feed, loader=loader, may_cache=feed.may_cache and (team.size == 1 or devices[0].gpu_id is not None))
+    feed = replace(feed, loader=loader, may_cache=feed.may_cache and (world.size == 1 or devices[0].gpu_id is not None))
     places = " and ".join("CPU" if device.gpu_id is None else f"GPU {device.gpu_id}" for device in devices)
-    replicas = f"{team.size} replicas, the first on " if team.size > 1 else ""
+    replicas = f"{world.size} replicas, the first on " if world.size > 1 else ""
     hardware = {"devices": replicas + places, "precision": devices[0].precision, "loader": loader}
 
     with ExitStack() as stack:
@@ -152,7 +150,7 @@ def train_on(
             folder = stack.enter_context(open_run_folder(request.run, request.tensorboard))
             return starting_point(request, training, folder, hardware)
 
-        start = team.from_leader(open_run)
+        start = world.from_rank_0(open_run)
         model, settings, state = start.model, start.settings, start.state
         assert settings and state
         classes, interruption = len(start.classes), interruption or Interruption()
@@ -174,22 +172,22 @@ def train_on(
         if are_uneven(training.labels):
             _describe_balance(training, settings.balance)
         unseen = _unseen_rows(validation, start)
-        warn_of_idle_replicas(model, settings.batch_size, team)
+        warn_of_idle_replicas(model, settings.batch_size, world)
         frozen = frozen_layers(model, settings.freeze)
-        options: dict[str, Any] = {"seed": settings.seed, "frozen": frozen, "team": team, "set_size": len(training)}
+        options: dict[str, Any] = {"seed": settings.seed, "frozen": frozen, "world": world, "set_size": len(training)}
         network = Network(model, classes, start.mean, devices, settings.batch_size, **options)
         samplings = _samplings(network, settings, start.step, training, validation, unseen)
         batches, held_out = stack.enter_context(
-            open_feeds(feed, network.intake, samplings, log.info, lambda: bool(interruption.signal))
+            open_feeds(feed, network.input_stage, samplings, log.info, lambda: bool(interruption.signal))
         )
-        lockstep = Lockstep(network, stack.enter_context(interruption.by(FROM_THE_FIRST_STEP)))
+        sync = StepSync(network, stack.enter_context(interruption.by(FROM_THE_FIRST_STEP)))
         shown = np.unique(training.labels) if settings.balance else training.labels
         watch = LossWatch(shown, model.training.label_smoothing)
         reports_classes = settings.balance or are_uneven(training.labels) or are_uneven(validation.labels)
-        trainer = Trainer(network, start, folder, watch, lockstep, show_progress, reports_classes, on_epoch)
+        trainer = Trainer(network, start, folder, watch, sync, show_progress, reports_classes, on_epoch)
         del start  # half a gigabyte that the devices now hold
         trainer.run(batches, held_out, validation.labels[unseen], last_step)
-        return outcome(trainer.step, lockstep.signal)
+        return outcome(trainer.step, sync.signal)
 
 
 def _describe_balance(training: Split, balance: bool) -> None:
@@ -234,9 +232,9 @@ def _samplings(
     ]
 
 
-def _require_one_job(team: Team, request: Request, split: Split) -> None:
+def _require_one_job(world: ProcessGroup, request: Request, split: Split) -> None:
     """Each machine may keep its copy of the data where it likes."""
-    fingerprints, requests = zip(*team.gather((split.fingerprint, replace(request, data=Path()))), strict=True)
+    fingerprints, requests = zip(*world.gather((split.fingerprint, replace(request, data=Path()))), strict=True)
     for what, values in (("prepared set", fingerprints), ("command", requests)):
         if others := [rank for rank, value in enumerate(values) if value != values[0]]:
             raise AlexNetError(f"Ranks 0 and {others[0]} are to train together, but differ in their {what}. Check it.")

@@ -11,11 +11,11 @@ from statistics import mode
 from typing import NamedTuple
 
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.files.text import some
-from alexnet_cupy.pipelines.sources.files import File
 from alexnet_cupy.pipelines.sources.label_files import Rows
 from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES, folded, means_no_label, plain, split_name, words
+from alexnet_cupy.pipelines.sources.stores import File
 from alexnet_cupy.pipelines.sources.tree import IMAGE_EXTENSIONS
+from alexnet_cupy.text import some
 
 _FILE_WORDS = "(image|img|photo|picture|file)?(file|name|path|url|id)*s?"
 _FORM = "(id|idx|index|names?|str|text|number|num|code)?"

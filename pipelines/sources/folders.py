@@ -6,12 +6,12 @@ from collections.abc import Collection, Iterator
 from itertools import islice
 
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.files.text import some
 from alexnet_cupy.pipelines.sources import names
-from alexnet_cupy.pipelines.sources.files import File
 from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES, folded, is_annotations, is_container, split_name
+from alexnet_cupy.pipelines.sources.stores import File
 from alexnet_cupy.pipelines.sources.table import Flags, ImageTable, Row
 from alexnet_cupy.pipelines.sources.tree import Folder
+from alexnet_cupy.text import some
 
 _MASK = re.compile(r"(?i:[ _.-](masks?|seg(mented|mentation)?|gt|labels?|trimap)([ _.-]?\d+)?$|^mask[ _.-])|Mask$")
 _PHOTO = re.compile(r"[ _.-](image|img|photo|rgb|sat)$|^(image|img)[ _.-]", re.IGNORECASE)

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.pipelines.sources.files import SUFFIX, File
 from alexnet_cupy.pipelines.sources.folders import is_devkit, read_folders
 from alexnet_cupy.pipelines.sources.label_files import Rows
 from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES, WNID, plain
+from alexnet_cupy.pipelines.sources.stores import SUFFIX, File
 from alexnet_cupy.pipelines.sources.table import Flags, ImageTable
 from alexnet_cupy.pipelines.sources.tree import Folder, file_at, open_folder
 

@@ -9,10 +9,9 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from alexnet_cupy.errors import AlexNetError, one_line
-from alexnet_cupy.extras import needing
-from alexnet_cupy.pipelines.sources.files import File
+from alexnet_cupy.errors import AlexNetError, one_line, requiring_extra
 from alexnet_cupy.pipelines.sources.names import is_annotations, split_name, words
+from alexnet_cupy.pipelines.sources.stores import File
 from alexnet_cupy.pipelines.sources.tree import Folder
 
 Rows = list[list[str]]
@@ -77,7 +76,7 @@ def _read_text(file: File) -> str:
 
 
 def _read_parquet(file: File) -> list[Any]:
-    with needing("parquet", f"Reading {file}"):
+    with requiring_extra("parquet", f"Reading {file}"):
         from pyarrow import parquet
     return list(parquet.ParquetFile(io.BytesIO(file.read())).read().to_pylist())
 

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from alexnet_cupy.files.text import composed
+from alexnet_cupy.text import composed
 
 WNID = r"n\d{8}"
 SPLIT_NAMES = {"train": "train|training", "val": "val|valid|validation", "test": "test|testing"}

@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 from urllib.parse import unquote
 
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.files.text import composed
 from alexnet_cupy.pipelines.sources import columns as column_of
 from alexnet_cupy.pipelines.sources.columns import Column
-from alexnet_cupy.pipelines.sources.files import File
 from alexnet_cupy.pipelines.sources.label_files import Rows, is_named_for_labels, is_named_for_splits
 from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES, folded, means_no_label, plain, split_name, words
+from alexnet_cupy.pipelines.sources.stores import File
 from alexnet_cupy.pipelines.sources.table import Flags, ImageTable, Row
+from alexnet_cupy.text import composed
 
-_GUESSES = r"\b(submission|sub|predictions|preds|guesses|output|(test|val) results?)\b"
+_GUESSES = r"\b(submission|sub|predictions|preds|predictions|output|(test|val) results?)\b"
 _Endings = defaultdict[tuple[str, ...], list[Row]]
 _Match = tuple[int, list[Row]]  # how many of a cell's last folders are theirs, and the images
 _DEEPEST, _MOST_TO_RANK = 6, 8
@@ -175,7 +175,7 @@ class LabelReader:
             yield each[chosen] if chosen else (0, [])
 
     def _keep_what_are_labels(self, own: Proposals, header: str) -> None:
-        """A table of held-out images alone may have other facts about them, one dummy label, or somebody's guesses."""
+        """A table of held-out images alone may hold other facts about them, one dummy label, or predictions."""
         test = self._folders.get("test")
         splits = {split for row in own.labels for split in own.splits.get(row, {"train"}) if row.split == "train"}
         if "train" in splits:

@@ -1,17 +1,22 @@
-"""Reads a source rightly or refuses it. No image is decoded, so that a mistake shows before the long work starts."""
+"""Reads a source correctly or refuses it. No image is decoded, so that a mistake shows before the long work starts."""
 
 import re
 from pathlib import Path
 
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.pipelines.sources import batches, folders, imagenet, settle, shards
-from alexnet_cupy.pipelines.sources.files import File
-from alexnet_cupy.pipelines.sources.label_files import Rows, find_label_files, read_rows
-from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES, WNID
+from alexnet_cupy.pipelines.sources import folders, imagenet, packed_sets, settle
+from alexnet_cupy.pipelines.sources.folders import with_photos
+from alexnet_cupy.pipelines.sources.label_files import Rows, find_label_files, read_rows, unread_format
+from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES, SPLIT_TITLES, WNID, is_unlikely_class
 from alexnet_cupy.pipelines.sources.proposals import LabelReader, Proposals, are_companions, split_of_file
-from alexnet_cupy.pipelines.sources.table import Flags, ImageTable
+from alexnet_cupy.pipelines.sources.stores import File
+from alexnet_cupy.pipelines.sources.table import Flags, ImageTable, Row
 from alexnet_cupy.pipelines.sources.tree import Folder, Listener, open_folder
-from alexnet_cupy.pipelines.sources.validate import require_flags_used, validate
+from alexnet_cupy.text import some
+
+_WAY_OUT = "Put each class's images in a folder of its own, or give --labels a table of file names and classes."
+_PIXELS = re.compile(rb"(\d+(\.\d+)?[ ,;\t]){60}")
+FEW_IMAGES, FEW_FRACTION = 5, 0.01
 
 
 def read_source(path: Path, flags: Flags, only_to_score: bool = False, listener: Listener | None = None) -> ImageTable:
@@ -40,8 +45,8 @@ def _scan(top: Folder, beside: list[Folder], flags: Flags, only_to_score: bool) 
     while True:
         root, nearby = way[-1], imagenet.Nearby(beside + way)
         table = imagenet.read_official(root, nearby, flags) or imagenet.read_kaggle_or_tiny(root, flags)
-        table = table or batches.read_cifar(root) or batches.read_idx(root)
-        if table := table or shards.read_parquet(root, nearby) or shards.read_webdataset(root, nearby):
+        table = table or packed_sets.read_cifar(root) or packed_sets.read_idx(root)
+        if table := table or packed_sets.read_parquet(root, nearby) or packed_sets.read_webdataset(root, nearby):
             table.is_published = table.is_split = True
             table.rows = [row for row in table.rows if not (flags.val_fraction and row.split == "val")]
             return table, way
@@ -50,7 +55,7 @@ def _scan(top: Folder, beside: list[Folder], flags: Flags, only_to_score: bool) 
             table.is_split = splits["train"].path != root.path
             return table, way
         inner = [f for f in root.folders if f.is_archive or f.folders or (f.files and not f.is_ours)]
-        if len(inner := batches.one_of([f for f in inner if not folders.is_devkit(f)])) > 1:
+        if len(inner := packed_sets.one_of([f for f in inner if not folders.is_devkit(f)])) > 1:
             inner = folders.with_photos(root)
         if (val := root.folder(SPLIT_NAMES["val"])) and inner == [val] and not only_to_score:
             raise AlexNetError(f"{root} holds {val.name} but no train folder. Add one, or give {val} itself.")
@@ -88,3 +93,114 @@ def _evidence(
     reader = LabelReader(table, splits if ranks else [], flags, list(ranks))
     in_order = sorted(ranks, key=lambda file: (split_of_file(file) in ("val", "test"), -ranks[file]))
     return [reader.read(file, ranks[file], read) for file in in_order if splits]
+
+
+def require_flags_used(table: ImageTable, files: list[Proposals], named: File | None, flags: Flags) -> None:
+    meant = [own for own in files if not named or own.file == named]
+    if (named or flags.file_column or flags.label_column) and not any(own.labels for own in meant):
+        if named and flags.val_fraction:
+            error = f"{named} labels no training image, and --val-fraction replaces the validation ones. Give one."
+        elif named:
+            error = f"{named} does not name the images in {table.root}. Check that file, or leave out --labels."
+        else:
+            error = f"No table in {table.root} labels its images by those columns. Name one with --labels."
+        raise _doubt(meant) or AlexNetError(error)
+    if flags.group_by not in (None, "none") and not any(own.groups for own in files):
+        raise AlexNetError(f"No table that names the images has a column '{flags.group_by}'. Check --group-by.")
+
+
+def validate(table: ImageTable, files: list[Proposals], flags: Flags) -> None:
+    """Leaves only the rows that have a split and a class."""
+    if not (classes := set(table.classes())):
+        raise (_doubt(files) if table.rows else None) or AlexNetError(_why_no_classes(table, flags))
+    if table.doubt:
+        raise AlexNetError(table.doubt)
+    table.unused += [way[0].path for split, way in table.ways.items() if not table.rows_in(split)]
+    _leave_out(table, [row for row in table.rows if row.label == ""], "which are marked as having no label")
+    for split in ("val", "test"):
+        _check_held_out(table, split, classes, _doubt(files))
+
+    rest = [row for row in table.rows if not (row.split and row.label)]
+    kept = [row for row in table.rows if row.split and row.label] if rest else []
+    tables = {row.file.folder: row.label_from for row in kept if row.label_from and row.split == "train"}
+    if missing := [row for row in rest if row.file.folder in tables]:
+        raise _doubt(files) or _no_label(missing, tables[missing[0].file.folder], len(missing) + len(kept))
+    names = {row.file.name for row in kept if row.label_from}
+    strays = [row for row in rest if not tables or row.file.name not in names]  # the others are thumbnails
+    is_few = len(strays) <= max(min(FEW_IMAGES, len(kept) / 4), FEW_FRACTION * len(kept))
+    if not (is_few or flags.labels or flags.class_depth):
+        raise AlexNetError(
+            f"{len(strays):,} images in {_places(strays)} are in no class or split. If that folder is a class, give "
+            f"--class-depth 1. To go on without them, give --labels {next(iter(tables.values()), 'folders')}."
+        )
+    _leave_out(table, rest, "which are in no class")
+    if unused := [path for path in table.unused if not any(str(own.file).startswith(f"{path}/") for own in files)]:
+        table.remarks.append(f"Left out {some(sorted(unused), 10)}.")
+
+
+def _doubt(files: list[Proposals]) -> AlexNetError | None:
+    """A table that could not be read is the best explanation of a missing label."""
+    return next((own.doubts["labels"] for own in sorted(files, key=lambda f: -f.rank) if "labels" in own.doubts), None)
+
+
+def _check_held_out(table: ImageTable, split: str, classes: set[str], doubt: AlexNetError | None) -> None:
+    """Only a folder that is plainly called `val` must have labels. Any other may be left out."""
+    rows, folder = table.rows_in(split), table.ways[split][0] if split in table.ways else None
+    is_required = split == "val" and folder and re.fullmatch(f"{SPLIT_NAMES[split]}|ilsvrc.*", folder.name.lower())
+    if is_required and not rows:
+        raise AlexNetError(f"{folder} holds no images. Fill it, or validate with --val-fraction 0.1.")
+    unlabelled = [row for row in rows if not row.label]
+    strangers = [row for row in rows if row.label and row.label not in classes]
+    if not (table.is_split or any(row.label_from for row in table.rows)) and len(unlabelled) == len(rows):
+        return  # among class folders they are strays
+    if len(unlabelled) + len(strangers) == len(rows) and not is_required:
+        has_classes = len({row.label for row in strangers}) > 1
+        _leave_out(table, rows, "which have none of training's classes" if has_classes else "which have no labels")
+    elif unlabelled and split == "val":
+        if file := next((row.label_from for row in rows if row.label_from), None):
+            raise doubt or _no_label(unlabelled, file, len(rows))
+        raise doubt or AlexNetError(
+            f"{len(unlabelled):,} image(s) in {_places(unlabelled)} have no labels. Put the devkit or a label file "
+            "beside the folder, name one with --labels, or validate with --val-fraction 0.1 instead."
+        )
+    elif strangers:
+        raise AlexNetError(
+            f"{len(strangers):,} {SPLIT_TITLES[split]} image(s) are in classes that training lacks, such as "
+            f"{strangers[0].file} in '{strangers[0].label!s:.50}'. Add those classes to training, or correct these."
+        )
+    else:
+        _leave_out(table, unlabelled, "which have no labels")
+
+
+def _leave_out(table: ImageTable, rows: list[Row], why: str) -> None:
+    if gone := set(rows):
+        table.rows = [row for row in table.rows if row not in gone]
+        table.remarks.append(f"Left out {len(rows):,} image(s) in {_places(rows)}, {why}.")
+
+
+def _places(rows: list[Row]) -> str:
+    return some(sorted({row.file.folder for row in rows}), 3)
+
+
+def _no_label(rows: list[Row], file: File, total: int) -> AlexNetError:
+    return AlexNetError(
+        f"{file} has no label for {len(rows):,} of {total:,} images, such as {rows[0].file}. "
+        "Label those, remove them, or give the right file with --labels."
+    )
+
+
+def _why_no_classes(table: ImageTable, flags: Flags) -> str:
+    if not (way := table.ways.get("train")):
+        return f"The {table.layout} have no training images. Add them."
+    if flags.class_depth and table.rows:
+        return f"No folder with images lies {flags.class_depth} level(s) below {way[-1]}. Give a lower --class-depth."
+    if parts := [folder.name for folder in with_photos(way[-1]) if is_unlikely_class(folder.name)]:
+        return f"The folders in {way[-1]} ({some(parts)}) are a data set's parts, not classes. {_WAY_OUT}"
+    if images := len(table.rows_in("train")):
+        as_class = f" If {way[0].name} is itself a class, give --class-depth 1." * table.is_split
+        return f"{way[-1]} holds {images:,} images but no class folders. {_WAY_OUT}{as_class}"
+    for file in (file for place in way for folder in place.walk() for file in folder.files):
+        is_pixels = file.extension in ("csv", "tsv") and _PIXELS.search(file.start(1 << 16))
+        if kind := "a table of pixels" if is_pixels else unread_format(file):
+            return f"{file} is {kind}, which is not read. Save its images as PNG files, in a folder for each class."
+    return f"{way[-1]} holds no images. {_WAY_OUT}"

@@ -5,11 +5,11 @@ from collections import Counter, defaultdict
 from functools import cache
 
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.files.text import composed, some
 from alexnet_cupy.pipelines.sources.imagenet import Nearby
 from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES, SPLIT_TITLES, folded, in_class_order, is_container
 from alexnet_cupy.pipelines.sources.proposals import Proposals, split_of_file
 from alexnet_cupy.pipelines.sources.table import Flags, ImageTable, Row
+from alexnet_cupy.text import composed, some
 
 _NO_CLASS = re.compile(r"-?\d*\.\d+(e-?\d+)?|[\[{].*[:,].*[\]}]")  # a measurement, or boxes
 

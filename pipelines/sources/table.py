@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from alexnet_cupy.pipelines.sources.files import File
 from alexnet_cupy.pipelines.sources.names import in_class_order
+from alexnet_cupy.pipelines.sources.stores import File
 from alexnet_cupy.pipelines.sources.tree import Folder
 
 

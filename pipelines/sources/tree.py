@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.images import looks_like_image
-from alexnet_cupy.pipelines.sources.files import SUFFIX, File, Store, can_open, open_store
+from alexnet_cupy.pipelines.sources.stores import SUFFIX, File, Store, can_open, open_store
 
 # A file with one of these is meant to be a photo, so it is reported if it cannot be read.
 IMAGE_EXTENSIONS = re.compile(r"jpe?g|jpe|jfif|png|webp|gif|bmp|tiff?|avif|p[bgnp]m|jp2|hei[cf]|jxl")

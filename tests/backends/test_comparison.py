@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from alexnet_cupy.backends.comparison import relative_error
-from alexnet_cupy.checks.finding import Finding
+from alexnet_cupy.backends.interface import relative_error
+from alexnet_cupy.checks.findings import Finding
 from tests.nets import assert_close
 
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import pytest
 
-from alexnet_cupy.backends.choice import choose_devices
+from alexnet_cupy.backends.devices import choose_devices
 from alexnet_cupy.models.reading import read_model
 from benchmarks.counts import without_trial
 from benchmarks.estimate.machine_code import compile_module, disassemble

@@ -6,10 +6,10 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from alexnet_cupy.backends.choice import choose_devices
+from alexnet_cupy.backends.devices import choose_devices
 from alexnet_cupy.batch import CachedBatch
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.layers import response
+from alexnet_cupy.layers import activation
 from alexnet_cupy.models.reading import read_model
 from alexnet_cupy.network.network import Network
 from benchmarks.counts import without_trial
@@ -26,20 +26,20 @@ LARGEST_BATCH = 5057
 
 def agrees_with_upload(rows, ids, **options):
     network, batch = build(TINY, choose_devices(ids), **options), random_batch(TINY, CLASSES, len(rows))
-    network.intake.cache(PAST_4_GB + 1, [])
+    network.input_stage.cache(PAST_4_GB + 1, [])
     for row, pixels in zip(rows, batch.pixels, strict=True):
-        network.devices[0].upload(pixels, network.intake._caches[0][row])
+        network.devices[0].upload(pixels, network.input_stage._caches[0][row])
     return np.array_equal(
         logits(network, CachedBatch(batch.labels, batch.views, np.array(rows))), logits(network, batch)
     )
 
 
-@pytest.mark.parametrize("compact", [True, False], ids=["augment_im2col", "augment"])
-def test_the_cache(compact, machine, monkeypatch):
+@pytest.mark.parametrize("row_wise", [True, False], ids=["augment_im2col", "augment"])
+def test_the_cache(row_wise, machine, monkeypatch):
     machine.hardware.poisons_memory = False
-    assert agrees_with_upload([0, PAST_2_GB - 1, PAST_2_GB, PAST_4_GB], [0], compact=compact)
+    assert agrees_with_upload([0, PAST_2_GB - 1, PAST_2_GB, PAST_4_GB], [0], row_wise=row_wise)
     planted = plant(monkeypatch, "size_t(view[0])", "unsigned(view[0])")
-    assert not agrees_with_upload([PAST_4_GB], [0], compact=compact)
+    assert not agrees_with_upload([PAST_4_GB], [0], row_wise=row_wise)
     assert planted
 
 
@@ -48,9 +48,9 @@ def short_reaches(machine, batch_size=LARGEST_BATCH):
     machine.hardware.trace_only, machine.hardware.memory_bytes = True, 2**40
     model = read_model("alexnet")
     # With more blocks, the last of a kernel that strides over the maps has less far to go.
-    with without_trial(), mock.patch.object(response, "MAX_BIAS_PARTS", 2**14):
+    with without_trial(), mock.patch.object(activation, "MAX_BIAS_PARTS", 2**14):
         network = Network(model, 1000, random_mean(model), choose_devices([0], precision="fp32"), batch_size)
-    network.intake.cache(1, [])
+    network.input_stage.cache(1, [])
     one = random_batch(model, 1000, 1)
     machine.records = records = []
     network.train(CachedBatch(one.labels, one.views, np.zeros(1, np.int64)), 0, 0.01)

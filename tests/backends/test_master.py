@@ -1,7 +1,7 @@
 import ml_dtypes
 import numpy as np
 
-from alexnet_cupy.backends.master import join_master, store_master
+from alexnet_cupy.backends.master_weights import join_master, store_master
 
 
 def split(master):

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from alexnet_cupy.backends.choice import choose_devices
+from alexnet_cupy.backends.devices import choose_devices
 from tests.backends.planting import plant
 from tests.commands import ROOT
 from tests.nets import CLASSES, TINY, build, random_batch, train

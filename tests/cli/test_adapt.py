@@ -12,7 +12,7 @@ from PIL import ImageDraw
 from scipy.stats import binomtest
 
 from alexnet_cupy.checkpoint.weights_file import read_weights
-from alexnet_cupy.pipelines.preparing.synthetic import draw_photos
+from alexnet_cupy.pipelines.dataset.examples import draw_photos
 from tests.commands import metrics, refusal, succeed, train_words
 from tests.interchange.model_zoo import convolutions_alone
 from tests.nets import TINY, TINY_MODERN, assert_close, save_random_weights
@@ -52,12 +52,12 @@ def test_thirty_photos_a_class_give_84_percent_as_reported_and_fine_tuning_keeps
 
 @pytest.mark.parametrize("model", [TINY, TINY_MODERN], ids=["after dropout", "on maps"])
 def test_only_the_last_layer_is_new_and_eval_agrees(model, tiny_set, tmp_path, monkeypatch):
-    monkeypatch.setattr("alexnet_cupy.cli.adapt.ROUGH_BELOW", 16)
-    donor = save_random_weights(tmp_path / "net.h5", model, 3)
+    monkeypatch.setattr("alexnet_cupy.cli.train.ROUGH_BELOW", 16)
+    pretrained = save_random_weights(tmp_path / "net.h5", model, 3)
     said = succeed(*ADAPT, tiny_set).stdout
     adapted = read_weights(tmp_path / "run/best.h5")
     assert adapted.weights.pop("fc8")["bias"].shape == (8,)
-    assert_close(adapted.weights, {name: donor.weights[name] for name in adapted.weights}, 0)
+    assert_close(adapted.weights, {name: pretrained.weights[name] for name in adapted.weights}, 0)
     error = json.loads(succeed("eval", "--cpu", "--data", tiny_set, "--json").stdout)["top1_error"]
     assert f"On the 16 validation photos alone it is {error:.1%}" in said
     overall = re.search(r"validation error \S+%", said)[0]
@@ -128,7 +128,7 @@ def draw_arrows(folder, seeds):
     for seed in seeds:
         image, (x, y) = scene(seed).point(lambda v: v // 3), np.random.default_rng(seed).integers(42, 54, 2).tolist()
         way = (1, -1)[seed % 2]
-        ImageDraw.Draw(image).polygon([(x + 35 * way, y), (x - 30 * way, y - 30), (x - 30 * way, y + 30)], "white")
+        ImageDraw.BatchPlan(image).polygon([(x + 35 * way, y), (x - 30 * way, y - 30), (x - 30 * way, y + 30)], "white")
         write_tree(folder, {f"{('right', 'left')[seed % 2]}/{seed}.jpg": encode(image)})
 
 

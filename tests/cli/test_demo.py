@@ -19,7 +19,7 @@ def test_the_whole_demo_learns_and_ends_with_the_report(tmp_path, monkeypatch):
 
 def test_an_earlier_releases_demo_goes_on_as_it_began(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("alexnet_cupy.pipelines.jobs.report.page.write_page", lambda path, _: path.touch())
+    monkeypatch.setattr("alexnet_cupy.pipelines.views.page.write_page", lambda path, _: path.touch())
     for name, value in {"TRAIN_PER_CLASS": 2, "VAL_PER_CLASS": 1}.items():
         monkeypatch.setattr(demo, name, value)
     with monkeypatch.context() as earlier:

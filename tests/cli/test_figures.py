@@ -71,11 +71,11 @@ def make_font(path, letters):
 
 
 def test_a_font_that_has_the_letters_is_used_and_otherwise_they_are_spelt_out(tiny_run, tmp_path, drawn, monkeypatch):
-    from alexnet_cupy.figures import fonts
+    from alexnet_cupy.figures import drawing
 
     monkeypatch.setattr(font_manager, "findSystemFonts", lambda: [make_font(tmp_path / "peaks.ttf", "猫")])
-    for cached in (fonts._installed, fonts._family_with):
-        monkeypatch.setattr(fonts, cached.__name__, cached.__wrapped__)
+    for cached in (drawing._installed, drawing._family_with):
+        monkeypatch.setattr(drawing, cached.__name__, cached.__wrapped__)
     monkeypatch.setattr(font_manager.fontManager, "ttflist", list(font_manager.fontManager.ttflist))
     for name, shown, warned in [("é猫", "é猫", 0), ("猫犬", "猫\\u72ac", 1)]:
         (tmp_path / name).symlink_to(tiny_run)

@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 from alexnet_cupy import load
+from alexnet_cupy.inference import retrieval
 from alexnet_cupy.inference.classifier import Classifier
-from alexnet_cupy.inference.retrieval import autoencoder, features
 from alexnet_cupy.pipelines import open_split
 from tests.commands import before_call, refusal, run, succeed
 from tests.nets import TINY, save_random_weights
@@ -23,7 +23,7 @@ def words(tiny_set, tiny_run, tmp_path):
 
 
 def test_they_are_the_nearest_in_the_last_hidden_layer(words, tiny_set, tmp_path, monkeypatch):
-    monkeypatch.setattr(features, "BLOCK_VALUES", 7 * 64)
+    monkeypatch.setattr(retrieval, "BLOCK_VALUES", 7 * 64)
     split = open_split(tiny_set, "train")
     vectors = load(tmp_path / "w.h5", "cpu").features([split.image(i) for i in range(40)])
     distances = np.linalg.norm(vectors - vectors[17], axis=1)
@@ -61,7 +61,7 @@ def test_an_index_with_lost_rows_is_made_again(words, tmp_path):
 
 @pytest.mark.parametrize("place", ["cpu", "gpus"])
 def test_codes(place, words, request, monkeypatch):
-    monkeypatch.setattr(autoencoder, "STEPS", 20)
+    monkeypatch.setattr(retrieval, "STEPS", 20)
     device = ["--cpu"] if place == "cpu" else ["--gpus", *request.getfixturevalue("gpus")]
     first, second = (succeed(*words, *device, "--batch-size", 8, "--codes", 72, "--json") for _ in range(2))
     assert "9 bytes an image against 128" in first.stderr

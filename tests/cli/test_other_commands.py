@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from alexnet_cupy.backends.choice import choose_devices
+from alexnet_cupy.backends.devices import choose_devices
 from alexnet_cupy.checks import speed
-from alexnet_cupy.pipelines.feeds.choice import has_dali
+from alexnet_cupy.pipelines.feeds.loaders import has_dali
 from alexnet_cupy.pipelines.jobs import bench
 from tests.backends.planting import plant
 from tests.commands import refusal, run, succeed

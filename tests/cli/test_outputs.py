@@ -87,7 +87,7 @@ def test_an_interrupted_predict_keeps_its_finished_rows_and_showed_progress(tmp_
     words = ["predict", "photos", "--cpu", "--batch-size", 5, "--csv", "a.csv", "--json"]
     succeed(*words)
     everything = files_in(tmp_path / "a.csv")
-    monkeypatch.setattr("alexnet_cupy.console.bars.SECONDS_BETWEEN_PLAIN_LINES", 0)
+    monkeypatch.setattr("alexnet_cupy.console.SECONDS_BETWEEN_LOG_LINES", 0)
     before_call(monkeypatch, Ensemble, "probabilities", 3, lambda: signal.default_int_handler(signal.SIGINT, None))
     result = run(*words)
     assert result.exit_code != 0
@@ -108,11 +108,11 @@ def test_and_so_does_one_that_is_killed(tmp_path):
 
 def test_weights_and_reports_hold_no_absolute_path(tiny_run, tmp_path):
     home = tmp_path / "home-of-someone"
-    photos, donor = shutil.move("photos", home / "photos"), shutil.move("run", home / "old/run") / "best.h5"
-    succeed("adapt", "--cpu", "--data", photos, "--weights", donor, "--run", home / "new/run")
-    succeed("train", "--cpu", "--data", photos, "--init", donor, "--epochs", 1, "--run", home / "tuned")
+    photos, pretrained = shutil.move("photos", home / "photos"), shutil.move("run", home / "old/run") / "best.h5"
+    succeed("adapt", "--cpu", "--data", photos, "--weights", pretrained, "--run", home / "new/run")
+    succeed("train", "--cpu", "--data", photos, "--init", pretrained, "--epochs", 1, "--run", home / "tuned")
     with h5py.File(shutil.copytree(home / "tuned", home / "earlier") / "last.h5", "r+") as file:
-        file.attrs["settings"] = json.dumps(json.loads(file.attrs["settings"]) | {"init": str(donor)})
+        file.attrs["settings"] = json.dumps(json.loads(file.attrs["settings"]) | {"init": str(pretrained)})
     (home / "earlier/best.h5").write_bytes(b"damaged")
     succeed("report", *(home / own for own in ("old/run", "new/run", "tuned", "earlier")), "--cpu", "--data", photos)
 

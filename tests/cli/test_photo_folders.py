@@ -17,12 +17,12 @@ from PIL import Image
 from alexnet_cupy import load
 from alexnet_cupy.checkpoint.weights_file import read_weights
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.inference.retrieval import autoencoder
+from alexnet_cupy.inference import retrieval
 from alexnet_cupy.pipelines import open_split
-from alexnet_cupy.pipelines.preparing import packing
-from alexnet_cupy.pipelines.preparing.photos import PhotoFolder
-from alexnet_cupy.pipelines.preparing.synthetic import draw_photos
-from alexnet_cupy.pipelines.sources.files import Extent
+from alexnet_cupy.pipelines.dataset import packing
+from alexnet_cupy.pipelines.dataset.examples import draw_photos
+from alexnet_cupy.pipelines.dataset.photos import PhotoFolder
+from alexnet_cupy.pipelines.sources.stores import Extent
 from tests.commands import assert_same_run, before_call, refusal, run, succeed, train_words
 from tests.nets import TINY, save_random_weights
 from tests.pipelines.photos import encode, photo, write_tree
@@ -67,10 +67,10 @@ def test_eval_scores_every_photo_of_some_classes(tiny_run, tmp_path):
     words = ["eval", "--cpu", "--weights", tiny_run / "last.h5", "--data", photos, "--json"]
     report = json.loads(succeed(*words, "--predictions", tmp_path / "a.csv", "--per-class", tmp_path / "b.csv").stdout)
 
-    guesses, classes = [model.classes[n] for n in model.predict(files).argmax(axis=1)], model.classes[-3:]
-    expected = [(str(file), file.parent.name, guess) for file, guess in zip(files, guesses, strict=True)]
+    predictions, classes = [model.classes[n] for n in model.predict(files).argmax(axis=1)], model.classes[-3:]
+    expected = [(str(file), file.parent.name, guess) for file, guess in zip(files, predictions, strict=True)]
     assert [(row["file"], row["label"], row["guess1"]) for row in rows(tmp_path / "a.csv")] == expected
-    assert set(guesses) - set(classes)  # or a guess among the three alone would pass
+    assert set(predictions) - set(classes)  # or a guess among the three alone would pass
     assert (report["images"], report["split"]) == (15, "all")
     assert report["top1_error"] == sum(label != guess for _, label, guess in expected) / 15
     assert [row["class"] for row in rows(tmp_path / "b.csv")] == classes
@@ -190,7 +190,7 @@ def test_an_unreadable_photo_is_named_each_time_and_counts_once_it_can_be_read(p
         return read(extent)
 
     monkeypatch.setattr(Extent, "read", as_a_user)
-    monkeypatch.setattr(autoencoder, "STEPS", 2)
+    monkeypatch.setattr(retrieval, "STEPS", 2)
     locked.chmod(0)
     for _ in range(2):
         for words in (["eval", *flags], train_words(photos, tmp_path / "run", "--steps", 0)):

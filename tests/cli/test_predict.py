@@ -11,7 +11,7 @@ from alexnet_cupy import AlexNetError, load
 from alexnet_cupy.cli.options import PICTURES
 from alexnet_cupy.figures.figure4 import Verdict, draw_verdicts
 from alexnet_cupy.models.reading import read_model
-from alexnet_cupy.pipelines.jobs.loose_photos import label_from_path
+from alexnet_cupy.pipelines.jobs.data import label_from_path
 from tests.commands import refusal, run, succeed
 from tests.nets import TINY, save_random_weights
 

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from alexnet_cupy import AlexNetError
 from alexnet_cupy.cli.main import main
 from alexnet_cupy.pipelines import open_split
-from alexnet_cupy.pipelines.preparing import download, packing
+from alexnet_cupy.pipelines.dataset import examples, packing
 from tests.pipelines.photos import (
     WNIDS,
     assert_labels_match_pixels,
@@ -94,7 +94,7 @@ def start(fault):
     script = f"""
 import os, resource, signal, sys
 from alexnet_cupy.cli.main import main
-from alexnet_cupy.pipelines.preparing import packing
+from alexnet_cupy.pipelines.dataset import packing
 packing.IMAGES_PER_SHARD, packing.IMAGES_WORTH_A_WORKER = 5, 1
 {fault}
 main()
@@ -145,7 +145,7 @@ def test_ctrl_c_while_the_workers_start(tmp_path):
     (script := tmp_path / "command.py").write_text("""
 import os, signal
 from alexnet_cupy.cli.main import main
-from alexnet_cupy.pipelines.preparing import packing
+from alexnet_cupy.pipelines.dataset import packing
 packing.IMAGES_WORTH_A_WORKER = 1
 signal.signal(signal.SIGINT, signal.default_int_handler)  # even if the tests run in the background
 main() if __name__ == "__main__" else os.killpg(0, signal.SIGINT)
@@ -158,7 +158,7 @@ main() if __name__ == "__main__" else os.killpg(0, signal.SIGINT)
 def test_a_worker_that_dies_ends_the_command():
     command = start("""
 import functools
-from alexnet_cupy.pipelines.preparing import convert
+from alexnet_cupy.pipelines.dataset import convert
 convert._start_worker = functools.partial(signal.raise_signal, signal.SIGKILL)
 """)
     assert "A worker process died" in command.communicate(timeout=120)[1]
@@ -172,7 +172,7 @@ def hosted(server, monkeypatch):
     cifar = tar({"cifar-10-batches-bin": cifar_10("bin")}, "gz")
     archives = {"imagenette": ("imagenette.tgz", imagenette), "cifar10": ("cifar-10-binary.tar.gz", cifar)}
     for name, (file, archive) in archives.items():
-        monkeypatch.setitem(download.DOWNLOADS, name, server.offer(file, archive))
+        monkeypatch.setitem(examples.DOWNLOADS, name, server.offer(file, archive))
     return server.folder / "imagenette.tgz"
 
 

@@ -10,9 +10,9 @@ import pytest
 from PIL import Image
 
 from alexnet_cupy.checkpoint.weights_file import read_weights
+from alexnet_cupy.figures.drawing import Slide
 from alexnet_cupy.figures.filters import draw_filters
-from alexnet_cupy.figures.slide import Slide
-from alexnet_cupy.pipelines.preparing.synthetic import draw_photos
+from alexnet_cupy.pipelines.dataset.examples import draw_photos
 from tests.commands import metrics, refusal, succeed, train_words
 from tests.test_released import VERSION_1
 
@@ -57,7 +57,7 @@ def _elsewhere_and_without_the_slides(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("draw_batch", "draw_journey", "draw_units"):
         (blank := lambda *_: Slide("", "", 140, 10)).__name__ = name
-        monkeypatch.setattr(f"alexnet_cupy.pipelines.jobs.report.page.{name}", blank)
+        monkeypatch.setattr(f"alexnet_cupy.pipelines.views.page.{name}", blank)
 
 
 def test_two_runs(tiny_set, tiny_run):

@@ -10,7 +10,7 @@ from PIL import ExifTags, Image
 
 from alexnet_cupy.checkpoint.weights_file import read_weights
 from alexnet_cupy.files.images import read_square
-from alexnet_cupy.pipelines.preparing.synthetic import draw_photos
+from alexnet_cupy.pipelines.dataset.examples import draw_photos
 from tests.commands import assert_same_run, metrics, refusal, succeed, train_words
 from tests.nets import TINY, save_random_weights
 from tests.pipelines.photos import WNIDS, encode, scene, write_tree
@@ -49,8 +49,8 @@ def counts(*words):
 def test_eval_leaves_them_out_and_says_how_many(mixed, tiny_run, tiny_set):
     report = scored(tiny_run / "last.h5", mixed, "--predictions", "guesses.csv", "--per-class", "classes.csv")
     assert report == scored(tiny_run / "last.h5", tiny_set.parent / "photos/val") | {"seen": 40}
-    with open("guesses.csv") as guesses, open("classes.csv") as classes:  # noqa: PTH123
-        assert sorted(line.split(",")[0][-8:] for line in [*guesses][1:]) == ["0000.jpg"] * 8 + ["0001.jpg"] * 8
+    with open("guesses.csv") as predictions, open("classes.csv") as classes:  # noqa: PTH123
+        assert sorted(line.split(",")[0][-8:] for line in [*predictions][1:]) == ["0000.jpg"] * 8 + ["0001.jpg"] * 8
         assert [line.split(",")[2] for line in classes][1:] == ["2"] * 8
     said = succeed("eval", "--cpu", "--weights", tiny_run / "last.h5", "--data", mixed).stdout
     assert "crop, 16 images of mixed\nLeft out 40 more" in said
@@ -89,13 +89,13 @@ def test_an_ensemble_leaves_out_what_any_member_learnt(mixed, tiny_run, tmp_path
 @pytest.mark.parametrize("way", ["init", "adapt", "onnx", "safetensors"])
 def test_a_net_made_from_it_remembers_them(way, mixed, tiny_run, tmp_path):
     draw_photos(tmp_path / "other", 30, train=3, val=1)
-    donor = tiny_run / "last.h5"
+    pretrained = tiny_run / "last.h5"
     if way == "init":
-        succeed("train", "--cpu", "--data", "other", "--init", donor, "--epochs", 1)
+        succeed("train", "--cpu", "--data", "other", "--init", pretrained, "--epochs", 1)
     elif way == "adapt":
-        succeed("adapt", "--cpu", "--data", "other", "--weights", donor)
+        succeed("adapt", "--cpu", "--data", "other", "--weights", pretrained)
     else:
-        succeed("export", "--weights", donor, "--out", f"net.{way}")
+        succeed("export", "--weights", pretrained, "--out", f"net.{way}")
         (tmp_path / "run").mkdir()
         succeed("import", f"net.{way}", "--out", "run/best.h5")
     assert counts("run/best.h5", mixed) == (16, 40)

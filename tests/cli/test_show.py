@@ -17,17 +17,16 @@ from PIL import Image
 from alexnet_cupy import AlexNetError, load
 from alexnet_cupy.backends.cpu.device import CpuDevice
 from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights, write_weights
-from alexnet_cupy.figures import saving
-from alexnet_cupy.figures.mistakes import Mistake, Mistakes, draw_mistakes
-from alexnet_cupy.figures.units import GREY
+from alexnet_cupy.figures import drawing
 from alexnet_cupy.inference.probe import Probe
-from alexnet_cupy.models.class_lists import short_names
 from alexnet_cupy.models.reading import validate_model
 from alexnet_cupy.network.network import Network
 from alexnet_cupy.pipelines import open_split
-from alexnet_cupy.pipelines.jobs.show.batch import first_photos
-from alexnet_cupy.pipelines.jobs.show.focus import find_class
-from alexnet_cupy.pipelines.jobs.show.units import Leaderboard, find_favourites
+from alexnet_cupy.pipelines.views.augmentation import first_photos
+from alexnet_cupy.pipelines.views.focus import find_class
+from alexnet_cupy.pipelines.views.mistakes import Mistake, Mistakes, draw_mistakes
+from alexnet_cupy.pipelines.views.units import GREY, Leaderboard, find_favourites
+from alexnet_cupy.text import short_names
 from tests.commands import refusal, run, succeed, train_words
 from tests.nets import TINY_FILE, TINY_MODERN, save_random_weights
 from tests.pipelines.photos import scene
@@ -89,14 +88,14 @@ def drawn(monkeypatch):
 @pytest.fixture
 def words(monkeypatch):
     """The texts of the last picture. Drawing it in full takes longer than all the rest, so it is drawn small."""
-    texts, save = [], saving.save_picture
+    texts, save = [], drawing.save_picture
 
     def save_small(figure, *where, **options):
         texts[:] = [text.get_text() for text in figure.findobj(Text)]
         with rc_context({"savefig.dpi": 20}):
             save(figure, *where, **options)
 
-    monkeypatch.setattr(saving, "save_picture", save_small)
+    monkeypatch.setattr(drawing, "save_picture", save_small)
     return texts
 
 
@@ -197,7 +196,7 @@ def test_mistakes_finds_planted_wrong_labels(split, spotter, drawn, words):
 def test_a_long_path_keeps_its_end_on_two_lines(spotter, caplog):
     mistake = Mistake(f"{'deep/' * 9}café/photo.jpg", "a", "b", 1, 1, np.zeros((4, 4, 3), np.uint8))
     slide = draw_mistakes(Mistakes(["a", "b"], 2, Counter([(0, 1)]), [mistake]), "net", "one photo")
-    saving.save_picture(slide.figure, Path("mistakes.png"))
+    drawing.save_picture(slide.figure, Path("mistakes.png"))
     assert (slide.canvas.texts[-1].get_text(), caplog.text) == ("…p/deep/deep/deep/deep/café/\nphoto.jpg", "")
 
 
@@ -206,8 +205,8 @@ def test_a_guess_outside_the_datas_classes_is_a_mistake_too(spotter, drawn, word
     save_photos("val", "red", [(7, 7)], "green")
     found = drawn("mistakes.draw_mistakes")
     succeed("show", "mistakes", "--data", "photos/val", "--cpu")
-    counts, guesses = found[0].matrix()
-    assert (counts.tolist(), guesses) == ([[2, 1]], ["green", "(another)"])
+    counts, predictions = found[0].matrix()
+    assert (counts.tolist(), predictions) == ([[2, 1]], ["green", "(another)"])
 
 
 @pytest.mark.filterwarnings("error")
@@ -223,7 +222,7 @@ def test_classes_that_begin_alike_or_have_no_font_can_be_told_apart(count, tmp_p
     names = short_names(keys, [key if key != "n1" else "tench, Tinca tinca" for key in keys])[:count]
     counts = Counter((label, 0) for label in range(count)[:16])
     figure = draw_mistakes(Mistakes(names, count, counts, []), "net", "some photos").figure
-    saving.save_picture(figure, tmp_path / "mistakes.png")
+    drawing.save_picture(figure, tmp_path / "mistakes.png")
     rows = [own.get_text() for own in figure.axes[1].texts if own.get_position()[0] < 0]
     assert len(set(rows)) == min(count, 15)
     assert names[:3] == ["sick, early", "sick, late", "tench"]
@@ -244,7 +243,7 @@ def test_batch_shows_what_the_network_was_given(flags, tiny_set, tmp_path, monke
 
     def watch(network, batch, step, *rest):
         train(network, batch, step, *rest)
-        views, crops = batch.views, network.intake.images[0].value.copy()
+        views, crops = batch.views, network.input_stage.images[0].value.copy()
         given.extend(zip(batch.rows, views.top, views.left, views.mirror, crops, strict=False))
 
     monkeypatch.setattr(Network, "train", watch)

@@ -3,6 +3,7 @@ import pty
 import re
 import subprocess
 import sys
+import termios
 from contextlib import suppress
 from importlib.metadata import version
 from types import SimpleNamespace
@@ -10,14 +11,20 @@ from types import SimpleNamespace
 import pytest
 from click.testing import CliRunner
 
-from alexnet_cupy.cli.main import COMMANDS, main
+from alexnet_cupy.cli.main import main
 from alexnet_cupy.cli.show import show
-from alexnet_cupy.console import bars
+from alexnet_cupy.cli.terminal import show_log
+from alexnet_cupy.console import progress
 from tests.commands import succeed
 
 PROGRESS = """
-from alexnet_cupy.console.bars import progress
+from alexnet_cupy.cli.terminal import show_log
+from alexnet_cupy.console import progress
+import time
+show_log()
 with progress("Step") as show:
+    show(0, 4, "")
+    time.sleep(0.3)
     show(1, 4, "loss 2.3")
 """
 
@@ -41,41 +48,38 @@ def test_shell_completion(typed, offered):
     assert [line.removeprefix("plain,") for line in result.stdout.split()] == offered
 
 
-@pytest.mark.parametrize("no_color", ["", "1"])
-def test_a_terminal_gets_a_bar_in_colour_unless_it_asks_not_to(no_color):
+def test_a_terminal_gets_a_bar_with_no_colour():
     screen, child_end = pty.openpty()
-    environment = os.environ | {"TERM": "xterm-256color", "NO_COLOR": no_color}
-    subprocess.run([sys.executable, "-c", PROGRESS], stderr=child_end, env=environment, check=True)
+    termios.tcsetwinsize(child_end, (24, 80))
+    subprocess.run([sys.executable, "-c", PROGRESS], stderr=child_end, check=True)
     os.close(child_end)
     shown = b""
     with suppress(OSError), os.fdopen(screen, "rb", 0) as stream:
         while more := stream.read(4096):
             shown += more
-    assert b"25%" in shown
-    assert bool(re.search(rb"\x1b\[[39]\d", shown)) != bool(no_color)
+    assert re.search(r"\rStep 25% \|.+\| 1/4, loss 2.3, 00:\d\d left", shown.decode())
+    assert b"\x1b" not in shown
 
 
 def test_help_has_examples_and_imports_nothing_heavy():
-    for command in (*COMMANDS, *(f"show {view}" for view in show.commands)):
+    for command in (*main.commands, *(f"show {view}" for view in show.commands)):
         assert f"alexnet-cupy {command}" in succeed(*command.split(), "--help").stdout.partition("Example:")[2]
     script = "import sys; from alexnet_cupy.cli.main import main; main(['-h'], standalone_mode=False); "
     script += "print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert not {"numpy", "h5py", "PIL", "pydantic", "rich"} & set(modules)
+    assert not {"numpy", "h5py", "PIL", "pydantic"} & set(modules)
 
 
-def test_progress_is_plain_lines_in_a_log(capsys, monkeypatch):
-    monkeypatch.setattr(bars, "SECONDS_BETWEEN_PLAIN_LINES", 0)
-    with bars.progress("Step") as show:
-        show(1000, 4000, "loss 2.3")
-        show(2000, 4000, "loss 2.1")
-    assert capsys.readouterr().err.splitlines()[-1].startswith("Step 2,000/4,000  loss 2.1  0:00:")
-
-
-def test_the_time_left_does_not_count_an_earlier_stage(capsys, monkeypatch):
-    monkeypatch.setattr(bars, "time", SimpleNamespace(monotonic=iter([0, 1000, 1100]).__next__))
-    with bars.progress("Preparing") as show:
-        show(0, None, "listing")
-        show(10, 1010, "train")
-        show(510, 1010, "train")
-    assert capsys.readouterr().err == "Preparing 510/1,010  train  0:01:40 left\n"
+def test_a_log_gets_plain_lines_whose_time_left_counts_only_the_present_stage(capsys, monkeypatch):
+    clock = SimpleNamespace(now=0)
+    monkeypatch.setattr("tqdm.std.time", lambda: clock.now)
+    show_log()
+    with progress("Preparing") as show:
+        for clock.now, *report in [
+            (0, 0, None, "listing"),
+            (1000, 10, 1010, "a"),
+            (1001, 20, 1010, "b"),
+            (1100, 510, 1010, "c"),
+        ]:
+            show(*report)
+    assert capsys.readouterr().err == "Preparing 510/1,010, c, 01:40 left\n"

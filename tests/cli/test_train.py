@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from alexnet_cupy.backends.choice import choose_devices
-from alexnet_cupy.batch import PixelBatch, Views
+from alexnet_cupy.backends.devices import choose_devices
+from alexnet_cupy.batch import Augmentations, PixelBatch
 from alexnet_cupy.checkpoint.weights_file import read_weights
 from alexnet_cupy.models.weights import initial_weights
 from alexnet_cupy.network.network import Network
 from alexnet_cupy.pipelines import open_split
-from alexnet_cupy.pipelines.preparing.synthetic import draw_photos
+from alexnet_cupy.pipelines.dataset.examples import draw_photos
 from tests.commands import ROOT, metrics, refusal, succeed, train_words
 from tests.conftest import SIMULATED
 from tests.nets import TINY, TINY_FILE, assert_close
@@ -90,7 +90,7 @@ def test_validation_counts_each_image_once(loader, tiny_set, tmp_path):
     network = Network(file.model, 8, file.mean, choose_devices(cpu=True), len(split), learning=False)
     network.assign(file.weights)
     network.infer(
-        PixelBatch(split.labels, Views.central(len(split), 28, 24), [split.image(i) for i in range(len(split))])
+        PixelBatch(split.labels, Augmentations.central(len(split), 28, 24), [split.image(i) for i in range(len(split))])
     )
     (scores,), line = network.collect(), metrics(tmp_path)[-1]
     assert (line["val_top1_error"], line["val_top5_error"]) == (scores.top1_error, scores.top5_error)

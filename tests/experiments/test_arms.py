@@ -6,8 +6,7 @@ from math import prod, sqrt
 
 import pytest
 
-from alexnet_cupy.models.ablations import ablate
-from alexnet_cupy.models.reading import read_model, validate_model
+from alexnet_cupy.models.reading import ablate, read_model, validate_model
 from alexnet_cupy.models.shapes import shape_layers, weighted_layers
 from experiments import arms
 

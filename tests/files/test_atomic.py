@@ -5,12 +5,12 @@ import sys
 
 import pytest
 
-from alexnet_cupy.files.text import write_csv
+from alexnet_cupy.files.outputs import write_csv
 
 KILLED_WRITER = """
 import os, sys
 from pathlib import Path
-from alexnet_cupy.files.text import write_csv
+from alexnet_cupy.files.outputs import write_csv
 write_csv(Path(sys.argv[1]), ["a"], ([os.kill(os.getpid(), 9)] for _ in "once"))
 """
 

@@ -10,7 +10,7 @@ import pytest
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files import download
 from alexnet_cupy.files.download import ATTEMPTS, CHUNK_BYTES, fetch
-from alexnet_cupy.interchange.published import PUBLISHED
+from alexnet_cupy.interchange.pretrained import PRETRAINED
 
 CONTENTS = b"\x08" + np.random.default_rng(0).bytes(40 * CHUNK_BYTES)
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:6b0d\nsize 243863787\n"
@@ -95,8 +95,8 @@ def test_the_addresses_are_tried_in_turn(remote, server, tmp_path):
 
 
 def test_caffe_comes_from_hugging_face_first():
-    assert [url.split("/")[2] for url in PUBLISHED["caffe"].urls] == ["huggingface.co", "github.com"]
-    assert {Path(url).name for url in PUBLISHED["caffe"].urls} == {"bvlcalexnet-12.onnx"}
+    assert [url.split("/")[2] for url in PRETRAINED["caffe"].urls] == ["huggingface.co", "github.com"]
+    assert {Path(url).name for url in PRETRAINED["caffe"].urls} == {"bvlcalexnet-12.onnx"}
 
 
 def test_a_transfer_continues_however_often_it_is_cut(remote, server, tmp_path):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from alexnet_cupy.backends.choice import choose_devices
+from alexnet_cupy.backends.devices import choose_devices
 
 
 @pytest.fixture

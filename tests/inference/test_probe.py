@@ -3,10 +3,10 @@ import pytest
 import torch
 
 from alexnet_cupy import load
-from alexnet_cupy.batch import PixelBatch, Views
+from alexnet_cupy.batch import Augmentations, PixelBatch
 from alexnet_cupy.inference.probe import Probe
 from alexnet_cupy.models.reading import read_model
-from alexnet_cupy.models.stages import stages_of
+from alexnet_cupy.models.shapes import stages_of
 from tests.nets import TINY, TINY_MODERN, assert_close, devices_for, save_random_weights
 from tests.pytorch_reference import Reference
 from tests.zoo import SMOOTH, ZOO
@@ -19,7 +19,7 @@ def squares(model, count):
 def traced(file, images, label=None):
     """PyTorch's way forward, and back from each image's top logit."""
     reference, spec = Reference(file.model, file.weights, file.mean), file.model.input
-    logits = reference.logits(PixelBatch(None, Views.central(len(images), spec.size, spec.crop), images))
+    logits = reference.logits(PixelBatch(None, Augmentations.central(len(images), spec.size, spec.crop), images))
     for maps in reference.outputs:
         maps.retain_grad()
     (logits.amax(1) if label is None else logits[:, label]).sum().backward(inputs=[reference.crops, *reference.outputs])
@@ -96,7 +96,7 @@ def test_a_receptive_field_is_the_pixels_that_a_unit_depends_on(tmp_path):
     model = SMOOTH.model_copy(update={"layers": (lopsided, *SMOOTH.layers[1:])})
     file = save_random_weights(tmp_path / "w.h5", model)
     reference = Reference(model, file.weights, file.mean)
-    reference.logits(PixelBatch(None, Views.central(1, 28, 24), squares(model, 1)))
+    reference.logits(PixelBatch(None, Augmentations.central(1, 28, 24), squares(model, 1)))
     for stage in stages_of(model, 7):
         for y, x in {(0, stage.shape.width - 1), (stage.shape.height // 2, 0)}:
             unit = reference.outputs[stage.number][0, 0, y, x]

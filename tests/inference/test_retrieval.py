@@ -3,22 +3,21 @@ import tracemalloc
 import numpy as np
 
 from alexnet_cupy.backends.cpu.device import CpuDevice
-from alexnet_cupy.inference.retrieval import autoencoder, features
-from alexnet_cupy.inference.retrieval.autoencoder import Encoder, train_encoder
-from alexnet_cupy.inference.retrieval.codes import CodeIndex
+from alexnet_cupy.inference import retrieval
+from alexnet_cupy.inference.retrieval import CodeIndex, Encoder, train_encoder
 from tests.nets import assert_close, devices_for
 
 
 def test_memory_does_not_grow_with_the_index(tmp_path, monkeypatch):
-    monkeypatch.setattr(features, "BLOCK_VALUES", 1 << 16)
+    monkeypatch.setattr(retrieval, "BLOCK_VALUES", 1 << 16)
     shape, random = (1_300_000, 16), np.random.default_rng(0)
     tracemalloc.start()
     try:
         batches = (
             (range(n, n + 10_000), random.standard_normal((10_000, 16), np.float32)) for n in range(0, shape[0], 10_000)
         )
-        features.write_features(tmp_path / "index.h5", "", shape, batches)
-        index = features.FeatureIndex(tmp_path / "index.h5", shape)
+        retrieval.write_features(tmp_path / "index.h5", "", shape, batches)
+        index = retrieval.FeatureIndex(tmp_path / "index.h5", shape)
         rows, distances = index.nearest(index.rows([5, 1_299_999]), 3)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
@@ -41,7 +40,7 @@ def test_trained_codes_restore_more_than_untrained_ones(monkeypatch):
     vectors = (50 + 10 * random.standard_normal((2000, 16)) @ random.standard_normal((16, 96))).astype(np.float32)
 
     def unexplained(steps):
-        monkeypatch.setattr(autoencoder, "STEPS", steps)
+        monkeypatch.setattr(retrieval, "STEPS", steps)
         bits = np.unpackbits(train_encoder(vectors, 16, CpuDevice(), lambda *_: None)(vectors), axis=1)
         residuals = np.linalg.lstsq(np.c_[bits, np.ones(2000)], vectors)[1]
         return residuals.sum() / 2000 / vectors.var(axis=0).sum()
@@ -50,7 +49,7 @@ def test_trained_codes_restore_more_than_untrained_ones(monkeypatch):
 
 
 def test_a_gpu_trains_the_same_encoder(gpus, request, monkeypatch):
-    monkeypatch.setattr(autoencoder, "STEPS", 4)
+    monkeypatch.setattr(retrieval, "STEPS", 4)
     vectors = np.random.default_rng(0).standard_normal((50, 21), np.float32)
     ours, reference = (train_encoder(vectors, 8, devices_for(p, request)[0], lambda *_: None) for p in ("gpu", "cpu"))
     assert_close(ours.weight, reference.weight, 1e-5)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from alexnet_cupy.inference.scoring import Scorecard, best_guesses
+from alexnet_cupy.inference.metrics import Scorecard, top_predictions
 from tests.outside_data import unpack_outside
 
 
@@ -16,9 +16,9 @@ def test_the_devkits_published_errors(devkit, published, tmp_path):
 
 
 def test_errors_by_class_and_ties():
-    guesses, probabilities = best_guesses(np.array([[0.2, 0.4, 0.4], [0.5, 0.2, 0.3], [0.1, 0.2, 0.7]]), 5)
-    assert (guesses.tolist(), probabilities[1].tolist()) == ([[1, 2, 0], [0, 2, 1], [2, 1, 0]], [0.5, 0.3, 0.2])
-    scorecard = Scorecard(np.array([2, 0, 2]), guesses)
+    predictions, probabilities = top_predictions(np.array([[0.2, 0.4, 0.4], [0.5, 0.2, 0.3], [0.1, 0.2, 0.7]]), 5)
+    assert (predictions.tolist(), probabilities[1].tolist()) == ([[1, 2, 0], [0, 2, 1], [2, 1, 0]], [0.5, 0.3, 0.2])
+    scorecard = Scorecard(np.array([2, 0, 2]), predictions)
     assert (scorecard.error(1), scorecard.error(5)) == (pytest.approx(1 / 3), 0)
     np.testing.assert_equal(scorecard.class_errors(1, 3), [0, np.nan, 0.5])
 
@@ -27,11 +27,13 @@ def test_errors_by_class_and_ties():
 def test_the_guesses_are_those_of_a_stable_sort(count):
     probabilities = np.random.default_rng(0).choice([0, 0, 0.1, 0.2, 0.3, np.nan], (200, 40))
     probabilities[0] = np.nan
-    assert best_guesses(probabilities, count)[0].tolist() == (-probabilities).argsort(kind="stable")[:, :count].tolist()
+    assert (
+        top_predictions(probabilities, count)[0].tolist() == (-probabilities).argsort(kind="stable")[:, :count].tolist()
+    )
 
 
 def test_but_only_they_are_sorted(monkeypatch):
     lengths, argsort = [], np.argsort
     monkeypatch.setattr(np, "argsort", lambda values, **how: lengths.append(values.shape[-1]) or argsort(values, **how))
-    best_guesses(np.random.default_rng(0).random((3, 22_000)), 5)
+    top_predictions(np.random.default_rng(0).random((3, 22_000)), 5)
     assert max(lengths) == 5

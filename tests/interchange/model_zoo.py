@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from alexnet_cupy.interchange.published import PUBLISHED
+from alexnet_cupy.interchange.pretrained import PRETRAINED
 from tests.outside_data import require_outside
 
 LIGHT = Path(onnx.__file__).parent / "backend/test/data/light"
@@ -51,5 +51,5 @@ def convolutions_alone(classes=1000):
 def host_small_caffe(server, monkeypatch):
     """The name caffe then stands for the real graph, with random weights and narrow dense layers."""
     model = zoo_graph("bvlc_alexnet", hidden=64)
-    monkeypatch.setitem(PUBLISHED, "caffe", server.offer("bvlcalexnet-12.onnx", model.SerializeToString()))
+    monkeypatch.setitem(PRETRAINED, "caffe", server.offer("bvlcalexnet-12.onnx", model.SerializeToString()))
     return model

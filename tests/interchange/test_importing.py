@@ -10,12 +10,12 @@ from PIL import Image
 from torch import nn
 
 from alexnet_cupy import load
-from alexnet_cupy.backends.choice import choose_devices
-from alexnet_cupy.batch import PixelBatch, Views
+from alexnet_cupy.backends.devices import choose_devices
+from alexnet_cupy.batch import Augmentations, PixelBatch
 from alexnet_cupy.checkpoint.weights_file import read_weights
 from alexnet_cupy.network.network import Network
 from alexnet_cupy.pipelines import open_split
-from alexnet_cupy.pipelines.preparing.synthetic import FIGURES, synthetic_set
+from alexnet_cupy.pipelines.dataset.examples import FIGURES, synthetic_set
 from tests.commands import refusal, succeed
 from tests.interchange.test_exporting import onnx_probabilities
 from tests.nets import assert_close, logits
@@ -69,7 +69,7 @@ def test_the_logits_are_pytorchs(net, imported, tmp_path):
     network = Network(file.model, 8, file.mean, choose_devices(cpu=True), 3, learning=False)
     network.assign(file.weights)
     expected = net(normalised(squares))
-    found = logits(network, PixelBatch(np.zeros(3, np.int32), Views.central(3, 256, 224), squares))
+    found = logits(network, PixelBatch(np.zeros(3, np.int32), Augmentations.central(3, 256, 224), squares))
     assert np.abs(found - expected.numpy()).max() < 1e-4 < 0.1 < expected.std(0).max()
     assert file.classes == list(FIGURES)
 

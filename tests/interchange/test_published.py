@@ -9,8 +9,8 @@ from PIL import Image
 
 from alexnet_cupy import load
 from alexnet_cupy.checkpoint.weights_file import read_weights
-from alexnet_cupy.interchange.published import PUBLISHED
-from alexnet_cupy.pipelines.preparing.synthetic import synthetic_set
+from alexnet_cupy.interchange.pretrained import PRETRAINED
+from alexnet_cupy.pipelines.dataset.examples import synthetic_set
 from tests.commands import refusal, succeed
 from tests.interchange.model_zoo import host_small_caffe
 from tests.interchange.test_importing import torchvision_alexnet
@@ -62,7 +62,7 @@ def test_with_no_network_the_file_can_be_put_in_place(server, user_cache):
     assert all(path.suffix == ".lock" for path in place.parent.iterdir())
     served.unlink()
     message = refusal(*PREDICT, "caffe")
-    assert f"Cannot download {PUBLISHED['caffe'].urls[0]}" in message
+    assert f"Cannot download {PRETRAINED['caffe'].urls[0]}" in message
     assert f"save it as {place}" in message
     place.write_text("<html>")
     assert f"{place} is a web page" in refusal(*PREDICT, "caffe")
@@ -72,7 +72,7 @@ def test_with_no_network_the_file_can_be_put_in_place(server, user_cache):
 
 def test_torchvision_needs_pytorch_only_the_first_time(server, tmp_path, user_cache, monkeypatch):
     torch.save(torchvision_alexnet(1000).half().state_dict(), "net.pth")
-    monkeypatch.setitem(PUBLISHED, "torchvision", server.offer("owt.pth", (tmp_path / "net.pth").read_bytes()))
+    monkeypatch.setitem(PRETRAINED, "torchvision", server.offer("owt.pth", (tmp_path / "net.pth").read_bytes()))
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "torch", None)
         assert ("needs PyTorch" in refusal(*PREDICT, "torchvision"), server.requests) == (True, 0)

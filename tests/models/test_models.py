@@ -6,8 +6,7 @@ from hypothesis import strategies as st
 
 from alexnet_cupy.backends.cpu.device import CpuDevice
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.models.ablations import ablate
-from alexnet_cupy.models.reading import PRESETS, read_model, validate_model
+from alexnet_cupy.models.reading import PRESETS, ablate, read_model, validate_model
 from alexnet_cupy.models.shapes import shape_layers, weighted_layers
 from alexnet_cupy.models.weights import initial_weights, mean_to_subtract
 from tests.nets import CLASSES, TINY, TINY_FILE, assert_close, build, random_batch, random_mean, train
@@ -184,7 +183,7 @@ def test_any_geometry_matches_pytorch(first, second, pool, data):
         random_batch(model, CLASSES, 2),
         Reference(model, initial_weights(model, CLASSES, 0), random_mean(model)),
     )
-    network = build(model, [CpuDevice("fp64") for _ in range(choose(1, 2))], 2, compact=choose(True, False))
+    network = build(model, [CpuDevice("fp64") for _ in range(choose(1, 2))], 2, row_wise=choose(True, False))
     train(network, batch, 0)
     assert_close(network.read("gradient"), reference.train(batch, 0, 0)[1], 1e-5)
 

@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from alexnet_cupy.backends.choice import choose_devices
-from alexnet_cupy.backends.team import Team
-from alexnet_cupy.checks.step import without_idle_biases
-from alexnet_cupy.models.ablations import ablate
-from alexnet_cupy.models.reading import validate_model
+from alexnet_cupy.backends.devices import choose_devices
+from alexnet_cupy.backends.process_group import ProcessGroup
+from alexnet_cupy.checks.whole_step import without_idle_biases
+from alexnet_cupy.models.reading import ablate, validate_model
 from alexnet_cupy.models.shapes import declared_arrays
 from alexnet_cupy.training.fine_tuning import frozen_layers
 from tests.nets import (
@@ -35,7 +34,7 @@ def test_padding_counts_for_nothing(place, precision, tolerance, request):
     padded = build(TINY_MODERN, devices_for(place, request, precision), 12, set_size=5)
     exact = build(TINY_MODERN, devices_for("cpu", request, "fp64"), 5)
     start = exact.read()
-    train(padded, random_batch(TINY_MODERN, CLASSES, 12, seed=1), 0, rate=0)
+    train(padded, random_batch(TINY_MODERN, CLASSES, 12, seed=1), 0, lr=0)
     padded.assign(start)
     assert train(padded, batch, 1).loss == pytest.approx(train(exact, batch, 1).loss, rel=1e-6)
     assert_close(padded.read("gradient"), exact.read("gradient"), tolerance)
@@ -104,10 +103,10 @@ def test_it_can_take_the_place_of_lrn_with_no_other_change():
 
 @pytest.mark.parametrize(("replicas", "starts"), [(1, [0]), (2, [0, 64]), (3, [0, 64, 128]), (4, [0, 32, 64, 96])])
 def test_no_replica_splits_a_group(replicas, starts):
-    team = Team()
-    team.size = replicas
-    for team.rank, start in enumerate(starts):
-        assert team.places(100, together=32).start == start
+    world = ProcessGroup()
+    world.size = replicas
+    for world.rank, start in enumerate(starts):
+        assert world.places(100, together=32).start == start
 
 
 def test_check_does_not_compare_a_gradient_that_is_only_rounding(request):

@@ -7,10 +7,9 @@ import pytest
 
 from alexnet_cupy.backends.interface import ResponseRule
 from alexnet_cupy.checkpoint.weights_file import read_weights, write_weights
-from alexnet_cupy.layers.arrays import LayerArray
-from alexnet_cupy.layers.base import Maps
+from alexnet_cupy.layers.activation import Response
+from alexnet_cupy.layers.base import LayerArray, Maps
 from alexnet_cupy.layers.dense import Dense
-from alexnet_cupy.layers.response import Response
 from alexnet_cupy.models.geometry import Shape, Window
 from alexnet_cupy.models.shapes import ArraySpec, ShapedLayer
 from alexnet_cupy.network import assembly
@@ -50,7 +49,7 @@ def test_a_third_parameter_learns_and_a_buffer_is_only_saved(place, extended, re
     file, batch = save_random_weights(tmp_path / "w.h5", TINY), random_batch(TINY, CLASSES, 4)
     network = build(TINY, devices_for(place, request), weights=file.weights)
     for step in range(2):
-        train(network, batch, step, rate=0.01)
+        train(network, batch, step, lr=0.01)
     weights, momentum, move = network.read(), network.read("velocity"), 0.01 * TINY.training.bias_rate_factor
     assert weights["fc6"]["gain"] == pytest.approx(3 - move - 1.9 * move)
     assert weights["fc6"]["seen"] == pytest.approx(3 - move)

@@ -19,9 +19,9 @@ def check_gradients(model, devices, **options):
 
     def loss(name, part, nudge):
         network.assign({name: weights[name] | {part: weights[name][part] + nudge}})
-        return train(network, batch, step=5, rate=0).mean_loss
+        return train(network, batch, step=5, lr=0).mean_loss
 
-    train(network, batch, step=5, rate=0)
+    train(network, batch, step=5, lr=0)
     for name, gradients in network.read("gradient").items():
         for part, gradient in gradients.items():
             direction = random.standard_normal(gradient.shape)
@@ -33,10 +33,10 @@ def check_gradients(model, devices, **options):
         network.assign({name: weights[name]})
 
 
-@pytest.mark.parametrize("compact", [True, False], ids=["compact", "plain"])
+@pytest.mark.parametrize("row_wise", [True, False], ids=["row_wise", "plain"])
 @pytest.mark.parametrize("name", ZOO)
-def test_every_kind_of_layer(name, compact):
-    check_gradients(ZOO[name], devices=1, compact=compact)
+def test_every_kind_of_layer(name, row_wise):
+    check_gradients(ZOO[name], devices=1, row_wise=row_wise)
 
 
 @pytest.mark.parametrize("name", [name for name in ZOO if ZOO[name].columns == 2])

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from alexnet_cupy.backends.choice import choose_devices
+from alexnet_cupy.backends.devices import choose_devices
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.models.weights import by_full_name, initial_weights
-from alexnet_cupy.network import loss_scale
+from alexnet_cupy.network import sgd
 from tests.nets import CLASSES, TINY, assert_close, build, random_batch, train
 
 BATCH = random_batch(TINY, CLASSES, 4)
@@ -29,7 +29,7 @@ def test_an_overflow_in_one_column_skips_the_step_in_both(column, gpus):
     assert np.isfinite(halves[1 - column]).all()
     assert_close(network.read(), weights, 0)
     assert not any(array.any() for array in by_full_name(network.read("velocity")).values())
-    assert scales(network) == [(loss_scale.INITIAL_LOSS_SCALE / 2, 0)] * 2
+    assert scales(network) == [(sgd.INITIAL_LOSS_SCALE / 2, 0)] * 2
 
     while scales(network)[0][1] == 0 and scales(network)[0][0] > 1:
         train(network, BATCH, 0)
@@ -38,8 +38,8 @@ def test_an_overflow_in_one_column_skips_the_step_in_both(column, gpus):
 
 @pytest.mark.parametrize("devices", [1, 2])
 def test_the_scale_doubles_after_enough_good_steps(devices, gpus, monkeypatch):
-    monkeypatch.setattr(loss_scale, "STEPS_BEFORE_DOUBLING", 3)
-    monkeypatch.setattr(loss_scale, "INITIAL_LOSS_SCALE", 16)
+    monkeypatch.setattr(sgd, "STEPS_BEFORE_DOUBLING", 3)
+    monkeypatch.setattr(sgd, "INITIAL_LOSS_SCALE", 16)
     network = build(TINY, choose_devices(gpus[:devices], precision="fp16"))
     for step in range(7):
         train(network, BATCH, step)

@@ -3,10 +3,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from alexnet_cupy.backends.choice import choose_devices
-from alexnet_cupy.batch import CachedBatch, PixelBatch, Views
+from alexnet_cupy.backends.devices import choose_devices
+from alexnet_cupy.batch import Augmentations, CachedBatch, PixelBatch
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.layers.convolution import CompactConvolution
+from alexnet_cupy.layers.convolution import RowWiseConvolution
 from alexnet_cupy.models.weights import initial_weights
 from tests.nets import CLASSES, TINY, assert_close, build, changes, devices_for, random_batch, train
 from tests.zoo import ONE_COLUMN, ZOO
@@ -57,7 +57,7 @@ def test_padding_weights_stay_at_zero(place, request):
 @pytest.mark.parametrize("place", ["cpu", "two gpus"])
 def test_cached_pixels_give_what_uploaded_ones_do(place, request):
     network, batch = build(TINY, devices_for(place, request)), random_batch(TINY, CLASSES, 3)
-    network.intake.cache(5, [batch.pixels[:2], batch.pixels[::-1]])
+    network.input_stage.cache(5, [batch.pixels[:2], batch.pixels[::-1]])
     network.infer(batch)
     (uploaded,) = network.collect(everything=True)
     network.infer(CachedBatch(batch.labels, batch.views, np.array([0, 3, 2])))
@@ -67,11 +67,14 @@ def test_cached_pixels_give_what_uploaded_ones_do(place, request):
 def test_a_cache_may_take_half_of_what_is_free(machine):
     def capacity(ids):
         network = build(TINY, choose_devices(ids))
-        return network.intake, network.devices[0].free_bytes() // (28 * 28 * 3)
+        return network.input_stage, network.devices[0].free_bytes() // (28 * 28 * 3)
 
     for ids, share in (([0, 1], 2), ([0, 0], 4)):
-        intake, images = capacity(ids)
-        assert (intake.can_cache(images // share - 1), intake.can_cache(images // share + 10**5)) == (True, False)
+        input_stage, images = capacity(ids)
+        assert (input_stage.can_cache(images // share - 1), input_stage.can_cache(images // share + 10**5)) == (
+            True,
+            False,
+        )
 
 
 def test_scores_come_back_in_order_while_the_host_runs_ahead(gpus):
@@ -119,7 +122,9 @@ def test_16_bit_training_tracks_the_fp32_curve(precision, gpus):
         for step in range(100):
             labels = random.integers(0, CLASSES, 16, np.int32)
             pixels = (patterns[labels] + random.normal(0, 20, (16, 28, 28, 3))).clip(0, 255).astype(np.uint8)
-            losses.append(train(network, PixelBatch(labels, Views.central(16, 28, 24), pixels), step, 0.002).mean_loss)
+            losses.append(
+                train(network, PixelBatch(labels, Augmentations.central(16, 28, 24), pixels), step, 0.002).mean_loss
+            )
         return np.reshape(losses, (-1, 10)).mean(axis=1)
 
     full, narrow = curve(choose_devices(cpu=True)), curve(choose_devices(gpus, precision=precision))
@@ -145,7 +150,7 @@ def test_cards_without_peer_access(machine):
 @pytest.mark.parametrize("behaviour", ["misreads", "refuses"])
 def test_a_cublas_that_dislikes_a_zero_stride_gets_plain_im2col(behaviour, machine, caplog):
     def compact_layers():
-        return sum(isinstance(layer, CompactConvolution) for layer in build(TINY, choose_devices([0])).layers)
+        return sum(isinstance(layer, RowWiseConvolution) for layer in build(TINY, choose_devices([0])).layers)
 
     expected = moves_after_steps(choose_devices([0], precision="fp32"))
     assert (compact_layers(), caplog.text) == (3, "")

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from alexnet_cupy.models.ablations import ablate
-from alexnet_cupy.models.reading import read_model
+from alexnet_cupy.models.reading import ablate, read_model
 from alexnet_cupy.models.weights import by_full_name, initial_weights
 from tests.marks import further
 from tests.nets import CLASSES, TINY, assert_close, build, devices_for, logits, mapped, random_batch, random_mean, train
@@ -64,7 +63,7 @@ def test_every_kind_of_layer(name, place, request):
 
 @pytest.mark.parametrize("place", PLACES)
 def test_plain_im2col(place, request):
-    compare(TINY, devices_for(place, request), 1e-5, 1e-4, compact=False)
+    compare(TINY, devices_for(place, request), 1e-5, 1e-4, row_wise=False)
 
 
 @pytest.mark.parametrize("place", PLACES)

@@ -5,12 +5,12 @@ import shutil
 
 import pytest
 
-from alexnet_cupy.backends.choice import choose_devices
+from alexnet_cupy.backends.devices import choose_devices
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.pipelines.feeds.choice import FeedOptions
+from alexnet_cupy.pipelines.feeds.loaders import FeedOptions
 from alexnet_cupy.pipelines.jobs.starting_point import Request
 from alexnet_cupy.pipelines.jobs.train import train_on
-from alexnet_cupy.training.records import Records
+from alexnet_cupy.training.checkpointer import Records
 from tests.nets import CLASSES, TINY, TINY_FILE, build, random_batch
 from tests.zoo import LATE_MEETING, ZOO
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from alexnet_cupy.checkpoint.weights_file import read_weights
-from alexnet_cupy.pipelines.preparing.synthetic import synthetic_set
+from alexnet_cupy.pipelines.dataset.examples import synthetic_set
 from tests.commands import MPIEXEC, ROOT, assert_same_run, finish, refusal, start, succeed, train_words
 from tests.replicas.test_training import assert_same_training
 

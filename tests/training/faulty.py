@@ -51,10 +51,9 @@ def hold():
 
 
 def fail_reads_after(count):
-    from alexnet_cupy.network.intake import Intake
-    from alexnet_cupy.pipelines.prepared import records
+    from alexnet_cupy.network.input_stage import InputStage
 
-    pread, madvise, reads = os.pread, records._madvise, itertools.count()
+    pread, madvise, reads = os.pread, checkpointer._madvise, itertools.count()
 
     def failing_pread(*arguments):
         if next(reads) >= count:
@@ -67,8 +66,8 @@ def fail_reads_after(count):
             return -1
         return madvise(*arguments)
 
-    os.pread, records._madvise, records.STRAY_PAGE_FAULTS = failing_pread, failing_madvise, -1
-    Intake.can_cache = lambda *_: False
+    os.pread, checkpointer._madvise, checkpointer.STRAY_PAGE_FAULTS = failing_pread, failing_madvise, -1
+    InputStage.can_cache = lambda *_: False
 
 
 if __name__ == "__main__":
@@ -78,18 +77,18 @@ if __name__ == "__main__":
     has_replicas = "PMI_RANK" in os.environ
     machine = gpusim.install(with_dali="pillow" not in words, with_nccl=has_replicas) if is_simulated else None
     if has_replicas:
-        from alexnet_cupy.replicas import faults as limits
+        from alexnet_cupy.training import mpi as limits
 
         vars(limits).update(faults.get("seconds", {}))
         faults = faults if str(faults.get("rank")) in ("None", os.environ["PMI_RANK"]) else {}
         if machine:
             machine.hardware.gpus = 4
     from alexnet_cupy.cli.main import main
-    from alexnet_cupy.training import lockstep, records
+    from alexnet_cupy.training import checkpointer, loop
 
-    lockstep.SECONDS_BETWEEN_SAVES = faults.get("save_seconds", lockstep.SECONDS_BETWEEN_SAVES)
+    loop.SECONDS_BETWEEN_SAVES = faults.get("save_seconds", loop.SECONDS_BETWEEN_SAVES)
     if not faults.get("draws"):
-        records.Records.draw = lambda *_, **__: None
+        checkpointer.Records.draw = lambda *_, **__: None
     if "kill_at" in faults:
         on_arrival(*faults["kill_at"], lambda: os.kill(os.getpid(), signal.SIGKILL))
     if "signal_at" in faults:

@@ -3,12 +3,12 @@ import shutil
 import numpy as np
 import pytest
 
-from alexnet_cupy.backends.choice import choose_devices
+from alexnet_cupy.backends.devices import choose_devices
 from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights, write_weights
 from alexnet_cupy.models.reading import read_model
 from alexnet_cupy.models.weights import initial_weights
 from alexnet_cupy.pipelines import open_split
-from alexnet_cupy.pipelines.preparing.synthetic import synthetic_set
+from alexnet_cupy.pipelines.dataset.examples import synthetic_set
 from alexnet_cupy.training.fine_tuning import take_layers
 from tests.commands import assert_same_run, finish, metrics, refusal, start, succeed, train_words
 from tests.nets import (
@@ -44,11 +44,11 @@ def test_the_same_classes_keep_every_layer(tiny_set, tiny_run, tmp_path):
 
 @pytest.mark.parametrize("classes", [3, 8])
 def test_other_classes_get_a_fresh_last_layer(classes, tiny_set, tmp_path):
-    donor = save_random_weights(tmp_path / "w.h5", TINY, classes, seed=9)
+    pretrained = save_random_weights(tmp_path / "w.h5", TINY, classes, seed=9)
     assert "fc8 starts fresh" in succeed(*tune(tiny_set, tmp_path / "run", tmp_path / "w.h5", "--steps", 0)).stderr
     tuned = read_weights(tmp_path / "run/last.h5")
-    assert_close(tuned.weights, donor.weights | {"fc8": initial_weights(TINY, 8, 0)["fc8"]}, 0)
-    assert_close(tuned.mean, donor.mean, 0)
+    assert_close(tuned.weights, pretrained.weights | {"fc8": initial_weights(TINY, 8, 0)["fc8"]}, 0)
+    assert_close(tuned.mean, pretrained.mean, 0)
     assert tuned.classes == open_split(tiny_set, "val").classes
 
 
@@ -59,9 +59,9 @@ def test_another_model_takes_what_fits_and_the_preprocessing(tiny_run, tmp_path)
     log = succeed(*words, "--freeze", "fc6", "--steps", 1).stderr
     assert "Took conv1, conv2, conv3, fc8" in log
     assert "Warning: fc6 starts fresh" in log
-    tuned, donor = read_weights(tmp_path / "run/last.h5"), read_weights(tiny_run / "last.h5")
+    tuned, pretrained = read_weights(tmp_path / "run/last.h5"), read_weights(tiny_run / "last.h5")
     assert tuned.model.input.scale == 0.015625
-    assert_close(tuned.mean, np.broadcast_to(donor.mean.mean(axis=(0, 1)), (40, 40, 3)), 1e-5)
+    assert_close(tuned.mean, np.broadcast_to(pretrained.mean.mean(axis=(0, 1)), (40, 40, 3)), 1e-5)
     assert "Continuing from step 1" in succeed(*words, "--freeze", "fc6", "--steps", 2).stderr
 
 
@@ -149,12 +149,14 @@ def test_the_best_is_the_start_until_an_epoch_beats_it(stops, tmp_path, monkeypa
     monkeypatch.chdir(tmp_path)
     for colour, folder in enumerate(("red", "green")):
         write_tree(tmp_path, {f"colours/{folder}/{n}.jpg": photo(colour, n) for n in range(20)})
-    succeed(*train_words("colours", "donor"))
-    words = tune("colours", "run", "donor/best.h5", "--lr", 0.3, "--epochs", 2)
+    succeed(*train_words("colours", "pretrained"))
+    words = tune("colours", "run", "pretrained/best.h5", "--lr", 0.3, "--epochs", 2)
     for stop in stops:
         succeed(*words, "--steps", stop)
     assert "best.h5: the net of --init, which no epoch has beaten, validation error 0.0%" in succeed(*words).stdout
-    assert_close(read_weights(tmp_path / "run/best.h5").weights, read_weights(tmp_path / "donor/best.h5").weights, 0)
+    assert_close(
+        read_weights(tmp_path / "run/best.h5").weights, read_weights(tmp_path / "pretrained/best.h5").weights, 0
+    )
     assert [line["epoch"] for line in metrics(tmp_path / "run")] == [1, 2]
     assert succeed("compare", "run").stdout.split()[-2:] == ["0", "0.0%"]
 

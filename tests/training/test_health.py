@@ -7,14 +7,14 @@ import numpy as np
 import psutil
 import pytest
 
-from alexnet_cupy.backends.choice import choose_devices
-from alexnet_cupy.pipelines.feeds.choice import FeedOptions
+from alexnet_cupy.backends.devices import choose_devices
+from alexnet_cupy.pipelines.dataset.examples import synthetic_set
+from alexnet_cupy.pipelines.feeds.loaders import FeedOptions
 from alexnet_cupy.pipelines.jobs.starting_point import Request
 from alexnet_cupy.pipelines.jobs.train import train_on
-from alexnet_cupy.pipelines.preparing.synthetic import synthetic_set
-from alexnet_cupy.training import pace
+from alexnet_cupy.training import checkpointer
+from alexnet_cupy.training.checkpointer import RunFolder
 from alexnet_cupy.training.health import LossWatch
-from alexnet_cupy.training.run_folder import RunFolder
 from tests.commands import finish, start, train_words
 
 DRAWS_CURVES = True
@@ -49,7 +49,7 @@ def test_memory_files_and_threads_stay_flat(place, loader, tmp_path, request, mo
     (model := tmp_path / "flat.toml").write_text(FLAT_MODEL)
     process, samples, folders = psutil.Process(), [], []
     checkpoint = RunFolder.checkpoint
-    monkeypatch.setattr(pace, "SHARE", inf)  # every epoch is saved and drawn
+    monkeypatch.setattr(checkpointer, "SHARE", inf)  # every epoch is saved and drawn
     monkeypatch.setattr(RunFolder, "checkpoint", lambda folder: folders.append(folder) or checkpoint(folder))
 
     def sample(step, total, status):

@@ -7,11 +7,11 @@ import h5py
 import numpy as np
 import pytest
 
-from alexnet_cupy.backends.team import Team
+from alexnet_cupy.backends.process_group import ProcessGroup
 from alexnet_cupy.checkpoint.weights_file import read_weights
-from alexnet_cupy.pipelines.preparing.prepare import prepare
-from alexnet_cupy.pipelines.preparing.synthetic import draw_photos
-from alexnet_cupy.training.norm_groups import warn_of_idle_replicas
+from alexnet_cupy.pipelines.dataset.examples import draw_photos
+from alexnet_cupy.pipelines.dataset.prepare import prepare
+from alexnet_cupy.training.health import warn_of_idle_replicas
 from tests.commands import ROOT, assert_same_run, metrics, refusal, succeed, train_words
 from tests.nets import TINY_MODERN, TINY_MODERN_FILE
 
@@ -78,9 +78,9 @@ def test_groups_too_small_for_a_variance(tiny_set, tmp_path):
 
 
 def test_fine_tuning_takes_a_norm_only_with_what_it_measured(tiny_set, tmp_path):
-    def log(run, donor, *model):
+    def log(run, pretrained, *model):
         words = train_words(tiny_set, tmp_path / run, *model, "--steps", 0)
-        return succeed(*words, *["--init", tmp_path / donor / "last.h5"] * bool(donor)).stderr
+        return succeed(*words, *["--init", tmp_path / pretrained / "last.h5"] * bool(pretrained)).stderr
 
     relu_first = edited(tmp_path, 'reads = "own", activation = "none"', 'reads = "own"')
     log("before", "", *MODERN), log("after", "", *relu_first)
@@ -90,11 +90,11 @@ def test_fine_tuning_takes_a_norm_only_with_what_it_measured(tiny_set, tmp_path)
 
 
 def test_a_replica_left_without_a_group_is_warned_of(caplog):
-    team = Team()
-    team.size = 3
-    warn_of_idle_replicas(TINY_MODERN, 9, team)
+    world = ProcessGroup()
+    world.size = 3
+    warn_of_idle_replicas(TINY_MODERN, 9, world)
     assert not caplog.records
-    warn_of_idle_replicas(TINY_MODERN, 8, team)
+    warn_of_idle_replicas(TINY_MODERN, 8, world)
     assert "Raise --batch-size to 12" in caplog.text
 
 

@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from alexnet_cupy.checkpoint.weights_file import read_weights
-from alexnet_cupy.pipelines.preparing.synthetic import synthetic_set
+from alexnet_cupy.pipelines.dataset.examples import synthetic_set
 from tests.commands import metrics, refusal, succeed, train_words
 from tests.nets import TINY_FILE, assert_close, changes
 

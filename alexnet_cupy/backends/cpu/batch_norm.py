@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from alexnet_cupy.backends.cpu.cores import in_cached_pieces
-from alexnet_cupy.backends.cpu.windows import without_groups
+from alexnet_cupy.backends.cpu.matmul import without_groups
 from alexnet_cupy.backends.interface import Array, BatchNormRule
 
 

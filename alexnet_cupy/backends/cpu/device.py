@@ -10,7 +10,9 @@ import numpy as np
 import psutil
 from numpy.typing import DTypeLike, NDArray
 
-from alexnet_cupy.backends.cpu import batch_norm, inputs, learning, products, response
+from alexnet_cupy.backends.cpu import activation, batch_norm, learning
+from alexnet_cupy.backends.cpu import augment as inputs
+from alexnet_cupy.backends.cpu import matmul as products
 from alexnet_cupy.backends.cpu.cores import CORES, one_blas_thread
 from alexnet_cupy.backends.interface import Array, Device, Event, Precision
 from alexnet_cupy.errors import AlexNetError
@@ -37,8 +39,8 @@ class CpuStream:
     flip = staticmethod(products.flip)
     matmul = staticmethod(products.matmul)
     sum_parts = staticmethod(products.sum_parts)
-    respond = staticmethod(response.respond)
-    respond_backward = staticmethod(response.respond_backward)
+    respond = staticmethod(activation.respond)
+    respond_backward = staticmethod(activation.respond_backward)
     image_moments = staticmethod(batch_norm.image_moments)
     group_moments = staticmethod(batch_norm.group_moments)
     normalise = staticmethod(batch_norm.normalise)

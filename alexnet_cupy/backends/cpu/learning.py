@@ -4,7 +4,7 @@ import numpy as np
 
 from alexnet_cupy.backends.cpu.cores import in_cached_pieces
 from alexnet_cupy.backends.interface import Array, DropoutRule, Learner, UpdateRule
-from alexnet_cupy.backends.master import join_master, store_master
+from alexnet_cupy.backends.master_weights import join_master, store_master
 from alexnet_cupy.backends.philox import Purpose, philox
 from alexnet_cupy.models.geometry import ceil_div
 

@@ -16,8 +16,7 @@ import numpy as np
 from alexnet_cupy.backends.cuda.graphs import Call, submit
 from alexnet_cupy.backends.cuda.stream import BareStream
 from alexnet_cupy.backends.interface import Array, Device, Stream
-from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.extras import install_advice
+from alexnet_cupy.errors import AlexNetError, install_advice
 
 with warnings.catch_warnings(action="ignore"):  # of a missing library, which `_reporting` names
     from cupy.cuda import nccl

@@ -6,19 +6,108 @@ from typing import Any
 
 import numpy as np
 
-from alexnet_cupy.backends.cuda import fast_forms
-from alexnet_cupy.backends.cuda.batch_norm import BatchNormStream
-from alexnet_cupy.backends.cuda.constants import dx_constants, map_constants, pack_for
+from alexnet_cupy.backends.cuda import tiling
 from alexnet_cupy.backends.cuda.launcher import THREADS, Constants
-from alexnet_cupy.backends.interface import Array, DropoutRule, Learner, Patches, ResponseRule, UpdateRule
+from alexnet_cupy.backends.cuda.stream import BareStream
+from alexnet_cupy.backends.interface import (
+    Array,
+    BatchNormRule,
+    DropoutRule,
+    Learner,
+    Patches,
+    ResponseRule,
+    UpdateRule,
+)
 from alexnet_cupy.backends.patches import PatchLayout
 from alexnet_cupy.backends.philox import Purpose
 from alexnet_cupy.models.geometry import Shape, Window, ceil_div
+
+BLOCK_PACKS = 8
+"""Of a pixel. That is a whole cache line, and narrow enough that a batch has several blocks for each multiprocessor."""
 
 _ACTIVATIONS = ("none", "relu", "tanh", "sigmoid")
 _POOLS = (None, "max_pool", "average_pool")
 _SUM_LANES = 32
 """The threads that share a sum of many parts. Those are short, and alone would not fill the card."""
+
+
+def pack_for(*counts: int) -> int:
+    """The values that a thread moves at once: eight, which is 16 bytes of 16-bit values, if the counts allow."""
+    return gcd(8, *counts)
+
+
+def map_constants(maps: Array) -> Constants:
+    return dict(zip(("HEIGHT", "WIDTH", "CHANNELS"), maps.shape[1:], strict=True))
+
+
+def dx_constants(dx: Array, width: int) -> Constants:
+    """For `grouped.cuh`."""
+    return {"Gradient": dx.dtype, "DX_CHANNELS": dx.shape[4], "MARGIN": (dx.shape[3] - width) // 2}
+
+
+class BatchNormStream(BareStream):
+    def image_moments(self, x: Array, moments: Array) -> None:
+        self._over_maps("batch_norm.cu:image_moments", x, None, len(x), x, moments)
+
+    def group_moments(
+        self,
+        rule: BatchNormRule,
+        count: Array,
+        moments: Array,
+        running_mean: Array,
+        running_variance: Array,
+        mean: Array,
+        variance: Array,
+        mean_drift: Array,
+        variance_drift: Array,
+    ) -> None:
+        _, images, channels = moments.shape
+        pack, sizes = gcd(4, channels), (images, channels, rule.group, rule.pixels)
+        arrays = (count, moments, running_mean, running_variance, mean, variance, mean_drift, variance_drift)
+        kernel = "batch_statistics.cu:group_moments"
+        self._for_each(kernel, {"PACK": pack}, mean.size // pack, *sizes, rule.averaging_rate, *arrays)
+
+    def add_drift(self, overflow: Array, drift: Array, average: Array) -> None:
+        pack, arguments = gcd(4, average.size), (len(drift), overflow, drift, average)
+        self._for_each("batch_statistics.cu:add_drift", {"PACK": pack}, average.size // pack, *arguments)
+
+    def normalise(
+        self, rule: BatchNormRule, count: Array, x: Array, mean: Array, variance: Array, gain: Array, z: Array
+    ) -> None:
+        self._over_maps("batch_norm.cu:normalise", x, None, rule.group, rule.epsilon, count, x, mean, variance, gain, z)
+
+    def normalise_sums(
+        self, rule: BatchNormRule, x: Array, mean: Array, variance: Array, dz: Array, sums: Array, products: Array
+    ) -> None:
+        arrays = (x, mean, variance, dz, sums, products)
+        self._over_maps("batch_norm.cu:normalise_sums", x, None, rule.group, rule.epsilon, *arrays)
+
+    def normalise_backward(
+        self,
+        rule: BatchNormRule,
+        count: Array,
+        x: Array,
+        mean: Array,
+        variance: Array,
+        gain: Array,
+        dz: Array,
+        sums: Array | None,
+        products: Array | None,
+        dx: Array,
+    ) -> None:
+        arrays = (count, x, mean, variance, gain, dz, sums, products, dx)
+        self._over_maps("batch_norm_backward.cu:normalise_backward", x, dx, len(x), rule.group, rule.epsilon, *arrays)
+
+    def _over_maps(self, kernel: str, x: Array, dx: Array | None, *arguments: Any) -> None:
+        """`batch_norm.cuh` says what a block does."""
+        images, height, width, channels = x.shape
+        pack = pack_for(channels if dx is None else dx.shape[4])
+        widest = max(BLOCK_PACKS, THREADS // (height * width))
+        packs = max(count for count in range(1, widest + 1) if channels // pack % count == 0)
+        lanes = min(THREADS // packs, height * width)
+        constants = {"Real": x.dtype, **map_constants(x), "PACK": pack, "BLOCK_PACKS": packs, "LANES": lanes}
+        constants |= {} if dx is None else dx_constants(dx, width)
+        self.launch(kernel, constants, (images * channels // pack // packs,), (packs, lanes), *arguments)
 
 
 def _window_constants(window: Window) -> Constants:
@@ -93,7 +182,7 @@ class CudaStream(BatchNormStream):
             raise ValueError(f"{count} images cannot be made from pixels of shape {pixels.shape}")
         source = {"Pixel": pixels.dtype, "IS_CROPPED": is_cropped, "SIDE": len(mean), "CROP": crop}
         inputs = (pixels, views, lighting, mean, *scales, count)
-        if patches and self.uses_fast_forms and (band := fast_forms.augment_band(patches.layout, images.itemsize)):
+        if patches and self.uses_fast_forms and (band := tiling.augment_band(patches.layout, images.itemsize)):
             constants = {**source, **_patch_constants(patches.layout, images), **band}
             grid = (len(images) * ceil_div(patches.layout.window.out_height, constants["BAND"]),)
             self.launch("augment_im2col.cu:augment_im2col", constants, grid, (THREADS,), *inputs, patches.values)
@@ -129,14 +218,14 @@ class CudaStream(BatchNormStream):
     def respond(
         self, rule: ResponseRule, x: Array, bias: Array | None, y: Array, winners: Array | None, patches: Patches | None
     ) -> None:
-        may_fuse = patches and self.uses_fast_forms and fast_forms.response_writes_patches(patches.layout)
+        may_fuse = patches and self.uses_fast_forms and tiling.response_writes_patches(patches.layout)
         fused = patches if may_fuse else None
         images, height, width, channels = y.shape
         pack = pack_for(channels // rule.columns, fused.layout.group_channels if fused else channels)
         constants = _response_constants(rule, x, bias) | {"PACK": pack}
         constants |= _next_layer_constants(fused.layout if fused else None)
         arguments = (images, *_lrn_arguments(rule), x, bias, fused.values if fused else y, winners)
-        if self.uses_fast_forms and (tile := fast_forms.response_tile(rule, Shape(*x.shape[1:]), pack)):
+        if self.uses_fast_forms and (tile := tiling.response_tile(rule, Shape(*x.shape[1:]), pack)):
             tiles = images * ceil_div(height, tile["WINDOWS_DOWN"]) * ceil_div(width, tile["WINDOWS_ACROSS"])
             grid, block = (tiles * channels // pack // tile["BLOCK_PACKS"],), (tile["BLOCK_PACKS"], tile["LANES"])
             self.launch("respond_tile.cu:respond_tile", constants | tile, grid, block, *arguments)
@@ -176,7 +265,7 @@ class CudaStream(BatchNormStream):
             self.launch(kernel, constants, grid, block, images, x, bias, dy.values, dx, bias_parts)
             return
         arguments = (images, *_lrn_arguments(rule), x, bias, winners, dy, dx, bias_parts)
-        if self.uses_fast_forms and (quads := fast_forms.backward_quads(rule, channels, pack)):
+        if self.uses_fast_forms and (quads := tiling.backward_quads(rule, channels, pack)):
             kernel = "respond_backward_quad.cu:respond_backward_quad"
             self.launch(kernel, constants | quads, (blocks,), (THREADS,), *arguments)
         else:

@@ -4,19 +4,18 @@ from itertools import islice
 import numpy as np
 import pytest
 
-from alexnet_cupy.backends.choice import choose_devices
+from alexnet_cupy.backends.devices import choose_devices
 from alexnet_cupy.pipelines import open_split
-from alexnet_cupy.pipelines.feeds import choice
-from alexnet_cupy.pipelines.feeds.pillow_feed import decoder
-from alexnet_cupy.pipelines.feeds.pixel_feed import pixel_batches
+from alexnet_cupy.pipelines.dataset.decoding import BATCHES_AHEAD, decoder
+from alexnet_cupy.pipelines.dataset.examples import synthetic_set
+from alexnet_cupy.pipelines.feeds import loaders
+from alexnet_cupy.pipelines.feeds.loaders import pixel_batches
 from alexnet_cupy.pipelines.feeds.plan import TrainingPlan
-from alexnet_cupy.pipelines.feeds.read_ahead import BATCHES_AHEAD
-from alexnet_cupy.pipelines.preparing.synthetic import synthetic_set
 from tests.commands import refusal, succeed, train_words
 from tests.conftest import SIMULATED
 from tests.nets import TINY, build, devices_for
 
-DALI, PILLOW = (choice.FeedOptions(name, may_cache=False) for name in ("dali", "pillow"))
+DALI, PILLOW = (loaders.FeedOptions(name, may_cache=False) for name in ("dali", "pillow"))
 STREAM_BY_DALI = ("--loader", "dali", "--no-cache")
 
 
@@ -28,18 +27,18 @@ def inputs_seen(options, devices, split, model=TINY):
     """What each device's first layer reads, and the labels, over 5 steps, the third of them short."""
     network = build(model, devices, batch_size=16, classes=8, learning=False)
     seen, labels = [], []
-    with choice.open_feeds(options, network.intake, [(split, plan_for(split, model))]) as (batches,):
+    with loaders.open_feeds(options, network.input_stage, [(split, plan_for(split, model))]) as (batches,):
         for batch in islice(batches, 5):
             network.infer(batch)
             network.collect(everything=True)
-            patches = [maps.device.download(maps.patches.values[0]) for maps in network.intake.images]
+            patches = [maps.device.download(maps.patches.values[0]) for maps in network.input_stage.images]
             seen.append(np.float32(patches))
             labels += list(batch.labels)
     return np.array(seen) / model.input.scale, labels
 
 
 @pytest.mark.parametrize("place", ["cpu", "two gpus"])
-@pytest.mark.parametrize("options", [DALI, PILLOW, choice.FeedOptions()], ids=["dali", "pillow", "cached"])
+@pytest.mark.parametrize("options", [DALI, PILLOW, loaders.FeedOptions()], ids=["dali", "pillow", "cached"])
 def test_every_feed_shows_the_same_pixels(options, place, tiny_set, request):
     split = open_split(tiny_set, "train")
     expected, labels = inputs_seen(PILLOW, devices_for("cpu", request), split)
@@ -73,7 +72,9 @@ def test_a_set_that_fits_stays_on_the_device_with_either_loader(loader, tiny_set
 def test_a_pinned_buffer_is_not_refilled_while_a_card_may_read_it(claimed, tiny_set, machine):
     split, network = open_split(tiny_set, "train"), build(TINY, choose_devices([0]), batch_size=16, classes=8)
     with ThreadPoolExecutor(1) as thread:
-        batches = pixel_batches(split, decoder(split, thread), plan_for(split), network.intake.pinned_buffers(claimed))
+        batches = pixel_batches(
+            split, decoder(split, thread), plan_for(split), network.input_stage.pinned_buffers(claimed)
+        )
         coming = list(islice(batches, BATCHES_AHEAD))
         for _ in range(30):  # as `read_ahead` would, were it always as far ahead as it may be
             coming.append(next(batches))
@@ -128,7 +129,7 @@ def test_but_not_for_a_decoders_rounding(tiny_set, tmp_path, monkeypatch):
 
 
 def test_without_dali_a_gpu_is_fed_by_pillow(tiny_set, tmp_path, gpus, monkeypatch):
-    monkeypatch.setattr(choice, "has_dali", lambda: False)
+    monkeypatch.setattr(loaders, "has_dali", lambda: False)
     words = train_words(tiny_set, tmp_path, "--gpus", *gpus, "--steps", 1)
     assert "DALI is not installed" in refusal(*words, "--loader", "dali")
     assert "fed by Pillow" in succeed(*words).stderr

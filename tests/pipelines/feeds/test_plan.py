@@ -5,8 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from alexnet_cupy.models.ablations import ablate
-from alexnet_cupy.models.reading import read_model
+from alexnet_cupy.models.reading import ablate, read_model
 from alexnet_cupy.pipelines.feeds.plan import TrainingPlan, validation_draws
 
 ALEXNET = read_model("alexnet")

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from alexnet_cupy.pipelines.preparing.splitting import into_splits
+from alexnet_cupy.pipelines.dataset.splitting import into_splits
 from alexnet_cupy.pipelines.sources.read import read_source
 from alexnet_cupy.pipelines.sources.table import Flags
 from tests.pipelines.photos import lines, write_tree

@@ -10,7 +10,7 @@ from scipy.io import savemat
 from alexnet_cupy import AlexNetError
 from alexnet_cupy.files.images import decode
 from alexnet_cupy.pipelines import open_split
-from alexnet_cupy.pipelines.preparing.prepare import prepare
+from alexnet_cupy.pipelines.dataset.prepare import prepare
 from tests.pipelines.photos import tar, write_tree
 from tests.pipelines.sources.reading import source_at
 

@@ -11,8 +11,8 @@ from pyarrow import parquet
 
 from alexnet_cupy import AlexNetError
 from alexnet_cupy.pipelines import open_split
-from alexnet_cupy.pipelines.prepared.split import split_names
-from alexnet_cupy.pipelines.preparing.prepare import prepare
+from alexnet_cupy.pipelines.dataset.prepare import prepare
+from alexnet_cupy.pipelines.dataset.split import split_names
 from tests.pipelines.photos import (
     VAL_LABELS,
     WNIDS,

@@ -125,7 +125,7 @@ LAYOUTS = {
         {"images": flat(15), "train.csv": PLAIN, "test.csv": "id\n012\n013\n014\n"},
         HELD_OUT,
     ),
-    "one's own guesses": ({"train": TRAIN, "test": TEST, "train.csv": PLAIN, "try2.csv": plain(flat(3))}, HELD_OUT),
+    "one's own predictions": ({"train": TRAIN, "test": TEST, "train.csv": PLAIN, "try2.csv": plain(flat(3))}, HELD_OUT),
     "fastai": ({"images": TRAIN, "a.csv": table("fname,is_valid,labels", "{file},{odd},{kind}")}, [6, 6]),
     "isic": (
         {"I_Training_Input": TRAIN, "I_Training_GroundTruth/a.csv": one_hot(TRAIN), "I_Test_Input": TEST},
@@ -250,8 +250,8 @@ def test_a_fact_that_is_no_class_contradicts_nothing(tmp_path):
 
 @pytest.mark.parametrize("header", ["file,guess1,name1", "file,label,guess1"], ids=["predict", "eval"])
 def test_our_own_predictions_never_become_labels(header, tmp_path):
-    guesses = table(header, "test/{file},{kind},{kind}", VAL)
-    assert counts(read(tmp_path, {"train": classes(), "test": VAL, "test_labels.csv": guesses})) == HELD_OUT
+    predictions = table(header, "test/{file},{kind},{kind}", VAL)
+    assert counts(read(tmp_path, {"train": classes(), "test": VAL, "test_labels.csv": predictions})) == HELD_OUT
     with pytest.raises(AlexNetError, match="predictions, not labels"):
         read(tmp_path, {}, "test_labels.csv")
 

@@ -1,4 +1,4 @@
-// A fast form of `augment` followed by the first layer's compact `im2col`, with no images written between them.
+// A fast form of `augment` followed by the first layer's row-wise `im2col`, with no images written between them.
 // A block makes BAND output rows of one image. It keeps the pixels that they see in shared memory, turned on their
 // side, so that every strip is contiguous there.
 // Constants: those of augment.cuh and im2col.cuh; BAND; PITCH, from one x to the next in the tile.

@@ -1,4 +1,4 @@
-// The layout of im2col, plain or compact, which `backends/patches.py` draws.
+// The layout of im2col, plain or row-wise, which `backends/patches.py` draws.
 // The patches are (GROUPS, images, OUT_HEIGHT, RUNS, RUN); a run is RUN_STRIPS strips of STRIP values.
 // Constants: Real, PACK; the maps' HEIGHT, WIDTH, CHANNELS; the window's SIZE, STRIDE, TOP, LEFT, OUT_HEIGHT,
 // OUT_WIDTH; GROUPS, STRIP, RUNS, RUN_STRIPS, RUN.

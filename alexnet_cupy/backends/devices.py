@@ -1,0 +1,79 @@
+"""From `--gpus`, `--cpu` and `--precision` to devices."""
+
+import logging
+import shutil
+from collections.abc import Sequence
+
+from alexnet_cupy.backends.cpu.device import CpuDevice
+from alexnet_cupy.backends.interface import Device, Precision
+from alexnet_cupy.errors import AlexNetError, install_advice
+
+log = logging.getLogger(__name__)
+
+
+class NoGpuError(AlexNetError):
+    pass
+
+
+def count_gpus() -> int:
+    """At least 1, or the reason why there is none."""
+    try:
+        from alexnet_cupy.backends.cuda.device import count_cards
+    except ImportError as error:
+        raise NoGpuError(
+            f"No GPU can be used, because {error.name or 'CuPy'} cannot be imported. "
+            f"{install_advice('cuda12')} (or cuda13)."
+        ) from error
+    try:
+        return count_cards()
+    except RuntimeError as error:
+        raise NoGpuError(
+            f"No GPU can be used: CUDA finds no card, or no NVIDIA driver recent enough ({str(error).split(':')[0]}). "
+            "See what nvidia-smi says, or use --cpu."
+        ) from error
+
+
+def require_gpus(gpus: Sequence[int]) -> None:
+    available = count_gpus()
+    if missing := [number for number in gpus if not 0 <= number < available]:
+        ids = ", ".join(map(str, range(available)))
+        hint = " (--gpus 0 0 runs both columns' code on one)" if available == 1 and len(gpus) == 2 else ""
+        raise AlexNetError(f"There is no GPU {missing[0]}. Choose from: {ids}{hint}.")
+
+
+def choose_devices(
+    gpus: Sequence[int] = (), cpu: bool = False, precision: Precision | None = None, as_guest: bool = False
+) -> list[Device]:
+    """With no wish expressed, the first GPU if there is one, else the CPU.
+
+    As a guest in someone else's program, leave the thread's current card as it is.
+    """
+    if gpus and cpu:
+        raise AlexNetError("--gpus and --cpu contradict each other. Give one of them.")
+    if len(gpus) > 2:
+        raise AlexNetError(f"Only `train` can use {len(gpus)} GPUs. Give one id or two.")
+    if cpu:
+        return [CpuDevice(precision or "fp32")]
+    try:
+        require_gpus(gpus)
+    except NoGpuError as error:
+        if gpus:
+            raise
+        if shutil.which("nvidia-smi"):  # whoever has a driver expects a GPU
+            log.warning("%s", error)
+        return [CpuDevice(precision or "fp32")]
+
+    from alexnet_cupy.backends.cuda.device import open_cards
+
+    return list(open_cards(gpus or [0], precision, as_guest))
+
+
+def choose_test_devices(gpus: Sequence[int], cpu: bool) -> list[Device]:
+    """In fp32, so that a photo gets the same answer everywhere."""
+    devices = choose_devices(gpus, cpu, "fp32")
+    log.info("Running on %s.", describe(devices))
+    return devices
+
+
+def describe(devices: Sequence[Device]) -> str:
+    return f"{' and '.join(device.name for device in devices)} in {devices[0].precision}"

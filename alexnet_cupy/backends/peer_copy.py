@@ -1,0 +1,74 @@
+"""Asynchronous copies between the two devices."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+
+from alexnet_cupy.backends.interface import Array, Device, Stream
+from alexnet_cupy.errors import AlexNetError
+
+log = logging.getLogger(__name__)
+
+PATTERN_WORDS = 1 << 20
+
+
+class Channel:
+    """Copies an array to the other device. `send` queues a marker (an event) behind the copy; `receive` waits for it.
+
+    Nothing here stops the next `send` from overwriting what is still being read: `network/step.py` sees to that.
+    """
+
+    def __init__(self, sender: Stream, receiver: Stream, inbox: Array, staged: bool) -> None:
+        self._sender, self._receiver, self._inbox = sender, receiver, inbox
+        self._stopover = sender.device.pinned(inbox.shape, inbox.dtype) if staged else None
+        self._sent = sender.event()
+
+    def send(self, array: Array) -> None:
+        """`array` may have fewer rows than the inbox."""
+        target = self._inbox if self._stopover is None else self._stopover
+        self._sender.copy(array, target[: len(array)])
+        self._sent.record()
+
+    def receive(self) -> None:
+        self._receiver.wait(self._sent)
+        if self._stopover is not None:
+            self._receiver.copy(self._stopover, self._inbox)
+
+
+class PeerCopy:
+    """Some boards corrupt direct copies without any error, so a test pattern goes each way first."""
+
+    def __init__(self, devices: Sequence[Device]) -> None:
+        first, second = devices
+        first.reach(second)
+        second.reach(first)
+        self.staged = not _carries_pattern(first, second, staged=False)
+        if self.staged and not _carries_pattern(first, second, staged=True):
+            raise AlexNetError(
+                f"Copies between {first.name} and {second.name} arrive corrupted, even through the host. "
+                "Train on one GPU, and have the machine checked."
+            )
+        if self.staged:
+            log.warning(
+                "Direct copies between %s and %s arrive corrupted, so they will go through the host. "
+                "The usual cause is the IOMMU or PCIe ACS setting.",
+                first.name,
+                second.name,
+            )
+
+    def channel(self, sender: Stream, receiver: Stream, inbox: Array) -> Channel:
+        return Channel(sender, receiver, inbox, self.staged)
+
+
+def _carries_pattern(first: Device, second: Device, staged: bool) -> bool:
+    pattern = np.random.default_rng(0).integers(1, 2**32, PATTERN_WORDS, np.uint32)
+    for sender, receiver in ((first, second), (second, first)):
+        outbox, inbox = sender.empty(pattern.shape, np.uint32), receiver.zeros(pattern.shape, np.uint32)
+        sender.upload(pattern, outbox)
+        channel = Channel(sender.main, receiver.main, inbox, staged)
+        channel.send(outbox)
+        channel.receive()
+        if not np.array_equal(receiver.download(inbox), pattern):
+            return False
+    return True

@@ -1,0 +1,102 @@
+"""Progress bars and log messages on standard error, for the command line and for Python."""
+
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from threading import Lock, RLock
+from types import SimpleNamespace
+from typing import Any
+
+from tqdm import tqdm
+
+from alexnet_cupy.text import printable
+
+ShowProgress = Callable[[int, int | None, str], None]
+"""Takes the work done, the total if it is known, and a short status."""
+SECONDS_BETWEEN_LOG_LINES = 15
+
+_logger = logging.getLogger("alexnet_cupy")
+
+
+class Bar(tqdm):  # type: ignore[type-arg]
+    monitor_interval = 0  # no thread
+
+
+Bar.set_lock(RLock())  # tqdm's own lock would fix the calling program's multiprocessing start method
+
+
+@contextmanager
+def progress(title: str) -> Iterator[ShowProgress]:
+    """A bar on a terminal or in a notebook, and a line now and then in a log file. Shown only if INFO messages are."""
+    style: dict[str, Any] = {"dynamic_ncols": True, "mininterval": 0.25}
+    if not (is_live := sys.stderr.isatty() or "ipykernel" in sys.modules):
+        lines = SimpleNamespace(write=lambda text: note(text.strip()) if text.strip() else None)
+        style = {"file": lines, "position": 0, **dict.fromkeys(("delay", "mininterval"), SECONDS_BETWEEN_LOG_LINES)}
+    bars: list[Bar] = []
+
+    def show(done: int, total: int | None, status: str) -> None:
+        # Each stage gets a new bar, so that earlier or resumed work does not count as speed.
+        if not bars or total != bars[-1].total:
+            stack.close()
+            amount = " {percentage:.0f}% |{bar}|" * is_live + " {n:,}/{total:,}" if total else " {n:,}" * bool(done)
+            form = title + amount + "{postfix}" + ", {remaining} left" * bool(total)
+            bar = Bar(total=total, initial=done, bar_format=form, leave=False, miniters=0, smoothing=0, **style)
+            bars[:] = [stack.enter_context(bar)]
+        bars[0].set_postfix_str(printable(status), refresh=False)
+        bars[0].update(done - bars[0].n)
+
+    with ExitStack() as stack:
+        yield show if _logger.isEnabledFor(logging.INFO) else lambda *_: None
+
+
+def note(line: str) -> None:
+    try:
+        Bar.write(printable(line), sys.stderr)
+        sys.stderr.flush()
+    except OSError:  # its reader has gone, or its disk is full
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stderr.fileno())
+
+
+class Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note({logging.WARNING: "Warning: ", logging.ERROR: "Error: "}.get(record.levelno, "") + record.getMessage())
+
+
+class _GuestNotes(Notes):
+    """In someone else's program: what its own handlers would have had, they still get. The rest is printed."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._callers, self._counting = 0, Lock()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if logging.root.handlers and record.levelno >= logging.root.level:
+            logging.root.callHandlers(record)
+        else:
+            super().emit(record)
+
+    @contextmanager
+    def shown(self) -> Iterator[None]:
+        """For the block, which threads may share; unless the program has set up this package's logger itself."""
+        with self._counting:
+            if not (_logger.handlers or _logger.level) and _logger.propagate:
+                _logger.addHandler(self)
+                _logger.setLevel(logging.INFO)
+                _logger.propagate = False
+            self._callers += 1
+        try:
+            yield
+        finally:
+            with self._counting:
+                self._callers -= 1
+                if not self._callers and self in _logger.handlers:
+                    _logger.removeHandler(self)
+                    _logger.setLevel(logging.NOTSET)
+                    _logger.propagate = True
+
+
+notes_shown = _GuestNotes().shown

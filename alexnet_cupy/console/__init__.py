@@ -1,1 +1,0 @@
-"""Progress and notes for people, from the command line and from Python."""

@@ -1,0 +1,77 @@
+"""Top-1 and top-5 error (section 2), and the mean error per class for uneven classes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Labels = NDArray[np.int32]
+
+UNEVEN_RATIO = 2
+"""Of the largest class to the smallest. ILSVRC-2012's is 1.8."""
+
+
+def are_uneven(labels: Labels) -> bool:
+    counts = np.unique_counts(labels).counts
+    return bool(counts.max() > UNEVEN_RATIO * counts.min())
+
+
+def describe_unevenness(labels: Labels, names: Sequence[str]) -> str:
+    present, counts = np.unique_counts(labels)
+    most, fewest = (f"{counts[place]:,} of '{names[present[place]]}'" for place in (counts.argmax(), counts.argmin()))
+    return f"The classes are uneven: the training images have {most} and {fewest}."
+
+
+def mean_class_error(labels: Labels, missed_labels: Sequence[int]) -> float:
+    """Each class that has images counts the same."""
+    counts = np.bincount(labels)
+    misses = np.bincount(np.array(missed_labels, np.int64), minlength=len(counts))
+    return float(np.mean(misses[counts > 0] / counts[counts > 0]))
+
+
+def top_predictions(probabilities: NDArray[np.float32], count: int) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+    """Each image's likeliest classes, and their probabilities. Among equals the first class wins, as in training."""
+    predictions = places_of_smallest(-probabilities, count)
+    return predictions, np.take_along_axis(probabilities, predictions, axis=1)
+
+
+def places_of_smallest(rows: NDArray[Any], count: int) -> NDArray[np.int64]:
+    """The start of each row's stable sort, without the work of sorting the rest."""
+    count = min(count, rows.shape[1])
+    places = np.empty((len(rows), count), np.int64)
+    for row, own in zip(rows, places, strict=True):
+        candidates = np.flatnonzero(~(row > np.partition(row, count - 1)[count - 1]))  # `<=` would drop NaNs
+        own[:] = candidates[np.argsort(row[candidates], kind="stable")[:count]]
+    return places
+
+
+@dataclass(frozen=True)
+class Scorecard:
+    labels: NDArray[Any]
+    predictions: NDArray[Any]
+    """(images, at most 5), the best first."""
+
+    def error(self, top: int) -> float:
+        return float(self._misses(top).mean())
+
+    def class_errors(self, top: int, classes: int) -> NDArray[np.float64]:
+        """NaN for a class with no images."""
+        with np.errstate(invalid="ignore"):
+            return np.bincount(self.labels, self._misses(top), classes) / np.bincount(self.labels, None, classes)
+
+    @property
+    def mean_class_error(self) -> float:
+        return mean_class_error(self.labels, self.labels[self._misses(1)].tolist())
+
+    def interval(self, groups: NDArray[np.int64]) -> tuple[float, float]:
+        """Clopper and Pearson's, of 95%, for the top-1 error. Copies, which share a group, count as one image."""
+        from scipy.special import betaincinv  # slow to import
+
+        images = len(groups) ** 2 / np.square(np.unique_counts(groups).counts).sum()
+        wrong, right = self.error(1) * images, (1 - self.error(1)) * images
+        return betaincinv(wrong, right + 1, 0.025) if wrong else 0, betaincinv(wrong + 1, right, 0.975) if right else 1
+
+    def _misses(self, top: int) -> NDArray[np.bool_]:
+        return np.asarray((self.predictions[:, :top] != self.labels[:, None]).all(axis=1))

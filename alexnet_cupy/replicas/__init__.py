@@ -1,1 +1,0 @@
-"""Past the paper's two GPUs: copies of the network, a process each, that share every batch."""

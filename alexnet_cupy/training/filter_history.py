@@ -1,0 +1,52 @@
+"""The first layer's filters after each epoch, for `report` to show how they formed. A run is whole without them."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from alexnet_cupy.checkpoint.weights_file import WeightsFile
+from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.files import hdf5
+from alexnet_cupy.files.locking import FolderLock
+from alexnet_cupy.models.shapes import weighted_layers
+
+log = logging.getLogger(__name__)
+
+FILE_NAME, KIND = "filter_history.h5", "filter history"
+MAX_BYTES, MAX_EPOCHS = 16 << 20, 600
+"""Room for `alexnet`'s 90 epochs, and for the CIFAR nets' 520."""
+
+FilterHistory = dict[int, NDArray[np.float32]]
+"""By epoch, in order. Epoch 0 is the start."""
+
+
+def with_epoch(history: FilterHistory, epoch: int, filters: NDArray[np.float32]) -> FilterHistory:
+    """A new one, since the old may still be being written. A long run keeps every second epoch, then every fourth."""
+    room = min(max(MAX_BYTES // filters.nbytes - 2, 1), MAX_EPOCHS)
+    stride = 1 << ((epoch - 1) // room).bit_length()
+    return {number: own for number, own in history.items() if number % stride == 0} | {epoch: filters}
+
+
+def write_history(run: Path, history: FilterHistory, lock: FolderLock) -> None:
+    with hdf5.create(run / FILE_NAME, KIND, lock) as file:
+        hdf5.write_array(file, "epochs", np.array(list(history), np.int64))
+        filters = np.array(list(history.values()), np.float32)
+        file.create_dataset("filters", data=filters, chunks=(1, *filters.shape[1:]), fletcher32=True)
+
+
+def read_filter_history(run: Path, checkpoint: WeightsFile) -> FilterHistory:
+    """Up to the checkpoint's epoch: after a kill or a divergence, the file may be ahead of it."""
+    if not (checkpoint.state and (run / FILE_NAME).exists()):
+        return {}
+    shape = weighted_layers(checkpoint.model, len(checkpoint.classes))[0].arrays["weight"].shape
+    try:
+        with hdf5.read(run / FILE_NAME, KIND) as file:
+            epochs = hdf5.dataset(file, "epochs", (None,), "i")[()].tolist()
+            filters = np.asarray(hdf5.dataset(file, "filters", (len(epochs), *shape), "f")[()], np.float32)
+    except AlexNetError:
+        log.warning("%s is damaged, so the filters' history until now is left out.", run / FILE_NAME)
+        return {}
+    kept = zip(epochs, filters, strict=True)
+    return {epoch: own for epoch, own in kept if epoch <= len(checkpoint.state.history) and np.isfinite(own).all()}

@@ -1,0 +1,64 @@
+"""The commands about finished runs: `compare` and `report`."""
+
+from pathlib import Path
+
+import click
+
+from alexnet_cupy.cli.options import PATH, DeviceCommand, device_options, output_option
+from alexnet_cupy.cli.terminal import say, say_table
+from alexnet_cupy.console import note
+from alexnet_cupy.files.outputs import PICTURES
+
+
+@click.command()
+@click.argument("runs", nargs=-1, required=True, type=PATH, metavar="RUN...")
+@output_option("--out", PICTURES, "The picture to write.", default="compare.png")
+def compare(runs: tuple[Path, ...], out: Path) -> None:
+    """Plot several runs' curves together, and tabulate their errors.
+
+    \b
+    Example:
+      alexnet-cupy compare run no-lrn no-dropout
+    """
+    from alexnet_cupy.figures.curves import draw_comparison
+    from alexnet_cupy.figures.drawing import save_picture
+    from alexnet_cupy.pipelines.jobs.compare import read_runs, table
+
+    found = read_runs(runs)
+    say_table(table(found))
+    save_picture(draw_comparison([(run.name, run.set_name, run.history) for run in found]), out)
+    note(f"{out}: the curves. Validation errors are for the centre crop.")
+
+
+@click.command(cls=DeviceCommand)
+@click.argument("runs", nargs=-1, required=True, type=PATH, metavar="RUN...")
+@click.option(
+    "--data",
+    type=PATH,
+    metavar="DIR",
+    help="The set or the photos that they learnt from.  [default: prepared, if it fits]",
+)
+@output_option("--out", [".html", ".htm"], "The page to write.", default="report.html")
+@device_options
+def report(
+    runs: tuple[Path, ...], data: Path | None, out: Path, gpus: list[int], cpu: bool, batch_size: int | None
+) -> None:
+    """Write one HTML page about some runs, which needs no other file.
+
+    It holds the settings that differ, the curves, the errors by class, the filters and how they developed, and the
+    views of `show`.
+
+    \b
+    Example:
+      alexnet-cupy report run
+      alexnet-cupy report run no-lrn --data photos --out lrn.html
+    """
+    from alexnet_cupy.backends.devices import choose_test_devices
+    from alexnet_cupy.pipelines.jobs.compare import of_any_kind, read_runs
+    from alexnet_cupy.pipelines.views.page import write_page
+    from alexnet_cupy.pipelines.views.report import Reporter
+
+    found = read_runs(runs, of_any_kind)
+    reporter = Reporter(data, choose_test_devices(gpus, cpu), batch_size)
+    write_page(out, reporter.chapters(found))
+    say(f"{out}: {out.stat().st_size / 1e6:.1f} MB. Open it in a browser.")

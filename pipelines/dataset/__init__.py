@@ -1,0 +1,1 @@
+"""The prepared set: writing it from a source (`prepare.py`), and reading it (`split.py`)."""

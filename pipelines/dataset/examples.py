@@ -1,0 +1,89 @@
+"""Data for people who have none: small public sets to download, and synthetic pictures to draw."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from alexnet_cupy.files.atomic import replacing
+from alexnet_cupy.files.download import Remote, cache_folder, fetch
+from alexnet_cupy.pipelines.dataset.prepare import prepare
+
+_IMAGENETTE_NAMES = """\
+n01440764 tench
+n02102040 English springer
+n02979186 cassette player
+n03000684 chain saw
+n03028079 church
+n03394916 French horn
+n03417042 garbage truck
+n03425413 gas pump
+n03445777 golf ball
+n03888257 parachute
+"""
+
+
+DOWNLOADS = {
+    "imagenette": Remote(
+        ("https://s3.amazonaws.com/fast-ai-imageclas/imagenette2-320.tgz",), "md5:3df6f0d01a2c9592104656642f5e78a3"
+    ),
+    "cifar10": Remote(
+        ("https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz",), "md5:c32a1d4ab5d03f1284b67883e8d87530"
+    ),
+}
+
+Plane = NDArray[np.float64]
+
+# Whether a point is inside, in a frame in which the figure has a radius of 1.
+FIGURES: dict[str, Callable[[Plane, Plane], NDArray[np.bool_]]] = {
+    "checks": lambda x, y: (np.hypot(x, y) < 1.2) & (np.sin(5 * x) * np.sin(5 * y) > 0),
+    "cross": lambda x, y: (np.maximum(abs(x), abs(y)) < 1) & (np.minimum(abs(x), abs(y)) < 0.2),
+    "disc": lambda x, y: np.hypot(x, y) < 0.9,
+    "dots": lambda x, y: (np.hypot(x, y) < 1.2) & (np.cos(7 * x) + np.cos(7 * y) > 1),
+    "ring": lambda x, y: abs(np.hypot(x, y) - 0.85) < 0.15,
+    "stripes": lambda x, y: (np.hypot(x, y) < 1.2) & (np.sin(9 * x) > 0),
+    "target": lambda x, y: (np.hypot(x, y) < 1.2) & (np.cos(13 * np.hypot(x, y)) > 0),
+    "triangle": lambda x, y: (y > -0.55) & (y < 1.1 - 1.73 * abs(x)),
+}
+
+
+def download(name: str) -> Path:
+    """Fetch the archive into the user's cache, unless it is there, and return a folder to prepare from."""
+    fetch(DOWNLOADS[name], folder := cache_folder(name))
+    if name == "imagenette":
+        with replacing(folder / "synset_words.txt") as draft:
+            draft.write(_IMAGENETTE_NAMES.encode())
+    return folder
+
+
+def draw_photos(folder: Path, size: int, train: int, val: int) -> None:
+    """That many of each figure, in `train/<figure>/` and `val/<figure>/`. Colour, place and angle are random."""
+    random = np.random.default_rng(0)
+    for split, count in (("train", train), ("val", val)):
+        for name in FIGURES:
+            (folder / split / name).mkdir(parents=True, exist_ok=True)
+            for number in range(count):
+                picture, path = _draw(name, size, random), folder / split / name / f"{number:04}.jpg"
+                if not path.exists():  # `prepare` would take a rewritten file for a new one
+                    picture.save(draft := path.with_name(f".{path.name}.partial"), "JPEG", quality=92)
+                    draft.replace(path)
+
+
+def synthetic_set(folder: Path, size: int, train: int, val: int) -> Path:
+    """Draw and prepare a throwaway set under `folder`."""
+    draw_photos(folder / "photos", size, train, val)
+    prepare(folder / "photos", folder / "prepared", size, workers=1)
+    return folder / "prepared"
+
+
+def _draw(name: str, size: int, random: np.random.Generator) -> Image.Image:
+    y, x = np.mgrid[-1 : 1 : size * 1j, -1 : 1 : size * 1j] + random.uniform(-0.2, 0.2, (2, 1, 1))
+    turned = (x + 1j * y) * np.exp(2j * np.pi * random.random()) / random.uniform(0.45, 0.7)
+    dark, light = random.uniform(0, 110, 3), random.uniform(145, 255, 3)
+    ink, paper = (dark, light) if random.random() < 0.5 else (light, dark)
+    pixels = np.where(FIGURES[name](turned.real, turned.imag)[..., None], ink, paper)
+    # The grain makes the files about as costly to decode as photographs.
+    pixels += random.normal(0, 8, (size, size, 1))
+    return Image.fromarray(pixels.clip(0, 255).astype(np.uint8))

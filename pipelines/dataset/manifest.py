@@ -1,0 +1,103 @@
+"""What a prepared set holds, kept in `index.h5`. It is written last, so a folder without one is not a set."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import h5py
+import numpy as np
+from numpy.typing import NDArray
+
+from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.files import hdf5
+from alexnet_cupy.files.deep_samples import SampleRanges, parse_ranges
+from alexnet_cupy.files.locking import FolderLock
+from alexnet_cupy.pipelines.dataset import shard
+
+FILE_NAME = "index.h5"
+KIND = "prepared set"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    classes: list[str]
+    class_names: list[str]
+    mean: NDArray[np.float32]
+    eigenvalues: NDArray[np.float32]
+    eigenvectors: NDArray[np.float32]
+    shards: dict[str, list[str]]
+    """For each split, the digests of its shards' tables."""
+    fingerprint: str
+    made_from: str
+    """A digest of the source's listing and the settings, by which `prepare` knows its own work."""
+    redrawn: list[int]
+    """Which of the source's training images were held out, if copies among them changed the usual draw."""
+    dropped: list[int]
+    """And which were dropped, as copies of validation or test images."""
+    is_lossless: bool
+    sample_ranges: SampleRanges
+
+    def write(self, folder: Path, lock: FolderLock | None = None) -> None:
+        with hdf5.create(folder / FILE_NAME, KIND, lock) as file:
+            file.attrs["size"] = len(self.mean)
+            file.attrs["fingerprint"] = hdf5.encode_text(self.fingerprint)
+            file.attrs["made_from"] = hdf5.encode_text(self.made_from)
+            file.attrs["lossless"] = int(self.is_lossless)
+            file.attrs["sample_ranges"] = hdf5.encode_text(json.dumps(self.sample_ranges))
+            hdf5.write_array(file, "classes", hdf5.encode_text(self.classes))
+            hdf5.write_array(file, "class_names", hdf5.encode_text(self.class_names))
+            hdf5.write_array(file, "mean", self.mean)
+            hdf5.write_array(file, "eigenvalues", self.eigenvalues)
+            hdf5.write_array(file, "eigenvectors", self.eigenvectors)
+            hdf5.write_array(file, "splits", hdf5.encode_text(list(self.shards)))
+            for split, digests in self.shards.items():
+                hdf5.write_array(file, f"shards/{split}", hdf5.encode_text(digests))
+            for name, places in (("resume/redrawn", self.redrawn), ("resume/dropped", self.dropped)):
+                if places:
+                    hdf5.write_array(file, name, np.array(places, np.int64))
+
+
+def read_manifest(folder: Path) -> Manifest:
+    if not (folder / FILE_NAME).exists():
+        raise AlexNetError(_why_no_manifest(folder))
+    with hdf5.read(folder / FILE_NAME, KIND) as file:
+        size = int(file.attrs["size"])
+        classes, splits = hdf5.read_texts(file, "classes"), hdf5.read_texts(file, "splits")
+        if size < 1 or len(set(classes)) < len(classes):
+            raise ValueError("its image size or its classes make no sense")
+        if not all(re.fullmatch("[a-z0-9_]+", split) for split in splits):  # they become file names
+            raise ValueError("a split has an odd name")
+        return Manifest(
+            classes=classes,
+            class_names=hdf5.read_texts(file, "class_names", len(classes)),
+            mean=_floats(file, "mean", (size, size, 3), 0, 255),
+            eigenvalues=_floats(file, "eigenvalues", (3,), 0, 255**2),
+            eigenvectors=_floats(file, "eigenvectors", (3, 3), -1, 1),
+            shards={split: hdf5.read_texts(file, f"shards/{split}") for split in splits},
+            fingerprint=hdf5.read_text(file, "fingerprint"),
+            made_from=hdf5.read_text(file, "made_from"),
+            redrawn=_places(file, "resume/redrawn"),
+            dropped=_places(file, "resume/dropped"),
+            is_lossless=bool(file.attrs.get("lossless", False)),
+            sample_ranges=parse_ranges(hdf5.read_text(file, "sample_ranges")),
+        )
+
+
+def _places(file: h5py.File, name: str) -> list[int]:
+    return hdf5.dataset(file, name, (None,), "i")[()].tolist() if name in file else []
+
+
+def _floats(file: h5py.File, name: str, shape: tuple[int, ...], low: int, high: int) -> NDArray[np.float32]:
+    values = hdf5.dataset(file, name, shape, "f")[()]
+    if not ((low <= values) & (values <= high)).all():
+        raise ValueError(f"{name} has values outside {low}..{high}")
+    return np.asarray(values, np.float32)
+
+
+def _why_no_manifest(folder: Path) -> str:
+    if folder.is_file():
+        return f"{folder} is a file, and a prepared set is a folder. Give --data photos in folders, or such a set."
+    if any(folder.glob(shard.name_pattern("*"))):
+        return f"The prepared set in {folder} is unfinished. Run the same `alexnet-cupy prepare` again."
+    return f"There is no prepared set in {folder}. Give --data your photos, or run `alexnet-cupy prepare` first."

@@ -1,1 +1,0 @@
-"""`report`: one HTML page about some runs."""

@@ -1,1 +1,0 @@
-"""`show`: gathers what each view of a net draws."""

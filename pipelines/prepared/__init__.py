@@ -1,1 +1,0 @@
-"""The files of a prepared set (section 2)."""

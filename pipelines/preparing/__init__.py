@@ -1,1 +1,0 @@
-"""`prepare`: from a source of photos to a prepared set."""

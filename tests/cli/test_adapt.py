@@ -128,7 +128,7 @@ def draw_arrows(folder, seeds):
     for seed in seeds:
         image, (x, y) = scene(seed).point(lambda v: v // 3), np.random.default_rng(seed).integers(42, 54, 2).tolist()
         way = (1, -1)[seed % 2]
-        ImageDraw.BatchPlan(image).polygon([(x + 35 * way, y), (x - 30 * way, y - 30), (x - 30 * way, y + 30)], "white")
+        ImageDraw.Draw(image).polygon([(x + 35 * way, y), (x - 30 * way, y - 30), (x - 30 * way, y + 30)], "white")
         write_tree(folder, {f"{('right', 'left')[seed % 2]}/{seed}.jpg": encode(image)})
 
 

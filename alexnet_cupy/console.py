@@ -61,13 +61,13 @@ def note(line: str) -> None:
             os.dup2(nowhere.fileno(), sys.stderr.fileno())
 
 
-class Notes(logging.Handler):
+class StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         note({logging.WARNING: "Warning: ", logging.ERROR: "Error: "}.get(record.levelno, "") + record.getMessage())
 
 
-class _GuestNotes(Notes):
-    """In someone else's program: what its own handlers would have had, they still get. The rest is printed."""
+class _LibraryHandler(StderrHandler):
+    """The handler inside a user's program. It passes on the records that the program logs, and prints the rest."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -81,7 +81,7 @@ class _GuestNotes(Notes):
 
     @contextmanager
     def shown(self) -> Iterator[None]:
-        """For the block, which threads may share; unless the program has set up this package's logger itself."""
+        """Installs the handler for the block, unless the program has configured our logger. Threads may share it."""
         with self._counting:
             if not (_logger.handlers or _logger.level) and _logger.propagate:
                 _logger.addHandler(self)
@@ -99,4 +99,4 @@ class _GuestNotes(Notes):
                     _logger.propagate = True
 
 
-notes_shown = _GuestNotes().shown
+log_shown = _LibraryHandler().shown

@@ -1,7 +1,6 @@
 """`alexnet-cupy demo`"""
 
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -16,13 +15,13 @@ from alexnet_cupy.files.outputs import require_replaceable
 
 FOLDER = Path("demo")
 SIZE, TRAIN_PER_CLASS, VAL_PER_CLASS = 64, 400, 50
-RECIPE: dict[str, Any] = {"epochs": 3, "lr": 0.01, "schedule": "cosine", "batch_size": 32}
+RECIPE = {"epochs": 3, "lr": 0.01, "schedule": "cosine", "batch_size": 32}
 
 
 @click.command(cls=DeviceCommand)
 @device_options
 @click.pass_context
-def demo(context: click.Context, /, batch_size: int | None, **devices: Any) -> None:
+def demo(context: click.Context, /, gpus: list[int], cpu: bool, batch_size: int | None) -> None:
     """Draw some pictures, train `mini` on them, and report on it.
 
     Everything goes into ./demo. It takes under a minute on two cores.
@@ -42,19 +41,11 @@ def demo(context: click.Context, /, batch_size: int | None, **devices: Any) -> N
 
     note(f"$ alexnet-cupy prepare --imagenet {photos} --out {data} --size {SIZE}")
     context.invoke(prepare, imagenet=photos, out=data, size=SIZE)
-    recipe = _recipe(run) | ({"batch_size": batch_size} if batch_size else {})
+    recipe = RECIPE | ({"batch_size": batch_size} if batch_size else {})
     flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in recipe.items())
     note(f"$ alexnet-cupy train --data {data} --run {run} --model mini {flags}")
-    context.invoke(train, data=data, run=run, model="mini", without=(), **recipe, **devices)
+    context.invoke(train, data=data, run=run, model="mini", gpus=gpus, cpu=cpu, **recipe)
     note(f"$ alexnet-cupy dump-filters conv1 --weights {run / 'best.h5'} --out {picture}")
     context.invoke(dump_filters, layer="conv1", weights=run / "best.h5", out=picture)
     note(f"$ alexnet-cupy report {run} --data {data} --out {page}")
-    context.invoke(report, runs=(run,), data=data, out=page, **devices | {"gpus": devices["gpus"][:1]})
-
-
-def _recipe(run: Path) -> dict[str, Any]:
-    """A demo that is there already goes on as it began, which may have been under another release."""
-    from alexnet_cupy.pipelines.jobs.compare import read_header
-
-    earlier = read_header(run)
-    return {name: getattr(earlier.settings, name) for name in RECIPE} if earlier and earlier.settings else RECIPE
+    context.invoke(report, runs=(run,), data=data, out=page, gpus=gpus[:1], cpu=cpu)

@@ -3,14 +3,17 @@
 import os
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import fields
+from functools import wraps
 from math import isfinite
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import click
 from click.shell_completion import CompletionItem
 
 import alexnet_cupy
+from alexnet_cupy.config import TrainConfig
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.locking import require_no_loop
 from alexnet_cupy.files.outputs import PICTURES, require_replaceable
@@ -23,7 +26,7 @@ _IDS = re.compile(r"[0-9,]+")
 
 
 class DeviceCommand(click.Command):
-    """Lets `--gpus` take ids up to the first word that is none, which click cannot do itself."""
+    """Lets `--gpus` take any number of ids, which click cannot do itself."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         joined: list[str] = []
@@ -44,11 +47,42 @@ def _parse_ids(context: click.Context, option: click.Parameter, text: str | None
     return [int(word) for word in ids]
 
 
-def finite(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
+def _finite(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
     """click's ranges let "nan" through."""
     if value is not None and not isfinite(value):
         raise click.BadParameter(f"{value} is not a number.")
     return value
+
+
+def config_option(name: str, **overrides: Any) -> Callable[[Function], Function]:
+    """Makes the option for one of `TrainConfig`'s fields, from its type and its limits."""
+    (field,) = (field for field in fields(TrainConfig) if field.name == name)
+    flag, about = f"--{name.replace('_', '-')}", field.metadata
+    kinds = get_args(field.type) or (field.type,)
+    settings: dict[str, Any] = {"help": about["help"], "metavar": about["metavar"], "default": field.default}
+    if name == "gpus":
+        settings |= {"default": None, "callback": _parse_ids}
+    elif name == "model":
+        settings |= {"shell_complete": complete_model}
+    elif bool in kinds:
+        flag += f"/--no-{flag[2:]}" if field.default is None else ""
+        settings |= {"is_flag": True}
+    elif choices := [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]:
+        settings |= {"type": click.Choice(choices), "multiple": field.default == ()}
+    elif int in kinds:
+        settings |= {"type": click.IntRange(about["ge"], about.get("le"))}
+    elif float in kinds:
+        limits = click.FloatRange(about.get("ge", about.get("gt")), about.get("le"), min_open="gt" in about)
+        settings |= {"type": limits, "callback": _finite}
+    elif os.PathLike[str] in kinds:
+        settings |= {"type": PATH}
+    return click.option(flag, **settings | overrides)
+
+
+def with_train_config(command: Callable[[TrainConfig], None]) -> Callable[..., None]:
+    """Gives a command all of `TrainConfig`'s flags, and calls it with their values as one object."""
+    add_options = _all_of(*(config_option(field.name) for field in fields(TrainConfig)))
+    return add_options(wraps(command)(lambda **values: command(TrainConfig(**values))))
 
 
 def _all_of(*options: Callable[[Function], Function]) -> Callable[[Function], Function]:
@@ -61,7 +95,7 @@ def _all_of(*options: Callable[[Function], Function]) -> Callable[[Function], Fu
 
 
 def output_option(name: str, endings: Sequence[str], help: str, **settings: Any) -> Callable[[Function], Function]:
-    """Checked before the work begins. The ending keeps a slip such as `--out run/best.h5` from destroying anything."""
+    """Makes an option for a file to write. It is checked before the work, so `--out run/best.h5` destroys nothing."""
 
     def check(context: click.Context, option: click.Parameter, path: Path | None) -> Path | None:
         if path and not context.resilient_parsing:
@@ -96,57 +130,17 @@ def complete_model(context: click.Context, option: click.Parameter, start: str) 
 images_argument = click.argument(
     "images", nargs=-1, required=True, type=click.Path(readable=False, path_type=Path), metavar="IMAGE..."
 )
-data_option = click.option(
-    "--data", type=PATH, default="prepared", metavar="DIR", help="The set that `prepare` wrote, or a folder of photos."
-)
+data_option = config_option("data")
 weights_option = click.option(
     "--weights",
     type=PATH,
     metavar="FILE|NAME",
     help="A file, or ImageNet's by name: caffe or torchvision.  [default: run/best.h5, else run/last.h5]",
 )
-model_option = click.option(
-    "--model",
-    default="alexnet",
-    metavar="NAME|FILE",
-    shell_complete=complete_model,
-    help="A preset (see `info`) or a TOML file.",
-)
-precision_option = click.option(
-    "--precision",
-    type=click.Choice(["fp32", "tf32", "bf16", "fp16"]),
-    help="[default: bf16; fp16 on older GPUs; fp32 on the CPU]",
-)
-device_options = _all_of(
-    click.option(
-        "--gpus", metavar="ID...", callback=_parse_ids, help="One GPU, or two with a column each. `train` takes more."
-    ),
-    click.option("--cpu", is_flag=True, help="Use the CPU even if there is a GPU."),
-    click.option(
-        "--batch-size", type=click.IntRange(1, 65536), metavar="N", help="Images in a step, on all devices together."
-    ),
-)
-feed_options = _all_of(
-    click.option(
-        "--loader",
-        type=click.Choice(["dali", "pillow"]),
-        help="What streams the images.  [default: the set's raw pixels if any, else dali on a GPU]",
-    ),
-    click.option(
-        "--workers",
-        type=click.IntRange(1, 1024),
-        metavar="N",
-        help="Decoding threads.  [default: one per core, up to 16]",
-    ),
-    click.option(
-        "--hw-decoder-load",
-        type=click.FloatRange(0, 1),
-        callback=finite,
-        default=0.65,
-        metavar="F",
-        help="DALI's share of JPEGs for the card's hardware decoder.",
-    ),
-)
+model_option = config_option("model", default="alexnet", help="A preset (see `info`) or a TOML file.")
+precision_option = config_option("precision")
+device_options = _all_of(*map(config_option, ("gpus", "cpu", "batch_size")))
+feed_options = _all_of(*map(config_option, ("loader", "workers", "hw_decoder_load")))
 ensemble_options = _all_of(
     click.option(
         "--weights",

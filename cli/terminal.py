@@ -9,13 +9,13 @@ from pathlib import Path
 
 import click
 
-from alexnet_cupy.console import Bar, Notes, note
+from alexnet_cupy.console import Bar, StderrHandler, note
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.text import printable
 
 
 def mend_streams() -> None:
-    """Whatever the terminal is like, it must not end the work."""
+    """Reopens closed standard streams and escapes what they cannot encode, so that printing never fails."""
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if (stream := getattr(sys, name)) is None:
             # This also takes the closed descriptor's number, or a library's message might land in a file of ours.
@@ -31,7 +31,7 @@ def say(line: str) -> None:
 
 
 def say_table(rows: Sequence[Sequence[str]], text_fields: int = 1) -> None:
-    """The fields after those are numbers, and align to the right."""
+    """Prints aligned columns. The first `text_fields` align to the left, and the rest, as numbers, to the right."""
     widths = [max(map(len, field)) for field in zip(*rows, strict=True)]
     for row in rows:
         cells = [f"{cell:{'<' if i < text_fields else '>'}{widths[i]}}" for i, cell in enumerate(row)]
@@ -39,7 +39,7 @@ def say_table(rows: Sequence[Sequence[str]], text_fields: int = 1) -> None:
 
 
 class BadFiles:
-    """Each is reported as it is met, and the command fails once it has dealt with the rest."""
+    """Reports each unreadable file at once, and makes the command fail after it has handled the others."""
 
     def __init__(self) -> None:
         self._any = False
@@ -56,5 +56,5 @@ class BadFiles:
 def show_log() -> None:
     """The library logs what it is doing; the command line prints that."""
     logger = logging.getLogger("alexnet_cupy")
-    logger.handlers = [Notes()]
+    logger.handlers = [StderrHandler()]
     logger.setLevel(logging.INFO)

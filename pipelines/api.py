@@ -1,94 +1,99 @@
-"""`alexnet_cupy.train`: the command, from inside someone else's program."""
+"""`alexnet_cupy.train`: the `train` command as a Python function."""
 
+import inspect
 import logging
-import os
-from collections.abc import Callable, Sequence
+import reprlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import wraps
 from signal import SIGINT, Signals, raise_signal
-from typing import Any
+from typing import Any, ParamSpec
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 
 from alexnet_cupy.api import Model, load
 from alexnet_cupy.checkpoint.state import Epoch
 from alexnet_cupy.checkpoint.weights_file import default_weights_path
-from alexnet_cupy.console import notes_shown
+from alexnet_cupy.config import TrainConfig
+from alexnet_cupy.console import log_shown
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.pipelines.jobs import train as job
-from alexnet_cupy.pipelines.jobs.keywords import read_keywords
 from alexnet_cupy.training.signals import FROM_THE_START, Interruption
 
 log = logging.getLogger(__name__)
 
+Fields = ParamSpec("Fields")
 
-def train(
-    data: str | os.PathLike[str] = "prepared",
-    *,
-    run: str | os.PathLike[str] = "run",
-    model: str | os.PathLike[str] | None = None,
-    init: str | os.PathLike[str] | None = None,
-    freeze: str | None = None,
-    gpus: int | Sequence[int] = (),
-    cpu: bool = False,
-    batch_size: int | None = None,
-    gpus_per_replica: int | None = None,
-    epochs: int | None = None,
-    lr: float | None = None,
-    schedule: str | None = None,
-    warmup: int | None = None,
-    balance: bool | None = None,
-    seed: int = 0,
-    steps: int | None = None,
-    without: str | Sequence[str] = (),
-    activation: str | None = None,
-    tensorboard: bool = False,
-    precision: str | None = None,
-    loader: str | None = None,
-    workers: int | None = None,
-    hw_decoder_load: float = 0.65,
-    no_cache: bool = False,
-    on_epoch: Callable[[dict[str, Any]], object] | None = None,
-) -> Model:
+
+@with_config(ConfigDict(allow_inf_nan=False))
+@dataclass(kw_only=True)
+class Arguments(TrainConfig):
+    on_epoch: Callable[[dict[str, Any]], object] | None = None
+
+    def validated(self) -> "Arguments":
+        try:
+            return TypeAdapter(Arguments).validate_python(vars(self))
+        except ValidationError as error:
+            problem = error.errors()[0]
+            name, wanted = str(problem["loc"][0]), problem["msg"].replace("Input", "It", 1)
+            if problem["loc"][1:] == ("str",):
+                wanted = "It should be a path"
+            raise AlexNetError(f"{name} is {reprlib.repr(getattr(self, name))}. {wanted}.") from None
+
+
+def _with_parameters_of(
+    build: Callable[Fields, Arguments],
+) -> Callable[[Callable[[Arguments], Model]], Callable[Fields, Model]]:
+    """Turns the dataclass's fields into a function's parameters, for callers, `help()` and type checkers."""
+
+    def decorate(function: Callable[[Arguments], Model]) -> Callable[Fields, Model]:
+        @wraps(function)
+        def call(*positional: Fields.args, **keywords: Fields.kwargs) -> Model:
+            return function(build(*positional, **keywords).validated())
+
+        call.__signature__ = inspect.signature(build).replace(return_annotation=Model)  # type: ignore[attr-defined]
+        return call
+
+    return decorate
+
+
+@_with_parameters_of(Arguments)
+def train(arguments: Arguments) -> Model:
     """Train a network, or continue the run in `run`, and return the model of its best epoch.
 
     `data` is a prepared set or a folder of photos. The keywords are the flags of `alexnet-cupy train`.
     `on_epoch` gets each new line of `metrics.jsonl` as a dict.
 
-    An interrupt, or an exception from `on_epoch`, first saves the run and then goes on to the caller.
-    The same call continues.
+    After an interrupt, or an exception from `on_epoch`, the run is saved before the caller gets it.
+    The same call then continues the run.
     """
-    request, placement, feed = read_keywords(locals())
-    listener = _Listener(on_epoch, interruption := Interruption(respected=list(Signals)))
-    caller = job.Caller(_report, interruption, listener.tell, owns_process=False)
+    interruption, callback_errors = Interruption(respected=list(Signals)), list[BaseException]()
+
+    def on_epoch(epoch: Epoch) -> None:
+        try:
+            if arguments.on_epoch:
+                arguments.on_epoch(epoch.model_dump(exclude_none=True))
+        except BaseException as error:  # it is held back, and the run stops as after Ctrl-C
+            callback_errors.append(error)
+            interruption.signal = SIGINT
+
     try:
-        with notes_shown(), interruption.by(FROM_THE_START):
-            outcome = job.train(request, placement, feed, caller)
+        with log_shown(), interruption.by(FROM_THE_START):
+            outcome = job.train(arguments, job.Caller(interruption, _report, on_epoch, owns_process=False))
     except MemoryError as error:
         raise AlexNetError(f"Out of memory ({error}). Lower batch_size or choose a smaller model.") from error
     except OSError as error:
         raise AlexNetError(str(error)) from error
     finally:
-        if listener.error:
-            raise listener.error
+        if callback_errors:
+            raise callback_errors[0]
         if interruption.signal:
             raise_signal(interruption.signal)  # now for the caller's own handler, which is back in place
     return load(default_weights_path(outcome.run), "cpu" if outcome.gpu_id is None else outcome.gpu_id)
 
 
-class _Listener:
-    """Holds back what `on_epoch` raises, and stops the run as Ctrl-C would."""
-
-    def __init__(self, on_epoch: Callable[[dict[str, Any]], object] | None, interruption: Interruption) -> None:
-        self._on_epoch, self._interruption = on_epoch, interruption
-        self.error: BaseException | None = None
-
-    def tell(self, epoch: Epoch) -> None:
-        try:
-            if self._on_epoch:
-                self._on_epoch(epoch.model_dump())
-        except BaseException as error:
-            self.error, self._interruption.signal = error, SIGINT
-
-
 def _report(outcome: job.Outcome) -> None:
     if outcome.signal:
         log.info("Stopped, and saved. The same call continues.")
-    for line in outcome.describe():
+    for line in outcome.summary:
         log.info("%s", line)

@@ -8,6 +8,7 @@ import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from threading import Barrier
 
 import numpy as np
@@ -61,7 +62,9 @@ def test_every_flag_is_a_keyword_with_the_same_default():
     keywords = {name: own.default for name, own in inspect.signature(alexnet_cupy.train).parameters.items()}
     flags = command.make_context("train", []).params
     assert keywords.keys() == {*flags, "on_epoch"}
-    assert all(str(keywords[name] or "") == str(value or "") for name, value in flags.items())
+    for name, value in flags.items():  # the command gives a Path for a str, and a list for a tuple
+        value = str(value) if isinstance(value, Path) else tuple(value) if isinstance(value, list) else value
+        assert (type(value), value) == (type(keywords[name]), keywords[name]), name
 
 
 def test_the_keywords_reach_the_run(train, tiny_set, tiny_run, tmp_path):
@@ -181,8 +184,8 @@ def test_on_gpus_the_callers_card_stays_and_replicas_are_not_launched(train, mac
 SCRIPT = f"""
 import alexnet_cupy
 from alexnet_cupy.pipelines.dataset import prepare
-from alexnet_cupy.training.checkpointer import Records
-prepare.CORES, Records.draw = 2, lambda *_, **__: None
+from alexnet_cupy.training.checkpointer import Checkpointer
+prepare.CORES, Checkpointer._draw_curves = 2, lambda *_, **__: None
 model = alexnet_cupy.train("photos", model={str(TINY_FILE)!r}, cpu=True, epochs=1, on_epoch=lambda _: print("epoch"))
 print("classes", len(model.classes))
 """

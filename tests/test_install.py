@@ -12,15 +12,9 @@ import pytest
 from PIL import Image
 
 from tests.backends.test_compilation import alexnet_sources
-from tests.commands import ROOT
+from tests.commands import ROOT, metrics
 
 slow = pytest.mark.skipif(not os.environ.get("ALL_INSTALLS"), reason="takes minutes: run `make test-installs`")
-
-SHORT_DEMO = """
-from alexnet_cupy.cli import demo, main
-demo.TRAIN_PER_CLASS, demo.VAL_PER_CLASS, demo.RECIPE["epochs"] = 4, 1, 1
-main.main(["demo", "--cpu"])
-"""
 
 # CuPy's own way from a RawModule's text to a cubin, up to the point at which it would need a driver.
 COMPILE = """
@@ -89,7 +83,7 @@ def test_a_clone_runs_without_being_installed():
     assert "--imagenet" in subprocess.check_output(command, cwd=ROOT, env=environment, text=True)
 
 
-def test_the_wheel_holds_every_file_under_one_name(wheel):
+def assert_every_file_is_in(wheel):
     with zipfile.ZipFile(wheel) as archive:
         found = {name for name in archive.namelist() if ".dist-info/" not in name}
     sources = [path for name in ("alexnet_cupy", "cli", "pipelines") for path in (ROOT / name).rglob("*.*")]
@@ -101,12 +95,18 @@ def test_the_wheel_holds_every_file_under_one_name(wheel):
     assert found == {f"alexnet_cupy/{name.removeprefix('alexnet_cupy/')}" for name in names}
 
 
-def test_the_wheel_alone_runs_and_names_each_missing_extra(wheel, place):
+def test_the_wheel_alone_runs_the_whole_demo_and_names_each_missing_extra(wheel, place):
+    """One test, so that the wheel is built once and the demo trained once, however the workers share the tests."""
+    assert_every_file_is_in(wheel)
     install(place, wheel)
-    status, _, errors = call(place, "python", "-c", SHORT_DEMO)
+    status, printed, errors = call(place, "alexnet-cupy", "demo", "--cpu")
     assert status == 0, errors
+    first, *_, last = printed.splitlines()
+    assert ("synthetic" in first, last.startswith("demo/report.html")) == (True, True)
+    assert metrics(place / "demo/run")[-1]["val_top1_error"] < 0.15  # guessing gives 0.875
     assert Image.open(place / "demo/conv1.png").mode == "RGB"
-    assert "Where it looks" in (place / "demo/report.html").read_text()
+    report = (place / "demo/report.html").read_text()
+    assert ("Where it looks" in report, "How they developed" in report, len(report) < 10e6) == (True, True, True)
     assert call(place, "alexnet-cupy", "predict", "demo/synthetic/val", "--weights", "demo/run/best.h5")[0] == 0
     assert call(place, "alexnet-cupy", "export", "--weights", "demo/run/best.h5")[0] == 0
     assert call(place, "alexnet-cupy", "import", "model.onnx", "--out", "back.h5")[0] == 0

@@ -40,7 +40,23 @@ class WeightsFile:
     sample_ranges: SampleRanges = field(default_factory=dict)
     """How its training images of more than 8 bits were scaled."""
     digests: Digests = field(default_factory=lambda: NO_DIGESTS)
-    """Sorted. One for each photo that it has learnt from, in any run."""
+    """The sorted digests of all photos that it was trained on, in any run."""
+
+    @property
+    def run_settings(self) -> Settings:
+        """`settings`, for a file that is known to belong to a run."""
+        assert self.settings
+        return self.settings
+
+    @property
+    def run_state(self) -> TrainerState:
+        assert self.state
+        return self.state
+
+    def has_reached(self, step: int) -> bool:
+        """Whether this is a checkpoint of that step or a later one, with no validation still to do."""
+        is_validated = len(self.run_state.history) == self.step // self.run_settings.steps_per_epoch
+        return bool(self.momentum) and self.step >= step and is_validated
 
     @property
     def trained_on(self) -> str | None:
@@ -50,16 +66,16 @@ class WeightsFile:
     @property
     def title(self) -> str:
         """The model's name, and the ideas that the run's flags changed."""
-        ideas = [own for own in (self.settings.departures if self.settings else ()) if own.startswith("with")]
+        ideas = [idea for idea in (self.settings.departures if self.settings else ()) if idea.startswith("with")]
         return f"{self.model.name} ({', '.join(ideas)})" if ideas else self.model.name
 
     def with_digests(self, more: Digests) -> "WeightsFile":
-        """0 stands for a photo whose digest is not known."""
+        """Returns a copy that also records these training photos. A digest of 0 is unknown, and is dropped."""
         digests = np.union1d(self.digests, more)
         return replace(self, digests=digests[digests != 0])
 
     def header(self) -> "WeightsFile":
-        """Without what takes memory."""
+        """Returns a copy without the weights and the momentum."""
         return replace(self, weights={}, momentum=None)
 
 

@@ -3,12 +3,12 @@
 from itertools import accumulate
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, StrictInt, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, model_validator
 
-from alexnet_cupy.models.later_keys import WithLaterKeys
+from alexnet_cupy.config import Schedule
 
 Activation = Literal["relu", "tanh", "sigmoid", "none"]
-Schedule = Literal["steps", "plateau", "cosine", "constant"]
+
 
 _Number = Annotated[float, Field(strict=True)]
 _Positive = Annotated[_Number, Field(gt=0)]
@@ -20,7 +20,7 @@ _Pixels = Annotated[StrictInt, Field(ge=0, le=64)]
 _Name = Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_-]*$", max_length=40)]
 
 
-class _Table(WithLaterKeys):
+class _Table(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
@@ -76,7 +76,7 @@ class WeightedSpec(NamedSpec):
 
 
 class ConvSpec(SlidingSpec, WeightedSpec):
-    """A convolution; a "local" one has weights and biases of its own at every position."""
+    """A convolution; with type "local", it has separate weights and biases at every position."""
 
     type: Literal["conv", "local"]
     filters: _Count
@@ -97,9 +97,7 @@ class LrnSpec(_Table):
     alpha: _NonNegative = 1e-4
     beta: _NonNegative = 0.75
     reads: Literal["own", "all"] = "own"
-    """The paper's stops at the end of each column. Caffe's runs across both."""
-
-    later_keys = ("reads",)
+    """The paper normalises within each column. Caffe normalises across both."""
 
     @model_validator(mode="after")
     def _is_centred(self) -> Self:
@@ -153,8 +151,6 @@ class TrainingSpec(_Table):
     label_smoothing: _Fraction = 0.0
     batch_norm_group: _Count = 32
 
-    later_keys = ("warmup", "label_smoothing", "batch_norm_group", "mirrors")
-
 
 class ModelSpec(_Table):
     name: Annotated[str, Field(min_length=1, max_length=200)]
@@ -167,13 +163,13 @@ class ModelSpec(_Table):
 
     @property
     def images_together(self) -> int:
-        """This many neighbours in a batch affect each other's results in training."""
+        """How many neighbouring images of a batch share statistics in training. It is 1 without batch norm."""
         return self.training.batch_norm_group if any(layer.type == "batch_norm" for layer in self.layers) else 1
 
     @field_validator("layers", mode="before")
     @classmethod
     def _name_the_norms(cls, layers: Any) -> Any:
-        """Unless it has a name, the one after the third weighted layer is norm3."""
+        """Gives each batch norm a default name: norm3, if it follows the third weighted layer."""
         if not (isinstance(layers, list | tuple) and all(isinstance(layer, dict) for layer in layers)):
             return layers
         numbers = accumulate(int(layer.get("type") in ("conv", "local", "dense")) for layer in layers)

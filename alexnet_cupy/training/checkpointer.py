@@ -1,4 +1,10 @@
-"""The run folder."""
+"""Writes the run folder. Whenever the process dies, what is left in the folder can be read and resumed.
+
+last.h5, previous.h5        the two newest checkpoints, with momentum
+best.h5                     the weights of the epoch with the lowest validation error
+filter_history.h5           the first layer's filters after each epoch
+metrics.jsonl, curves.png   the logs, made from the checkpoint's history, so no epoch is missing or repeated
+"""
 
 import logging
 import time
@@ -8,11 +14,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from math import inf
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from alexnet_cupy.checkpoint.state import Epoch, TrainerState
+from alexnet_cupy.batch import with_top5
+from alexnet_cupy.checkpoint.state import Epoch
 from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights, write_weights
 from alexnet_cupy.errors import AlexNetError, requiring_extra
 from alexnet_cupy.files.atomic import duplicate, replacing
@@ -22,99 +29,72 @@ from alexnet_cupy.files.outputs import require_replaceable
 from alexnet_cupy.models.weights import Weights, by_full_name
 from alexnet_cupy.network.network import Network
 from alexnet_cupy.training import filter_history
-from alexnet_cupy.training.filter_history import FilterHistory, with_epoch
+from alexnet_cupy.training.filter_history import FilterHistory
 from alexnet_cupy.training.health import DivergenceError
 
 if TYPE_CHECKING:
-    from alexnet_cupy.training.tensorboard import Board
-
-SHARE = 0.03
-"""For the checkpoints, and as much again for the curves: with the last of each, under a tenth."""
-LONGEST_WAIT = 300.0
-
-SECONDS_TO_DRAW = 0.5
-"""A first guess."""
+    from alexnet_cupy.training.tensorboard import TensorBoardLog
 
 log = logging.getLogger(__name__)
 
+SECONDS_BETWEEN_SAVES = 300.0
+TIME_SHARE = 0.03
+"""With very short epochs, saving may take this share of the time, and drawing the curves as much again."""
+SECONDS_TO_DRAW = 0.5
+"""An estimate, for before the curves have been drawn once."""
+
 
 class Throttle:
+    """Keeps work that can wait to `TIME_SHARE` of the time, but never delays it beyond the next timed save."""
+
     def __init__(self, expected_seconds: float = 0) -> None:
-        self._began, self._next = 0.0, time.monotonic() + expected_seconds / SHARE
+        self._began, self._next = 0.0, time.monotonic() + expected_seconds / TIME_SHARE
 
     @property
-    def is_due(self) -> bool:
+    def allows(self) -> bool:
         return time.monotonic() >= self._next
 
     def begin(self) -> None:
         self._began, self._next = time.monotonic(), inf
 
     def end(self) -> None:
-        """Perhaps on another thread. Work that was not begun here does not count."""
+        """Does nothing unless `begin` was called. It may be called on another thread."""
         if self._next == inf:
-            self._next = self._began + min((time.monotonic() - self._began) / SHARE, LONGEST_WAIT)
+            self._next = self._began + min((time.monotonic() - self._began) / TIME_SHARE, SECONDS_BETWEEN_SAVES)
 
 
-class Records:
-    """All are made from a checkpoint's own history, so they can have neither a gap nor a repeat."""
+class Checkpointer:
+    """Copies the network's weights to the host, and writes them on another thread while training goes on.
 
-    def __init__(self, lock: FolderLock, board: "Board | None") -> None:
-        self._lock, self._board, self._throttle = lock, board, Throttle(SECONDS_TO_DRAW)
-        self._undrawn: WeightsFile | None = None
+    Only rank 0 has one.
+    """
 
-    def follow(self, checkpoint: WeightsFile) -> None:
-        assert checkpoint.state
-        folder = self._lock.locate()
-        metrics, curves = folder / "metrics.jsonl", folder / "curves.png"
-        lines = "".join(f"{epoch.model_dump_json()}\n" for epoch in checkpoint.state.history).encode()
-        if has_changed := not (metrics.exists() and metrics.read_bytes() == lines):
-            with replacing(metrics, self._lock) as draft:
-                draft.write(lines)
-        if has_changed or not curves.exists() or curves.stat().st_mtime_ns < metrics.stat().st_mtime_ns:
-            self._undrawn = checkpoint.header()
-        if self._board:
-            self._board.add(checkpoint, folder / "tensorboard")
-
-    def draw(self, if_due: bool = False) -> None:
-        if self._undrawn and (self._throttle.is_due or not if_due):
-            self._throttle.begin()
-            from alexnet_cupy.figures.curves import draw_curves  # slow to import
-            from alexnet_cupy.figures.drawing import save_picture
-
-            checkpoint, self._undrawn = self._undrawn, None
-            save_picture(draw_curves(checkpoint), self._lock.locate() / "curves.png", self._lock, warn=False)
-            self._throttle.end()
-
-
-def read_history(run: Path) -> list[Epoch]:
-    metrics = run / "metrics.jsonl"
-    if not metrics.is_file():
-        raise AlexNetError(f"{run} is not a run folder: it has no metrics.jsonl. Check the path.")
-    try:
-        history = [Epoch.model_validate_json(line) for line in metrics.read_text("utf-8-sig").splitlines() if line]
-    except ValueError as error:
-        raise AlexNetError(f"{metrics} is damaged. Repeat the run's `train`, which writes it again.") from error
-    if not history:
-        raise AlexNetError(f"The run in {run} has not finished an epoch. Train it further.")
-    return history
-
-
-class RunFolder:
-    """Files are written on a thread of their own, while training goes on."""
-
-    def __init__(self, lock: FolderLock, writer: ThreadPoolExecutor, records: Records) -> None:
-        self._lock, self._writer, self._records = lock, writer, records
+    def __init__(self, lock: FolderLock, writer: ThreadPoolExecutor, tensorboard: "TensorBoardLog | None") -> None:
+        self._lock, self._writer, self._tensorboard = lock, writer, tensorboard
+        self._save_throttle, self._draw_throttle = Throttle(), Throttle(SECONDS_TO_DRAW)
         self._writing: Future[None] | None = None
         self._last_is_damaged = False
-        self._throttle = Throttle()
+        self._unsaved_best: WeightsFile | None = None
+        self._undrawn: WeightsFile | None = None
+        self._filters: FilterHistory | None = None
         self._written_filters: FilterHistory | None = None
+        self.saved_at = time.monotonic()
 
     @property
     def path(self) -> Path:
         return self._lock.locate()
 
-    def checkpoint(self) -> WeightsFile | None:
-        """The newest that is whole; None if the run is new."""
+    def read(self, name: str, with_weights: bool = True) -> WeightsFile | None:
+        """Returns one of the folder's weights files, or None if it is missing or damaged."""
+        self.wait()
+        with suppress(AlexNetError):
+            return read_weights(self.path / name, with_momentum=with_weights, with_weights=with_weights)
+        return None
+
+    # Before training
+
+    def latest(self) -> WeightsFile | None:
+        """Returns the newest checkpoint that is not damaged, or None if the run is new."""
         last, previous = self.path / "last.h5", self.path / "previous.h5"
         if not (last.exists() or previous.exists()):
             if (self.path / "best.h5").exists():
@@ -136,79 +116,121 @@ class RunFolder:
             cause = str(error).removesuffix(" Copy it or make it again.")
             log.warning("%s Going back to %s, from step %s.", cause, previous, f"{saved.step:,}")
             self._last_is_damaged = True
-
-        # A best.h5 from after the checkpoint must not give way to a worse epoch.
-        best = self.read_if_whole("best.h5", with_weights=False)
-        if best and best.state and saved.state and best.step > saved.step and _is_same_task(best, saved):
+        # A best.h5 that is newer than the checkpoint must not be replaced by a worse epoch.
+        best = self.read("best.h5", with_weights=False)
+        is_same_task = best and (best.model, best.trained_on) == (saved.model, saved.trained_on)
+        if best and best.state and saved.state and best.step > saved.step and is_same_task:
             saved.state.best_error, saved.state.best_step = best.state.best_error, best.state.best_step
         return saved
 
-    def read_if_whole(self, name: str, with_weights: bool = True) -> WeightsFile | None:
-        self.wait()
-        with suppress(AlexNetError):
-            return read_weights(self.path / name, with_momentum=with_weights, with_weights=with_weights)
-        return None
+    def repair(self, checkpoint: WeightsFile) -> None:
+        """Writes the files that follow from a checkpoint, in case the last process died before it could."""
+        if checkpoint.run_state.best_step == checkpoint.step:
+            best = self.read("best.h5")
+            if not (best and best.step == checkpoint.step):
+                self._write_weights("best.h5", replace(checkpoint, momentum=None))
+        self._write_logs(checkpoint)
 
-    def filter_history(self, start: WeightsFile) -> FilterHistory | None:
-        """As far as the run's starting point; None if it has no filters that learn."""
-        assert start.settings
-        if (first := start.model.layers[0]).type != "conv" or start.settings.freeze:
-            return None
-        if start.step == 0:
-            return {0: start.weights[first.name]["weight"]}
-        return filter_history.read_filter_history(self.path, start)
+    def begin(self, start: WeightsFile) -> None:
+        """Follows the run that begins at `start`. The trainer goes on changing `start.state` in place."""
+        self._run = start.header()
+        self._saved_progress = self._progress(start.step) if start.momentum else None
+        if (first := start.model.layers[0]).type == "conv" and not start.run_settings.freeze:
+            initial = {0: start.weights[first.name]["weight"]}
+            self._filters = filter_history.read_filter_history(self.path, start) if start.step else initial
+
+    # During training
+
+    def keep_filters(self, network: Network, epoch: int) -> None:
+        if self._filters is not None:
+            name = network.weighted[0].name
+            self._filters = filter_history.with_epoch(self._filters, epoch, network.read(only=name)[name]["weight"])
+
+    def keep_best(self, network: Network, step: int) -> None:
+        """A short epoch may not be saved, so its weights wait in memory for the next checkpoint."""
+        network.snapshot()
+        self._unsaved_best = self._header_at(network, step)
 
     @property
-    def has_time_to_save(self) -> bool:
-        """Until there is a checkpoint to fall back on, always."""
-        if not (self.path / "previous.h5").exists():
-            self.wait()
-            if not (self.path / "previous.h5").exists():
-                return True
-        return self._throttle.is_due
+    def timed_save_is_due(self) -> bool:
+        return time.monotonic() - self.saved_at > SECONDS_BETWEEN_SAVES
 
-    def begin_save(self, is_paced: bool) -> None:
-        """The save of every five minutes is not, or it would put off that of a long epoch's end."""
+    def save(self, network: Network, step: int, throttled: bool = False) -> None:
+        """Starts writing a checkpoint, if the run has moved on since the last one."""
+        if self._progress(step) == self._saved_progress or (throttled and not self._throttle_allows()):
+            return
         self.wait()  # so that only one copy of the weights is ever waiting for the disk
-        if is_paced:
-            self._throttle.begin()
-
-    def save(self, checkpoint: WeightsFile, best: WeightsFile | None, filters: FilterHistory | None) -> None:
-        """Start writing, and return."""
-        self._writing = self._writer.submit(self._write, checkpoint, best, filters)
-
-    def save_best(self, best: WeightsFile) -> None:
-        self.wait()
-        self._write_weights("best.h5", best)
-
-    def repair(self, checkpoint: WeightsFile) -> None:
-        """A process may have died between its checkpoint and the files that follow from it."""
-        assert checkpoint.state
-        if checkpoint.state.best_step == checkpoint.step:
-            best = self.read_if_whole("best.h5")
-            if not (best and best.step == checkpoint.step):
-                self.save_best(replace(checkpoint, momentum=None))
-        self._records.follow(checkpoint)
-
-    def go_back(self, previous: WeightsFile) -> None:
-        duplicate(self.path / "previous.h5", self.path / "last.h5", self._lock)
-        self._records.follow(previous)
+        if throttled:  # timed saves bypass the throttle, or they could delay the save after a long epoch
+            self._save_throttle.begin()
+        weights = _finite_weights(network, "master", step)
+        checkpoint = replace(self._header_at(network, step), weights=weights, momentum=network.read("velocity"))
+        best, self._unsaved_best = self._unsaved_best, None
+        if best:
+            is_now = best.step == step
+            best = replace(best, weights=weights if is_now else _finite_weights(network, "snapshot", best.step))
+        self._writing = self._writer.submit(self._write, checkpoint, best, self._filters)
+        self._saved_progress, self.saved_at = self._progress(step), time.monotonic()
 
     def wait(self, block: bool = True) -> None:
-        """Raises what the writer met, such as a full disk."""
+        """Waits for the writer's thread, and raises its error, such as a full disk."""
         if self._writing and (block or self._writing.done()):
             writing, self._writing = self._writing, None
             writing.result()
 
+    def _progress(self, step: int) -> tuple[int, Epoch | None]:
+        return step, self._run.run_state.newest
+
+    def _throttle_allows(self) -> bool:
+        """Nothing is throttled until there is a second checkpoint to fall back on."""
+        if not (self.path / "previous.h5").exists():
+            self.wait()
+        return self._save_throttle.allows or not (self.path / "previous.h5").exists()
+
+    def _header_at(self, network: Network, step: int) -> WeightsFile:
+        state = self._run.run_state
+        if network.loss_scale.dynamic:
+            state.loss_scale, state.loss_scale_good_steps = network.loss_scale.read(network.devices[0])
+        return replace(self._run, step=step, state=state.frozen())
+
+    # After training
+
+    def rescue_best(self, network: Network) -> None:
+        """Writes the best epoch of a run that has failed, if its weights are still only in memory."""
+        if best := self._unsaved_best:
+            self.wait()
+            self._write_weights("best.h5", replace(best, weights=_finite_weights(network, "snapshot", best.step)))
+
+    def roll_back(self, previous: WeightsFile) -> None:
+        duplicate(self.path / "previous.h5", self.path / "last.h5", self._lock)
+        self._write_logs(previous)
+
     def finish(self) -> None:
         self.wait()
-        self._records.draw()
+        self._draw_curves()
+
+    def summary(self) -> list[str]:
+        """Returns lines that say what `last.h5` and `best.h5` hold."""
+        step = self._saved_progress[0] if self._saved_progress else 0
+        lines = [f"{self.path / 'last.h5'}: step {step:,} of {self._run.run_settings.total_steps:,}."]
+        file = self.read("best.h5", with_weights=False)
+        if file and file.state and (best := file.state.newest):
+            errors = f"{best.val_top1_error:.1%}{with_top5(best.val_top5_error, len(self._run.classes))}"
+            which = f"epoch {best.epoch}" if best.epoch else "the net of --init, which no epoch has beaten"
+            lines.append(f"{self.path / 'best.h5'}: {which}, validation error {errors} with the centre crop.")
+            if (mean := best.val_mean_class_error) is not None:
+                lines.append(f"Its mean error per class is {mean:.1%}. `eval --per-class` lists the classes.")
+        elif (best_step := self._run.run_state.best_step) is not None:
+            log.warning("The best epoch's weights, from step %s, have been deleted or damaged.", f"{best_step:,}")
+        return lines
+
+    # Writing, mostly on the writer's thread
 
     def _write(self, checkpoint: WeightsFile, best: WeightsFile | None, filters: FilterHistory | None) -> None:
-        if filters and filters is not self._written_filters:  # first, so that a kill leaves no epoch out
+        """Writes the files in an order that is safe wherever the process is killed."""
+        if filters and filters is not self._written_filters:  # first, so that no epoch is left out
             filter_history.write_history(self.path, filters, self._lock)
             self._written_filters = filters
-        # No checkpoint may name a best epoch whose weights a kill could lose. `repair` can remake only its own.
+        # An earlier best epoch comes before the checkpoint that names it. `repair` can remake only the current one.
         if best and best.step < checkpoint.step:
             self._write_weights("best.h5", best)
         last, previous = self.path / "last.h5", self.path / "previous.h5"
@@ -218,92 +240,76 @@ class RunFolder:
         self._last_is_damaged = False
         if best and best.step == checkpoint.step:
             self._write_weights("best.h5", best)
-        self._records.follow(checkpoint)
-        self._throttle.end()
-        self._records.draw(if_due=True)
+        self._write_logs(checkpoint)
+        self._save_throttle.end()
+        if self._draw_throttle.allows:
+            self._draw_curves()
 
     def _write_weights(self, name: str, file: WeightsFile) -> None:
         write_weights(self.path / name, file, self._lock)
 
+    def _write_logs(self, checkpoint: WeightsFile) -> None:
+        folder = self.path
+        metrics, curves = folder / "metrics.jsonl", folder / "curves.png"
+        lines = "".join(f"{epoch.model_dump_json(exclude_none=True)}\n" for epoch in checkpoint.run_state.history)
+        if has_changed := not (metrics.exists() and metrics.read_bytes() == lines.encode()):
+            with replacing(metrics, self._lock) as file:
+                file.write(lines.encode())
+        if has_changed or not curves.exists() or curves.stat().st_mtime_ns < metrics.stat().st_mtime_ns:
+            self._undrawn = checkpoint.header()
+        if self._tensorboard:
+            self._tensorboard.add(checkpoint, folder / "tensorboard")
 
-def _is_same_task(*files: WeightsFile) -> bool:
-    return len({(file.model, file.settings and file.settings.data) for file in files}) == 1
+    def _draw_curves(self) -> None:
+        if self._undrawn:
+            self._draw_throttle.begin()
+            from alexnet_cupy.figures.curves import draw_curves  # slow to import
+            from alexnet_cupy.figures.drawing import save_picture
 
-
-@contextmanager
-def open_run_folder(path: Path, tensorboard: bool = False) -> Iterator[RunFolder]:
-    """Only one trainer at a time."""
-    board = None
-    if tensorboard:
-        with requiring_extra("tensorboard", "--tensorboard"):
-            from alexnet_cupy.training.tensorboard import Board
-        board = Board()
-    with (
-        locked_folder(
-            path,
-            "--run",
-            if_taken=f"Another `train` is using {path}. Wait for it",
-            if_unusable=f"Cannot use {path} as the run folder",
-        ) as lock,
-        ThreadPoolExecutor(1, "alexnet-writer") as writer,
-    ):
-        folder = RunFolder(lock, writer, Records(lock, board))
-        try:
-            yield folder
-            folder.finish()
-        except AlexNetError:
-            with suppress(AlexNetError):  # the curves of a run that failed are the most wanted
-                folder.finish()
-            raise
-        finally:
-            writer.shutdown()
-            if board:
-                board.close()
+            checkpoint, self._undrawn = self._undrawn, None
+            save_picture(draw_curves(checkpoint), self.path / "curves.png", self._lock, warn=False)
+            self._draw_throttle.end()
 
 
-class Saver:
-    def __init__(self, network: Network, start: WeightsFile, folder: RunFolder) -> None:
-        self._network, self._folder = network, folder
-        self._header = start.header()
-        self._unsaved_best: WeightsFile | None = None
-        self._filters = folder.filter_history(start)
-        network.allocate_snapshot()
-
-    def note_filters(self, epoch: int) -> None:
-        if self._filters is not None:
-            name = self._network.weighted[0].name
-            self._filters = with_epoch(self._filters, epoch, self._network.read(only=name)[name]["weight"])
-
-    def note_best(self, step: int, state: TrainerState) -> None:
-        """A short epoch may go unsaved, so its weights wait in memory for the next checkpoint."""
-        self._network.snapshot()
-        self._unsaved_best = self._header_at(step, state)
-
-    def save(self, step: int, state: TrainerState) -> None:
-        weights = _finite(self._network.read("master"), step)
-        checkpoint = replace(self._header_at(step, state), weights=weights, momentum=self._network.read("velocity"))
-        if self._unsaved_best and self._unsaved_best.step == step:
-            best, self._unsaved_best = replace(self._unsaved_best, weights=weights), None
-            self._folder.save(checkpoint, best, self._filters)
-        else:
-            self._folder.save(checkpoint, self._take_best(), self._filters)
-
-    def rescue_best(self) -> None:
-        """For a run that fails."""
-        if best := self._take_best():
-            self._folder.save_best(best)
-
-    def _take_best(self) -> WeightsFile | None:
-        best, self._unsaved_best = self._unsaved_best, None
-        return best and replace(best, weights=_finite(self._network.read("snapshot"), best.step))
-
-    def _header_at(self, step: int, state: TrainerState) -> WeightsFile:
-        if (scale := self._network.loss_scale).dynamic:
-            state.loss_scale, state.loss_scale_good_steps = scale.read(self._network.devices[0])
-        return replace(self._header, step=step, state=state.frozen())
-
-
-def _finite(weights: Weights, step: int) -> Weights:
+def _finite_weights(network: Network, which: Literal["master", "snapshot"], step: int) -> Weights:
+    weights = network.read(which)
     if not all(np.isfinite(array).all() for array in by_full_name(weights).values()):
         raise DivergenceError(f"the weights are not finite at step {step:,}")
     return weights
+
+
+@contextmanager
+def open_run_folder(path: Path, with_tensorboard: bool = False) -> Iterator[Checkpointer]:
+    """Locks the folder, so that only one trainer writes to it."""
+    tensorboard = None
+    if with_tensorboard:
+        with requiring_extra("tensorboard", "--tensorboard"):
+            from alexnet_cupy.training.tensorboard import TensorBoardLog
+        tensorboard = TensorBoardLog()
+    taken, unusable = f"Another `train` is using {path}. Wait for it", f"Cannot use {path} as the run folder"
+    with locked_folder(path, "--run", if_taken=taken, if_unusable=unusable) as lock:
+        writer = ThreadPoolExecutor(1, "alexnet-writer")
+        checkpointer = Checkpointer(lock, writer, tensorboard)
+        try:
+            yield checkpointer
+        except AlexNetError:
+            with suppress(AlexNetError):  # the curves help most when a run has failed
+                checkpointer.finish()
+            raise
+        finally:
+            writer.shutdown()
+            if tensorboard:
+                tensorboard.close()
+
+
+def read_history(run: Path) -> list[Epoch]:
+    metrics = run / "metrics.jsonl"
+    if not metrics.is_file():
+        raise AlexNetError(f"{run} is not a run folder: it has no metrics.jsonl. Check the path.")
+    try:
+        history = [Epoch.model_validate_json(line) for line in metrics.read_text("utf-8-sig").splitlines() if line]
+    except ValueError as error:
+        raise AlexNetError(f"{metrics} is damaged. Repeat the run's `train`, which writes it again.") from error
+    if not history:
+        raise AlexNetError(f"The run in {run} has not finished an epoch. Train it further.")
+    return history

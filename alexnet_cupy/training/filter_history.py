@@ -1,4 +1,4 @@
-"""The first layer's filters after each epoch, for `report` to show how they formed. A run is whole without them."""
+"""The first layer's filters after each epoch, for `report` to show how they formed. A run can resume without them."""
 
 import logging
 from pathlib import Path
@@ -23,10 +23,10 @@ FilterHistory = dict[int, NDArray[np.float32]]
 
 
 def with_epoch(history: FilterHistory, epoch: int, filters: NDArray[np.float32]) -> FilterHistory:
-    """A new one, since the old may still be being written. A long run keeps every second epoch, then every fourth."""
+    """Returns a new history, as the writer may be reading the old. Long runs keep every 2nd epoch, then every 4th."""
     room = min(max(MAX_BYTES // filters.nbytes - 2, 1), MAX_EPOCHS)
     stride = 1 << ((epoch - 1) // room).bit_length()
-    return {number: own for number, own in history.items() if number % stride == 0} | {epoch: filters}
+    return {number: weights for number, weights in history.items() if number % stride == 0} | {epoch: filters}
 
 
 def write_history(run: Path, history: FilterHistory, lock: FolderLock) -> None:
@@ -37,7 +37,7 @@ def write_history(run: Path, history: FilterHistory, lock: FolderLock) -> None:
 
 
 def read_filter_history(run: Path, checkpoint: WeightsFile) -> FilterHistory:
-    """Up to the checkpoint's epoch: after a kill or a divergence, the file may be ahead of it."""
+    """Reads up to the checkpoint's epoch. After a kill or a divergence, the file may hold later ones."""
     if not (checkpoint.state and (run / FILE_NAME).exists()):
         return {}
     shape = weighted_layers(checkpoint.model, len(checkpoint.classes))[0].arrays["weight"].shape
@@ -49,4 +49,8 @@ def read_filter_history(run: Path, checkpoint: WeightsFile) -> FilterHistory:
         log.warning("%s is damaged, so the filters' history until now is left out.", run / FILE_NAME)
         return {}
     kept = zip(epochs, filters, strict=True)
-    return {epoch: own for epoch, own in kept if epoch <= len(checkpoint.state.history) and np.isfinite(own).all()}
+    return {
+        epoch: weights
+        for epoch, weights in kept
+        if epoch <= len(checkpoint.state.history) and np.isfinite(weights).all()
+    }

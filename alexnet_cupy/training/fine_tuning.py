@@ -21,8 +21,8 @@ from alexnet_cupy.text import class_order
 
 log = logging.getLogger(__name__)
 
-RATE_DIVISOR = 10
-"""The rate that suits random weights would undo trained ones. The paper's authors fine-tuned at a tenth."""
+LR_DIVISOR = 10
+"""A learning rate that suits random weights would undo trained ones. The paper's authors fine-tuned at a tenth."""
 TUNING_STEP, LEARNING_STEP = 0.4, 2.0
 """The most that one mistaken image should move its own logits: if the net knows the classes, and if it does not."""
 SAMPLE_IMAGES = 16
@@ -41,8 +41,8 @@ def frozen_layers(model: ModelSpec, last: str | None) -> list[str]:
 
 
 def with_preprocessing_of(pretrained: WeightsFile, model: ModelSpec) -> ModelSpec:
-    """A first layer only works on pixels that are centred and scaled like those it learnt from."""
-    ours, theirs = (weighted_layers(own, len(pretrained.classes))[0] for own in (model, pretrained.model))
+    """Copies the pretrained mean and scale if the first layer will be copied, since it needs the same inputs."""
+    ours, theirs = (weighted_layers(spec, len(pretrained.classes))[0] for spec in (model, pretrained.model))
     is_alike = (ours.name, ours.arrays["weight"].shape) == (theirs.name, theirs.arrays["weight"].shape)
     if not is_alike or (ours.has_bias and not theirs.has_bias):
         return model
@@ -53,9 +53,9 @@ def with_preprocessing_of(pretrained: WeightsFile, model: ModelSpec) -> ModelSpe
 def take_layers(
     fresh: WeightsFile, pretrained: WeightsFile, origin: Path, frozen: Sequence[str]
 ) -> tuple[WeightsFile, bool]:
-    """Those of the same name and shape. The last must also stand for the same classes.
+    """Copies the pretrained layers whose name and shape match. The last layer must also have the same classes.
 
-    Also says whether every layer was taken.
+    Returns the new weights, and whether every layer was copied.
     """
     offered, last = dict(pretrained.weights), list(pretrained.weights)[-1]
     for name in offered.keys() & fresh.weights.keys():
@@ -92,13 +92,13 @@ def take_layers(
     return start, taken.keys() == fresh.weights.keys()
 
 
-def gentle_rate(
-    start: WeightsFile, frozen: Sequence[str], squares: NDArray[np.uint8], settings: Settings, step: float
+def safe_lr(
+    start: WeightsFile, frozen: Sequence[str], squares: NDArray[np.uint8], settings: Settings, knows_classes: bool
 ) -> float:
-    """The usual rate, or less where the features are so large that one image would move its logits by over `step`.
+    """Returns the usual learning rate, or less if the features are so large that one image would move its logits far.
 
-    An update along one image's gradient g moves its logits by about rate |g|^2. That is shared over the batch,
-    and momentum repeats it. |g| is measured on the CPU, so that the rate is the same whatever trains.
+    An update along one image's gradient g moves its logits by about lr |g|^2. That is shared over the batch,
+    and momentum repeats it. |g| is measured on the CPU, so that every device gets the same result.
     """
     model, classes, count = start.model, len(start.classes), len(squares)
     network = Network(model, classes, start.mean, [CpuDevice()], count, frozen=frozen)
@@ -107,16 +107,18 @@ def gentle_rate(
     views = Augmentations.central(count, model.input.size, model.input.crop)
     network.train(PixelBatch(arbitrary_labels, views, squares), step=0, lr=0)
     network.collect(everything=True)
-    squared = count * sum(float(np.vdot(own, own)) for own in by_full_name(network.read("gradient")).values())
+    squared = count * sum(float(np.vdot(part, part)) for part in by_full_name(network.read("gradient")).values())
+    step = TUNING_STEP if knows_classes else LEARNING_STEP
     usual, most = settings.lr, step * settings.images_at(0) * (1 - model.training.momentum)
     if not most < usual * squared < np.inf:
         return usual
-    log.info("The rate is %s, not %g, since the net's features are large.", rate := f"{most / squared:.1g}", usual)
-    return float(rate)
+    lowered = f"{most / squared:.1g}"
+    log.info("The learning rate is %s, not %g, since the net's features are large.", lowered, usual)
+    return float(lowered)
 
 
 def _unsuited(fresh: WeightsFile, pretrained: WeightsFile, taken: Collection[str]) -> dict[str, str]:
-    """Layers that batch normalisation, in one net or the other, has made depend on a neighbour; with the reason."""
+    """Returns, with the reason, the layers that batch normalisation has tied to a neighbour that is not copied."""
     theirs = {spec.name: spec for spec in pretrained.model.layers if isinstance(spec, NamedSpec)}
     reasons, is_as_it_was = {}, True
     for spec in fresh.model.layers:

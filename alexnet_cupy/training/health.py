@@ -20,14 +20,14 @@ log = logging.getLogger(__name__)
 
 RECENT_STEPS = 100
 FEW_IMAGES = 32
-"""Among fewer, one confident mistake could pass for a wild loss."""
+"""Among fewer images than this, one confident mistake could look like divergence."""
 
 
 class DivergenceError(AlexNetError):
-    """Its message is only the symptom. `recovery.py` finds the remedy."""
+    """Its message gives only the symptom. The trainer adds the remedy."""
 
 
-class LossWatch:
+class LossMonitor:
     def __init__(self, labels: NDArray[np.int32], smoothing: float = 0) -> None:
         """`labels` has each class as often as training shows it."""
         counts = np.bincount(labels)
@@ -44,20 +44,20 @@ class LossWatch:
     def smoothed(self) -> float | None:
         return fmean(list(self._recent)[-20:]) if self._recent else None
 
-    def is_wild(self, scores: Scores, first_loss: float) -> bool:
-        """Not finite, or far worse than any guess and than the run's start. Weights seldom come back from there."""
+    def has_diverged(self, scores: Scores, first_loss: float) -> bool:
+        """Whether the loss is not finite, or far above both chance and the first loss. Weights seldom recover."""
         return not scores.loss / max(scores.images, FEW_IMAGES) < 10 * (max(self._chance, first_loss) + 1)
 
-    def note(self, step: int, loss: float) -> None:
-        """Warns, once, of a loss that stays at chance."""
+    def add(self, step: int, loss: float) -> None:
+        """Records a step's loss, and warns once if it stays at chance."""
         self._recent.append(loss)
         is_due = step >= self._grace_steps and len(self._recent) == RECENT_STEPS and not self._has_warned
         if is_due and fmean(self._recent) > 0.99 * self._chance:
             self._has_warned = True
             log.warning(
-                "After %s steps the loss is %.2f, no better than guessing (%.2f). The usual causes: a rate so high "
-                "that the ReLUs have died, or too low (try a tenth of --lr, or ten times, in a new --run); weights "
-                "that start too small, as alexnet-paper's do; or labels that do not belong to the images.",
+                "After %s steps the loss is %.2f, no better than guessing (%.2f). The usual causes: a learning "
+                "rate so high that the ReLUs have died, or too low (try a tenth of --lr, or ten times, in a new "
+                "--run); weights that start too small, as alexnet-paper's do; or wrong labels.",
                 f"{step:,}",
                 fmean(self._recent),
                 self._chance,
@@ -65,7 +65,7 @@ class LossWatch:
 
 
 def require_sound_groups(model: ModelSpec, settings: Settings, frozen: Collection[str]) -> None:
-    """After a dense layer, a group has only one value of a channel for each image."""
+    """Refuses batch norm groups of one image after a dense layer, where an image gives one value per channel."""
     norms = [layer for layer in shape_layers(model, classes=1) if layer.spec.type == "batch_norm"]
     name = next((layer.name for layer in norms if layer.window.positions == 1 and layer.name not in frozen), None)
     if name is None:

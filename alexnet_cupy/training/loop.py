@@ -8,49 +8,23 @@ from functools import partial
 from math import inf, isfinite
 from signal import Signals
 
-from alexnet_cupy.backends.process_group import ProcessGroup
+import numpy as np
+
 from alexnet_cupy.batch import Batch, Scores, with_top5
-from alexnet_cupy.checkpoint.state import Epoch, EpochSoFar, Settings
+from alexnet_cupy.checkpoint.state import Epoch, EpochSoFar
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
-from alexnet_cupy.console import ShowProgress
+from alexnet_cupy.console import ShowProgress, progress
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.inference.metrics import Labels, mean_class_error
-from alexnet_cupy.models.schema import TrainingSpec
 from alexnet_cupy.network.network import Network
-from alexnet_cupy.training.checkpointer import RunFolder, Saver
-from alexnet_cupy.training.health import FEW_IMAGES, DivergenceError, LossWatch
+from alexnet_cupy.training.checkpointer import Checkpointer
+from alexnet_cupy.training.health import FEW_IMAGES, DivergenceError, LossMonitor
 from alexnet_cupy.training.signals import Interruption
-
-SECONDS_BETWEEN_SAVES = 300.0
 
 log = logging.getLogger(__name__)
 
 COASTING_STEPS = 10
-"""In about this many steps, a checkpoint's momentum has had its way."""
-
-OnEpoch = Callable[[Epoch], None]
-
-
-class StepSync:
-    def __init__(self, network: Network, interruption: Interruption) -> None:
-        self._network, self._interruption = network, interruption
-        self.signal: Signals | None = None
-        """Any replica's, as of the last meeting."""
-        self.saved_at, self.save_is_due = time.monotonic(), False
-
-    def collect(self, everything: bool = False) -> list[Scores]:
-        """As `Network.collect`, but each batch's scores are summed over the replicas."""
-        finished = self._network.collect(everything)
-        is_due = time.monotonic() - self.saved_at > SECONDS_BETWEEN_SAVES
-        reports = self._network.world.gather((finished, self._interruption.signal, is_due))
-        scores, signals, dues = zip(*reports, strict=True)
-        self.signal, self.save_is_due = next(filter(None, signals), None), dues[0]  # only the leader saves
-        return [sum(shares, Scores()) for shares in zip(*scores, strict=True)]
-
-    def may_go_on(self) -> bool:
-        """For when no batch is in flight."""
-        self.collect()
-        return not self.signal
+"""Saved momentum decays in about this many steps."""
 
 
 class Trainer:
@@ -58,145 +32,178 @@ class Trainer:
         self,
         network: Network,
         start: WeightsFile,
-        folder: RunFolder | None,
-        watch: LossWatch,
-        sync: StepSync,
-        show_progress: ShowProgress,
-        reports_classes: bool = False,
-        on_epoch: OnEpoch = lambda _: None,
+        labels: Labels,
+        checkpointer: Checkpointer | None,
+        interruption: Interruption,
+        reports_classes: bool,
+        on_epoch: Callable[[Epoch], None],
     ) -> None:
-        """`start` is a checkpoint, or the initial weights with the state of a new run. Only the leader has a folder."""
-        assert start.settings and start.state
-        self.step, self.settings, self.state = start.step, start.settings, start.state
-        self._network, self._sync, self._folder = network, sync, folder
-        self._watch, self._show, self._reports_classes = watch, show_progress, reports_classes
-        self._saver, self._classes = folder and Saver(network, start, folder), len(start.classes)
-        self._scored_step, self._has_news = self.step, start.momentum is None
-        self._on_epoch, self._latest = on_epoch, Scores()
+        """`start` is a checkpoint, or the initial weights with a new run's state. `labels` are the training set's."""
+        self.step, self.settings, self.state = start.step, start.run_settings, start.run_state
+        self._network, self._recipe, self._classes = network, start.model.training, len(start.classes)
+        self._checkpointer, self._interruption = checkpointer, interruption
+        self._reports_classes, self._on_epoch = reports_classes, on_epoch
+        self._monitor = LossMonitor(
+            np.unique(labels) if self.settings.balance else labels, self._recipe.label_smoothing
+        )
+        # The host queues steps ahead of a GPU, so their scores arrive later.
+        self._scored_step, self._latest = self.step, Scores()
+        self._signal: Signals | None = None
+        self._save_is_due = False
         self._restore(start)
+        if checkpointer:
+            network.allocate_snapshot()
+            checkpointer.saved_at = time.monotonic()
 
-    def run(self, batches: Iterator[Batch], held_out: Iterator[Batch], held_out_labels: Labels, last_step: int) -> None:
-        """`batches` starts at the current step. Both streams run on through the epochs."""
+    def run(self, batches: Iterator[Batch], val: Iterator[Batch], val_labels: Labels, last_step: int) -> Signals | None:
+        """Trains up to `last_step`, or until a signal, which it returns. `batches` starts at the current step."""
         try:
-            self._run(batches, held_out, held_out_labels, last_step)
+            with progress("Step") as show_progress:
+                while self._may_go_on():
+                    epoch_end = (len(self.state.history) + 1) * self.settings.steps_per_epoch
+                    if self.state.scores_start:
+                        self._validate_start(val, val_labels)
+                    elif self.step >= epoch_end:
+                        self._finish_epoch(val, val_labels)
+                    elif self.step < last_step:
+                        self._train(batches, min(epoch_end, last_step), last_step, show_progress)
+                        if self.step < epoch_end:
+                            self._save()
+                    else:
+                        break
+            self._save()
         except AlexNetError as error:
-            if self._saver:
+            if self._checkpointer:
                 with suppress(AlexNetError):
-                    self._saver.rescue_best()
-            if not isinstance(error, DivergenceError):
-                raise
-            rate, recipe = self._rate(self._scored_step - 1), self._network.model.training
-            is_sane = partial(self._coasts_calmly, batches)
-            remedy = way_out(self._network.world, self._folder, is_sane, rate, self.settings, recipe)
-            raise AlexNetError(f"Training diverged: {error}. {remedy}") from None
+                    self._checkpointer.rescue_best(self._network)
+            if isinstance(error, DivergenceError):
+                raise AlexNetError(f"Training diverged: {error}. {self._recover(batches)}") from None
+            raise
+        return self._signal
 
-    def _run(
-        self, batches: Iterator[Batch], held_out: Iterator[Batch], held_out_labels: Labels, last_step: int
-    ) -> None:
-        while self._sync.may_go_on():
-            epoch_end = (len(self.state.history) + 1) * self.settings.steps_per_epoch
-            if self.state.scores_start:
-                self._score_start(held_out, held_out_labels)
-            elif self.step >= epoch_end:
-                self._finish_epoch(held_out, held_out_labels)
-            elif self.step < last_step:
-                self._train(batches, min(epoch_end, last_step), last_step)
-                if self.step < epoch_end:
-                    self._save()
-            else:
-                break
-        self._save()
+    # Training
 
-    def _train(self, batches: Iterator[Batch], until: int, last_step: int) -> None:
-        """Up to step `until`, a signal, or the time to save."""
+    def _train(self, batches: Iterator[Batch], until: int, last_step: int, show_progress: ShowProgress) -> None:
+        """Trains up to step `until`, a signal, or the time to save."""
         current, clock = self.state.current, time.perf_counter()
         started = clock - current.seconds
-        while self.step < until and not self._sync.signal:
+        while self.step < until and not self._signal:
             batch = next(batches)
             current.data_wait_seconds += time.perf_counter() - clock
-            self._network.train(batch, self.step, self._rate(self.step), self.settings.images_at(self.step))
+            self._network.train(batch, self.step, self._lr(self.step), self.settings.images_at(self.step))
             self.step += 1
-            self._has_news = True
-            if self._score(self._sync.collect()):
+            if finished := self._collect():
+                self._record(finished)
                 current.seconds = time.perf_counter() - started
-                self._show(self.step, last_step, self._status())
-            if self._folder:
-                self._folder.wait(block=False)
-            if self._sync.save_is_due:
+                show_progress(self.step, last_step, self._status())
+            if self._checkpointer:
+                self._checkpointer.wait(block=False)
+            if self._save_is_due:
                 break
             clock = time.perf_counter()
-        self._score(self._sync.collect(everything=True))
+        self._record(self._collect(everything=True))
         current.seconds = time.perf_counter() - started
 
-    def _score(self, finished: list[Scores]) -> bool:
+    def _lr(self, step: int) -> float:
+        return self.state.schedule.at(step, self._recipe)
+
+    def _collect(self, everything: bool = False) -> list[Scores]:
+        """Returns the scores of finished batches, summed over the ranks.
+
+        The ranks meet here, so this is also where they agree to stop or to save at the same step.
+        """
+        is_due = bool(self._checkpointer and self._checkpointer.timed_save_is_due)
+        reports = self._network.world.gather((self._network.collect(everything), self._interruption.signal, is_due))
+        scores, signals, dues = zip(*reports, strict=True)
+        self._signal, self._save_is_due = next(filter(None, signals), None), any(dues)
+        return [sum(shares, Scores()) for shares in zip(*scores, strict=True)]
+
+    def _may_go_on(self) -> bool:
+        self._collect()  # no batch is in flight, so this only asks for signals
+        return not self._signal
+
+    def _record(self, finished: list[Scores]) -> None:
         for scores in finished:
             self._scored_step += 1
             if self._scored_step == 1:
-                self._note_first_loss(scores.mean_loss)
+                self._record_first_loss(scores.mean_loss)
             self._latest = scores + self._latest if self._latest.images < FEW_IMAGES else scores
-            self._require_sane(self._latest, "loss", self._scored_step)
-            self._watch.note(self._scored_step, scores.mean_loss)
+            self._require_no_divergence(self._latest, "loss", self._scored_step)
+            self._monitor.add(self._scored_step, scores.mean_loss)
             self.state.current.scores += scores
-        return bool(finished)
 
-    def _require_sane(self, scores: Scores, what: str, step: int) -> None:
-        if self._watch.is_wild(scores, self.state.first_loss):
-            size = f"{scores.mean_loss:.3g}, far worse than guessing," if isfinite(scores.loss) else "not finite"
-            raise DivergenceError(f"the {what} is {size} at step {step:,}")
+    def _status(self) -> str:
+        current = self.state.current
+        return (
+            f"epoch {len(self.state.history) + 1}  loss {self._monitor.smoothed:.3f}  "
+            f"{current.scores.images / current.seconds:,.0f} images/s  "
+            f"data wait {current.data_wait_seconds / current.seconds:.0%}"
+        )
+
+    def _save(self, throttled: bool = False) -> None:
+        def save() -> None:
+            assert self._checkpointer
+            self._checkpointer.save(self._network, self.step, throttled)
+
+        self._network.world.from_rank_0(save)  # so that every rank hears if the weights are not finite
+
+    # Validation
 
     def _validate(self, batches: Iterator[Batch], images: int) -> Scores | None:
-        """None after a signal: the next run will validate."""
+        """Returns None after a signal. The resumed run will then validate."""
         validation, batch_size = Scores(), self.settings.batch_size
         for start in range(0, images, batch_size):
             self._network.infer(next(batches), min(batch_size, images - start))
-            validation = sum(self._sync.collect(), validation)
-            if self._sync.signal:
+            validation = sum(self._collect(), validation)
+            if self._signal:
                 return None
-        return sum(self._sync.collect(everything=True), validation)
+        return sum(self._collect(everything=True), validation)
 
-    def _score_start(self, batches: Iterator[Batch], labels: Labels) -> None:
-        """The net of --init is the first `best.h5`, so that fine-tuning cannot make that worse."""
+    def _validate_start(self, batches: Iterator[Batch], labels: Labels) -> None:
+        """Makes the net of --init the first `best.h5`, so that fine-tuning cannot make that file worse."""
         if not (validation := self._validate(batches, len(labels))):
             return
         self.state.scores_start = False
         if isfinite(validation.loss):
             self.state.start = epoch = self._epoch(0, validation, labels)
-            self._note_best(epoch.deciding_error(self.settings.balance))
-            log.info("Before training: %s", _errors(epoch, self._classes).strip())
-            self._has_news = True
+            self._keep_best(epoch.deciding_error(self.settings.balance))
+            log.info("Before training: %s", self._describe_errors(epoch))
             self._save()
 
     def _finish_epoch(self, batches: Iterator[Batch], labels: Labels) -> None:
         if not (validation := self._validate(batches, len(labels))):
             return
-        state, number = self.state, len(self.state.history) + 1
-        # Early on, batch normalisation's running averages may lag far behind a sound net.
-        may_lag = self._network.model.images_together > 1 and number < self.settings.epochs
+        state, number, epochs = self.state, len(self.state.history) + 1, self.settings.epochs
+        # Early on, batch normalisation's running averages may lag far behind a healthy net.
+        may_lag = self._network.model.images_together > 1 and number < epochs
         if not (may_lag and isfinite(validation.loss)):
-            self._require_sane(validation, "validation loss", self.step)
-
+            self._require_no_divergence(validation, "validation loss", self.step)
         state.history.append(epoch := self._epoch(number, validation, labels))
         state.current = EpochSoFar()
         error = epoch.deciding_error(self.settings.balance)
-        state.schedule.validated(self.step, error, self._network.model.training)
+        state.schedule.validated(self.step, error, self._recipe)
         # Small sets often tie. The later epoch then wins, but not over the net of --init.
         if state.best_error is None or error < state.best_error or (error == state.best_error and state.best_step):
-            self._note_best(error)
-        if self._saver:
-            self._saver.note_filters(epoch.epoch)
-        log.info("%s", _summary(epoch, self.settings.epochs, self._classes))
-        self._has_news = True
-        self._save(may_wait=not self._sync.save_is_due)
-        self._on_epoch(epoch)
+            self._keep_best(error)
+        if self._checkpointer:
+            self._checkpointer.keep_filters(self._network, number)
+        log.info(
+            "%s",
+            f"epoch {number:>{len(str(epochs))}}/{epochs}  lr {epoch.lr:<7.2g} loss {epoch.train_loss:.3f}  "
+            f"{self._describe_errors(epoch)}  {epoch.images_per_second:,.0f} images/s",
+        )
+        self._save(throttled=not self._save_is_due)
+        if self._network.world.rank == 0:
+            self._on_epoch(epoch)
 
     def _epoch(self, number: int, validation: Scores, labels: Labels) -> Epoch:
-        """Epoch 0 has trained on nothing, and has zeros for that."""
+        """Epoch 0 is the start of a fine-tuning. Its training figures are zero."""
         current = self.state.current
         training, seconds = (current.scores, current.seconds) if number else (Scores(images=1), inf)
         return Epoch(
             epoch=number,
             step=self.step,
-            lr=self._rate(self.step - 1) if number else 0,
+            lr=self._lr(self.step - 1) if number else 0,
             train_loss=training.mean_loss,
             train_top1_error=training.top1_error,
             train_top5_error=training.top5_error,
@@ -208,99 +215,64 @@ class Trainer:
             val_mean_class_error=mean_class_error(labels, validation.missed_labels) if self._reports_classes else None,
         )
 
-    def _note_best(self, error: float) -> None:
+    def _describe_errors(self, epoch: Epoch) -> str:
+        errors = f"validation error {epoch.val_top1_error:5.1%}{with_top5(epoch.val_top5_error, self._classes, '5.1%')}"
+        mean = epoch.val_mean_class_error
+        return errors if mean is None else f"{errors}  mean per class {mean:5.1%}"
+
+    def _keep_best(self, error: float) -> None:
         self.state.best_error, self.state.best_step = error, self.step
-        if self._saver:
-            self._saver.note_best(self.step, self.state)
+        if self._checkpointer:
+            self._checkpointer.keep_best(self._network, self.step)
 
-    def _save(self, may_wait: bool = False) -> None:
-        def save() -> None:
-            assert self._saver and self._folder
-            if self._has_news and (not may_wait or self._folder.has_time_to_save):
-                self._folder.begin_save(is_paced=may_wait)
-                self._saver.save(self.step, self.state)
-                self._has_news, self._sync.saved_at = False, time.monotonic()
+    # Divergence
 
-        self._network.world.from_rank_0(save)  # so that all hear if the weights have diverged
-
-    def _restore(self, checkpoint: WeightsFile) -> None:
-        assert checkpoint.state
-        self._network.assign(checkpoint.weights, checkpoint.momentum)
-        if checkpoint.state.loss_scale:
-            self._network.loss_scale.assign(checkpoint.state.loss_scale, checkpoint.state.loss_scale_good_steps)
-
-    def _coasts_calmly(self, batches: Iterator[Batch], checkpoint: WeightsFile) -> bool:
-        """If the loss is wild even at a rate of zero, no lower rate can help."""
-        self._sync.collect(everything=True)
-        self._restore(checkpoint)
-        for _ in range(COASTING_STEPS):
-            self._network.train(next(batches), self.step, 0, self.settings.images_at(self.step))
-            self.step += 1
-            if self._watch.is_wild(self._sync.collect(everything=True)[0], self.state.first_loss):
-                return False
-        return True
-
-    def _note_first_loss(self, loss: float) -> None:
+    def _record_first_loss(self, loss: float) -> None:
         if not isfinite(loss):
             raise AlexNetError(
-                "The loss is not finite before any update, so the rate is not the cause. "
+                "The loss is not finite before any update, so the learning rate is not the cause. "
                 "Check the model's scale, weight_std, bias, lighting_std and LRN constants"
                 + (", or use --precision fp32." if self.settings.precision == "fp16" else ".")
             )
         self.state.first_loss = loss
 
-    def _rate(self, step: int) -> float:
-        return self.state.schedule.at(step, self._network.model.training)
+    def _require_no_divergence(self, scores: Scores, what: str, step: int) -> None:
+        if self._monitor.has_diverged(scores, self.state.first_loss):
+            size = f"{scores.mean_loss:.3g}, far worse than guessing," if isfinite(scores.loss) else "not finite"
+            raise DivergenceError(f"the {what} is {size} at step {step:,}")
 
-    def _status(self) -> str:
-        current = self.state.current
-        return (
-            f"epoch {len(self.state.history) + 1}  loss {self._watch.smoothed:.3f}  "
-            f"{current.scores.images / current.seconds:,.0f} images/s  "
-            f"data wait {current.data_wait_seconds / current.seconds:.0%}"
-        )
-
-
-def _summary(epoch: Epoch, epochs: int, classes: int) -> str:
-    return (
-        f"epoch {epoch.epoch:>{len(str(epochs))}}/{epochs}  rate {epoch.lr:<7.2g} loss {epoch.train_loss:.3f}  "
-        f"{_errors(epoch, classes)}{epoch.images_per_second:,.0f} images/s"
-    )
-
-
-def _errors(epoch: Epoch, classes: int) -> str:
-    per_class = "" if epoch.val_mean_class_error is None else f"mean per class {epoch.val_mean_class_error:5.1%}  "
-    return (
-        f"validation error {epoch.val_top1_error:5.1%}{with_top5(epoch.val_top5_error, classes, '5.1%')}  {per_class}"
-    )
-
-
-def way_out(
-    world: ProcessGroup,
-    folder: RunFolder | None,
-    is_sane: Callable[[WeightsFile], bool],
-    rate: float,
-    settings: Settings,
-    recipe: TrainingSpec,
-) -> str:
-    """Every replica takes part, since `is_sane` trains. If only `previous.h5` is, the run goes back to it."""
-    wider = ", or --precision fp32" if settings.precision == "fp16" else ""
-    any_saved = False
-    for name in ("last.h5", "previous.h5"):
-        saved = world.from_rank_0(partial(folder.read_if_whole, name) if folder else lambda: None)
-        if not (saved and saved.state):
-            continue
-        any_saved = True
-        if is_sane(saved):
-            if folder and name == "previous.h5":
-                folder.go_back(saved)
-            lower = min(rate / 10, saved.state.schedule.at(saved.step, recipe) or rate)
-            return (
-                f"The checkpoint of step {saved.step:,} is sound, and is kept. "
-                f"Run the command again with a lower rate, such as --lr {lower:.2g}{wider}."
-            )
-
-    lower = min(settings.lr / 10, recipe.learning_rate, 0.1)
-    if any_saved:
+    def _recover(self, batches: Iterator[Batch]) -> str:
+        """Goes back to the newest checkpoint that is still stable, and returns advice on how to continue."""
+        failed_lr, checkpointer, any_saved = self._lr(self._scored_step - 1), self._checkpointer, False
+        wider = ", or --precision fp32" if self.settings.precision == "fp16" else ""
+        retry = "Run the command again with a lower learning rate, such as --lr"
+        for name in ("last.h5", "previous.h5"):
+            saved = self._network.world.from_rank_0(partial(checkpointer.read, name) if checkpointer else lambda: None)
+            if not (saved and saved.state):
+                continue
+            any_saved = True
+            if self._is_stable(saved, batches):
+                if checkpointer and name == "previous.h5":
+                    checkpointer.roll_back(saved)
+                lower = min(failed_lr / 10, saved.state.schedule.at(saved.step, self._recipe) or failed_lr)
+                return f"The checkpoint of step {saved.step:,} is sound, and is kept. {retry} {lower:.2g}{wider}."
+        lower = min(self.settings.lr / 10, self._recipe.learning_rate, 0.1)
+        if not any_saved:
+            return f"Nothing was saved. {retry} {lower:.2g}{wider}."
         return f"The saved weights are ruined too. Start anew in another --run, with --lr {lower:.2g} or less{wider}."
-    return f"Nothing was saved. Run the command again with a lower rate, such as --lr {lower:.2g}{wider}."
+
+    def _is_stable(self, checkpoint: WeightsFile, batches: Iterator[Batch]) -> bool:
+        """Trains a few steps at a learning rate of zero. If the loss diverges even then, no lower one can help."""
+        self._collect(everything=True)
+        self._restore(checkpoint)
+        for _ in range(COASTING_STEPS):
+            self._network.train(next(batches), self.step, 0, self.settings.images_at(self.step))
+            self.step += 1
+            if self._monitor.has_diverged(self._collect(everything=True)[0], self.state.first_loss):
+                return False
+        return True
+
+    def _restore(self, checkpoint: WeightsFile) -> None:
+        self._network.assign(checkpoint.weights, checkpoint.momentum)
+        if (state := checkpoint.run_state).loss_scale:
+            self._network.loss_scale.assign(state.loss_scale, state.loss_scale_good_steps)

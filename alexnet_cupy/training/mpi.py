@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 SECONDS_TO_FAIL_TOO = 10.0
 SECONDS_OF_SILENCE = 900.0
-LOOKS = 180  # counted, not timed, so that a suspended job may go on
+POLLS = 180  # counted, not timed, so that a suspended job may go on
 
 
 class MpiCollectives:
@@ -37,14 +37,14 @@ class MpiCollectives:
 
 class MpiProcessGroup(ProcessGroup):
     def __init__(self) -> None:
-        self._world = MPI.COMM_WORLD
-        self.rank, self.size = self._world.rank, self._world.size
-        self.meetings = 0
+        self._communicator = MPI.COMM_WORLD
+        self.rank, self.size = self._communicator.rank, self._communicator.size
+        self.gathers = 0
         self._opened: list[NcclCollectives] = []
 
     def gather(self, value: Value) -> list[Value]:
-        values = self._world.allgather(value)
-        self.meetings += 1
+        values = self._communicator.allgather(value)
+        self.gathers += 1
         return values
 
     def from_rank_0(self, make: Callable[[], Value]) -> Value:
@@ -54,7 +54,7 @@ class MpiProcessGroup(ProcessGroup):
                 outcome = make()
             except AlexNetError as error:
                 outcome = error
-        shared: Value | AlexNetError = pkl5.Intracomm(self._world).bcast(outcome)  # pkl5 has no limit of 2 GB
+        shared: Value | AlexNetError = pkl5.Intracomm(self._communicator).bcast(outcome)  # pkl5 has no limit of 2 GB
         if isinstance(shared, AlexNetError):
             raise shared
         return shared
@@ -80,10 +80,10 @@ class MpiProcessGroup(ProcessGroup):
 
 
 @contextmanager
-def ending_together(world: MpiProcessGroup) -> Iterator[None]:
-    """An error that every rank meets is the leader's to report. One that only some meet aborts the job."""
+def abort_on_failure(world: MpiProcessGroup) -> Iterator[None]:
+    """An error that every rank meets is reported by rank 0. An error on only some ranks aborts the job."""
     failures, finished = MPI.COMM_WORLD.Dup(), threading.Event()
-    threading.Thread(target=_watch, args=(world, finished), name="alexnet-watch", daemon=True).start()
+    threading.Thread(target=_watchdog, args=(world, finished), name="alexnet-watch", daemon=True).start()
     try:
         yield
     except BaseException as error:
@@ -98,7 +98,7 @@ def ending_together(world: MpiProcessGroup) -> Iterator[None]:
             raise SystemExit(1) from error
         raise
     else:
-        world.gather("finished")  # the leader's last save may yet fail
+        world.gather("finished")  # rank 0's last save may yet fail
         world.close()
     finally:
         finished.set()
@@ -108,8 +108,8 @@ def _report(world: MpiProcessGroup, error: BaseException) -> None:
     log.error("Rank %d on %s failed: %s", world.rank, socket.gethostname(), str(error) or repr(error))
 
 
-def _everyone_arrives(meeting_place: MPI.Comm) -> bool:
-    barrier, deadline = meeting_place.Ibarrier(), time.monotonic() + SECONDS_TO_FAIL_TOO
+def _everyone_arrives(communicator: MPI.Comm) -> bool:
+    barrier, deadline = communicator.Ibarrier(), time.monotonic() + SECONDS_TO_FAIL_TOO
     while not barrier.Test():
         if time.monotonic() > deadline:
             return False
@@ -117,17 +117,17 @@ def _everyone_arrives(meeting_place: MPI.Comm) -> bool:
     return True
 
 
-def _watch(world: MpiProcessGroup, finished: threading.Event) -> None:
+def _watchdog(world: MpiProcessGroup, finished: threading.Event) -> None:
     """The launcher ends a job whose rank has died, but cannot tell that one has frozen or lost its network."""
-    meetings, silences = world.meetings, 0
-    while not finished.wait(SECONDS_OF_SILENCE / LOOKS):
+    gathers, silences = world.gathers, 0
+    while not finished.wait(SECONDS_OF_SILENCE / POLLS):
         try:
             world.require_health()
         except AlexNetError as error:
             _report(world, error)
             os._exit(1)
-        meetings, silences = world.meetings, silences + 1 if meetings == world.meetings else 0
-        if silences == LOOKS:
+        gathers, silences = world.gathers, silences + 1 if gathers == world.gathers else 0
+        if silences == POLLS:
             log.error(
                 "Rank %d has waited %.0f seconds for the others: one has died or frozen. The same command continues.",
                 world.rank,

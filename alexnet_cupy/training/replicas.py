@@ -11,18 +11,19 @@ from contextlib import contextmanager
 from importlib import import_module
 from importlib.metadata import distributions
 from signal import Signals
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 from alexnet_cupy.backends.devices import NoGpuError, choose_devices, count_gpus, require_gpus
-from alexnet_cupy.backends.interface import Device, Precision
+from alexnet_cupy.backends.interface import Device
 from alexnet_cupy.backends.process_group import SINGLE_PROCESS, ProcessGroup
+from alexnet_cupy.config import DeviceOptions
 from alexnet_cupy.errors import AlexNetError, install_advice, requiring_extra
 
 log = logging.getLogger(__name__)
 
 
 def count_ranks() -> int:
-    """Starting MPI is slow and optional, so the launchers' variables decide whether to."""
+    """Reads the number of ranks from the launcher's variables, since MPI is optional and slow to start."""
     announced = int(os.environ.get("PMI_SIZE") or os.environ.get("OMPI_COMM_WORLD_SIZE") or 0)
     return announced or (_slurm_tasks() if "PMIX_RANK" in os.environ else 1)
 
@@ -44,7 +45,7 @@ def init_process_group() -> Iterator[ProcessGroup]:
         for name in [name for name in os.environ if name.startswith("PMIX_")]:
             del os.environ[name]
     with requiring_extra("mpi", "Training in replicas"):
-        from alexnet_cupy.training.mpi import MpiProcessGroup, ending_together
+        from alexnet_cupy.training.mpi import MpiProcessGroup, abort_on_failure
     if (world := MpiProcessGroup()).size != tasks:
         raise AlexNetError(
             f"{tasks} processes were started, but MPI sees {world.size}: the launcher belongs to another MPI. "
@@ -54,16 +55,16 @@ def init_process_group() -> Iterator[ProcessGroup]:
     level = logger.level
     logger.setLevel(logging.ERROR if world.rank else level)
     try:
-        with ending_together(world):
+        with abort_on_failure(world):
             yield world
     finally:
         logger.setLevel(level)
 
 
-def restart_as_replicas(count: int, noted: Signals | None) -> NoReturn:
+def restart_as_replicas(count: int, signal: Signals | None) -> NoReturn:
     """This process becomes `mpiexec`, which runs the same command and passes signals on to it."""
-    if noted:  # the replicas would never hear of it
-        raise SystemExit(128 + noted)
+    if signal:  # the replicas would never hear of it
+        raise SystemExit(128 + signal)
     with requiring_extra("mpi", f"Training in {count} replicas"):
         import_module("mpi4py")
     mpiexec = shutil.which("mpiexec", path=sysconfig.get_path("scripts")) or shutil.which("mpiexec")
@@ -73,19 +74,10 @@ def restart_as_replicas(count: int, noted: Signals | None) -> NoReturn:
     os.execve(mpiexec, command, os.environ | {"HYDRA_LAUNCHER": "fork"})  # on this machine, even under SLURM
 
 
-class Placement(NamedTuple):
-    """What the user asked for."""
-
-    gpus: Sequence[int] = ()
-    cpu: bool = False
-    precision: Precision | None = None
-    gpus_per_replica: int | None = None
-
-
-def count_replicas(placement: Placement, count_columns: Callable[[], int]) -> int:
-    """For `--gpus` with no launcher."""
-    gpus, cpu, _, gpus_each = placement
-    if cpu or len(gpus) <= 1:
+def count_replicas(options: DeviceOptions, count_columns: Callable[[], int]) -> int:
+    """Returns how many replicas `--gpus` asks for, when no launcher has started any."""
+    gpus, gpus_each = options.gpu_ids, options.gpus_per_replica
+    if options.cpu or len(gpus) <= 1:
         return 1
     _require_columns(gpus_each, columns := count_columns())
     gpus_each = gpus_each or columns
@@ -97,29 +89,29 @@ def count_replicas(placement: Placement, count_columns: Callable[[], int]) -> in
     return len(gpus) // gpus_each
 
 
-def deal_devices(world: ProcessGroup, placement: Placement, columns: int) -> list[Device]:
-    """Ranks that see the same cards share them out in order: a card for each column, if they suffice."""
-    gpus, cpu, precision, gpus_each = placement
+def assign_devices(world: ProcessGroup, options: DeviceOptions, columns: int) -> list[Device]:
+    """Divides the GPUs in order among the ranks that see them: one for each column, if there are enough."""
+    gpus, gpus_each = options.gpu_ids, options.gpus_per_replica
     _require_columns(gpus_each, columns)
-    ids = [] if cpu else _usable(gpus)
-    offers = world.gather((socket.gethostname(), _bus_ids(ids)))
+    ids = [] if options.cpu else _usable(gpus)
+    visible = world.gather((socket.gethostname(), _bus_ids(ids)))
     own: Sequence[int] = gpus
-    if any(cards for _, cards in offers):
-        takers = [offers.count(offer) for offer in offers]
-        plenty = min(len(cards) // count for (_, cards), count in zip(offers, takers, strict=True))
-        gpus_each = gpus_each or max(min(columns, plenty), 1)
-        if plenty < gpus_each:
+    if any(cards for _, cards in visible):
+        sharing = [visible.count(seen) for seen in visible]
+        per_rank = min(len(cards) // count for (_, cards), count in zip(visible, sharing, strict=True))
+        gpus_each = gpus_each or max(min(columns, per_rank), 1)
+        if per_rank < gpus_each:
             raise AlexNetError(
-                f"Each replica takes {gpus_each} GPU(s), and some machine has {plenty} for each of its ranks. "
+                f"Each replica takes {gpus_each} GPU(s), and some machine has {per_rank} for each of its ranks. "
                 "Start fewer ranks there, or give --cpu."
             )
-        first = offers[: world.rank].count(offers[world.rank]) * gpus_each
+        first = visible[: world.rank].count(visible[world.rank]) * gpus_each
         own = ids[first : first + gpus_each]
         _require_distinct(world.gather((socket.gethostname(), _bus_ids(own))))
-        if idle := ids[takers[world.rank] * gpus_each :]:
+        if idle := ids[sharing[world.rank] * gpus_each :]:
             log.warning("No rank takes GPU %s. Start more ranks.", ", ".join(map(str, idle)))
 
-    devices = choose_devices(own, cpu, precision)
+    devices = choose_devices(own, options.cpu, options.precision)
     if len(precisions := set(world.gather(devices[0].precision))) > 1:
         raise AlexNetError(f"The cards default to {' and '.join(sorted(precisions))}. Choose one with --precision.")
     return devices
@@ -141,7 +133,7 @@ def _usable(gpus: Sequence[int]) -> list[int]:
 
 
 def _bus_ids(ids: Sequence[int]) -> list[str]:
-    """A scheduler may show each rank its own cards as 0 and 1, so ids do not tell cards apart."""
+    """Identifies GPUs by their PCI address, since a scheduler may number every rank's GPUs 0 and 1."""
     if not ids:
         return []
     from alexnet_cupy.backends.cuda.device import bus_id

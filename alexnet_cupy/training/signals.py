@@ -16,23 +16,23 @@ FROM_THE_FIRST_STEP = (SIGINT,)
 class Interruption:
     signal: Signals | None = None
     respected: Collection[Signals] = (SIGHUP,)
-    """These stay ignored, if they are: as under nohup."""
+    """If one of these is being ignored, as SIGHUP is under nohup, it stays ignored."""
 
     @contextmanager
     def by(self, signals: Iterable[Signals]) -> Iterator["Interruption"]:
-        """Only the main thread can hear them. A handler that was not set from Python could not be put back."""
+        """Catches these signals in the block, on the main thread only. A handler that Python did not set stays."""
 
         def note(number: int, frame: object) -> None:
             self.signal = self.signal or Signals(number)
 
-        def may_take(own: Signals) -> bool:
-            handler = signal.getsignal(own)
-            is_off_limits = handler is None or (handler == signal.SIG_IGN and own in self.respected)
+        def may_take(kind: Signals) -> bool:
+            handler = signal.getsignal(kind)
+            is_off_limits = handler is None or (handler == signal.SIG_IGN and kind in self.respected)
             return current_thread() is main_thread() and not is_off_limits
 
-        before = {own: signal.signal(own, note) for own in signals if may_take(own)}
+        before = {kind: signal.signal(kind, note) for kind in signals if may_take(kind)}
         try:
             yield self
         finally:
-            for own, handler in before.items():
-                signal.signal(own, handler)
+            for kind, handler in before.items():
+                signal.signal(kind, handler)

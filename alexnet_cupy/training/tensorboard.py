@@ -12,16 +12,15 @@ from alexnet_cupy.figures.filters import draw_filters
 PICTURE_WIDTH = 600
 
 
-class Board:
-    """It follows the checkpoints, so it is written on the same thread as they are."""
+class TensorBoardLog:
+    """Written from each checkpoint, on the checkpointer's thread."""
 
     def __init__(self) -> None:
         self._writers: list[SummaryWriter] = []
         self._epochs_written = 0
 
     def add(self, checkpoint: WeightsFile, folder: Path) -> None:
-        assert checkpoint.state
-        history = checkpoint.state.history
+        history = checkpoint.run_state.history
         if not self._writers:
             # A killed run may have lost any of its events, so the metrics are replaced from the first epoch on.
             # Earlier pictures cannot be drawn again, and so are kept apart.
@@ -32,7 +31,7 @@ class Board:
         metrics, filters = self._writers
         news, self._epochs_written = history[self._epochs_written :], len(history)
         for epoch in news:
-            for name, value in epoch.model_dump(exclude={"epoch", "step"}).items():
+            for name, value in epoch.model_dump(exclude={"epoch", "step"}, exclude_none=True).items():
                 if "top5" not in name or has_top5(len(checkpoint.classes)):
                     metrics.add_scalar(name.replace("train_", "train/").replace("val_", "val/"), value, epoch.epoch)
         if news and (first := checkpoint.model.layers[0]).type == "conv":

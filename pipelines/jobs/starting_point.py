@@ -1,76 +1,114 @@
-"""Where a run begins: at its checkpoint, at the weights of `--init`, or at random."""
+"""Where a run begins: at its checkpoint, at the weights of `--init`, or at random weights."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import zlib
+from collections.abc import Iterator
+from dataclasses import fields, replace
+from os import fspath
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from alexnet_cupy.checkpoint.state import LrSchedule, Settings, TrainerState
+from alexnet_cupy.checkpoint.state import LrSchedule, Settings, TrainerState, file_name
 from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights
+from alexnet_cupy.config import Hyperparameters, TrainConfig
+from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.inference.metrics import are_uneven
 from alexnet_cupy.interchange.pretrained import locate
 from alexnet_cupy.models.reading import ablate, read_model
-from alexnet_cupy.models.schema import Activation, ModelSpec, Schedule, TrainingSpec
+from alexnet_cupy.models.schema import ModelSpec, TrainingSpec
 from alexnet_cupy.models.weights import initial_weights, mean_to_subtract
 from alexnet_cupy.pipelines.dataset.split import Split, require_classes, require_fit
 from alexnet_cupy.text import printable
 from alexnet_cupy.training import fine_tuning
-from alexnet_cupy.training.checkpointer import RunFolder
+from alexnet_cupy.training.checkpointer import Checkpointer
 from alexnet_cupy.training.health import require_sound_groups
-from alexnet_cupy.training.resuming import key_of, resumed_state
 
 log = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True)
-class Request:
-    """The flags of `train`. None stands for the model's own default."""
-
-    data: Path
-    run: Path
-    model: str | None = None
-    epochs: int | None = None
-    batch_size: int | None = None
-    lr: float | None = None
-    schedule: Schedule | None = None
-    seed: int = 0
-    steps: int | None = None
-    without: Sequence[str] = ()
-    activation: Activation | None = None
-    init: Path | None = None
-    freeze: str | None = None
-    warmup: int | None = None
-    balance: bool | None = None
-    tensorboard: bool = False
+MAY_CHANGE = ("devices", "precision", "loader", "lr", "epochs")
+"""The settings that may differ when a run is resumed."""
+REMEMBERED = {"epochs", "lr", "schedule", "warmup", "balance"}
+"""If one of these flags is left out on resuming, the run keeps its value."""
 
 
-def starting_point(request: Request, split: Split, folder: RunFolder, hardware: dict[str, str]) -> WeightsFile:
-    saved = folder.checkpoint()
+def starting_point(
+    config: TrainConfig, split: Split, checkpointer: Checkpointer, hardware: dict[str, str]
+) -> WeightsFile:
+    """Returns the weights to train, with the run's settings and state."""
+    saved = checkpointer.latest()
     # A checkpoint holds all that --init gave it, so that file is not needed again.
-    pretrained = (saved or read_weights(locate(request.init))) if request.init else None
-    model = _model(request, pretrained)
-    frozen = fine_tuning.frozen_layers(model, request.freeze)
-    settings = _settings(request, model.training, split, saved.settings if saved else None, hardware)
+    pretrained = (saved or read_weights(locate(Path(config.init)))) if config.init else None
+    model = _model(config, pretrained)
+    frozen = fine_tuning.frozen_layers(model, config.freeze)
+    settings = _settings(config, model.training, split, saved.settings if saved else None, hardware)
     if saved:
-        state = resumed_state(saved, model, settings, request.run)
-        folder.repair(saved)
-        return replace(saved, settings=settings, state=state)
+        start = replace(saved, settings=settings, state=_resumed_state(saved, model, settings, Path(config.run)))
+        checkpointer.repair(saved)
+    else:
+        start = _new_run(config, model, settings, split, pretrained, frozen)
+    checkpointer.begin(start)
+    return start
 
+
+def peek_model(config: TrainConfig) -> ModelSpec:
+    """Returns the model without opening the run folder, for choosing the devices and the photos' size."""
+    if config.model or not config.init:
+        return _model(config, None)
+    last, init = Path(config.run, "last.h5"), Path(config.init)
+    return read_weights(last if last.exists() and not init.is_file() else locate(init), with_weights=False).model
+
+
+def _model(config: TrainConfig, pretrained: WeightsFile | None) -> ModelSpec:
+    model = pretrained.model if pretrained and not config.model else read_model(fspath(config.model or "alexnet"))
+    if pretrained:
+        model = fine_tuning.with_preprocessing_of(pretrained, model)
+    return ablate(model, config.ablations, config.activation)
+
+
+def _settings(
+    config: TrainConfig, recipe: TrainingSpec, split: Split, earlier: Settings | None, hardware: dict[str, str]
+) -> Settings:
+    defaults = {
+        "batch_size": recipe.batch_size,
+        "epochs": recipe.epochs,
+        "lr": recipe.learning_rate / (fine_tuning.LR_DIVISOR if config.init else 1),
+        "schedule": "cosine" if config.init else recipe.schedule,  # fine-tuning is too short for milestones
+        "warmup": min(recipe.warmup, (config.epochs or recipe.epochs) // 2),
+        "balance": are_uneven(split.labels),
+    }
+    remembered = earlier.model_dump(include=REMEMBERED) if earlier else {}
+    given = {name: value for name, value in config.group(Hyperparameters).items() if value is not None}
+    init = printable(str(Path(config.init))) if config.init else None
+    facts = {"data": split.fingerprint, "train_images": len(split), "init": file_name(init), "init_key": _key_of(init)}
+    return Settings.model_validate(defaults | remembered | given | {"without": config.ablations} | facts | hardware)
+
+
+def _key_of(init: str | None) -> str | None:
+    return init and f"{zlib.crc32(init.encode()):08x}"
+
+
+def _new_run(
+    config: TrainConfig,
+    model: ModelSpec,
+    settings: Settings,
+    split: Split,
+    pretrained: WeightsFile | None,
+    frozen: list[str],
+) -> WeightsFile:
     require_classes(split)
     require_fit(model, split)
     require_sound_groups(model, settings, frozen)
     mean, weights = mean_to_subtract(model.input, split.mean), initial_weights(model, len(split.classes), settings.seed)
     start = WeightsFile(model, split.classes, split.class_names, mean, weights, sample_ranges=split.sample_ranges)
     knows_the_classes = False
-    if pretrained and request.init:
-        start, knows_the_classes = fine_tuning.take_layers(start, pretrained, request.init, frozen)
-        if not request.lr:
-            step = fine_tuning.TUNING_STEP if knows_the_classes else fine_tuning.LEARNING_STEP
-            rate = fine_tuning.gentle_rate(start, frozen, _sample(split), settings, step)
-            settings = settings.model_copy(update={"lr": rate})
+    if pretrained:
+        start, knows_the_classes = fine_tuning.take_layers(start, pretrained, Path(config.init or ""), frozen)
+        if not config.lr:
+            count = min(fine_tuning.SAMPLE_IMAGES, len(split))
+            sample = np.stack([split.image(place * len(split) // count) for place in range(count)])
+            settings.lr = fine_tuning.safe_lr(start, frozen, sample, settings, knows_the_classes)
     elif frozen:
         log.warning("Without --init, the frozen layers (%s) keep their random weights.", ", ".join(frozen))
     schedule = LrSchedule.start(
@@ -80,51 +118,62 @@ def starting_point(request: Request, split: Split, folder: RunFolder, hardware: 
     return replace(start, settings=settings, state=state).with_digests(split.digests)
 
 
-def _sample(split: Split) -> NDArray[np.uint8]:
-    count = min(fine_tuning.SAMPLE_IMAGES, len(split))
-    return np.stack([split.image(place * len(split) // count) for place in range(count)])
+def _resumed_state(saved: WeightsFile, model: ModelSpec, settings: Settings, run: Path) -> TrainerState:
+    if not (saved.settings and saved.state and saved.momentum):
+        raise AlexNetError(f"The checkpoint in {run} has no momentum, so it cannot be resumed. Choose another --run.")
+    if difference := next(_differences(saved.model, saved.settings, model, settings), None):
+        raise AlexNetError(
+            f"The run in {run} cannot continue, because {difference}. Repeat its command, or choose another --run."
+        )
+    for name in MAY_CHANGE:
+        if (old := getattr(saved.settings, name)) != (new := getattr(settings, name)):
+            log.info("Changed at step %s: %s, from %s to %s.", f"{saved.step:,}", name, old, new)
+
+    state = saved.state.model_copy(deep=True)
+    if settings.epochs != saved.settings.epochs:
+        state.schedule.extend(saved.step, settings.total_steps, model.training)
+    if settings.lr != saved.settings.lr:
+        state.schedule.set_lr(saved.step, settings.lr)
+    elif settings.epochs != saved.settings.epochs and state.schedule.kind == "cosine":
+        lr = state.schedule.at(saved.step, model.training)
+        if lr < settings.lr / 100 and saved.step >= state.schedule.warmup:
+            log.warning("The cosine has fallen to %.2g, so more epochs will change little. Give a new --lr too.", lr)
+    return state
 
 
-def peek_model(request: Request) -> ModelSpec:
-    """The devices and the photos' size depend on this, and are chosen before the run folder is opened."""
-    if request.model or not request.init:
-        return _model(request, None)
-    last = request.run / "last.h5"
-    path = last if last.exists() and not request.init.is_file() else locate(request.init)
-    return read_weights(path, with_weights=False).model
+def _differences(old_model: ModelSpec, old: Settings, model: ModelSpec, new: Settings) -> Iterator[str]:
+    """Yields the changes that a run cannot continue with. A model's file may be renamed, if nothing else changes."""
+    edits = [*_edits(old_model.model_dump(exclude={"name"}), model.model_dump(exclude={"name"}), "")]
+    has_same_init = (old.init_key or _key_of(old.init)) == new.init_key
+    if edits and old_model.name != model.name and has_same_init:
+        yield f"--model was {old_model.name} and is now {model.name}"
+    if old.data != new.data:
+        yield "--data is not the prepared set that it began with, or its photos have changed"
+    if not has_same_init:
+        before, after = _as_typed(file_name(old.init)), _as_typed(new.init)
+        yield f"--init was {before} and is now {after}" + " by another path" * (before == after)
+    for name in (field.name for field in fields(Hyperparameters) if field.name not in MAY_CHANGE):
+        if (was := getattr(old, name)) != (now := getattr(new, name)):
+            yield f"--{name.replace('_', '-')} was {_as_typed(was)} and is now {_as_typed(now)}"
+    if new.epochs < old.epochs:
+        yield f"--epochs was {old.epochs} and is now {new.epochs}; it may only grow (--steps stops a run early)"
+    yield from edits
 
 
-def _model(request: Request, pretrained: WeightsFile | None) -> ModelSpec:
-    model = pretrained.model if pretrained and not request.model else read_model(request.model or "alexnet")
-    if pretrained:
-        model = fine_tuning.with_preprocessing_of(pretrained, model)
-    return ablate(model, request.without, request.activation)
+def _as_typed(value: object) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return "not given" if value in (None, []) else ", ".join(value) if isinstance(value, list) else str(value)
 
 
-def _settings(
-    request: Request, recipe: TrainingSpec, split: Split, earlier: Settings | None, hardware: dict[str, str]
-) -> Settings:
-    """Leaving out a flag that shapes the rate or the balance keeps what the run has."""
-    usual_rate = recipe.learning_rate / (fine_tuning.RATE_DIVISOR if request.init else 1)
-    # A fine-tuning is short, and there the milestones would all fall together.
-    usual_schedule = "cosine" if request.init else recipe.schedule
-    epochs = request.epochs or (earlier.epochs if earlier else recipe.epochs)
-    usual_warmup = earlier.warmup if earlier else min(recipe.warmup, epochs // 2)
-    usual_balance = earlier.balance if earlier else are_uneven(split.labels)
-    return Settings(
-        data=split.fingerprint,
-        train_images=len(split),
-        epochs=epochs,
-        batch_size=request.batch_size or recipe.batch_size,
-        lr=request.lr or (earlier.lr if earlier else usual_rate),
-        schedule=request.schedule or (earlier.schedule if earlier else usual_schedule),
-        seed=request.seed,
-        without=sorted(set(request.without)),
-        activation=request.activation,
-        init=printable(request.init.name) if request.init else None,
-        init_key=key_of(printable(str(request.init)) if request.init else None),
-        freeze=request.freeze,
-        warmup=usual_warmup if request.warmup is None else request.warmup,
-        balance=usual_balance if request.balance is None else request.balance,
-        **hardware,  # only for the record
-    )
+def _edits(old: Any, new: Any, place: str) -> Iterator[str]:
+    if isinstance(old, tuple) and isinstance(new, tuple) and len(old) == len(new):
+        old, new = dict(enumerate(old, 1)), dict(enumerate(new, 1))
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in old | new:
+            yield from _edits(old.get(key), new.get(key), f"{place}.{key}".lstrip("."))
+    elif place == "layers":
+        yield f"the model had {len(old)} layers and now has {len(new)}"
+    elif old != new:
+        before, after = ("not given" if value is None else value for value in (old, new))
+        yield f"the model's {place} was {before} and is now {after}"

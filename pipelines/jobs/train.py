@@ -1,25 +1,23 @@
-"""`train`: puts a prepared set, a model, the devices and a run folder together."""
+"""`train`: puts the data, a model, the devices and a run folder together. `train_on` has the steps of a run."""
 
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import cycle
 from pathlib import Path
 from signal import Signals
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from alexnet_cupy.backends.devices import choose_devices, describe
 from alexnet_cupy.backends.interface import Device
-from alexnet_cupy.backends.process_group import SINGLE_PROCESS, ProcessGroup
-from alexnet_cupy.batch import with_top5
-from alexnet_cupy.checkpoint.state import Epoch, Settings, TrainerState
+from alexnet_cupy.backends.process_group import ProcessGroup
+from alexnet_cupy.checkpoint.state import Epoch
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
-from alexnet_cupy.console import ShowProgress, progress
+from alexnet_cupy.config import Hyperparameters, RunOptions, TrainConfig
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.inference.metrics import are_uneven, describe_unevenness
 from alexnet_cupy.network.network import Network
@@ -27,16 +25,15 @@ from alexnet_cupy.pipelines.dataset.photos import PhotoFolder, is_photos
 from alexnet_cupy.pipelines.dataset.split import Split, open_split
 from alexnet_cupy.pipelines.feeds.loaders import FeedOptions, Sampling, choose_loader, open_feeds
 from alexnet_cupy.pipelines.feeds.plan import TrainingPlan, validation_draws
-from alexnet_cupy.pipelines.jobs.starting_point import Request, peek_model, starting_point
-from alexnet_cupy.training.checkpointer import RunFolder, open_run_folder
+from alexnet_cupy.pipelines.jobs.starting_point import peek_model, starting_point
+from alexnet_cupy.training.checkpointer import Checkpointer, open_run_folder
 from alexnet_cupy.training.fine_tuning import frozen_layers
-from alexnet_cupy.training.health import LossWatch, warn_of_idle_replicas
-from alexnet_cupy.training.loop import OnEpoch, StepSync, Trainer
+from alexnet_cupy.training.health import warn_of_idle_replicas
+from alexnet_cupy.training.loop import Trainer
 from alexnet_cupy.training.replicas import (
-    Placement,
+    assign_devices,
     count_ranks,
     count_replicas,
-    deal_devices,
     init_process_group,
     restart_as_replicas,
 )
@@ -47,152 +44,133 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Outcome:
-    step: int
-    settings: Settings
-    classes: int
-    signal: Signals | None
     run: Path
-    """Where the folder is by now."""
-    best: Epoch | None
-    """That of `best.h5`, if there is one."""
+    """Where the run folder is now. It may have been moved during training."""
+    summary: list[str]
+    signal: Signals | None
     gpu_id: int | None
-
-    def describe(self) -> Iterator[str]:
-        yield f"{self.run / 'last.h5'}: step {self.step:,} of {self.settings.total_steps:,}."
-        if best := self.best:
-            errors = f"{best.val_top1_error:.1%}{with_top5(best.val_top5_error, self.classes)}"
-            which = f"epoch {best.epoch}" if best.epoch else "the net of --init, which no epoch has beaten"
-            yield f"{self.run / 'best.h5'}: {which}, validation error {errors} with the centre crop."
-            if best.val_mean_class_error is not None:
-                mean = best.val_mean_class_error
-                yield f"Its mean error per class is {mean:.1%}. `eval --per-class` lists the classes."
 
 
 @dataclass(frozen=True)
 class Caller:
-    """Whoever asked for the run. Among replicas, only the leader shows progress and reports."""
+    """What differs between the command and the Python function. Only rank 0 calls `report` and `on_epoch`."""
 
-    report: Callable[[Outcome], None]
-    interruption: Interruption
-    on_epoch: OnEpoch = lambda _: None
+    interruption: Interruption = field(default_factory=Interruption)
+    report: Callable[[Outcome], None] = lambda _: None
+    on_epoch: Callable[[Epoch], None] = lambda _: None
     owns_process: bool = True
-    """The command does. Someone else's program must not be started again, nor have its current card changed."""
+    """False inside a user's program, which must not be restarted, nor have its current GPU changed."""
 
 
-def train(request: Request, placement: Placement, feed: FeedOptions, caller: Caller) -> Outcome:
-    """Given GPUs for several replicas, the command becomes their launcher."""
-    interruption, as_guest = caller.interruption, not caller.owns_process
-    count = count_replicas(placement, lambda: peek_model(request).columns) if count_ranks() == 1 else 1
-    if count > 1 and as_guest:
+def train(config: TrainConfig, caller: Caller) -> Outcome:
+    """Starts the replicas if there are to be several, prepares the photos, chooses the devices, and trains."""
+    if count_ranks() == 1 and (count := count_replicas(config, lambda: peek_model(config).columns)) > 1:
+        if caller.owns_process:
+            restart_as_replicas(count, caller.interruption.signal)
         raise AlexNetError(
             f"These GPUs make {count} replicas, each a process of its own. "
             f"Start the script with `mpiexec -n {count} python`, or use `alexnet-cupy train`."
         )
-    if count > 1:
-        restart_as_replicas(count, interruption.signal)
-    # Photos are prepared first: once replicas have met, they do not wait that long for one another.
-    with _with_prepared_data(request, caller) as request, init_process_group() as world:
+    # Photos are prepared first: once the ranks have met, they do not wait that long for one another.
+    with _prepared_data(config, caller) as data, init_process_group() as world:
         if world.size > 1:
-            devices = deal_devices(world, placement, world.from_rank_0(lambda: peek_model(request).columns))
+            devices = assign_devices(world, config, world.from_rank_0(lambda: peek_model(config).columns))
         else:
-            devices = choose_devices(placement.gpus, placement.cpu, placement.precision, as_guest)
-        if world.rank:
-            return train_on(request, devices, feed, lambda *_: None, world, interruption)
-        with progress("Step") as show_progress:
-            outcome = train_on(request, devices, feed, show_progress, world, interruption, caller.on_epoch)
-        caller.report(outcome)  # before the others leave, since a launcher may then end this one
+            devices = choose_devices(config.gpu_ids, config.cpu, config.precision, not caller.owns_process)
+        outcome = train_on(replace(config, data=data), devices, world, caller)
+        if world.rank == 0:
+            caller.report(outcome)  # before the other ranks exit, since a launcher may then end this one
         return outcome
 
 
-@contextmanager
-def _with_prepared_data(request: Request, caller: Caller) -> Iterator[Request]:
-    interruption = caller.interruption
-
-    def stop_if_interrupted() -> None:
-        if interruption.signal:
-            log.info("Stopped by %s. The same command continues.", interruption.signal.name)
-            raise SystemExit(128 + interruption.signal)
-
-    if not is_photos(request.data):
-        yield request
-        return
-    size = peek_model(request).input.size
-    launcher = os.getppid() if count_ranks() > 1 else None
-    with PhotoFolder(request.data, False, stop_if_interrupted).prepared(
-        size, None, not caller.owns_process, launcher
-    ) as data:
-        yield replace(request, data=data)
-
-
-def train_on(
-    request: Request,
-    devices: Sequence[Device],
-    feed: FeedOptions,
-    show_progress: ShowProgress,
-    world: ProcessGroup = SINGLE_PROCESS,
-    interruption: Interruption | None = None,
-    on_epoch: OnEpoch = lambda _: None,
-) -> Outcome:
-    training, validation = open_split(request.data, "train"), open_split(request.data, "val")
-    _require_one_job(world, request, training)
-    loader = choose_loader(feed.loader, devices[0], [training, validation])
-    # Replicas on the CPU share one memory, and each would claim half of it.
-    feed = replace(feed, loader=loader, may_cache=feed.may_cache and (world.size == 1 or devices[0].gpu_id is not None))
-    places = " and ".join("CPU" if device.gpu_id is None else f"GPU {device.gpu_id}" for device in devices)
-    replicas = f"{world.size} replicas, the first on " if world.size > 1 else ""
-    hardware = {"devices": replicas + places, "precision": devices[0].precision, "loader": loader}
+def train_on(config: TrainConfig, devices: Sequence[Device], world: ProcessGroup, caller: Caller) -> Outcome:
+    # 1. Open the data.
+    training, validation = open_split(config.data, "train"), open_split(config.data, "val")
+    _require_same_job(world, config, training)
+    if world.size > 1 and devices[0].gpu_id is None:  # these replicas share one memory, and each would claim half
+        config = replace(config, no_cache=True)
+    loader = choose_loader(config.loader, devices[0], [training, validation])
 
     with ExitStack() as stack:
-        folder: RunFolder | None = None
+        # 2. Rank 0 opens the run folder and finds the weights to start from.
+        checkpointer: Checkpointer | None = None
 
         def open_run() -> WeightsFile:
-            nonlocal folder
-            folder = stack.enter_context(open_run_folder(request.run, request.tensorboard))
-            return starting_point(request, training, folder, hardware)
+            nonlocal checkpointer
+            checkpointer = stack.enter_context(open_run_folder(Path(config.run), config.tensorboard))
+            return starting_point(config, training, checkpointer, _hardware(devices, world) | {"loader": loader})
 
-        start = world.from_rank_0(open_run)
-        model, settings, state = start.model, start.settings, start.state
-        assert settings and state
-        classes, interruption = len(start.classes), interruption or Interruption()
+        start, signal = world.from_rank_0(open_run), None
+        settings, last_step = start.run_settings, start.run_settings.last_step(config.steps)
+        if start.has_reached(last_step):
+            log.info("The run in %s has already reached step %s.", config.run, f"{start.step:,}")
+        else:
+            # 3. Build the network, and start the data loaders at the run's current step.
+            _announce(start, devices, world, training)
+            unseen = _unseen_rows(validation, start)
+            network = _build_network(start, devices, world)
+            samplings = _samplings(network, start, training, validation, unseen)
+            interruption = caller.interruption
+            feed = FeedOptions(config.loader, config.workers, config.hw_decoder_load, not config.no_cache)
+            batches, held_out = stack.enter_context(
+                open_feeds(feed, network.input_stage, samplings, log.info, lambda: bool(interruption.signal))
+            )
 
-        def outcome(step: int, signal: Signals | None = None) -> Outcome:
-            if not folder:
-                return Outcome(step, settings, classes, signal, request.run, None, devices[0].gpu_id)
-            folder.finish()  # while signals are still caught
-            return Outcome(step, settings, classes, signal, folder.path, _best_epoch(folder, state), devices[0].gpu_id)
+            # 4. Train, validate and save, until the last step or a signal.
+            stack.enter_context(interruption.by(FROM_THE_FIRST_STEP))
+            by_class = settings.balance or are_uneven(training.labels) or are_uneven(validation.labels)
+            trainer = Trainer(network, start, training.labels, checkpointer, interruption, by_class, caller.on_epoch)
+            del start  # half a gigabyte that the devices now hold
+            signal = trainer.run(batches, held_out, validation.labels[unseen], last_step)
 
-        last_step = settings.total_steps if request.steps is None else min(request.steps, settings.total_steps)
-        is_validated = len(state.history) == start.step // settings.steps_per_epoch
-        if start.momentum and start.step >= last_step and is_validated:
-            log.info("The run in %s has already reached step %s.", request.run, f"{start.step:,}")
-            return outcome(start.step)
-
-        action = f"Continuing from step {start.step:,}: training" if start.momentum else "Training"
-        log.info("%s %s on %s%s.", action, model.name, replicas, describe(devices))
-        if are_uneven(training.labels):
-            _describe_balance(training, settings.balance)
-        unseen = _unseen_rows(validation, start)
-        warn_of_idle_replicas(model, settings.batch_size, world)
-        frozen = frozen_layers(model, settings.freeze)
-        options: dict[str, Any] = {"seed": settings.seed, "frozen": frozen, "world": world, "set_size": len(training)}
-        network = Network(model, classes, start.mean, devices, settings.batch_size, **options)
-        samplings = _samplings(network, settings, start.step, training, validation, unseen)
-        batches, held_out = stack.enter_context(
-            open_feeds(feed, network.input_stage, samplings, log.info, lambda: bool(interruption.signal))
-        )
-        sync = StepSync(network, stack.enter_context(interruption.by(FROM_THE_FIRST_STEP)))
-        shown = np.unique(training.labels) if settings.balance else training.labels
-        watch = LossWatch(shown, model.training.label_smoothing)
-        reports_classes = settings.balance or are_uneven(training.labels) or are_uneven(validation.labels)
-        trainer = Trainer(network, start, folder, watch, sync, show_progress, reports_classes, on_epoch)
-        del start  # half a gigabyte that the devices now hold
-        trainer.run(batches, held_out, validation.labels[unseen], last_step)
-        return outcome(trainer.step, sync.signal)
+        # 5. Finish writing, while signals are still caught.
+        if not checkpointer:
+            return Outcome(Path(config.run), [], signal, devices[0].gpu_id)
+        checkpointer.finish()
+        return Outcome(checkpointer.path, checkpointer.summary(), signal, devices[0].gpu_id)
 
 
-def _describe_balance(training: Split, balance: bool) -> None:
+@contextmanager
+def _prepared_data(config: TrainConfig, caller: Caller) -> Iterator[Path]:
+    def stop_if_interrupted() -> None:
+        if signal := caller.interruption.signal:
+            log.info("Stopped by %s. The same command continues.", signal.name)
+            raise SystemExit(128 + signal)
+
+    if not is_photos(data := Path(config.data)):
+        yield data
+        return
+    size, launcher = peek_model(config).input.size, os.getppid() if count_ranks() > 1 else None
+    with PhotoFolder(data, False, stop_if_interrupted).prepared(size, None, not caller.owns_process, launcher) as copy:
+        yield copy
+
+
+def _require_same_job(world: ProcessGroup, config: TrainConfig, split: Split) -> None:
+    """Each machine may have its own path to the data, and its own devices and loader."""
+    flags = config.group(RunOptions) | config.group(Hyperparameters) | {"data": None}
+    fingerprints, commands = zip(*world.gather((split.fingerprint, flags)), strict=True)
+    for what, values in (("prepared set", fingerprints), ("command", commands)):
+        if others := [rank for rank, value in enumerate(values) if value != values[0]]:
+            raise AlexNetError(f"Ranks 0 and {others[0]} are to train together, but differ in their {what}. Check it.")
+
+
+def _hardware(devices: Sequence[Device], world: ProcessGroup) -> dict[str, str]:
+    places = " and ".join("CPU" if device.gpu_id is None else f"GPU {device.gpu_id}" for device in devices)
+    return {"devices": _replicas(world) + places, "precision": devices[0].precision}
+
+
+def _replicas(world: ProcessGroup) -> str:
+    return f"{world.size} replicas, the first on " if world.size > 1 else ""
+
+
+def _announce(start: WeightsFile, devices: Sequence[Device], world: ProcessGroup, training: Split) -> None:
+    action = f"Continuing from step {start.step:,}: training" if start.momentum else "Training"
+    log.info("%s %s on %s%s.", action, start.model.name, _replicas(world), describe(devices))
+    warn_of_idle_replicas(start.model, start.run_settings.batch_size, world)
+    if not are_uneven(training.labels):
+        return
     uneven = describe_unevenness(training.labels, training.class_names)
-    if balance:
+    if start.run_settings.balance:
         log.info("%s Each class is shown equally often; with --no-balance, each image would be.", uneven)
     else:
         log.warning("%s Without --balance a net may never get a rare class right: watch the mean per class.", uneven)
@@ -210,31 +188,30 @@ def _unseen_rows(validation: Split, start: WeightsFile) -> NDArray[np.int64]:
     return rows
 
 
-def _best_epoch(folder: RunFolder, state: TrainerState) -> Epoch | None:
-    best = folder.read_if_whole("best.h5", with_weights=False)
-    if best and best.state and best.state.newest:
-        return best.state.newest
-    if state.best_step is not None:
-        log.warning("The best epoch's weights, from step %s, have been deleted or damaged.", f"{state.best_step:,}")
-    return None
+def _build_network(start: WeightsFile, devices: Sequence[Device], world: ProcessGroup) -> Network:
+    settings, frozen = start.run_settings, frozen_layers(start.model, start.run_settings.freeze)
+    return Network(
+        start.model,
+        len(start.classes),
+        start.mean,
+        devices,
+        settings.batch_size,
+        seed=settings.seed,
+        frozen=frozen,
+        world=world,
+        set_size=settings.train_images,
+    )
 
 
 def _samplings(
-    network: Network, settings: Settings, step: int, training: Split, validation: Split, rows: NDArray[np.int64]
+    network: Network, start: WeightsFile, training: Split, validation: Split, rows: NDArray[np.int64]
 ) -> list[Sampling]:
-    model, batch_size, own = network.model, settings.batch_size, network.places
+    """Returns this rank's share of every training batch and of every validation batch, both without end."""
+    settings = start.run_settings
     colours, labels = (training.eigenvalues, training.eigenvectors), training.labels if settings.balance else None
-    plan = TrainingPlan(model, len(training), batch_size, settings.seed, *colours, labels)
-    centres = validation_draws(model, rows, batch_size)
+    plan = TrainingPlan(start.model, len(training), settings.batch_size, settings.seed, *colours, labels)
+    centres = validation_draws(start.model, rows, settings.batch_size)
     return [
-        (training, (draw.share(own) for draw in plan.draws(step))),
-        (validation, cycle([draw.share(own) for draw in centres])),
+        (training, (draw.share(network.places) for draw in plan.draws(start.step))),
+        (validation, cycle([draw.share(network.places) for draw in centres])),
     ]
-
-
-def _require_one_job(world: ProcessGroup, request: Request, split: Split) -> None:
-    """Each machine may keep its copy of the data where it likes."""
-    fingerprints, requests = zip(*world.gather((split.fingerprint, replace(request, data=Path()))), strict=True)
-    for what, values in (("prepared set", fingerprints), ("command", requests)):
-        if others := [rank for rank, value in enumerate(values) if value != values[0]]:
-            raise AlexNetError(f"Ranks 0 and {others[0]} are to train together, but differ in their {what}. Check it.")

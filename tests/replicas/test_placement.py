@@ -1,6 +1,7 @@
 import pytest
 
 from alexnet_cupy.backends.process_group import ProcessGroup
+from alexnet_cupy.config import DeviceOptions
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.training import replicas
 
@@ -29,9 +30,7 @@ def test_ranks_share_out_their_machines_cards(hosts, cards, columns, gpus_each, 
     offers, found = [(host, list(own)) for host, own in zip(hosts, cards, strict=True)], []
     for rank, own in enumerate(cards):
         machine.hardware.gpus = len(own)
-        devices = replicas.deal_devices(
-            Rehearsal(rank, offers), replicas.Placement(gpus_per_replica=gpus_each), columns
-        )
+        devices = replicas.assign_devices(Rehearsal(rank, offers), DeviceOptions(gpus_per_replica=gpus_each), columns)
         found.append([device.gpu_id for device in devices])
     assert found == expected
 
@@ -40,7 +39,7 @@ def test_how_many_replicas_a_list_of_gpus_makes(machine):
     machine.hardware.gpus = 8
 
     def count(gpus, columns, gpus_each):
-        return replicas.count_replicas(replicas.Placement(range(gpus), gpus_per_replica=gpus_each), lambda: columns)
+        return replicas.count_replicas(DeviceOptions(gpus=range(gpus), gpus_per_replica=gpus_each), lambda: columns)
 
     cases = {(2, 2, None): 1, (4, 2, None): 2, (2, 1, None): 2, (3, 2, 1): 3, (8, 2, 2): 4}
     assert {case: count(*case) for case in cases} == cases

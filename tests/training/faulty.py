@@ -8,7 +8,7 @@ file_limit: bytes         no file may grow beyond this, as on a full disk
 read_fails_after: n       the disk under the prepared set fails after n images, which do not fit in memory
 draws: true               draw the curves, which takes longer than the rest of a tiny run
 rank: n                   under MPI, only this rank has the faults
-seconds: {name: s}        the time limits in `replicas/faults.py`
+seconds: {name: s}        the time limits in `training/mpi.py`
 """
 
 import ctypes
@@ -52,8 +52,9 @@ def hold():
 
 def fail_reads_after(count):
     from alexnet_cupy.network.input_stage import InputStage
+    from alexnet_cupy.pipelines.dataset import records
 
-    pread, madvise, reads = os.pread, checkpointer._madvise, itertools.count()
+    pread, madvise, reads = os.pread, records._madvise, itertools.count()
 
     def failing_pread(*arguments):
         if next(reads) >= count:
@@ -66,7 +67,7 @@ def fail_reads_after(count):
             return -1
         return madvise(*arguments)
 
-    os.pread, checkpointer._madvise, checkpointer.STRAY_PAGE_FAULTS = failing_pread, failing_madvise, -1
+    os.pread, records._madvise, records.STRAY_PAGE_FAULTS = failing_pread, failing_madvise, -1
     InputStage.can_cache = lambda *_: False
 
 
@@ -84,11 +85,11 @@ if __name__ == "__main__":
         if machine:
             machine.hardware.gpus = 4
     from alexnet_cupy.cli.main import main
-    from alexnet_cupy.training import checkpointer, loop
+    from alexnet_cupy.training import checkpointer
 
-    loop.SECONDS_BETWEEN_SAVES = faults.get("save_seconds", loop.SECONDS_BETWEEN_SAVES)
+    checkpointer.SECONDS_BETWEEN_SAVES = faults.get("save_seconds", checkpointer.SECONDS_BETWEEN_SAVES)
     if not faults.get("draws"):
-        checkpointer.Records.draw = lambda *_, **__: None
+        checkpointer.Checkpointer._draw_curves = lambda *_, **__: None
     if "kill_at" in faults:
         on_arrival(*faults["kill_at"], lambda: os.kill(os.getpid(), signal.SIGKILL))
     if "signal_at" in faults:

@@ -7,15 +7,12 @@ import numpy as np
 import psutil
 import pytest
 
-from alexnet_cupy.backends.devices import choose_devices
+from alexnet_cupy.network.network import Network
 from alexnet_cupy.pipelines.dataset.examples import synthetic_set
-from alexnet_cupy.pipelines.feeds.loaders import FeedOptions
-from alexnet_cupy.pipelines.jobs.starting_point import Request
-from alexnet_cupy.pipelines.jobs.train import train_on
 from alexnet_cupy.training import checkpointer
-from alexnet_cupy.training.checkpointer import RunFolder
-from alexnet_cupy.training.health import LossWatch
-from tests.commands import finish, start, train_words
+from alexnet_cupy.training.checkpointer import Checkpointer
+from alexnet_cupy.training.health import LossMonitor
+from tests.commands import finish, start, succeed, train_words
 
 DRAWS_CURVES = True
 
@@ -37,9 +34,9 @@ def test_a_loss_at_chance_is_warned_of_once(tiny_set, tmp_path):
 
 
 def test_a_falling_loss_is_not(caplog):
-    watch = LossWatch(np.arange(10, dtype=np.int32))
+    monitor = LossMonitor(np.arange(10, dtype=np.int32))
     for step in range(1, 1000):
-        watch.note(step, log(10) - max(step - 100, 0) / 1000)
+        monitor.add(step, log(10) - max(step - 100, 0) / 1000)
     assert not caplog.text
 
 
@@ -47,14 +44,15 @@ def test_a_falling_loss_is_not(caplog):
 def test_memory_files_and_threads_stay_flat(place, loader, tmp_path, request, monkeypatch):
     ids = request.getfixturevalue("gpus")[:1] if place == "gpu" else []
     (model := tmp_path / "flat.toml").write_text(FLAT_MODEL)
-    process, samples, folders = psutil.Process(), [], []
-    checkpoint = RunFolder.checkpoint
-    monkeypatch.setattr(checkpointer, "SHARE", inf)  # every epoch is saved and drawn
-    monkeypatch.setattr(RunFolder, "checkpoint", lambda folder: folders.append(folder) or checkpoint(folder))
+    process, samples, checkpointers = psutil.Process(), [], []
+    latest, train = Checkpointer.latest, Network.train
+    monkeypatch.setattr(checkpointer, "TIME_SHARE", inf)  # every epoch is saved and drawn
+    monkeypatch.setattr(Checkpointer, "latest", lambda self: checkpointers.append(self) or latest(self))
 
-    def sample(step, total, status):
+    def train_and_sample(network, batch, step, *more):
+        train(network, batch, step, *more)
         if step % 500 == 400:
-            folders[0].wait()  # a checkpoint on its way to the disk is no leak
+            checkpointers[0].wait()  # a checkpoint on its way to the disk is no leak
             while gc.collect():  # a figure takes more than one pass
                 pass
             ctypes.CDLL(None).malloc_trim(0)  # or a leak could hide in memory that was freed earlier
@@ -63,13 +61,10 @@ def test_memory_files_and_threads_stay_flat(place, loader, tmp_path, request, mo
             )
 
     data = synthetic_set(tmp_path, size=16, train=125, val=1)
-    threads_before, feed = threading.active_count(), FeedOptions(loader, workers=1, may_cache=False)
-    train_on(
-        Request(data, tmp_path / "run", str(model), epochs=6, batch_size=2, lr=1e-4),
-        choose_devices(ids, not ids),
-        feed,
-        sample,
-    )
+    monkeypatch.setattr(Network, "train", train_and_sample)
+    threads_before = threading.active_count()
+    flags = f"--epochs 6 --batch-size 2 --lr 1e-4 --loader {loader} --workers 1 --no-cache".split()
+    succeed(*train_words(data, tmp_path / "run", "--model", model, *flags, *(["--gpus", *ids] if ids else [])))
 
     assert len(samples) == 6
     memory, objects, files, threads = np.min(samples[4:], axis=0) - np.max(samples[1:3], axis=0)

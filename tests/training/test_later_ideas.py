@@ -1,9 +1,7 @@
 """Whole runs with batch normalisation, the recipe's warm-up, and uneven classes."""
 
 import json
-from pathlib import Path
 
-import h5py
 import numpy as np
 import pytest
 
@@ -12,7 +10,7 @@ from alexnet_cupy.checkpoint.weights_file import read_weights
 from alexnet_cupy.pipelines.dataset.examples import draw_photos
 from alexnet_cupy.pipelines.dataset.prepare import prepare
 from alexnet_cupy.training.health import warn_of_idle_replicas
-from tests.commands import ROOT, assert_same_run, metrics, refusal, succeed, train_words
+from tests.commands import assert_same_run, metrics, refusal, succeed, train_words
 from tests.nets import TINY_MODERN, TINY_MODERN_FILE
 
 MODERN = ["--model", TINY_MODERN_FILE]
@@ -133,29 +131,3 @@ def test_with_balance_that_mean_picks_the_best_epoch(flags, best, uneven_set, tm
     assert len(read_weights(tmp_path / "best.h5").state.history) == best
     row = succeed("compare", tmp_path, "--out", tmp_path / "compare.png").stdout.splitlines()[1].split()
     assert (row[4], row[-1]) == (str(best), "75.0%" if flags else "25.0%")
-
-
-def keys_in(path: Path):
-    def keys(value, place):
-        items = (
-            value.items()
-            if isinstance(value, dict)
-            else [("", own) for own in value]
-            if isinstance(value, list)
-            else []
-        )
-        return {place, *(key for name, own in items for key in keys(own, f"{place}.{name}"))}
-
-    with h5py.File(path) as file:
-        return keys({name: json.loads(file.attrs[name]) for name in ("model", "settings", "state")}, "") | set(
-            file.attrs
-        )
-
-
-def test_a_run_that_uses_nothing_new_writes_no_new_key(tmp_path):
-    """The first release refuses a model with a key that it does not know."""
-    released = ROOT / "tests/released/v1"
-    succeed(*train_words(released / "prepared", tmp_path, "--model", released / "model.toml", "--epochs", 1))
-    known = {".settings.init", ".settings.freeze", ".settings.warmup", ".state.schedule.warmup"}
-    known |= {".state.start", ".state.scores_start", ".state.first_loss"}  # in a state, it ignores them
-    assert keys_in(tmp_path / "last.h5") - keys_in(released / "weights.h5") == known

@@ -12,8 +12,8 @@ from alexnet_cupy.checkpoint.state import Epoch
 from alexnet_cupy.checkpoint.weights_file import read_weights
 from alexnet_cupy.files import hdf5
 from alexnet_cupy.network.network import Network
-from alexnet_cupy.training import loop
-from alexnet_cupy.training.checkpointer import RunFolder
+from alexnet_cupy.training import checkpointer
+from alexnet_cupy.training.checkpointer import Checkpointer
 from tests.commands import assert_same_run, before_call, metrics, refusal, succeed, train_words
 from tests.nets import assert_close
 
@@ -88,8 +88,8 @@ def spent(monkeypatch):
 
     for cost in ((Network, "train", 0.4), (hdf5, "create", 0.5), (Figure, "savefig", 1)):
         charge(*cost)
-    save = RunFolder.save  # the clock must not run on while the writer's thread works
-    monkeypatch.setattr(RunFolder, "save", lambda folder, *files: (save(folder, *files), folder.wait()))
+    save = Checkpointer.save  # the clock must not run on while the writer's thread works
+    monkeypatch.setattr(Checkpointer, "save", lambda folder, *files: (save(folder, *files), folder.wait()))
     monkeypatch.setattr(time, "monotonic", lambda: sum(seconds.values()))
     return seconds
 
@@ -102,7 +102,7 @@ def test_short_epochs_spend_under_a_tenth_on_saving_and_drawing(spent, tiny_set,
 
 
 def test_a_long_epoch_is_saved_though_the_timer_has_just_saved(spent, tiny_set, tmp_path, monkeypatch):
-    monkeypatch.setattr(loop, "SECONDS_BETWEEN_SAVES", 7)  # after steps 18 and 36 of 40
+    monkeypatch.setattr(checkpointer, "SECONDS_BETWEEN_SAVES", 7)  # after steps 18 and 36 of 40
     succeed(*train_words(tiny_set, tmp_path, "--batch-size", 1, "--steps", 41, "--lr", 1e-4))
     assert read_weights(tmp_path / "previous.h5").step == 40
 

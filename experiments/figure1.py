@@ -1,7 +1,7 @@
 """Figure 1: the epochs that ReLU and tanh take to reach 25% training error on CIFAR-10.
 
-Each gets the rate, on a ladder of half decades, with the lowest training error in its fourth epoch. After only
-two, a rate that soon stalls may still be ahead. If the chosen one stalls later, the runner-up gets its turn.
+Each gets the learning rate, in steps of half a decade, with the lowest training error in its fourth epoch. After
+only two epochs, one that soon stalls may still be ahead. If the chosen one stalls later, the next best is used.
 Flags that are not listed here go to `train`.
 """
 
@@ -31,9 +31,9 @@ def finished_run(activation: str, lab: Lab) -> Run:
 
 
 def tune_and_train(activation: str, data: Path, out: Path, more_flags: list[str]) -> Path:
-    def start(rate: float, *flags: object) -> tuple[Path, subprocess.Popen[bytes]]:
-        run = out / f"{activation}-{rate}"
-        settings = ("--data", data, "--model", "cifar-figure1", "--activation", activation, "--lr", rate)
+    def start(lr: float, *flags: object) -> tuple[Path, subprocess.Popen[bytes]]:
+        run = out / f"{activation}-{lr}"
+        settings = ("--data", data, "--model", "cifar-figure1", "--activation", activation, "--lr", lr)
         return run, start_training(run, *settings, "--batch-size", BATCH_SIZE, *flags, *more_flags)
 
     trials: dict[int, float] = {}
@@ -64,7 +64,7 @@ def tune_and_train(activation: str, data: Path, out: Path, more_flags: list[str]
         runner_up = train_to_target(min(trials.keys() - {best}, key=trial_error))
         run = runner_up if epochs_to_target(runner_up) else run
     if not history(run):
-        sys.exit(f"No rate trained with {activation}.")
+        sys.exit(f"No learning rate trained with {activation}.")
     return run
 
 

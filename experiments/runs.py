@@ -36,9 +36,9 @@ def read_scores(folder: Path) -> dict[str, Any]:
 
 def add_score(folder: Path, name: str, value: object) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    draft = folder / "scores.draft"
-    draft.write_text(json.dumps(read_scores(folder) | {name: value}) + "\n")
-    draft.replace(folder / "scores.json")
+    temporary = folder / "scores.temporary"
+    temporary.write_text(json.dumps(read_scores(folder) | {name: value}) + "\n")
+    temporary.replace(folder / "scores.json")
 
 
 @dataclass(frozen=True)

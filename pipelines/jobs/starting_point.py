@@ -43,13 +43,11 @@ def starting_point(
     model = _model(config, pretrained)
     frozen = fine_tuning.frozen_layers(model, config.freeze)
     settings = _settings(config, model.training, split, saved.settings if saved else None, hardware)
-    if saved:
-        start = replace(saved, settings=settings, state=_resumed_state(saved, model, settings, Path(config.run)))
-        checkpointer.repair(saved)
-    else:
-        start = _new_run(config, model, settings, split, pretrained, frozen)
-    checkpointer.begin(start)
-    return start
+    if not saved:
+        return _new_run(config, model, settings, split, pretrained, frozen)
+    state = _resumed_state(saved, model, settings, Path(config.run))
+    checkpointer.repair(saved)
+    return replace(saved, settings=settings, state=state)
 
 
 def peek_model(config: TrainConfig) -> ModelSpec:

@@ -101,6 +101,8 @@ def train_on(config: TrainConfig, devices: Sequence[Device], world: ProcessGroup
             return starting_point(config, training, checkpointer, _hardware(devices, world) | {"loader": loader})
 
         start, signal = world.from_rank_0(open_run), None
+        if checkpointer:
+            checkpointer.begin(start)
         settings, last_step = start.run_settings, start.run_settings.last_step(config.steps)
         if start.has_reached(last_step):
             log.info("The run in %s has already reached step %s.", config.run, f"{start.step:,}")

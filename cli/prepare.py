@@ -1,14 +1,11 @@
 """`alexnet-cupy prepare`"""
 
 from pathlib import Path
-from typing import Any
 
 import click
-from click.core import ParameterSource
 
 from alexnet_cupy.cli.options import PATH
 from alexnet_cupy.cli.terminal import say
-from alexnet_cupy.console import note, progress
 
 
 @click.command()
@@ -42,10 +39,23 @@ from alexnet_cupy.console import note, progress
     help="Validate on this part of each training class.  [default: 0.1 if there is no validation split]",
 )
 @click.option(
-    "--raw", is_flag=True, help="Also store the decoded pixels, for a card that outruns the decoder. Alone, add them."
+    "--raw", is_flag=True, help="Also store the decoded pixels, for a GPU that outruns the decoder. Alone, add them."
 )
 @click.option("--workers", type=click.IntRange(1), metavar="N", help="Processes.  [default: one per core]")
-def prepare(imagenet: Path | None, download: str | None, out: Path, size: int | None, **flags: Any) -> None:
+def prepare(
+    imagenet: Path | None,
+    download: str | None,
+    out: Path,
+    size: int | None,
+    labels: Path | None,
+    file_column: str | None,
+    label_column: str | None,
+    class_depth: int | None,
+    group_by: str | None,
+    val_fraction: float | None,
+    raw: bool,
+    workers: int | None,
+) -> None:
     """Resize and pack photos for training.
 
     The layout is recognised and archives are read in place. If the command is interrupted, run it again
@@ -58,34 +68,36 @@ def prepare(imagenet: Path | None, download: str | None, out: Path, size: int | 
       alexnet-cupy prepare --download imagenette
       alexnet-cupy prepare --raw
     """
-    if flags["raw"] and imagenet is None and download is None:
-        _add_raw(out, flags["workers"])
+    if raw and imagenet is None and download is None:
+        _add_raw(out, workers)
         return
     if (imagenet is None) == (download is None):
         raise click.UsageError("Give either --imagenet DIR or --download NAME.")
 
-    from alexnet_cupy.pipelines.dataset.prepare import prepare
+    from alexnet_cupy.pipelines.dataset import examples, prepare
 
-    if imagenet is None:
-        from alexnet_cupy.pipelines.dataset.examples import download as fetch
-
-        imagenet = fetch(str(download))
-    with progress("Preparing") as show:
-        summary = prepare(imagenet, out, size, **flags, show_progress=show, announce=say)
-    for line in summary.notes():
-        note(line)
-    say(f"Prepared {out}: {summary.describe_images()}.")
-    say(summary.describe_classes())
+    prepare.prepare(
+        imagenet or examples.download(str(download)),
+        out,
+        size,
+        labels=labels,
+        file_column=file_column,
+        label_column=label_column,
+        class_depth=class_depth,
+        group_by=group_by,
+        val_fraction=val_fraction,
+        raw=raw,
+        workers=workers,
+        announce=say,
+    )
 
 
 def _add_raw(out: Path, workers: int | None) -> None:
-    context = click.get_current_context()
     for name in ("size", "labels", "file_column", "label_column", "class_depth", "group_by", "val_fraction"):
-        if context.get_parameter_source(name) is not ParameterSource.DEFAULT:
+        if click.get_current_context().params[name] is not None:
             raise click.UsageError(f"--{name.replace('_', '-')} needs --imagenet or --download: a set is not changed.")
 
     from alexnet_cupy.pipelines.dataset.prepare import add_raw
 
-    with progress("Preparing") as show:
-        add_raw(out, workers, show, announce=say)
+    add_raw(out, workers, announce=say)
     say(f"{out} has its raw pixels, which `train` will use.")

@@ -1,1 +1,1 @@
-"""The prepared set: writing it from a source (`prepare.py`), and reading it (`split.py`)."""
+"""The prepared set. Start at `prepare.py` to see how it is written, and at `split.py` to see how it is read."""

@@ -1,4 +1,4 @@
-"""Decoding a split's JPEGs with Pillow, on several threads and ahead of their use."""
+"""Decodes a split's JPEGs with Pillow, on several threads and ahead of their use."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -17,13 +17,13 @@ Item = TypeVar("Item")
 BATCHES_AHEAD = 4
 
 ReadPixels = Callable[[NDArray[np.int64], NDArray[np.uint8]], None]
-"""Writes some rows of a split into an array of that many images."""
+"""A function that writes the given rows of a split into an array of images."""
 
-DEFAULT_THREADS = min(CORES, 16)  # for each of two feeds, and more would only queue for the card or the GIL
+DEFAULT_THREADS = min(CORES, 16)  # for each of two data loaders; more would only wait for the GPU or the GIL
 
 
 def read_ahead(items: Iterator[Item]) -> Generator[Item, None, None]:
-    """The same items, made on another thread. Its errors are raised here, in their turn. Close it when done."""
+    """Prefetches the items on another thread, whose errors are raised here in their turn. Close it after use."""
     thread = ThreadPoolExecutor(1, "alexnet-feed")
     try:
         coming = deque(thread.submit(next, items, None) for _ in range(BATCHES_AHEAD))
@@ -36,8 +36,9 @@ def read_ahead(items: Iterator[Item]) -> Generator[Item, None, None]:
 
 def in_chunks(read: ReadPixels, rows: Sequence[int], size: int, chunk: int) -> Iterator[NDArray[np.uint8]]:
     for start in range(0, len(rows), chunk):
-        own = np.array(rows[start : start + chunk])
-        read(own, pixels := np.empty((len(own), size, size, 3), np.uint8))
+        chunk_rows = np.array(rows[start : start + chunk])
+        pixels = np.empty((len(chunk_rows), size, size, 3), np.uint8)
+        read(chunk_rows, pixels)
         yield pixels
 
 
@@ -51,10 +52,12 @@ def decoder(split: Split, threads: Executor) -> ReadPixels:
     return decode
 
 
-def in_order(split: Split, batch_size: int, rows: Sequence[int]) -> Iterator[NDArray[np.uint8]]:
-    """Those images, decoded ahead of their use."""
+def in_order(
+    split: Split, batch_size: int, rows: Sequence[int], workers: int = DEFAULT_THREADS
+) -> Generator[NDArray[np.uint8], None, None]:
+    """Yields batches of the images in these rows, decoded ahead of their use."""
     with (
-        ThreadPoolExecutor(DEFAULT_THREADS, "alexnet-decode") as threads,
+        ThreadPoolExecutor(workers, "alexnet-decode") as threads,
         closing(read_ahead(in_chunks(decoder(split, threads), rows, split.size, batch_size))) as batches,
     ):
         yield from batches

@@ -24,7 +24,6 @@ n03445777 golf ball
 n03888257 parachute
 """
 
-
 DOWNLOADS = {
     "imagenette": Remote(
         ("https://s3.amazonaws.com/fast-ai-imageclas/imagenette2-320.tgz",), "md5:3df6f0d01a2c9592104656642f5e78a3"
@@ -50,16 +49,17 @@ FIGURES: dict[str, Callable[[Plane, Plane], NDArray[np.bool_]]] = {
 
 
 def download(name: str) -> Path:
-    """Fetch the archive into the user's cache, unless it is there, and return a folder to prepare from."""
-    fetch(DOWNLOADS[name], folder := cache_folder(name))
+    """Fetches the archive into the user's cache, unless it is there. Returns a folder to prepare from."""
+    folder = cache_folder(name)
+    fetch(DOWNLOADS[name], folder)
     if name == "imagenette":
-        with replacing(folder / "synset_words.txt") as draft:
-            draft.write(_IMAGENETTE_NAMES.encode())
+        with replacing(folder / "synset_words.txt") as stream:
+            stream.write(_IMAGENETTE_NAMES.encode())
     return folder
 
 
 def draw_photos(folder: Path, size: int, train: int, val: int) -> None:
-    """That many of each figure, in `train/<figure>/` and `val/<figure>/`. Colour, place and angle are random."""
+    """Draws that many of each figure into `train/<figure>/` and `val/<figure>/`, in random colours and positions."""
     random = np.random.default_rng(0)
     for split, count in (("train", train), ("val", val)):
         for name in FIGURES:
@@ -67,12 +67,13 @@ def draw_photos(folder: Path, size: int, train: int, val: int) -> None:
             for number in range(count):
                 picture, path = _draw(name, size, random), folder / split / name / f"{number:04}.jpg"
                 if not path.exists():  # `prepare` would take a rewritten file for a new one
-                    picture.save(draft := path.with_name(f".{path.name}.partial"), "JPEG", quality=92)
-                    draft.replace(path)
+                    temporary = path.with_name(f".{path.name}.partial")
+                    picture.save(temporary, "JPEG", quality=92)
+                    temporary.replace(path)
 
 
 def synthetic_set(folder: Path, size: int, train: int, val: int) -> Path:
-    """Draw and prepare a throwaway set under `folder`."""
+    """Draws and prepares a throwaway set under `folder`, and returns its path."""
     draw_photos(folder / "photos", size, train, val)
     prepare(folder / "photos", folder / "prepared", size, workers=1)
     return folder / "prepared"

@@ -1,4 +1,4 @@
-"""What a prepared set holds, kept in `index.h5`. It is written last, so a folder without one is not a set."""
+"""Writes and reads `index.h5`, which describes a prepared set. It is written last, so only a finished set has it."""
 
 import json
 import re
@@ -13,9 +13,8 @@ from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files import hdf5
 from alexnet_cupy.files.deep_samples import SampleRanges, parse_ranges
 from alexnet_cupy.files.locking import FolderLock
-from alexnet_cupy.pipelines.dataset import shard
 
-FILE_NAME = "index.h5"
+INDEX_NAME = "index.h5"
 KIND = "prepared set"
 
 
@@ -27,19 +26,19 @@ class Manifest:
     eigenvalues: NDArray[np.float32]
     eigenvectors: NDArray[np.float32]
     shards: dict[str, list[str]]
-    """For each split, the digests of its shards' tables."""
+    """The digests of each split's shards."""
     fingerprint: str
     made_from: str
-    """A digest of the source's listing and the settings, by which `prepare` knows its own work."""
+    """A digest of the source's listing and the settings, by which `prepare` recognises its earlier work."""
     redrawn: list[int]
-    """Which of the source's training images were held out, if copies among them changed the usual draw."""
+    """The indices in `Source.pool` that were held out for validation. Empty unless duplicates changed the draw."""
     dropped: list[int]
-    """And which were dropped, as copies of validation or test images."""
+    """The indices in `Source.pool` that were dropped as duplicates of validation or test images."""
     is_lossless: bool
     sample_ranges: SampleRanges
 
-    def write(self, folder: Path, lock: FolderLock | None = None) -> None:
-        with hdf5.create(folder / FILE_NAME, KIND, lock) as file:
+    def write(self, folder: Path, lock: FolderLock) -> None:
+        with hdf5.create(folder / INDEX_NAME, KIND, lock) as file:
             file.attrs["size"] = len(self.mean)
             file.attrs["fingerprint"] = hdf5.encode_text(self.fingerprint)
             file.attrs["made_from"] = hdf5.encode_text(self.made_from)
@@ -53,15 +52,15 @@ class Manifest:
             hdf5.write_array(file, "splits", hdf5.encode_text(list(self.shards)))
             for split, digests in self.shards.items():
                 hdf5.write_array(file, f"shards/{split}", hdf5.encode_text(digests))
-            for name, places in (("resume/redrawn", self.redrawn), ("resume/dropped", self.dropped)):
-                if places:
-                    hdf5.write_array(file, name, np.array(places, np.int64))
+            for name, indices in (("resume/redrawn", self.redrawn), ("resume/dropped", self.dropped)):
+                if indices:
+                    hdf5.write_array(file, name, np.array(indices, np.int64))
 
 
 def read_manifest(folder: Path) -> Manifest:
-    if not (folder / FILE_NAME).exists():
+    if not (folder / INDEX_NAME).exists():
         raise AlexNetError(_why_no_manifest(folder))
-    with hdf5.read(folder / FILE_NAME, KIND) as file:
+    with hdf5.read(folder / INDEX_NAME, KIND) as file:
         size = int(file.attrs["size"])
         classes, splits = hdf5.read_texts(file, "classes"), hdf5.read_texts(file, "splits")
         if size < 1 or len(set(classes)) < len(classes):
@@ -77,14 +76,22 @@ def read_manifest(folder: Path) -> Manifest:
             shards={split: hdf5.read_texts(file, f"shards/{split}") for split in splits},
             fingerprint=hdf5.read_text(file, "fingerprint"),
             made_from=hdf5.read_text(file, "made_from"),
-            redrawn=_places(file, "resume/redrawn"),
-            dropped=_places(file, "resume/dropped"),
+            redrawn=_indices(file, "resume/redrawn"),
+            dropped=_indices(file, "resume/dropped"),
             is_lossless=bool(file.attrs.get("lossless", False)),
             sample_ranges=parse_ranges(hdf5.read_text(file, "sample_ranges")),
         )
 
 
-def _places(file: h5py.File, name: str) -> list[int]:
+def shard_path(folder: Path, split: str, number: int) -> Path:
+    return folder / f"{split}-{number:05}.h5"
+
+
+def find_shards(folder: Path, split: str = "*") -> set[Path]:
+    return set(folder.glob(f"{split}-{'[0-9]' * 5}.h5"))
+
+
+def _indices(file: h5py.File, name: str) -> list[int]:
     return hdf5.dataset(file, name, (None,), "i")[()].tolist() if name in file else []
 
 
@@ -98,6 +105,6 @@ def _floats(file: h5py.File, name: str, shape: tuple[int, ...], low: int, high: 
 def _why_no_manifest(folder: Path) -> str:
     if folder.is_file():
         return f"{folder} is a file, and a prepared set is a folder. Give --data photos in folders, or such a set."
-    if any(folder.glob(shard.name_pattern("*"))):
+    if find_shards(folder):
         return f"The prepared set in {folder} is unfinished. Run the same `alexnet-cupy prepare` again."
     return f"There is no prepared set in {folder}. Give --data your photos, or run `alexnet-cupy prepare` first."

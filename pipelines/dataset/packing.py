@@ -1,250 +1,416 @@
-"""Cutting a source into shards, and writing those that an earlier run has not."""
+"""Packs photos into shards.
 
+`Packer.pack` hands the photos to the workers, `convert` turns each one into a square JPEG, and `write_shard` stores
+the JPEGs. The rest of the file sums the colours and runs the workers.
+"""
+
+import gzip
 import hashlib
+import io
 import json
+import multiprocessing
+import os
 import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import closing
+import signal
+import threading
+import warnings
+import zlib
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from threadpoolctl import threadpool_limits
 
 from alexnet_cupy.console import ShowProgress
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files import hdf5
 from alexnet_cupy.files.deep_samples import SampleRanges, common_ranges
-from alexnet_cupy.pipelines.dataset import shard
-from alexnet_cupy.pipelines.dataset.convert import (
-    ColourSums,
-    Converted,
-    Encoding,
-    Job,
-    Workers,
-    colours,
-    convert,
-    in_order,
-    survey,
-)
-from alexnet_cupy.pipelines.dataset.records import RecordFile, Records
-from alexnet_cupy.pipelines.dataset.similarity import SIDE
+from alexnet_cupy.files.images import MAX_FILE_BYTES, Square, UnreadableImageError, deep_extremes, read_square
+from alexnet_cupy.pipelines.dataset.manifest import find_shards, shard_path
+from alexnet_cupy.pipelines.dataset.records import RecordReader
+from alexnet_cupy.pipelines.dataset.similarity import SIDE, Thumbnails, thumbnail
+from alexnet_cupy.pipelines.dataset.split import SHARD_KIND, Shard, open_shard
 from alexnet_cupy.pipelines.dataset.splitting import Sample, Source
 from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES
+from alexnet_cupy.pipelines.sources.stores import Content, Extent
 
 IMAGES_PER_SHARD = 8192
 IMAGES_PER_JOB = 32
 # Starting a process takes about as long as converting this many photos.
 IMAGES_WORTH_A_WORKER = 100
+# Jobs are handed out this far ahead, so that the workers stay busy while a shard is being written.
+MAX_BYTES_AHEAD = 128 << 20
+
+_READ_ERRORS = (UnreadableImageError, OSError, EOFError, zlib.error)
+Result = TypeVar("Result")
+
+
+class Encoding(NamedTuple):
+    size: int
+    is_lossless: bool
+    sample_ranges: SampleRanges
+
+
+class Converted(NamedTuple):
+    jpeg: bytes
+    digest: int
+    thumbnail: Thumbnails | None = None
 
 
 @dataclass
 class Part:
-    """The samples that go into one shard. Which they are never depends on the workers."""
+    """The samples that go into one shard. The workers have no influence on which samples these are."""
 
-    split: str
-    path: Path
-    samples: list[Sample]
-    size: int
-    label_of: dict[str, int]
     source: Source
+    split: str
+    samples: list[Sample]
+    path: Path
+    size: int
 
     @cached_property
     def made_from(self) -> str:
-        """Changes when a file or a label does, but not when the source is moved or mounted elsewhere."""
-        rows = [(f.name, f.size, f.modified, f.position, self.label_of[key]) for f, key in self.samples]
+        """A hash that changes when a file or a label does, but not when the source is moved or mounted elsewhere."""
+        rows = [(f.name, f.size, f.modified, f.position, self.source.label_of[key]) for f, key in self.samples]
         return hashlib.sha256(ascii((self.split, self.size, rows)).encode()).hexdigest()
 
+    @cached_property
+    def shard(self) -> Shard:
+        """The shard, once it has been written."""
+        return open_shard(self.path, len(self.source.classes))
 
-class Packed(NamedTuple):
-    table: shard.Table
-    position: int
-    """Of the images in the file."""
-    reasons: list[str]
-    """Why each of the part's samples was skipped. Empty if it was not."""
+    @cached_property
+    def skipped(self) -> list[tuple[Sample, str]]:
+        """The samples that are not in the shard, each with the reason."""
+        with hdf5.read(self.path, SHARD_KIND) as file:
+            reasons = hdf5.read_texts(file, "resume/skip_reasons", len(self.samples))
+        return [(sample, reason) for sample, reason in zip(self.samples, reasons, strict=True) if reason]
 
+    def kept(self) -> list[Sample]:
+        """Returns the sample of each image in the shard."""
+        skipped = {id(sample) for sample, _ in self.skipped}
+        return [sample for sample in self.samples if id(sample) not in skipped]
 
-def digest_of(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
+    def thumbnails(self) -> Thumbnails:
+        return self.shard.array("resume/thumbnails", (len(self.shard), SIDE, SIDE, 3), "u")
+
+    def colour_sums(self) -> "ColourSums":
+        pixels = self.shard.array("resume/pixel_sums", (self.size, self.size, 3), "i")
+        return ColourSums(len(self.shard), pixels, self.shard.array("resume/channel_products", (3, 3), "i"))
 
 
 def cut_into_parts(source: Source, out: Path, size: int) -> list[Part]:
-    label_of = {key: label for label, key in enumerate(source.classes)}
-    # A shard is gathered in memory, so larger images come fewer to a shard.
-    count = min(IMAGES_PER_SHARD, IMAGES_PER_SHARD * 256**2 // size**2)
+    # A shard is gathered in memory, so it holds fewer images if they are large.
+    length = min(IMAGES_PER_SHARD, IMAGES_PER_SHARD * 256**2 // size**2)
     return [
-        Part(split, out / shard.file_name(split, number), samples[first : first + count], size, label_of, source)
+        Part(source, split, run, shard_path(out, split, number), size)
         for split, samples in source.splits.items()
-        for number, first in enumerate(range(0, len(samples), count))
+        for number, run in enumerate(_runs(samples, length))
     ]
 
 
-def _is_packed(part: Part, encoding: Encoding | None) -> bool:
-    """Without an `encoding`, any will do."""
-    made_from, encoded = _origin(part.path) if part.path.exists() else ("", "")
-    return made_from == part.made_from and (not encoding or encoded == json.dumps(encoding))
+@dataclass
+class Packer:
+    """The steps of `prepare` that read photos or write shards."""
+
+    size: int
+    workers: int
+    in_threads: bool
+    """Threads are for use inside someone else's script, which each new process would run again from the top."""
+    show_progress: ShowProgress
+
+    def find_sample_ranges(self, source: Source) -> SampleRanges:
+        """Returns one scale for all images of more than 8 bits. JPEGs and sets of small arrays never have more."""
+        if source.table.image_size:
+            return {}
+        samples = [s for split in source.splits.values() for s in split if s.file.extension not in ("jpg", "jpeg")]
+        extremes: list[SampleRanges] = []
+        with closing(self._map(_find_extremes, _runs(samples, IMAGES_PER_JOB), self.workers, True)) as results:
+            for number, found in enumerate(results):
+                self.show_progress(0, None, f"looking at bit depths: {number * IMAGES_PER_JOB:,} of {len(samples):,}")
+                extremes += filter(None, found)
+        return common_ranges(extremes)
+
+    def pack(self, parts: list[Part], encoding: Encoding, is_finished: bool) -> int:
+        """Writes the shards that an earlier run has not. Returns the number of files that the earlier run covered."""
+
+        def is_written(part: Part) -> bool:
+            made_from, stored_encoding = _origin(part.path) if part.path.exists() else ("", "")
+            return made_from == part.made_from and (is_finished or stored_encoding == json.dumps(encoding))
+
+        missing = [part for part in parts if not is_written(part)]
+        total = sum(len(part.samples) for part in parts)
+        done = reused = total - sum(len(part.samples) for part in missing)
+        jobs = (job for part in missing for job in _runs(part.samples, IMAGES_PER_JOB))
+        workers = min(self.workers, (total - reused) // IMAGES_WORTH_A_WORKER)
+        with closing(self._map(partial(convert, encoding), jobs, workers, self.in_threads)) as results:
+            for part in missing:
+                images: list[Converted | str] = []
+                sums = ColourSums.zero(self.size)
+                while len(images) < len(part.samples):
+                    job_images, job_sums = next(results)
+                    images += job_images
+                    sums.add(job_sums)
+                    done += len(job_images)
+                    self.show_progress(done, total, part.split)
+                write_shard(part, images, encoding, sums if part.split == "train" else None)
+        return reused
+
+    def sum_training_colours(self, parts: list[Part], training: list[Sample], encoding: Encoding) -> "ColourSums":
+        """Sums the colours of `training`. Only images that have joined or left it since packing are decoded again."""
+        sums, packed = ColourSums.zero(self.size), []
+        for part in parts:
+            if part.split == "train":
+                sums.add(part.colour_sums())
+                packed += part.samples
+        for update, samples, others in ((sums.add, training, packed), (sums.subtract, packed, training)):
+            unmoved = set(map(id, others))
+            jobs = _runs([sample for sample in samples if id(sample) not in unmoved], IMAGES_PER_JOB)
+            with closing(self._map(partial(convert, encoding), jobs, self.workers, True)) as results:
+                for _, job_sums in results:
+                    update(job_sums)
+        return sums
+
+    def repack(self, old: list[Part], new: list[Part]) -> None:
+        """Moves the JPEGs into the `new` shards. These are written aside first, since each needs several old ones."""
+        jpegs = RecordReader([part.shard for part in old])
+        digests = np.concatenate([part.shard.column("digests") for part in old]).tolist()
+        row_of = {id(sample): row for row, sample in enumerate(sample for part in old for sample in part.kept())}
+        reason_of = {id(sample): reason for part in old for sample, reason in part.skipped}
+
+        def stored(sample: Sample) -> Converted | str:
+            row = row_of.get(id(sample))
+            return reason_of[id(sample)] if row is None else Converted(jpegs.read(row), digests[row])
+
+        unchanged = {(part.path, part.made_from) for part in old}
+        changed = [part for part in new if (part.path, part.made_from) not in unchanged]
+        aside = old[0].path.with_name(".repacking")
+        aside.mkdir(exist_ok=True)
+        try:
+            for number, part in enumerate(changed, 1):
+                self.show_progress(0, None, f"keeping duplicates in one split: shard {number} of {len(changed)}")
+                write_shard(replace(part, path=aside / part.path.name), list(map(stored, part.samples)))
+            for part in changed:
+                (aside / part.path.name).replace(part.path)
+        finally:
+            shutil.rmtree(aside, ignore_errors=True)
+
+    def _map(
+        self, work: Callable[[list[Content]], Result], jobs: Iterable[list[Sample]], workers: int, in_threads: bool
+    ) -> Generator[Result, None, None]:
+        """Yields the result of `work` on the files of each job, in the order of the jobs."""
+        fetched = ([sample.file.fetch() for sample in job] for job in jobs)
+        if workers <= 1:
+            yield from map(work, fetched)
+            return
+        ahead: deque[tuple[Future[Result], int]] = deque()
+        with _worker_pool(workers, in_threads) as pool:
+            for contents in fetched:
+                bytes_in = sum(len(content) for content in contents if isinstance(content, bytes))
+                bytes_out = len(contents) * max(self.size, 256) ** 2  # a rough estimate
+                with _ctrl_c_deferred():
+                    ahead.append((pool.submit(work, contents), bytes_in + bytes_out))
+                while len(ahead) > workers and sum(held for _, held in ahead) > MAX_BYTES_AHEAD:
+                    yield ahead.popleft()[0].result()
+            while ahead:
+                yield ahead.popleft()[0].result()
+
+
+def convert(encoding: Encoding, contents: list[Content]) -> tuple[list[Converted | str], "ColourSums"]:
+    """Returns each photo as it will be stored, or the reason why it is unreadable, and the sums of their colours."""
+    images: list[Converted | str] = []
+    sums = ColourSums.zero(encoding.size, len(contents))
+    for content in contents:
+        square = read_photo(content, encoding.size, encoding.sample_ranges)
+        if isinstance(square, str):
+            images.append(square)
+            continue
+        stream = io.BytesIO()
+        if encoding.is_lossless:  # and uncompressed, so that the fingerprint does not depend on zlib's version
+            square.image.save(stream, "PNG", compress_level=0)
+        else:
+            square.image.save(stream, "JPEG", quality=90, subsampling="4:4:4")
+        images.append(Converted(stream.getvalue(), square.digest, thumbnail(square.image)))
+        sums.add_image(np.asarray(square.image))
+    return images, sums
+
+
+def write_shard(
+    part: Part, images: list[Converted | str], encoding: Encoding | None = None, sums: "ColourSums | None" = None
+) -> None:
+    """With an `encoding` and `sums`, the shard also holds what a later run needs to finish the set without decoding."""
+    source, kept = part.source, [image for image in images if isinstance(image, Converted)]
+    samples = [sample for sample, image in zip(part.samples, images, strict=True) if isinstance(image, Converted)]
+    offsets = np.cumsum([0, *(len(image.jpeg) for image in kept)], dtype=np.int64)
+    with hdf5.create(part.path, SHARD_KIND) as file:
+        store = partial(hdf5.write_array, file)
+        store("offsets", offsets)
+        store("crc32", np.array([zlib.crc32(image.jpeg) for image in kept], np.uint32))
+        store("labels", np.array([source.label_of[sample.key] for sample in samples], np.int32))
+        store("names", hdf5.encode_text([sample.file.name for sample in samples]))
+        store("paths", hdf5.encode_text([source.path_of(sample.file) for sample in samples]))
+        jpegs = file.create_dataset("jpegs", (offsets[-1],), np.uint8)
+        for first in range(0, len(kept), 256):  # joining them all would double the memory
+            run = np.frombuffer(b"".join(image.jpeg for image in kept[first : first + 256]), np.uint8)
+            jpegs[offsets[first] : offsets[first] + len(run)] = run
+        store("digests", np.array([image.digest for image in kept], np.uint64))
+        if source.subject_of:
+            store("subjects", np.array([source.subject_of.get(sample.file, 0) for sample in samples], np.uint64))
+
+        file.attrs["made_from"] = hdf5.encode_text(part.made_from)
+        reasons = [image[:100] if isinstance(image, str) else "" for image in images]
+        store("resume/skip_reasons", hdf5.encode_text(reasons))
+        if encoding:
+            file.attrs["encoding"] = hdf5.encode_text(json.dumps(encoding))
+            thumbnails = np.array([image.thumbnail for image in kept], np.uint8)
+            store("resume/thumbnails", thumbnails.reshape(-1, SIDE, SIDE, 3))
+        if sums:
+            store("resume/pixel_sums", sums.pixels)
+            store("resume/channel_products", sums.products)
 
 
 def remove_stale_shards(parts: list[Part], out: Path) -> None:
-    """Those left by an unfinished run on a larger source."""
-    wanted = {part.path for part in parts}
+    """Removes the shards that are not among `parts`, such as those of an unfinished run on a larger source."""
     for split in SPLIT_NAMES:
-        for path in set(out.glob(shard.name_pattern(split))) - wanted:
+        for path in find_shards(out, split) - {part.path for part in parts}:
             if _origin(path)[0]:
                 path.unlink()
 
 
 def _origin(path: Path) -> tuple[str, str]:
-    """This refuses a file that is not a shard, so that such a file is never replaced or removed."""
+    """Returns a shard's `made_from` and encoding. Any other file is refused, so it is never replaced or removed."""
     try:
-        with hdf5.read(path, shard.KIND) as file:
+        with hdf5.read(path, SHARD_KIND) as file:
             return hdf5.read_text(file, "made_from"), hdf5.read_text(file, "encoding")
     except hdf5.DamagedFileError as error:
         raise AlexNetError(f"{path} is damaged or is not a shard. Remove it and run the command again.") from error
 
 
-def survey_ranges(source: Source, workers: Workers, show_progress: ShowProgress) -> SampleRanges:
-    """One scale for all images of more than 8 bits. No JPEG is such, nor are those that come as arrays."""
-    samples = [s for own in source.splits.values() for s in own if s.file.extension not in ("jpg", "jpeg")]
-
-    def extremes() -> Iterator[SampleRanges]:
-        jobs = _jobs(samples, Encoding(0, False, {}), sum_colours=False)
-        with closing(in_order(survey, jobs, workers._replace(are_threads=True))) as runs:
-            for number, run in enumerate(runs):
-                show_progress(0, None, f"looking at bit depths: {number * IMAGES_PER_JOB:,} of {len(samples):,}")
-                yield from run
-
-    return common_ranges(extremes()) if samples and not source.table.image_size else {}
+def _runs(samples: list[Sample], length: int) -> Iterator[list[Sample]]:
+    return (samples[first : first + length] for first in range(0, len(samples), length))
 
 
-def pack_the_rest(
-    parts: list[Part], encoding: Encoding, workers: Workers, show_progress: ShowProgress, is_finished: bool
-) -> int:
-    """Write the shards that are not there yet. Returns how many files the others had dealt with."""
-    remaining = [part for part in parts if not _is_packed(part, None if is_finished else encoding)]
-    total, due = (sum(len(part.samples) for part in own) for own in (parts, remaining))
-    jobs = (job for part in remaining for job in _jobs(part.samples, encoding, part.split == "train"))
-    done = total - due
-    workers = workers._replace(number=min(workers.number, due // IMAGES_WORTH_A_WORKER))
-    with closing(in_order(convert, jobs, workers)) as runs:
-        for part in remaining:
-            whole = Converted([], ColourSums.zero(part.size) if part.split == "train" else None, [], [])
-            while len(whole.results) < len(part.samples):
-                run = next(runs)
-                whole.results += run.results
-                whole.thumbnails += run.thumbnails
-                whole.digests += run.digests
-                if whole.sums and run.sums:
-                    whole.sums.add(run.sums)
-                show_progress(done := done + len(run.results), total, part.split)
-            write(part, whole, encoding)
-    return total - due
-
-
-def sum_colours(samples: list[Sample], encoding: Encoding, workers: Workers) -> ColourSums:
-    sums = ColourSums.zero(encoding.size)
-    with closing(in_order(colours, _jobs(samples, encoding, True), workers._replace(are_threads=True))) as runs:
-        for run in runs:
-            sums.add(run)
-    return sums
-
-
-def _jobs(samples: list[Sample], encoding: Encoding, sum_colours: bool) -> Iterable[Job]:
-    for first in range(0, len(samples), IMAGES_PER_JOB):
-        yield Job([sample.file.fetch() for sample in samples[first : first + IMAGES_PER_JOB]], encoding, sum_colours)
-
-
-def write(part: Part, converted: Converted, encoding: Encoding | None) -> None:
-    """With an `encoding`, the shard also holds what lets a later run finish the set without decoding it again."""
-    results, sums = converted.results, converted.sums
-    kept = [sample for sample, result in zip(part.samples, results, strict=True) if isinstance(result, bytes)]
-    with hdf5.create(part.path, shard.KIND) as file:
-        shard.write(
-            file,
-            jpegs=[result for result in results if isinstance(result, bytes)],
-            labels=[part.label_of[sample.key] for sample in kept],
-            names=[sample.file.name for sample in kept],
-            paths=[part.source.path_of(sample.file) for sample in kept],
-        )
-        hdf5.write_array(file, "digests", np.array(converted.digests, np.uint64))
-        if subject_of := part.source.subject_of:
-            hdf5.write_array(file, "subjects", np.array([subject_of.get(sample.file, 0) for sample in kept], np.uint64))
-        file.attrs["made_from"] = hdf5.encode_text(part.made_from)
-        reasons = [result[:100] if isinstance(result, str) else "" for result in results]
-        hdf5.write_array(file, "resume/skip_reasons", hdf5.encode_text(reasons))
-        if encoding:
-            file.attrs["encoding"] = hdf5.encode_text(json.dumps(encoding))
-            hdf5.write_array(
-                file, "resume/thumbnails", np.array(converted.thumbnails, np.uint8).reshape(-1, SIDE, SIDE, 3)
-            )
-        if sums:
-            hdf5.write_array(file, "resume/pixel_sums", sums.pixels)
-            hdf5.write_array(file, "resume/channel_products", sums.products)
-
-
-def read_packed(part: Part) -> Packed:
-    with hdf5.read(part.path, shard.KIND) as file:
-        table, reasons = shard.read_table(file), hdf5.read_texts(file, "resume/skip_reasons", len(part.samples))
-        return Packed(table, shard.jpegs_position(file, table), reasons)
-
-
-def read_digests(part: Part) -> list[int]:
-    with hdf5.read(part.path, shard.KIND) as file:
-        return list(shard.read_column(file, "digests").tolist())
-
-
-def read_sums(part: Part) -> ColourSums:
-    with hdf5.read(part.path, shard.KIND) as file:
-        return ColourSums(
-            len(file["labels"]),
-            hdf5.dataset(file, "resume/pixel_sums", (part.size, part.size, 3), "i")[()],
-            hdf5.dataset(file, "resume/channel_products", (3, 3), "i")[()],
-        )
-
-
-def read_thumbnails(part: Part) -> NDArray[np.uint8]:
-    with hdf5.read(part.path, shard.KIND) as file:
-        return np.asarray(hdf5.dataset(file, "resume/thumbnails", (len(file["labels"]), SIDE, SIDE, 3), "u")[()])
-
-
-def training_colours(
-    packed: Source, dealt: Source, parts: list[Part], encoding: Encoding, workers: Workers
-) -> ColourSums:
-    """Those of `dealt`, from the `parts` of `packed`. Only the images that came or went are decoded again."""
-    sums = ColourSums.zero(encoding.size)
-    for part in parts:
-        if part.split == "train":
-            sums.add(read_sums(part))
-    before, after = packed.splits["train"], dealt.splits["train"]
-    for change, samples, others in ((sums.add, after, before), (sums.remove, before, after)):
-        staying = set(map(id, others))
-        change(sum_colours([sample for sample in samples if id(sample) not in staying], encoding, workers))
-    return sums
-
-
-def repack(old: list[Part], new: list[Part], show_progress: ShowProgress) -> None:
-    """The new shards are written aside, since each draws on several of the old."""
-    files, reasons, digests = [], [], []
-    for part in old:
-        table, position, own = read_packed(part)
-        files.append(RecordFile(part.path, position + table.offsets, table.crc32))
-        reasons += own
-        digests += read_digests(part)
-    place_of = {id(sample): place for place, sample in enumerate(sample for part in old for sample in part.samples)}
-    records, numbers = Records(files), np.cumsum([not reason for reason in reasons]) - 1
-    unchanged = {(part.path, part.made_from) for part in old}
-    changed = [part for part in new if (part.path, part.made_from) not in unchanged]
-    (aside := old[0].path.with_name(".repacking")).mkdir(exist_ok=True)
+def read_photo(content: Content, size: int, ranges: SampleRanges, squash: bool = False) -> Square | str:
+    """Returns the photo as a square, or the reason why it is unreadable."""
     try:
-        for done, part in enumerate(changed):
-            show_progress(0, None, f"keeping copies on one side: shard {done + 1} of {len(changed)}")
-            places = [place_of[id(sample)] for sample in part.samples]
-            results = [reasons[place] or records.read(numbers[place]) for place in places]
-            kept = [digests[numbers[place]] for place in places if not reasons[place]]
-            write(replace(part, path=aside / part.path.name), Converted(results, None, [], kept), None)
-        for part in changed:
-            (aside / part.path.name).replace(part.path)
-    finally:
-        shutil.rmtree(aside, ignore_errors=True)
+        return read_square(_read_bytes(content), size, ranges, squash)
+    except _READ_ERRORS as error:
+        return getattr(error, "reason", None) or getattr(error, "strerror", None) or str(error)
+
+
+def _find_extremes(contents: list[Content]) -> list[SampleRanges]:
+    """Returns the darkest and the brightest value of each image that has more than 8 bits."""
+    found = []
+    for content in contents:
+        with suppress(*_READ_ERRORS):  # `convert` will report it
+            found.append(deep_extremes(_read_bytes(content)))
+    return found
+
+
+def _read_bytes(content: Content) -> bytes:
+    if isinstance(content, OSError):
+        raise content
+    data = content.read() if isinstance(content, Extent) else content
+    if not data:
+        raise OSError("it is empty")
+    if data.startswith(b"\x1f\x8b"):  # a few of ILSVRC-2010's images are gzipped
+        return gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_FILE_BYTES)
+    return data
+
+
+@dataclass
+class ColourSums:
+    """Exact sums over images, from which the mean image and the PCA of the colours follow."""
+
+    count: int
+    pixels: NDArray[Any]
+    """(size, size, 3): the sum of the images."""
+    products: NDArray[np.int64]
+    """(3, 3): the sum over all pixels of each channel times each channel."""
+
+    @classmethod
+    def zero(cls, size: int, at_most: int = 2**55) -> Self:
+        """For `at_most` a few images the sums have 16 bits, which are faster to add to and to send."""
+        dtype = np.uint16 if 255 * at_most < 2**16 else np.int64
+        return cls(0, np.zeros((size, size, 3), dtype), np.zeros((3, 3), np.int64))
+
+    def add_image(self, image: NDArray[np.uint8]) -> None:
+        self.count += 1
+        self.pixels += image
+        # A row's sum is exact in float32 up to 2**24. BLAS's matmul is slower here.
+        planes = image.transpose(2, 0, 1).astype(np.float32 if len(image) * 255**2 < 2**24 else np.float64, order="C")
+        self.products += np.vecdot(planes[:, None], planes).astype(np.int64).sum(axis=-1)
+
+    def add(self, other: "ColourSums") -> None:
+        self.count += other.count
+        self.pixels += other.pixels
+        self.products += other.products
+
+    def subtract(self, other: "ColourSums") -> None:
+        self.add(ColourSums(-other.count, -other.pixels.astype(np.int64), -other.products))
+
+    def mean_image(self) -> NDArray[np.float32]:
+        return np.asarray(self.pixels / self.count, np.float32)
+
+    def principal_components(self) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        """Returns the eigenvalues, largest first, and the eigenvectors as columns with a positive largest entry."""
+        pixel_count = self.count * len(self.pixels) ** 2
+        mean = self.pixels.sum(axis=(0, 1)) / pixel_count
+        values, vectors = np.linalg.eigh(self.products / pixel_count - np.outer(mean, mean))
+        values, vectors = values[::-1].clip(min=0), vectors[:, ::-1].astype(np.float32)
+        vectors *= np.sign(vectors[np.abs(vectors).argmax(axis=0), range(3)])
+        return values.astype(np.float32), vectors
+
+
+@contextmanager
+def _worker_pool(workers: int, in_threads: bool) -> Iterator[Executor]:
+    with ExitStack() as stack:
+        if in_threads:
+            # Each decoding hides Pillow's warnings, and threads may put the filters back in the wrong order.
+            stack.enter_context(warnings.catch_warnings())
+            stack.enter_context(threadpool_limits(1))
+            pool: Executor = ThreadPoolExecutor(workers, "alexnet-convert")
+        else:
+            # Spawned, because forking is unsafe in a process that may hold threads or CUDA.
+            pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker)
+        try:
+            yield pool
+        except BrokenProcessPool as error:
+            raise AlexNetError(
+                "A worker process died, perhaps for lack of memory. Run the command again with fewer --workers."
+            ) from error
+        finally:
+            with _ctrl_c_deferred():  # a second Ctrl-C in here would leave the workers waiting for ever
+                pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def _ctrl_c_deferred() -> Iterator[None]:
+    """Holds Ctrl-C back until the block ends. A worker process that starts in the block never receives it."""
+    received: list[int] = []
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            before = signal.signal(signal.SIGINT, lambda number, _: received.append(number))
+            stack.callback(signal.signal, signal.SIGINT, before)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # which a new process inherits
+        stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+        yield
+    if received:
+        signal.raise_signal(signal.SIGINT)
+
+
+def _start_worker() -> None:
+    def exit_with_parent() -> None:  # or the workers of a killed command would wait for jobs for ever
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threadpool_limits(1)
+    threading.Thread(target=exit_with_parent, daemon=True).start()

@@ -1,65 +1,74 @@
-"""From a source of photos to a prepared set."""
+"""Turns a source of photos into a prepared set. `write_set` has the steps, in order."""
 
 import hashlib
+import json
 import logging
-import shutil
-from collections import defaultdict
-from collections.abc import Callable, Generator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, closing
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
-from rich.filesize import decimal
 
 from alexnet_cupy.backends.cpu.cores import CORES
-from alexnet_cupy.console import ShowProgress
+from alexnet_cupy.console import ShowProgress, progress
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.deep_samples import SampleRanges
 from alexnet_cupy.files.locking import FolderLock, locked_folder
-from alexnet_cupy.pipelines.dataset import duplicates, manifest, packing, raw
-from alexnet_cupy.pipelines.dataset.accounting import Ledger, Summary
-from alexnet_cupy.pipelines.dataset.convert import Encoding, Workers
-from alexnet_cupy.pipelines.dataset.decoding import decoder, in_chunks, read_ahead
-from alexnet_cupy.pipelines.dataset.packing import Part, cut_into_parts, digest_of, repack, training_colours
-from alexnet_cupy.pipelines.dataset.raw import SPLITS as RAW_SPLITS
-from alexnet_cupy.pipelines.dataset.split import Split, open_split
+from alexnet_cupy.files.outputs import Row, write_listing
+from alexnet_cupy.pipelines.dataset import duplicates
+from alexnet_cupy.pipelines.dataset.manifest import INDEX_NAME, Manifest, read_manifest
+from alexnet_cupy.pipelines.dataset.packing import Encoding, Packer, Part, cut_into_parts, remove_stale_shards
+from alexnet_cupy.pipelines.dataset.raw import RAW_SPLITS, require_room, write_raw
 from alexnet_cupy.pipelines.dataset.splitting import Source, into_splits
 from alexnet_cupy.pipelines.sources.read import read_source
 from alexnet_cupy.pipelines.sources.table import Flags
 from alexnet_cupy.pipelines.sources.tree import Listener
+from alexnet_cupy.text import some
 
 log = logging.getLogger(__name__)
 
 MIN_SIZE, DEFAULT_SIZE, MAX_SIZE = 8, 256, 1024
+# JPEG would change the pixels of so small an image by about 5 levels.
 MAX_LOSSLESS_SIZE = 32
-"""JPEG would change so small an image by some 5 levels."""
+# More unreadable files than both of these mean a damaged source, not a few odd photos.
+TOLERATED_FILES, TOLERATED_FRACTION = 5, 0.01
+CLASSES_SHOWN = 10
 
-CHUNK_BYTES = 32 << 20
+Announce = Callable[[str], None]
+"""Tells the user what was understood or decided. The `prepare` command prints these lines on standard output."""
+
+
+class Summary(NamedTuple):
+    layout: str
+    images: dict[str, int]  # in each split
+    skipped: int
+    reused: int  # the source files that an earlier run had already dealt with
 
 
 def prepare(
-    source: Path,
+    photos: Path,
     out: Path,
     size: int | None = None,
     *,
+    labels: Path | None = None,
+    file_column: str | None = None,
+    label_column: str | None = None,
+    class_depth: int | None = None,
+    group_by: str | None = None,
+    val_fraction: float | None = None,
     raw: bool = False,
     workers: int | None = None,
-    show_progress: ShowProgress = lambda done, total, status: None,
-    announce: Callable[[str], None] = lambda line: None,
-    **flags: Any,
+    announce: Announce = lambda line: None,
 ) -> Summary:
-    """Make the set in `out`, or finish it. A finished set from the same source is left as it is."""
+    """Makes the set in `out`, or finishes it. A finished set from the same source is left as it is."""
     require_size(DEFAULT_SIZE if size is None else size)
-    ledger = Ledger(out)
-    listener = Listener(lambda path: show_progress(0, None, path), ledger.leave_out)
-    found = into_splits(read_source(source, given := Flags(**flags), listener=listener), given)
-    introduce(found, announce)
-    size = size or min(max(found.table.image_size or DEFAULT_SIZE, MIN_SIZE), MAX_SIZE)
-    return make_set(found, out, size, ledger, raw=raw, workers=workers, show_progress=show_progress, announce=announce)
+    flags = Flags(labels, file_column, label_column, class_depth, group_by, val_fraction)
+    source = open_source(photos, flags, announce)
+    size = size or min(max(source.table.image_size or DEFAULT_SIZE, MIN_SIZE), MAX_SIZE)
+    return write_set(source, out, size, announce, raw=raw, workers=workers)
 
 
 def require_size(size: int) -> None:
@@ -67,178 +76,235 @@ def require_size(size: int) -> None:
         raise AlexNetError(f"Cannot prepare images of size {size}. Choose from {MIN_SIZE} to {MAX_SIZE}.")
 
 
-def introduce(source: Source, announce: Callable[[str], None]) -> None:
+def open_source(
+    photos: Path,
+    flags: Flags,
+    announce: Announce,
+    only_to_score: bool = False,
+    on_progress: Callable[[], None] = lambda: None,
+) -> Source:
+    """Lists the photos, and gives each a class and a split. No photo is decoded yet."""
+    left_out = SkippedFiles()
+    with checked_progress(on_progress) as show_progress:
+        listener = Listener(lambda path: show_progress(0, None, path), left_out.add)
+        source = into_splits(read_source(photos, flags, only_to_score, listener), flags, only_to_score)
     for line in (f"Layout: {source.table.layout}.", *source.table.remarks):
         announce(line)
     for warning in source.table.warnings:
         log.warning("%s", warning)
+    return replace(source, left_out=left_out)
 
 
-def make_set(
+def write_set(
     source: Source,
     out: Path,
     size: int,
-    ledger: Ledger,
+    announce: Announce,
     *,
     raw: bool = False,
     workers: int | None = None,
     in_threads: bool = False,
-    ranges: SampleRanges | None = None,
-    show_progress: ShowProgress,
-    announce: Callable[[str], None] = lambda line: None,
+    net_ranges: SampleRanges | None = None,
+    is_temporary: bool = False,
+    on_progress: Callable[[], None] = lambda: None,
 ) -> Summary:
-    """`ranges` are those of a net that is to be tested on the set."""
-    parts, pool = cut_into_parts(source, out, size), Workers(workers or CORES, in_threads)
-    flags = [] if source.joins_near_copies else ["--group-by none"]
+    """Writes the shards, and then the index. `net_ranges` are the sample ranges of a net that the set is to test."""
+    parts, lists = cut_into_parts(source, out, size), _Lists(None if is_temporary else out, source)
+    flags = [] if source.finds_near_duplicates else ["--group-by none"]
     listing = digest_of([source.classes, source.class_names, [part.made_from for part in parts], *flags])
-    with _writing_to(out) as lock:
-        show_progress = _while_in_place(lock, show_progress)
-        index = manifest.read_manifest(out) if (out / manifest.FILE_NAME).exists() else None
-        if index and index.made_from != _made_from(listing, index.redrawn):
+    with _writing_to(out, on_progress) as (lock, show_progress):
+        # 1. Refuse what cannot succeed, before any of the work.
+        finished = read_manifest(out) if (out / INDEX_NAME).exists() else None
+        if finished and finished.made_from != _made_from(listing, finished.redrawn):
             raise AlexNetError(
                 f"{out} already holds a set made from other files or settings, or by a release that read them "
                 "otherwise. It can still be trained on. For a new one, delete it or choose another folder with --out."
             )
-        if raw:  # before any of the work
+        if raw:
             announce(require_room(out, {p.path: len(p.samples) for p in parts if p.split in RAW_SPLITS}, size))
 
-        if index:  # only a lost shard is left to make
-            parts = cut_into_parts(dealt_as(source, index), out, size)
-            encoding = Encoding(size, index.is_lossless, index.sample_ranges)
+        # 2. Choose the encoding. A finished set can only lack shards, which are made again as they were.
+        packer = Packer(size, workers or CORES, in_threads, show_progress)
+        if finished:
+            parts = cut_into_parts(split_as(source, finished), out, size)
+            encoding = Encoding(size, finished.is_lossless, finished.sample_ranges)
         else:
-            found = packing.survey_ranges(source, pool, show_progress)
-            found |= {kind: own for kind, own in (ranges or {}).items() if kind in found}
-            encoding = Encoding(size, size <= MAX_LOSSLESS_SIZE, found)
+            ranges = packer.find_sample_ranges(source)
+            ranges |= {kind: span for kind, span in (net_ranges or {}).items() if kind in ranges}
+            encoding = Encoding(size, size <= MAX_LOSSLESS_SIZE, ranges)
         for kind, (black, white) in encoding.sample_ranges.items():
             announce(f"In all {kind} samples of more than 8 bits, {black:g} is black and {white:g} is white.")
-        reused = packing.pack_the_rest(parts, encoding, pool, show_progress, is_finished=bool(index))
-        ledger.settle(parts)
 
-        if not index:
-            made, parts = _finish(source, parts, encoding, listing, pool, ledger, show_progress, announce)
-            ledger.settle(parts)
-            made.write(out, lock)
+        # 3. Pack the photos into shards.
+        reused = packer.pack(parts, encoding, is_finished=bool(finished))
+        lists.write_skipped(parts)
+
+        if not finished:
+            # 4. Keep duplicates in one split. They can be found only now that every photo has been decoded.
+            remove_stale_shards(parts, out)  # this also refuses another program's file where a shard may be written
+            final, groups = duplicates.separate(source, parts, announce)
+            lists.write_duplicates(groups)
+            sums = packer.sum_training_colours(parts, final.splits["train"], encoding)
+            if final.splits != source.splits:
+                old_parts, parts = parts, cut_into_parts(final, out, size)
+                packer.repack(old_parts, parts)
+                remove_stale_shards(parts, out)
+                lists.write_skipped(parts)  # unreadable files may have changed their split too
+
+            # 5. Write the index, which makes the folder a set.
+            redrawn = [] if final.held_out == source.held_out else sorted(final.held_out)
+            Manifest(
+                source.stored_classes,
+                source.class_names,
+                sums.mean_image(),
+                *sums.principal_components(),
+                *_identify(parts),
+                made_from=_made_from(listing, redrawn),
+                redrawn=redrawn,
+                dropped=sorted(final.dropped),
+                is_lossless=encoding.is_lossless,
+                sample_ranges=encoding.sample_ranges,
+            ).write(out, lock)
         elif reused < sum(len(part.samples) for part in parts):
-            replace(index, **_identity(source, parts)).write(out, lock)
+            shards, fingerprint = _identify(parts)
+            replace(finished, shards=shards, fingerprint=fingerprint).write(out, lock)
+
         if raw:
-            unpack(out, workers or CORES, show_progress, announce=lambda line: None)
-    counts = [(name, ledger.labels[label]) for label, name in enumerate(source.class_names)]
-    return Summary(source.table.layout, size, dict(ledger.images), counts, ledger.skipped, ledger.where, reused)
+            write_raw(out, workers or CORES, show_progress)
+
+    if reused:
+        log.info("Kept the work of an earlier run on %s files.", f"{reused:,}")
+    if lists.skipped:
+        log.info("Skipped %s unreadable file(s); %s, with the reasons.", f"{lists.skipped:,}", lists.where_skipped)
+    images = _count_images(parts)
+    counts = ", ".join(f"{count:,} {split}" for split, count in images.items())
+    classes = f"{len(source.classes):,} class{'es' * (len(source.classes) > 1)}"
+    announce(f"Prepared {'' if is_temporary else f'{out}: '}{counts} images of {size}x{size} in {classes}.")
+    announce(_describe_classes(source.class_names, parts))
+    return Summary(source.table.layout, images, lists.skipped, reused)
 
 
-def dealt_as(source: Source, index: manifest.Manifest) -> Source:
-    """With the images in the splits that they ended in, once their copies were known."""
-    return source.dealt(set(index.redrawn) or source.held_out, set(index.dropped))
+def add_raw(out: Path, workers: int | None, announce: Announce) -> None:
+    """Adds the raw pixels to a finished set. Its source is not needed."""
+    read_manifest(out)  # locking would make a folder that is missing
+    with _writing_to(out) as (_, show_progress):
+        write_raw(out, workers or CORES, show_progress, announce)
 
 
-def _finish(
-    source: Source,
-    parts: list[Part],
-    encoding: Encoding,
-    listing: str,
-    workers: Workers,
-    ledger: Ledger,
-    show_progress: ShowProgress,
-    announce: Callable[[str], None],
-) -> tuple[manifest.Manifest, list[Part]]:
-    """Now that every image is packed, its copies are known and can be moved to one side."""
-    out = parts[0].path.parent
-    packing.remove_stale_shards(parts, out)  # this refuses a stranger's file where a shard may come to lie
-    held_out, dropped = duplicates.keep_on_one_side(source, parts, ledger, announce)
-    dealt = source.dealt(held_out, dropped)
-    sums = training_colours(source, dealt, parts, encoding, workers)
-    if dealt.splits != source.splits:
-        repack(parts, parts := cut_into_parts(dealt, out, encoding.size), show_progress)
-        packing.remove_stale_shards(parts, out)
-    redrawn = [] if held_out == source.held_out else sorted(held_out)
-    made = manifest.Manifest(
-        source.stored_classes,
-        source.class_names,
-        sums.mean_image(),
-        *sums.principal_components(),
-        **_identity(source, parts),
-        made_from=_made_from(listing, redrawn),
-        redrawn=redrawn,
-        dropped=sorted(dropped),
-        is_lossless=encoding.is_lossless,
-        sample_ranges=encoding.sample_ranges,
-    )
-    return made, parts
+def split_as(source: Source, manifest: Manifest) -> Source:
+    """Returns the source with the splits of a finished set, which its duplicates may have changed."""
+    return source.resplit(set(manifest.redrawn) or source.held_out, set(manifest.dropped))
 
 
-def add_raw(out: Path, workers: int | None, show_progress: ShowProgress, announce: Callable[[str], None]) -> None:
-    """To a finished set, whose source is not needed."""
-    manifest.read_manifest(out)  # locking would make a folder that is missing
-    with _writing_to(out) as lock:
-        unpack(out, workers or CORES, _while_in_place(lock, show_progress), announce)
-
-
-def _while_in_place(lock: FolderLock, show_progress: ShowProgress) -> ShowProgress:
-    """Shards go by their paths, and progress is shown before each. After a move, the paths may be another set's."""
-    out = lock.locate()
-
-    def show(done: int, total: int | None, status: str) -> None:
-        show_progress(done, total, status)
-        if (now := lock.locate()) != out:
-            raise AlexNetError(f"{out} was moved while this command ran. Run it again with --out {now}.")
-
-    return show
-
-
-def _writing_to(out: Path) -> AbstractContextManager[FolderLock]:
-    return locked_folder(
-        out, "--out", if_taken=f"Another `prepare` is writing to {out}. Wait", if_unusable=f"Cannot write to {out}"
-    )
+def digest_of(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
 def _made_from(listing: str, redrawn: list[int]) -> str:
     return digest_of([listing, redrawn]) if redrawn else listing
 
 
-def _identity(source: Source, parts: list[Part]) -> dict[str, Any]:
-    """The index's `shards` and `fingerprint`."""
-    shards: defaultdict[str, list[str]] = defaultdict(list)
-    contents = {split: hashlib.sha256() for split in source.splits}
+def _identify(parts: list[Part]) -> tuple[dict[str, list[str]], str]:
+    """Returns the digests of each split's shards, and the fingerprint of the whole set."""
+    source = parts[0].source
+    shards = {split: [part.shard for part in parts if part.split == split] for split in source.splits}
+    contents = {split: hashlib.sha256(b"".join(shard.table() for shard in shards[split])) for split in shards}
+    fingerprint = digest_of([parts[0].size, source.classes, {split: contents[split].hexdigest() for split in shards}])
+    return {split: [shard.digest() for shard in shards[split]] for split in shards}, fingerprint
+
+
+def _count_images(parts: list[Part]) -> dict[str, int]:
+    images = Counter[str]()
     for part in parts:
-        table = packing.read_packed(part).table
-        shards[part.split].append(table.digest())
-        contents[part.split].update(table.rows())
-    digests = {split: digest.hexdigest() for split, digest in contents.items()}
-    return {"shards": shards, "fingerprint": digest_of([parts[0].size, source.classes, digests])}
+        images[part.split] += len(part.shard)
+    return dict(images)
 
 
-def require_room(out: Path, images_by_shard: Mapping[Path, int], size: int) -> str:
-    """Returns a line that says how much the raw pixels take."""
-    image_bytes, free = size * size * 3, shutil.disk_usage(out).free
-    missing = sum(images for path, images in images_by_shard.items() if not raw.raw_path(path).exists())
-    if (needed := missing * image_bytes) > free:
-        raise AlexNetError(
-            f"The raw pixels need {decimal(needed)}, and the disk of {out} has {decimal(free)} free. "
-            "Make room, or leave out --raw."
-        )
-    return f"The raw pixels take {decimal(sum(images_by_shard.values()) * image_bytes)}; {decimal(free)} are free."
+def _describe_classes(names: list[str], parts: list[Part]) -> str:
+    """Returns a line with the sizes of the classes, which reveals a folder that was mistaken for a class."""
+    sizes = np.bincount(np.concatenate([part.shard.labels for part in parts]), minlength=len(names))
+    counted = [f"{name[:40]} ({size:,})" for name, size in zip(names, sizes, strict=True)]
+    smallest, largest = counted[sizes.argmin()], counted[sizes.argmax()]
+    spread = f"is {smallest}, and the largest {largest}" if smallest != largest else "is as large as the largest"
+    return f"Classes: {some(counted, CLASSES_SHOWN)}. The smallest {spread}."
 
 
-def unpack(out: Path, workers: int, show_progress: ShowProgress, announce: Callable[[str], None]) -> None:
-    """The caller holds the folder's lock."""
-    splits = [open_split(out, name) for name in raw.SPLITS]
-    images = {shard.path: len(shard.table.labels) for split in splits for shard in split.shards}
-    announce(require_room(out, images, splits[0].size))
-    done, total = 0, sum(images.values())
+@contextmanager
+def checked_progress(check: Callable[[], None]) -> Iterator[ShowProgress]:
+    """A progress bar that calls `check` at each update. The check may raise to stop the work."""
 
-    def decoded(split: Split, rows: range) -> Generator[NDArray[np.uint8], None, None]:
-        chunk = max(CHUNK_BYTES // (split.size**2 * 3), 1)
-        with closing(read_ahead(in_chunks(decoder(split, threads), rows, split.size, chunk))) as chunks:
-            for number, pixels in enumerate(chunks):
-                show_progress(done + number * chunk + len(pixels), total, "raw pixels")
-                yield pixels
+    def show_and_check(done: int, total: int | None, status: str) -> None:
+        show(done, total, status)
+        check()
 
-    with ThreadPoolExecutor(workers, "alexnet-decode") as threads:
-        for split in splits:
-            for number, shard in enumerate(split.shards):
-                if raw.raw_path(shard.path).exists():
-                    raw.open_raw(shard, split.size)  # a file that is not ours is refused, never replaced
-                else:
-                    with closing(decoded(split, split.rows_of(number))) as chunks:
-                        raw.write_raw(shard, split.size, chunks)
-                done += images[shard.path]
+    with progress("Preparing") as show:
+        yield show_and_check
+
+
+@contextmanager
+def _writing_to(out: Path, on_progress: Callable[[], None] = lambda: None) -> Iterator[tuple[FolderLock, ShowProgress]]:
+    """Locks the folder. Progress is shown before each shard is written, and stops the work if the folder has moved."""
+
+    def check() -> None:
+        on_progress()
+        if (now := lock.locate()) != out:  # the shards' paths may belong to another set by now
+            raise AlexNetError(f"{out} was moved while this command ran. Run it again with --out {now}.")
+
+    taken, unusable = f"Another `prepare` is writing to {out}. Wait", f"Cannot write to {out}"
+    with locked_folder(out, "--out", if_taken=taken, if_unusable=unusable) as lock, checked_progress(check) as show:
+        yield lock, show
+
+
+def are_too_many(unreadable: int, total: int) -> bool:
+    return unreadable > max(TOLERATED_FILES, TOLERATED_FRACTION * total)
+
+
+class SkippedFiles(dict[str, str]):
+    """The reason why each path was left out. The first few are named at once, since they may explain a refusal."""
+
+    def add(self, path: str, reason: str) -> None:
+        if len(self) < TOLERATED_FILES and path not in self:
+            log.warning("Left out %s: %s.", path, reason)
+        self[path] = reason
+
+
+class _Lists:
+    """Writes `skipped.csv` and `copies.csv` into a folder. Without a folder, it names the first few skipped files."""
+
+    def __init__(self, folder: Path | None, source: Source) -> None:
+        self._folder, self._left_out, self._named = folder, source.left_out, SkippedFiles(source.left_out)
+        self.skipped, self.where_skipped = 0, ""
+
+    def write_skipped(self, parts: list[Part]) -> None:
+        """Also refuses to go on if many files are unreadable, or if all the files of a split are."""
+        unreadable = [(part.split, key, str(file), reason) for part in parts for (file, key), reason in part.skipped]
+        rows = unreadable + [("", "", path, reason) for path, reason in sorted(self._left_out.items())]
+        self.skipped = len(rows)
+        self.where_skipped = self._write("skipped.csv", ["split", "class", "file", "reason"], rows)
+        if not self._folder:
+            for _, _, path, reason in unreadable:
+                self._named.add(path, reason)
+
+        count, total = len(unreadable), sum(len(part.samples) for part in parts)
+        if are_too_many(count, total) or not all(_count_images(parts).values()):
+            for part in parts:
+                if part.skipped:  # the next run must try these files again, even if they look unchanged
+                    part.path.unlink()
+            [(reason, _)] = Counter(row[-1] for row in unreadable).most_common(1)
+            raise AlexNetError(
+                f"{count:,} of {total:,} files ({count / total:.1%}) are unreadable, too many to finish the set. "
+                f"Most often, {reason}; {self.where_skipped}. Repair or remove them, and run it again."
+            )
+
+    def write_duplicates(self, groups: list[duplicates.Group]) -> None:
+        rows = [(n, split, key, str(file)) for n, group in enumerate(groups, 1) for split, (file, key) in group]
+        where = self._write("copies.csv", ["image", "split", "class", "file"], rows)
+        for leak in duplicates.describe_leaks(groups):
+            log.warning("%s; %s.", leak, where)
+
+    def _write(self, name: str, header: list[str], rows: Sequence[Row]) -> str:
+        """Returns the words that tell the user where the list is."""
+        if not self._folder:
+            return "`prepare` would list them"
+        write_listing(self._folder / name, header, rows)
+        return f"{self._folder / name} lists them"

@@ -1,61 +1,73 @@
-"""The decoded pixels that `prepare --raw` stores beside each shard, for cards that outrun any decoder."""
+"""Writes and reads the decoded pixels that `prepare --raw` stores beside each shard, for GPUs that outrun a decoder."""
 
 import logging
+import shutil
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
+from contextlib import closing
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from alexnet_cupy.console import ShowProgress
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files import hdf5
-from alexnet_cupy.pipelines.dataset.records import DamagedRecordError, RecordFile, Records
-from alexnet_cupy.pipelines.dataset.split import Shard, Split
+from alexnet_cupy.pipelines.dataset.decoding import in_order
+from alexnet_cupy.pipelines.dataset.records import RecordFile, RecordReader, position_in_file
+from alexnet_cupy.pipelines.dataset.split import Shard, Split, open_split
 
 log = logging.getLogger(__name__)
 
 KIND = "raw shard"
-SPLITS = ("train", "val")
-"""Those that `train` reads."""
+RAW_SPLITS = ("train", "val")  # the splits that `train` reads
+CHUNK_BYTES = 32 << 20
 IMAGES_PER_TASK = 16
 
 
-def raw_path(shard: Path) -> Path:
-    return shard.with_suffix(".raw.h5")
+def require_room(out: Path, images_by_shard: Mapping[Path, int], size: int) -> str:
+    """Refuses a disk that is too full. Returns a line that says how much room the raw pixels take."""
+    image_bytes, free = size * size * 3, shutil.disk_usage(out).free
+    needed = image_bytes * sum(images for path, images in images_by_shard.items() if not _raw_path(path).exists())
+    if needed > free:
+        raise AlexNetError(
+            f"The raw pixels need {_in_units(needed)}, and the disk of {out} has {_in_units(free)} free. "
+            "Make room, or leave out --raw."
+        )
+    return f"The raw pixels take {_in_units(sum(images_by_shard.values()) * image_bytes)}; {_in_units(free)} are free."
 
 
-def write_raw(shard: Shard, size: int, chunks: Iterable[NDArray[np.uint8]]) -> None:
-    """`chunks` holds the shard's images, in order."""
-    with hdf5.create(raw_path(shard.path), KIND) as file:
-        file.attrs["shard"] = hdf5.encode_text(shard.table.digest())
-        pixels = file.create_dataset("pixels", (len(shard.table.labels), size, size, 3), np.uint8)
-        checksums: list[int] = []
-        for chunk in chunks:
-            pixels[len(checksums) : len(checksums) + len(chunk)] = chunk
-            checksums += [zlib.crc32(image) for image in chunk]
-        hdf5.write_array(file, "crc32", np.array(checksums, np.uint32))
-
-
-def open_raw(shard: Shard, size: int) -> RecordFile:
-    path, count = raw_path(shard.path), len(shard.table.labels)
-    try:
-        with hdf5.read(path, KIND) as file:
-            if hdf5.read_text(file, "shard") != shard.table.digest():
-                raise ValueError(f"it was not made from {shard.path.name}")
-            pixels = hdf5.dataset(file, "pixels", (count, size, size, 3), "u")
-            position = pixels.id.get_offset()
-            if count and (position is None or pixels.dtype != np.uint8):
-                raise ValueError("pixels is not one contiguous run of bytes")
-            checksums = np.asarray(hdf5.dataset(file, "crc32", (count,), "iu")[()], np.int64)
-    except hdf5.DamagedFileError as error:
-        raise _damage(path, " ".join(str(error.__cause__).split())[:200]) from error
-    return RecordFile(path, (position or 0) + np.arange(count + 1) * size * size * 3, checksums)
+def write_raw(
+    out: Path, workers: int, show_progress: ShowProgress, announce: Callable[[str], None] = lambda line: None
+) -> None:
+    """Writes the raw pixels of each shard that has none. The caller holds the folder's lock."""
+    splits = [open_split(out, name) for name in RAW_SPLITS]
+    size, total = splits[0].size, sum(map(len, splits))
+    announce(require_room(out, {shard.path: len(shard) for split in splits for shard in split.shards}, size))
+    done, chunk_size = 0, max(CHUNK_BYTES // (size * size * 3), 1)
+    for split in splits:
+        for shard, end in zip(split.shards, accumulate(map(len, split.shards)), strict=True):
+            if _raw_path(shard.path).exists():
+                _open_raw(shard, size)  # a file that is not ours is refused, never replaced
+                done += len(shard)
+                continue
+            chunks = in_order(split, chunk_size, range(end - len(shard), end), workers)
+            with closing(chunks), hdf5.create(_raw_path(shard.path), KIND) as file:
+                file.attrs["shard"] = hdf5.encode_text(shard.digest())
+                pixels = file.create_dataset("pixels", (len(shard), size, size, 3), np.uint8)
+                checksums: list[int] = []
+                for chunk in chunks:
+                    done += len(chunk)
+                    show_progress(done, total, "raw pixels")
+                    pixels[len(checksums) : len(checksums) + len(chunk)] = chunk
+                    checksums += [zlib.crc32(image) for image in chunk]
+                hdf5.write_array(file, "crc32", np.array(checksums, np.uint32))
 
 
 def has_raw(splits: Sequence[Split]) -> bool:
-    found = [raw_path(shard.path).exists() for split in splits for shard in split.shards]
+    found = [_raw_path(shard.path).exists() for split in splits for shard in split.shards]
     if any(found) and not all(found):
         log.warning(
             "Only %d of %d shards in %s have raw pixels, so the JPEGs will be decoded. `prepare --raw` adds the rest.",
@@ -65,27 +77,50 @@ def has_raw(splits: Sequence[Split]) -> bool:
 
 
 class RawPixels:
+    """Copies the given rows of a split into an array of images, as `decoder` does, but without decoding."""
+
     def __init__(self, split: Split, threads: Executor) -> None:
-        self._split, self._threads = split, threads
-        self._records = Records([open_raw(shard, split.size) for shard in split.shards])
+        self._reader, self._threads = RecordReader([_open_raw(shard, split.size) for shard in split.shards]), threads
 
     def __call__(self, rows: NDArray[np.int64], images: NDArray[np.uint8]) -> None:
-        """Gather those rows. NumPy lets other threads run while it copies."""
-        try:
-            records = self._records.fetch(rows, self._threads)
-        except DamagedRecordError as error:
-            shard, _ = self._split.locate(error.number)
-            raise _damage(raw_path(shard.path), f"image {error.number} {error.symptom}") from error
-        targets = images.reshape(len(rows), -1)
+        records, targets = self._reader.fetch(rows, self._threads), images.reshape(len(rows), -1)
 
-        def copy(first: int) -> None:
-            for place in range(first, min(first + IMAGES_PER_TASK, len(rows))):
-                targets[place] = np.frombuffer(records[place], np.uint8)
+        def copy(first: int) -> None:  # NumPy lets other threads run while it copies
+            for i in range(first, min(first + IMAGES_PER_TASK, len(rows))):
+                targets[i] = np.frombuffer(records[i], np.uint8)
 
         list(self._threads.map(copy, range(0, len(rows), IMAGES_PER_TASK)))
+
+
+class _RawShard(RecordFile):
+    def damage(self, number: int, row: int, symptom: str) -> AlexNetError:
+        return _damage(self.path, f"image {number} {symptom}")
+
+
+def _open_raw(shard: Shard, size: int) -> _RawShard:
+    path = _raw_path(shard.path)
+    try:
+        with hdf5.read(path, KIND) as file:
+            if hdf5.read_text(file, "shard") != shard.digest():
+                raise ValueError(f"it was not made from {shard.path.name}")
+            position = position_in_file(file, "pixels", (len(shard), size, size, 3))
+            checksums = np.asarray(hdf5.dataset(file, "crc32", (len(shard),), "iu")[()], np.int64)
+    except hdf5.DamagedFileError as error:
+        raise _damage(path, " ".join(str(error.__cause__).split())[:200]) from error
+    return _RawShard(path, position + np.arange(len(shard) + 1) * size * size * 3, checksums)
+
+
+def _raw_path(shard: Path) -> Path:
+    return shard.with_suffix(".raw.h5")
 
 
 def _damage(path: Path, symptom: str) -> AlexNetError:
     return hdf5.DamagedFileError(
         f"{path} is damaged: {symptom}. Delete it and run `alexnet-cupy prepare --raw --out {path.parent}`."
     )
+
+
+def _in_units(size: int) -> str:
+    """Returns a number of bytes as, for example, "131.7 kB"."""
+    power = min((len(str(size)) - 1) // 3, 5)
+    return f"{size / 1000**power:,.1f} {' kMGTP'[power]}B" if power else f"{size} bytes"

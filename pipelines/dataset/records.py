@@ -1,4 +1,4 @@
-"""Runs of bytes, each with a checksum, that lie end to end in several files: JPEGs, or raw images."""
+"""Reads the images of shards without going through HDF5. A record is one image's bytes: a JPEG, or raw pixels."""
 
 import ctypes
 import errno
@@ -9,13 +9,17 @@ import weakref
 import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from math import inf
 from pathlib import Path
-from typing import NamedTuple
 
+import h5py
 import numpy as np
 from numpy.typing import NDArray
+
+from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.files import hdf5
 
 # ImageNet's 157 training shards all stay open, within macOS's usual limit of 256 files.
 MAX_OPEN_FILES = 192
@@ -28,24 +32,37 @@ _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 _POPULATE_READ = 22  # from Linux 5.14; other systems refuse it, and fetch each page when it is touched
 
 
-class RecordFile(NamedTuple):
+@dataclass
+class RecordFile:
+    """A file in which record i is the bytes from `offsets[i]` to `offsets[i + 1]`."""
+
     path: Path
     offsets: NDArray[np.int64]
-    """From the file's start. Record i ends where i + 1 begins."""
     crc32: NDArray[np.int64]
 
+    def __len__(self) -> int:
+        return len(self.crc32)
 
-class DamagedRecordError(Exception):
-    def __init__(self, number: int, symptom: str) -> None:
-        self.number, self.symptom = number, symptom
+    def damage(self, number: int, row: int, symptom: str) -> AlexNetError:
+        """Returns the error for a bad record, which is `number` in its split and `row` in this file."""
+        raise NotImplementedError
 
 
-class Records:
-    """Any number of threads may read at once."""
+def position_in_file(file: h5py.File, name: str, shape: tuple[int, ...]) -> int:
+    """Returns the offset at which the bytes of a dataset start."""
+    dataset = hdf5.dataset(file, name, shape, "u")
+    position: int | None = dataset.id.get_offset()
+    if dataset.size and (position is None or dataset.dtype != np.uint8):
+        raise ValueError(f"{name} is not one contiguous run of bytes")
+    return position or 0
+
+
+class RecordReader:
+    """Reads the records of several files, numbered across the files. Any number of threads may read at once."""
 
     def __init__(self, files: Sequence[RecordFile], find_fault: Callable[[bytes], str | None] = lambda _: None) -> None:
         self._files, self._find_fault = files, find_fault
-        self._file_numbers = np.repeat(np.arange(len(files), dtype=np.int32), [len(file.crc32) for file in files])
+        self._file_numbers = np.repeat(np.arange(len(files), dtype=np.int32), [len(file) for file in files])
         self._starts = np.concatenate([file.offsets[:-1] for file in files])
         self._ends = np.concatenate([file.offsets[1:] for file in files])
         self._crc32 = np.concatenate([file.crc32 for file in files])
@@ -56,19 +73,21 @@ class Records:
         self._open = lru_cache(MAX_OPEN_FILES)(lambda number: _OpenFile(files[number].path))
 
     def read(self, number: int) -> bytes:
-        """Checked."""
+        """Returns a record, after checking it."""
         start, end = int(self._starts[number]), int(self._ends[number])
         try:
             opened = self._open(int(self._file_numbers[number]))  # held, or another thread might see it closed
             data = os.pread(opened.descriptor, end - start, start)
         except OSError as error:
-            raise DamagedRecordError(number, f"cannot be read ({error.strerror})") from error
-        if fault := "fails its checksum" if zlib.crc32(data) != self._crc32[number] else self._find_fault(data):
-            raise DamagedRecordError(number, fault)
+            raise self.damage(number, f"cannot be read ({error.strerror})") from error
+        if zlib.crc32(data) != self._crc32[number]:
+            raise self.damage(number, "fails its checksum")
+        if fault := self._find_fault(data):
+            raise self.damage(number, fault)
         return data
 
     def fetch(self, numbers: NDArray[np.int64], threads: Executor) -> list[bytes | memoryview]:
-        """A record is read and checked on its first use. From then on it is a slice of a memory map.
+        """Returns many records. Each is read and checked on first use, and is a slice of a memory map after that.
 
         Several threads read, because a cold disk or NFS answers many requests as fast as one.
         """
@@ -85,37 +104,40 @@ class Records:
         self._is_checked[numbers] = True
         return records
 
-    def _slices(self, numbers: NDArray[np.int64]) -> list[memoryview]:
-        """Once pages turn out to come from the disk, they are loaded here: all asked for, then all waited for.
+    def damage(self, number: int, symptom: str) -> AlexNetError:
+        file = self._file_numbers[number]
+        row = number % len(self._starts) - int(self._file_numbers.searchsorted(file))
+        return self._files[int(file)].damage(number, row, symptom)
 
-        While the set stays in memory, that would only cost time.
+    def _slices(self, numbers: NDArray[np.int64]) -> list[memoryview]:
+        """Returns slices of the memory maps. If the set outgrows memory, their pages are prefetched all at once.
+
+        While the set stays in memory, prefetching would only cost time.
         """
         faults = resource.getrusage(resource.RUSAGE_SELF).ru_majflt
         self._outgrows_memory |= faults - self._page_faults > STRAY_PAGE_FAULTS and len(numbers) > 0
         self._page_faults = faults
 
-        places = (values[numbers].tolist() for values in (self._file_numbers, self._starts, self._ends))
-        wanted, maps = list(zip(numbers.tolist(), *places, strict=True)), dict[int, _Map]()
+        columns = (numbers, self._file_numbers[numbers], self._starts[numbers], self._ends[numbers])
+        wanted = list(zip(*(column.tolist() for column in columns), strict=True))
+        maps: dict[int, _Map] = {}
         for number, file, _, _ in wanted:
             if file not in maps:
-                maps[file] = self._map(file, number)
+                opened = self._open(file)
+                if os.fstat(opened.descriptor).st_size < self._files[file].offsets[-1]:
+                    raise self.damage(number, "is in a file that has been cut short")
+                maps[file] = opened.map
         if self._outgrows_memory:
             for _, file, start, end in wanted:
                 maps[file].prefetch(start, end)
             for number, file, start, end in wanted:
                 if not maps[file].load(start, end):
-                    raise DamagedRecordError(number, f"cannot be read ({os.strerror(errno.EIO)})")
+                    raise self.damage(number, f"cannot be read ({os.strerror(errno.EIO)})")
         return [maps[file].bytes[start:end] for _, file, start, end in wanted]
-
-    def _map(self, file: int, number: int) -> "_Map":
-        opened = self._open(file)
-        if os.fstat(opened.descriptor).st_size < self._files[file].offsets[-1]:
-            raise DamagedRecordError(number, "is in a file that has been cut short")
-        return opened.map
 
 
 class _OpenFile:
-    """It closes once the cache and every reader have let go of it."""
+    """A file that closes once neither the cache nor any reader refers to it."""
 
     def __init__(self, path: Path) -> None:
         self.descriptor = os.open(path, os.O_RDONLY)
@@ -137,6 +159,6 @@ class _Map:
         self._pages.madvise(mmap.MADV_WILLNEED, first, end - first)
 
     def load(self, start: int, end: int) -> bool:
-        """False if the disk fails, where merely touching the pages would kill the process."""
+        """Waits for the pages. Returns False if the disk fails, when touching them would kill the process."""
         first = start - start % mmap.PAGESIZE
         return not (_madvise(self._address + first, end - first, _POPULATE_READ) and ctypes.get_errno() == errno.EFAULT)

@@ -1,4 +1,7 @@
-"""Finds the photos that are resized, recompressed or the next frame of one another, without comparing all pairs."""
+"""Finds near duplicates: photos that are resized, recompressed or the next video frame of one another.
+
+A perceptual hash finds the candidates without comparing all pairs, and small thumbnails confirm them.
+"""
 
 from collections.abc import Callable, Iterator
 from itertools import combinations
@@ -7,14 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-SIDE = 16
-"""Of a thumbnail."""
+SIDE = 16  # of a thumbnail, in pixels
 # Two hashes that differ in at most 6 of 9 blocks agree in the other 3, so sorting by those brings them together.
 _BLOCKS = [sum(1 << bit for bit in range(block, 64, 9)) for block in range(9)]
 _MASKS = [np.uint64(sum(three)) for three in combinations(_BLOCKS, 3)]
 _MOST_BITS_APART = 12  # beyond 6, a pair is found only by luck
-_NEIGHBOURS = 16  # each is compared with no more, so that a crowd of like photos costs no more than others
-# Thumbnails of copies differ by a few levels (RMS) and a share of their contrast. Movement shows less in coarse ones.
+_NEIGHBOURS = 16  # a photo is compared with no more than this, so that many similar photos cost no extra time
+# Duplicates differ by a few levels (RMS) plus a share of their contrast. Movement shows less in coarse thumbnails.
 _LEVELS, _FINE_SHARE, _COARSE_SHARE = 2.0, 0.25, 0.08
 _COSINES = np.cos(np.outer(np.arange(8), np.arange(SIDE) + 0.5) * np.pi / SIDE)
 
@@ -28,45 +30,45 @@ def thumbnail(square: Image.Image) -> Thumbnails:
 
 
 def signatures(thumbnails: Thumbnails) -> NDArray[np.void]:
-    """The mean colour, and a bit for each of the 64 lowest frequencies of the brightness."""
+    """Returns each photo's mean colour and its hash: a bit for each of the 64 lowest DCT frequencies of brightness."""
     result, pixels = np.empty(len(thumbnails), SIGNATURE), thumbnails.astype(np.float32)
     grey = pixels @ np.array([0.299, 0.587, 0.114])
-    waves = (_COSINES @ (grey - grey.mean(axis=(1, 2), keepdims=True)) @ _COSINES.T).reshape(-1, 64)
+    dct = (_COSINES @ (grey - grey.mean(axis=(1, 2), keepdims=True)) @ _COSINES.T).reshape(-1, 64)
     # In a symmetric picture most are zero, and noise would decide their signs.
-    bits = waves > 0.1 * np.abs(waves).mean(axis=1, keepdims=True) + SIDE
+    bits = dct > 0.1 * np.abs(dct).mean(axis=1, keepdims=True) + SIDE
     result["hash"], result["colour"] = np.packbits(bits, axis=1).view("<u8")[:, 0], pixels.mean(axis=(1, 2))
     return result
 
 
-def chains(signed: NDArray[np.void], thumbnails_of: Callable[[Numbers], Thumbnails]) -> Numbers:
-    """For each photo, the number of the first that a chain of near copies joins it to."""
-    is_suspect = np.zeros(len(signed), np.bool_)
+def near_duplicates(signed: NDArray[np.void], thumbnails_of: Callable[[Numbers], Thumbnails]) -> Numbers:
+    """Returns, for each photo, the number of the first photo that a chain of near duplicates connects it to."""
+    is_candidate = np.zeros(len(signed), np.bool_)
     for pairs in _close_pairs(signed):
-        is_suspect[pairs] = True
-    suspects = np.flatnonzero(is_suspect)
-    thumbnails, chain = thumbnails_of(suspects), np.arange(len(suspects))
-    for pairs in _close_pairs(signed[suspects]):
+        is_candidate[pairs] = True
+    candidates = np.flatnonzero(is_candidate)
+    thumbnails, chain = thumbnails_of(candidates), np.arange(len(candidates))
+    for pairs in _close_pairs(signed[candidates]):
         pairs = pairs[:, chain[pairs[0]] != chain[pairs[1]]]
-        for some in np.array_split(pairs, pairs.shape[1] // 8192 + 1, axis=1):
-            chain = joined(chain, some[:, _look_alike(*thumbnails[some].astype(np.float32))])
+        for batch in np.array_split(pairs, pairs.shape[1] // 8192 + 1, axis=1):
+            chain = union_find(chain, batch[:, _look_alike(*thumbnails[batch].astype(np.float32))])
     numbers = np.arange(len(signed))
-    numbers[suspects] = suspects[chain]
+    numbers[candidates] = candidates[chain]
     return numbers
 
 
-def joined(group: Numbers, pairs: Numbers) -> Numbers:
-    """Union-find. A group goes by the number of its first member, and those of each pair become one."""
+def union_find(group: Numbers, pairs: Numbers) -> Numbers:
+    """Merges the groups of each of the (2, n) `pairs`. A group is known by the number of its first member."""
     while (pairs := pairs[:, group[pairs[0]] != group[pairs[1]]]).size:
         parent = np.arange(len(group))
         np.minimum.at(parent, group[pairs].max(axis=0), group[pairs].min(axis=0))
-        while not np.array_equal(parent, parent := parent[parent]):
-            pass
+        while not np.array_equal(parent, parent[parent]):
+            parent = parent[parent]
         group = parent[group]
     return group
 
 
 def _close_pairs(signed: NDArray[np.void]) -> Iterator[Numbers]:
-    """Arrays of (2, pairs). Where many hashes are alike, the neighbours are those of the nearest mean colour."""
+    """Yields (2, n) pairs of photos with close hashes. Among many alike, it pairs those of the nearest mean colour."""
     hashes, colours = np.ascontiguousarray(signed["hash"]), signed["colour"]
     by_channel = np.argsort(colours.T, kind="stable")
     for number, mask in enumerate(_MASKS):
@@ -86,6 +88,6 @@ def _close_pairs(signed: NDArray[np.void]) -> Iterator[Numbers]:
 def _look_alike(first: NDArray[np.float32], second: NDArray[np.float32]) -> NDArray[np.bool_]:
     contrast, fine = np.sqrt(first.var(axis=(1, 2)).mean(axis=1)), first - second
     coarse = fine.reshape(-1, 4, SIDE // 4, 4, SIDE // 4, 3).mean(axis=(2, 4))
-    fine_rms, coarse_rms = (np.sqrt(np.square(own).mean(axis=(1, 2, 3))) for own in (fine, coarse))
-    levels = np.minimum(_LEVELS, _FINE_SHARE * contrast)  # or all blank pictures would be copies
+    fine_rms, coarse_rms = (np.sqrt(np.square(error).mean(axis=(1, 2, 3))) for error in (fine, coarse))
+    levels = np.minimum(_LEVELS, _FINE_SHARE * contrast)  # or all blank pictures would be duplicates
     return np.asarray((fine_rms <= _FINE_SHARE * contrast + levels) & (coarse_rms <= _COARSE_SHARE * contrast + levels))

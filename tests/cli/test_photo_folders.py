@@ -5,8 +5,6 @@ import json
 import os
 import shutil
 import signal
-import threading
-from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -39,10 +37,6 @@ def rows(path):
         return list(csv.DictReader(stream))
 
 
-def quietly():
-    return nullcontext(lambda *_: None)
-
-
 def test_training_on_photos_is_training_on_their_prepared_set(photos, tmp_path):
     inside = photos / "run"  # whose curves must not become a class
     succeed(*train_words(photos, inside, "--epochs", 2, "--steps", 4))
@@ -68,11 +62,11 @@ def test_eval_scores_every_photo_of_some_classes(tiny_run, tmp_path):
     report = json.loads(succeed(*words, "--predictions", tmp_path / "a.csv", "--per-class", tmp_path / "b.csv").stdout)
 
     predictions, classes = [model.classes[n] for n in model.predict(files).argmax(axis=1)], model.classes[-3:]
-    expected = [(str(file), file.parent.name, guess) for file, guess in zip(files, predictions, strict=True)]
+    expected = [(str(file), file.parent.name, top) for file, top in zip(files, predictions, strict=True)]
     assert [(row["file"], row["label"], row["guess1"]) for row in rows(tmp_path / "a.csv")] == expected
-    assert set(predictions) - set(classes)  # or a guess among the three alone would pass
+    assert set(predictions) - set(classes)  # or a prediction among the three alone would pass
     assert (report["images"], report["split"]) == (15, "all")
-    assert report["top1_error"] == sum(label != guess for _, label, guess in expected) / 15
+    assert report["top1_error"] == sum(label != top for _, label, top in expected) / 15
     assert [row["class"] for row in rows(tmp_path / "b.csv")] == classes
 
     write_tree(photos, {"yak/0.jpg": photo(0)})
@@ -119,12 +113,12 @@ def test_a_sets_predictions_add_paths_where_names_repeat(tiny_set, tiny_run, tmp
     assert [row["path"] for row in written] == [f"val/{row['label']}/{row['file']}" for row in written]
 
 
-def test_predict_writes_its_guesses(photos, tiny_run, tmp_path):
+def test_predict_writes_its_predictions(photos, tiny_run, tmp_path):
     words = ["predict", photos, "--cpu", "--weights", tiny_run / "last.h5", "--top", 2, "--csv", tmp_path / "a.csv"]
     printed = json.loads(succeed(*words, "--json").stdout)
     assert len(printed) == 40
     assert [(row["file"], row["guess2"], float(row["probability2"])) for row in rows(tmp_path / "a.csv")] == [
-        (own["file"], own["predictions"][1]["class"], round(own["predictions"][1]["probability"], 6)) for own in printed
+        (one["file"], one["predictions"][1]["class"], round(one["predictions"][1]["probability"], 6)) for one in printed
     ]
 
 
@@ -199,7 +193,7 @@ def test_an_unreadable_photo_is_named_each_time_and_counts_once_it_can_be_read(p
             result = succeed("neighbours", query, *flags, *codes, "--top", 99, "--json")
             near = json.loads(result.stdout)[0]["neighbours"]
             assert (len(near), "1 unreadable file(s) are not searched" in result.stderr) == (31, True)
-            assert ("cross", "0000.jpg") not in [(own["class"], own["file"]) for own in near]
+            assert ("cross", "0000.jpg") not in [(neighbour["class"], neighbour["file"]) for neighbour in near]
         assert (near[0]["class"], near[0]["file"]) == ("disc", "0001.jpg")
     locked.chmod(0o600)
     assert "all 40 images" in succeed("eval", *flags).stdout
@@ -210,43 +204,40 @@ def test_an_unreadable_photo_is_named_each_time_and_counts_once_it_can_be_read(p
     assert "too many" in refusal("eval", *flags)
 
 
-def copies_in(cache):
+def sets_in(cache):
     return list(cache.rglob("*.h5"))
 
 
 @pytest.mark.parametrize("ending", ["finished", "failed", "stopped"])
-def test_the_copy_is_private_and_ends_with_the_command(ending, photos, tmp_path, user_cache, monkeypatch):
+def test_the_temporary_set_is_private_and_ends_with_the_command(ending, photos, tmp_path, user_cache, monkeypatch):
     modes = set()
 
     def look():
-        modes.update(path.parent.stat().st_mode & 0o777 for path in copies_in(user_cache))
+        modes.update(path.parent.stat().st_mode & 0o777 for path in sets_in(user_cache))
         if ending == "failed":
             raise AlexNetError("It failed.")
         if ending == "stopped":
             signal.raise_signal(signal.SIGTERM)
 
-    before_call(monkeypatch, packing, "write", 2, look)
+    before_call(monkeypatch, packing, "write_shard", 2, look)
     status = run(*train_words(photos, tmp_path / "run", "--epochs", 1)).exit_code
     assert status == {"finished": 0, "failed": 1, "stopped": 128 + signal.SIGTERM}[ending]
-    assert (modes, copies_in(user_cache)) == ({0o700}, [])
+    assert (modes, sets_in(user_cache)) == ({0o700}, [])
 
 
 def test_what_a_kill_or_an_earlier_release_left_is_removed_but_not_what_is_in_use(photos, tiny_run, user_cache):
-    with PhotoFolder(photos, quietly).prepared(8) as in_use:
+    with PhotoFolder(photos).prepared(8) as in_use:
         write_tree(user_cache, {"copies/killed/train-00000.h5": "x", "sets/earlier/set/train-00000.h5": "x"})
         succeed("eval", "--cpu", "--weights", tiny_run / "last.h5", "--data", photos, "--split", "train")
-        assert {path.parent for path in copies_in(user_cache)} == {in_use}
+        assert {path.parent for path in sets_in(user_cache)} == {in_use}
 
 
-def test_the_replicas_of_a_job_share_one_copy_and_wait_for_it(photos, user_cache):
-    with PhotoFolder(photos, quietly).prepared(8, job=1) as first:
-        (other := FileLock(first / ".turn", thread_local=False)).acquire()
-
-        def show(done, total, status):
-            if "waiting" in status:
-                threading.Thread(target=other.release).start()
-
-        with PhotoFolder(photos, lambda: nullcontext(show)).prepared(8, job=1) as second:
+def test_the_replicas_of_a_job_share_one_set_and_wait_for_it(photos, user_cache):
+    with PhotoFolder(photos).prepared(8, job=1) as first:
+        other = FileLock(first / ".turn")
+        waiting = PhotoFolder(photos, on_progress=other.release)
+        other.acquire()  # the second replica reports progress while it waits, which ends the wait
+        with waiting.prepared(8, job=1) as second:
             assert (second, other.is_locked) == (first, False)
         assert len(open_split(first, "train")) == 32
-    assert not copies_in(user_cache)
+    assert not sets_in(user_cache)

@@ -5,12 +5,11 @@ import sys
 
 import psutil
 import pytest
-from click.testing import CliRunner
 
 from alexnet_cupy import AlexNetError
-from alexnet_cupy.cli.main import main
 from alexnet_cupy.pipelines import open_split
 from alexnet_cupy.pipelines.dataset import examples, packing
+from tests import commands
 from tests.pipelines.photos import (
     WNIDS,
     assert_labels_match_pixels,
@@ -34,7 +33,7 @@ def photos(tmp_path, monkeypatch):
 
 
 def run(*arguments):
-    return CliRunner().invoke(main, ["prepare", *arguments], catch_exceptions=False)
+    return commands.run("prepare", *arguments)
 
 
 def test_the_defaults():
@@ -158,8 +157,7 @@ main() if __name__ == "__main__" else os.killpg(0, signal.SIGINT)
 def test_a_worker_that_dies_ends_the_command():
     command = start("""
 import functools
-from alexnet_cupy.pipelines.dataset import convert
-convert._start_worker = functools.partial(signal.raise_signal, signal.SIGKILL)
+packing._start_worker = functools.partial(signal.raise_signal, signal.SIGKILL)
 """)
     assert "A worker process died" in command.communicate(timeout=120)[1]
     assert command.returncode == 1

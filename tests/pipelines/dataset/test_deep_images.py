@@ -61,7 +61,9 @@ def test_nor_does_a_mark_for_no_data_or_one_wild_image(value, spoilt, tmp_path):
     for image in images[:spoilt]:
         image[:5, :5] = value
     prepare(
-        write_tree(tmp_path / "source", {f"a/{n}.tif": tiff(own) for n, own in enumerate(images)}), tmp_path / "set", 28
+        write_tree(tmp_path / "source", {f"a/{n}.tif": tiff(image) for n, image in enumerate(images)}),
+        tmp_path / "set",
+        28,
     )
     assert open_split(tmp_path / "set", "train").sample_ranges == {"float": (0, 1)}
 

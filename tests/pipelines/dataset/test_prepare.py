@@ -13,6 +13,7 @@ from alexnet_cupy import AlexNetError
 from alexnet_cupy.pipelines import open_split
 from alexnet_cupy.pipelines.dataset import packing
 from alexnet_cupy.pipelines.dataset.prepare import prepare
+from tests.commands import before_call, succeed
 from tests.pipelines.photos import WNIDS, assert_labels_match_pixels, encode, photo, sorted_val, train_tree, write_tree
 
 
@@ -35,13 +36,13 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.glob("*.h5")}
 
 
-def interrupt(source, out, after):
-    def stop(done, total, status):
-        if done > after:
-            raise KeyboardInterrupt
+def interrupt(source, out, monkeypatch, shards_written):
+    def stop():
+        raise KeyboardInterrupt
 
+    before_call(monkeypatch, packing, "write_shard", shards_written + 1, stop)
     with pytest.raises(KeyboardInterrupt):
-        prepare(source, out, 16, show_progress=stop)
+        prepare(source, out, 16)
 
 
 def test_the_mean_and_the_principal_components_are_the_training_pixels(tmp_path, out):
@@ -67,7 +68,8 @@ def test_grey_photos_give_no_negative_variance(tmp_path, out):
 
 def test_the_summary_gives_the_first_classes_and_the_extremes(tmp_path, out):
     tree = {f"{n}": {f"{i}.jpg": photo(0, 9 * n + i) for i in range({3: 5, 11: 1}.get(n, 2))} for n in range(12)}
-    line = prepare(write_tree(tmp_path / "source", tree), out, 8).describe_classes()
+    source = write_tree(tmp_path / "source", tree)
+    line = succeed("prepare", "--imagenet", source, "--out", out, "--size", 8).stdout.splitlines()[-1]
     assert line.startswith("Classes: 0 (2), 1 (2), 2 (2), 3 (5), ")
     assert line.endswith("9 (2) and 2 more. The smallest is 11 (1), and the largest 3 (5).")
 
@@ -157,16 +159,16 @@ def test_a_file_name_need_not_be_utf8(source, out):
     assert open_split(out, "train").names[0] == "a\\udcff.jpg"
 
 
-def test_a_rerun_redoes_only_the_shards_whose_files_changed(source, out, tmp_path):
-    interrupt(source, out, after=10)
+def test_a_rerun_redoes_only_the_shards_whose_files_changed(source, out, tmp_path, monkeypatch):
+    interrupt(source, out, monkeypatch, shards_written=2)
     write_tree(source, {f"train/{WNIDS[0]}/{WNIDS[0]}_0.JPEG": photo(0, 99, (30, 30))})
     assert prepare(source, out, 16).reused == 5
     prepare(source, tmp_path / "fresh", 16)
     assert contents(out) == contents(tmp_path / "fresh")
 
 
-def test_shards_left_from_a_larger_source_are_removed(source, out, tmp_path):
-    interrupt(source, out, after=12)
+def test_shards_left_from_a_larger_source_are_removed(source, out, tmp_path, monkeypatch):
+    interrupt(source, out, monkeypatch, shards_written=3)
     prepare(write_tree(tmp_path / "smaller", train_tree(2)), out, 16)
     assert contents(out).keys() == {"index.h5", "train-00000.h5", "val-00000.h5"}
 
@@ -204,17 +206,17 @@ def test_the_set_may_lie_inside_its_source(source):
         assert prepare(source.parent, source.parent / "prepared", 16).reused == reused
 
 
-def test_a_set_that_is_moved_meanwhile_leaves_the_next_one_alone(source, out, tmp_path):
+def test_a_set_that_is_moved_meanwhile_leaves_the_next_one_alone(source, out, tmp_path, monkeypatch):
     newer = {}
 
-    def move_and_prepare_anew(done, total, status):
-        if done > 5 and not newer:
-            out.rename(tmp_path / "old")
-            prepare(source, out, 8)
-            newer.update(contents(out))
+    def move_and_prepare_anew():
+        out.rename(tmp_path / "old")
+        prepare(source, out, 8)
+        newer.update(contents(out))
 
+    before_call(monkeypatch, packing, "convert", 2, move_and_prepare_anew)
     with pytest.raises(AlexNetError, match=f"was moved while this command ran. Run it again with --out {tmp_path}/old"):
-        prepare(source, out, 16, show_progress=move_and_prepare_anew)
+        prepare(source, out, 16)
     assert contents(out) == newer
     assert prepare(source, tmp_path / "old", 16).reused == 5
 

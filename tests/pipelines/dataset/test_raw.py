@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from alexnet_cupy.pipelines import open_split
-from alexnet_cupy.pipelines.dataset import packing, prepare, raw
+from alexnet_cupy.pipelines.dataset import packing, raw
 from alexnet_cupy.pipelines.dataset.examples import draw_photos
 from tests.commands import ROOT, assert_same_run, finish, refusal, start, succeed, train_words
 from tests.replicas.test_training import assert_same_training
@@ -27,7 +27,7 @@ def photos(tmp_path_factory):
 def plain(photos, tmp_path, monkeypatch):
     """40 training images in three shards, and 16 for validation in one."""
     monkeypatch.setattr(packing, "IMAGES_PER_SHARD", 16)
-    monkeypatch.setattr(prepare, "CHUNK_BYTES", 5 * 28 * 28 * 3)
+    monkeypatch.setattr(raw, "CHUNK_BYTES", 5 * 28 * 28 * 3)
     succeed("prepare", "--imagenet", photos, "--out", tmp_path / "set", "--size", 28)
     return tmp_path / "set"
 
@@ -68,7 +68,7 @@ def test_the_pixels_are_the_decoded_jpegs(folder):
 def test_a_released_set_can_have_them(tmp_path):
     folder = shutil.copytree(ROOT / "tests/released/v1/prepared", tmp_path / "set")
     succeed("prepare", "--raw", "--out", folder)
-    assert raw.has_raw([open_split(folder, name) for name in raw.SPLITS])
+    assert raw.has_raw([open_split(folder, name) for name in ("train", "val")])
 
 
 def test_train_uses_them_unless_given_a_loader(folder, tmp_path):

@@ -44,12 +44,12 @@ def given_splits(a, b):
     return {"train": train, "val": val, "test": {b: {"small.jpg": encode(scene(0).resize((50, 50)), quality=40)}}}
 
 
-def test_a_training_copy_of_a_held_out_image_is_dropped_and_listed(tmp_path, out, caplog):
+def test_a_training_duplicate_of_a_held_out_image_is_dropped_and_listed(tmp_path, out, caplog):
     source, said = write_tree(tmp_path / "source", given_splits("a", "b")), []
     assert prepare(source, out, 16, announce=said.append).images == {"train": 5, "val": 3, "test": 1}
     assert names(out, "train") == {"2.jpg", "3.jpg", "4.jpg", "twin.jpg", "harmless.jpg"}
-    assert "Dropped 3 training image(s)" in said[-1]
-    assert [message.partition(";")[0] for message in caplog.messages] == ["2 image(s) have copies in another class"]
+    assert any("Dropped 3 training image(s)" in line for line in said)
+    assert [message.partition(";")[0] for message in caplog.messages] == ["2 image(s) have duplicates in another class"]
     groups = {}
     for row in csv.DictReader(io.StringIO((out / "copies.csv").read_text())):
         groups.setdefault(row["image"], []).append(f"{row['split']} {row['file'].removeprefix(f'{source}/')}")
@@ -67,19 +67,19 @@ def test_a_training_copy_of_a_held_out_image_is_dropped_and_listed(tmp_path, out
 
 def test_imagenet_stays_as_published(tmp_path, out, caplog):
     assert prepare(write_tree(tmp_path / "source", given_splits(*WNIDS[:2])), out, 16).images["train"] == 8
-    assert "2 validation image(s) have copies in training" in caplog.text
+    assert "2 validation image(s) have duplicates in training" in caplog.text
 
 
 def test_a_class_that_would_lose_all_its_images_is_refused(tmp_path, out):
     both = {kind: {f"{n}.jpg": photo(label, n) for n in range(4)} for label, kind in enumerate("ab")}
-    with pytest.raises(AlexNetError, match=r"Every training image of a, b is a copy.*--val-fraction"):
+    with pytest.raises(AlexNetError, match=r"Every training image of a, b is a duplicate.*--val-fraction"):
         prepare(write_tree(tmp_path / "source", {"train": both, "val": both}), out, 16)
     assert prepare(tmp_path / "source", out, 16, val_fraction=0.25).images == {"train": 6, "val": 2}
 
 
-def test_a_copy_of_a_test_image_is_not_held_out_either(tmp_path, out):
+def test_a_duplicate_of_a_test_image_is_not_held_out_either(tmp_path, out):
     train = {kind: {f"{kind}{n}.jpg": photo(label, n) for n in range(12)} for label, kind in enumerate("ab")}
-    test = {kind: dict([*own.items()][2:]) for kind, own in train.items()}
+    test = {kind: dict([*files.items()][2:]) for kind, files in train.items()}
     prepare(write_tree(tmp_path / "source", {"train": train, "test": test}), out, 16)
     assert names(out, "train") | names(out, "val") == {"a0.jpg", "a1.jpg", "b0.jpg", "b1.jpg"}
 
@@ -91,7 +91,7 @@ VIEWS = {
 }
 
 
-def near_copy_tree(view):
+def near_duplicate_tree(view):
     return {
         c: {f"{c}{n}-{k}.png": encode(view(scene([ord(c), n], 104), k), "PNG") for n in range(10) for k in range(4)}
         for c in "ab"
@@ -100,8 +100,8 @@ def near_copy_tree(view):
 
 @pytest.mark.parametrize("size", [16, 64])
 @pytest.mark.parametrize("view", VIEWS)
-def test_near_copies_stay_on_one_side(view, size, tmp_path, out):
-    assert prepare(write_tree(tmp_path / "source", near_copy_tree(VIEWS[view])), out, size).images == {
+def test_near_duplicates_stay_on_one_side(view, size, tmp_path, out):
+    assert prepare(write_tree(tmp_path / "source", near_duplicate_tree(VIEWS[view])), out, size).images == {
         "train": 72,
         "val": 8,
     }
@@ -118,7 +118,7 @@ def test_the_flag_keeps_photos_that_only_look_alike(tmp_path, out):
 
 
 def test_the_colours_are_those_of_the_images_that_training_ends_with(tmp_path, out):
-    prepare(write_tree(tmp_path / "source", near_copy_tree(VIEWS["the next frame"])), out, 16)
+    prepare(write_tree(tmp_path / "source", near_duplicate_tree(VIEWS["the next frame"])), out, 16)
     train = open_split(out, "train")
     pixels = np.stack([train.image(i) for i in range(len(train))])
     np.testing.assert_allclose(train.mean, pixels.mean(axis=0), rtol=1e-6)
@@ -130,9 +130,10 @@ def test_an_interruption_while_repacking_loses_no_work(tmp_path, out, monkeypatc
     def stop():
         raise KeyboardInterrupt
 
-    source = write_tree(tmp_path / "source", near_copy_tree(VIEWS["resized"]))
+    source = write_tree(tmp_path / "source", near_duplicate_tree(VIEWS["resized"]))
     prepare(source, tmp_path / "whole", 16)
-    before_call(monkeypatch, packing, "Converted", 2, stop)
+    first_packing = 5 + 1  # shards of training and of validation images
+    before_call(monkeypatch, packing, "write_shard", first_packing + 2, stop)
     with pytest.raises(KeyboardInterrupt):
         prepare(source, out, 16)
     assert prepare(source, out, 16).reused == 80
@@ -142,7 +143,7 @@ def test_an_interruption_while_repacking_loses_no_work(tmp_path, out, monkeypatc
     assert made == expected
 
 
-def test_a_subject_and_a_copy_join_into_one_group(tmp_path, out):
+def test_a_subject_and_a_duplicate_join_into_one_group(tmp_path, out):
     """Patients 2k and 2k + 1 share a photo."""
     photos = {f"{n}.jpg": encode(scene(n - (n % 4 == 2))) for n in range(80)}
     rows = "".join(f"{n}.jpg,{'ab'[n // 40]},p{n // 2}\n" for n in range(80))
@@ -169,8 +170,8 @@ def test_the_demos_pictures_and_blank_ones_stay_distinct(tmp_path, out, monkeypa
     write_tree(
         source,
         {
-            f"{('train', 'val')[n % 2]}/disc/blank{n}.png": encode(Image.fromarray(own), "PNG")
-            for n, own in enumerate(grain)
+            f"{('train', 'val')[n % 2]}/disc/blank{n}.png": encode(Image.fromarray(pixels), "PNG")
+            for n, pixels in enumerate(grain)
         },
     )
     assert prepare(source, out, 64, workers=1).images == {"train": 322, "val": 162}
@@ -189,13 +190,13 @@ def test_every_pair_within_six_bits_is_found_and_few_thumbnails_are_read():
 
     expected = np.arange(2 * count)
     expected[count : count + 500] = range(500)
-    assert np.array_equal(similarity.chains(signed, thumbnails_of), expected)
+    assert np.array_equal(similarity.near_duplicates(signed, thumbnails_of), expected)
     assert len(asked) < 1100
 
 
 @pytest.mark.parametrize("copy", [bytes, as_png], ids=["same bytes", "same pixels"])
 @pytest.mark.parametrize(("copies", "held"), [(1, 4), (4, 10)])
-def test_a_held_out_split_never_parts_copies(copy, copies, held, tmp_path, out, caplog):
+def test_a_held_out_split_never_divides_duplicates(copy, copies, held, tmp_path, out, caplog):
     def photos(label):
         return {
             f"{n}-{k}.jpg": (copy if k else bytes)(photo(label, n))
@@ -221,7 +222,7 @@ def test_a_held_out_split_never_parts_copies(copy, copies, held, tmp_path, out, 
         prepare(source, out, 16, val_fraction=0.5)
 
 
-def test_photos_that_are_all_copies_still_make_a_set_with_a_warning(tmp_path, out, caplog):
+def test_photos_that_are_all_duplicates_still_make_a_set_with_a_warning(tmp_path, out, caplog):
     tree = {kind: {f"{n}.jpg": photo(label) for n in range(4)} for label, kind in enumerate("ab")}
     assert prepare(write_tree(tmp_path / "source", tree), out, 8).images == {"train": 6, "val": 2}
-    assert "2 validation image(s) have copies in training" in caplog.text
+    assert "2 validation image(s) have duplicates in training" in caplog.text

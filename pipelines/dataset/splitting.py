@@ -135,7 +135,9 @@ def hold_out(
         tried = set(drawn)
         for key, indices in members.items():
             for index in indices:
-                if taken[key] < enough[key] and index not in tried:
+                if taken[key] >= enough[key]:
+                    break
+                if index not in tried:
                     group = group_of.get(index, [index])
                     tried.update(group)
                     counts = Counter(samples[member].key for member in group)

@@ -162,7 +162,7 @@ def test_divergence_stops_the_run_and_spares_the_checkpoint(tiny_set, tmp_path):
     status, log = finish(start([*words, "--lr", "1e9"]))
     assert status == 1
     assert log.splitlines()[-1].startswith("Error: Training diverged: the loss is ")
-    assert "step 5 is sound, and is kept. Run the command again with a lower rate, such as --lr 0.01." in log
+    assert "step 5 is sound, and is kept. Run the command again with a lower learning rate, such as --lr 0.01." in log
     assert (tmp_path / "last.h5").read_bytes() == good
     succeed(*words)
 

@@ -1,1 +1,1 @@
-"""From the ways in which people hold their photos to one table of images. `read.py` has the steps."""
+"""Turns a folder or an archive of photos, in any common layout, into one table of images. Start at `read.py`."""

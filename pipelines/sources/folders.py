@@ -1,4 +1,4 @@
-"""What the folders say of each image: its split and its class. Masks and twin folders give no rows."""
+"""Reads each image's split and class from the folders that hold it. Masks and duplicate folders are left out."""
 
 import re
 from collections import Counter, defaultdict
@@ -18,45 +18,45 @@ _PHOTO = re.compile(r"[ _.-](image|img|photo|rgb|sat)$|^(image|img)[ _.-]", re.I
 _UNLABELLED = re.compile(
     r"NaN|nan|(?i:n[_-]a|_?(unlabell?ed|no.?label)(.(images?|data|photos))?|predictions|inference)"
 )
-_COPY = re.compile(r"^copy of |([ _-]+(copy|backup|old)( ?\d+)?|\s*\(\d+\))+$")
+_COPY_MARK = re.compile(r"^copy of |([ _-]+(copy|backup|old)( ?\d+)?|\s*\(\d+\))+$")
 
 
 def read_folders(layout: str, splits: dict[str, Folder], flags: Flags, top: Folder | None = None) -> ImageTable:
-    """Images in `top` that are in none of the `splits` get a row with no split."""
+    """Returns a row for each photo. A photo that is in `top` but in none of the `splits` gets no split."""
     table, class_at, known = ImageTable(layout), dict[str, str](), set[str]()
     split_at = {folder.path: split for split, folder in splits.items()}
     replaced = splits.pop("val", None) if flags.val_fraction else None
     for split, folder in splits.items():
-        table.ways[split] = _way_in(folder, known)
+        table.ways[split] = _through_wrappers(folder, known)
         classes = table.ways[split][-1:]
         for _ in range(flags.class_depth or 1):
-            classes = [inner for own in classes for inner in with_photos(own)]
-        classes = [own for own in classes if flags.class_depth or not names.is_unlikely_class(own.name)]
-        class_at |= {own.path: own.name for own in classes}
+            classes = [inner for parent in classes for inner in with_photos(parent)]
+        classes = [f for f in classes if flags.class_depth or not names.is_unlikely_class(f.name)]
+        class_at |= {f.path: f.name for f in classes}
         if split == "train":
-            known = {folded(own.name) for own in classes}
-            table.doubt = None if flags.class_depth else _second_reading(table.ways[split][-1], classes)
+            known = {folded(f.name) for f in classes}
+            table.ambiguity = None if flags.class_depth else _ambiguity(table.ways[split][-1], classes)
 
-    on_the_way = {folder.path for way in table.ways.values() for folder in way}
+    above_classes = {folder.path for chain in table.ways.values() for folder in chain}
     left_out = defaultdict[str, list[str]](list)
-    waiting: list[tuple[Folder, str | None, str | None]]
-    waiting = [(folder, None, None) for folder in ([top] if top else splits.values())]
-    while waiting:
-        folder, in_split, label = waiting.pop()
+    stack: list[tuple[Folder, str | None, str | None]]
+    stack = [(folder, None, None) for folder in ([top] if top else splits.values())]
+    while stack:
+        folder, in_split, label = stack.pop()
         in_split, label = split_at.get(folder.path, in_split), class_at.get(folder.path, label)
         is_to_predict = not in_split and (named := split_name(folder.name)) and named.split == "unlabelled"
         is_class = flags.class_depth and label == folder.name and "label" not in label.lower()
         label = "" if (is_to_predict or _UNLABELLED.fullmatch(folder.name)) and not is_class else label
-        label = None if folder.path in on_the_way else label
+        label = None if folder.path in above_classes else label
         masks = _masks_among(photos := _photos(folder))
         table.rows += [Row(image, in_split, label) for image in photos if image not in masks]
         not_photos = _not_photos(folder, is_in_class=bool(label))
         for entry, what in (dict.fromkeys(masks, "masks") | not_photos).items():
             left_out[what].append(str(entry))
         for inner in (f for f in folder.folders[::-1] if f not in not_photos and not is_devkit(f)):
-            is_needed = inner.path in class_at or any(f"{path}/".startswith(f"{inner.path}/") for path in on_the_way)
+            is_needed = inner.path in class_at or any(f"{path}/".startswith(f"{inner.path}/") for path in above_classes)
             if inner is not replaced and (is_needed or (not inner.is_archive and _has_photos(inner))):
-                waiting.append((inner, in_split, label))
+                stack.append((inner, in_split, label))
             elif inner.is_archive or not inner.is_ours:
                 table.unused.append(inner.path)
     table.remarks += [f"Left out as {what}: {some(sorted(paths), 3)}." for what, paths in left_out.items()]
@@ -64,7 +64,7 @@ def read_folders(layout: str, splits: dict[str, Folder], flags: Flags, top: Fold
 
 
 def split_folders(root: Folder, flags: Flags) -> dict[str, Folder]:
-    """Nothing, if these folders are not splits. Beside validation or test images, the rest is for training."""
+    """Returns the subfolders that are splits, if any. Beside validation or test images, the rest is for training."""
     named = {f: name for f in root.folders if (name := split_name(f.name)) and not is_annotations(f.name)}
     if flags.class_depth:  # then a folder with nothing but photos in it is a class
         named = {f: name for f, name in named.items() if with_photos(f) or any(map(with_photos, named))}
@@ -72,25 +72,32 @@ def split_folders(root: Folder, flags: Flags) -> dict[str, Folder]:
         named = {f: name for f, name in named.items() if f.name.lower() != "valid"}
 
     def is_split(folder: Folder) -> bool:
-        """Its name says nothing else; or another split has the same other words; or only splits have its classes."""
+        """True if the name says nothing else, or another split has its other words, or only splits have its classes."""
         split, rest = named[folder]
         if not rest or any(name.rest == rest and name.split != split for name in named.values()):
             return True
-        own = set() if folder.is_archive else _class_names(folder)  # listing an archive may take long
-        alike = [f for f in root.folders if own and not f.is_archive and f is not folder and own & _class_names(f)]
-        if len(alike) == 1 and split != "train" and len(own & _class_names(alike[0])) > 1:  # as rps-test-set and rps
+        classes = set() if folder.is_archive else _class_names(folder)  # listing an archive may take long
+        alike = [
+            f for f in root.folders if classes and not f.is_archive and f is not folder and classes & _class_names(f)
+        ]
+        if (
+            len(alike) == 1 and split != "train" and len(classes & _class_names(alike[0])) > 1
+        ):  # as rps-test-set and rps
             return True
         return all(f in named for f in alike) and any(named[f].split != split for f in alike)
 
     found: dict[str, Folder] = {}
     for split, pattern in SPLIT_NAMES.items():
         exact = [f for f in named if re.fullmatch(pattern, f.name, re.IGNORECASE)]
-        own = exact[:1] or [f for f, name in named.items() if name.split == split and is_split(f)]
-        own = [f for f in own if not f.is_archive] or own
-        own = [f for f in own if _has_photos(f) and f not in _not_photos(root)] if len(own) > 1 else own
-        if len(own) > 1 and not all(map(_is_flat, own)):
-            raise AlexNetError(f"{own[0]} and {own[1].name} might each be the split '{split}'. Rename the one that is.")
-        found |= {split: own[0]} if len(own) == 1 else {}
+        matches = exact[:1] or [f for f, name in named.items() if name.split == split and is_split(f)]
+        matches = [f for f in matches if not f.is_archive] or matches
+        matches = [f for f in matches if _has_photos(f) and f not in _not_photos(root)] if len(matches) > 1 else matches
+        if len(matches) > 1 and not all(map(_is_flat, matches)):
+            raise AlexNetError(
+                f"{matches[0]} and {matches[1].name} might each be the split '{split}'. Rename the one that is."
+            )
+        if len(matches) == 1:
+            found[split] = matches[0]
 
     if not (train := found.get("train")):
         plain = [f for split, f in found.items() if re.match(SPLIT_NAMES[split], f.name.lower()) and not named[f].rest]
@@ -110,6 +117,7 @@ def split_folders(root: Folder, flags: Flags) -> dict[str, Folder]:
 
 
 def with_photos(folder: Folder) -> list[Folder]:
+    """Returns the subfolders that hold photos."""
     not_photos = _not_photos(folder)
     return [f for f in folder.folders if f not in not_photos and not is_devkit(f) and _has_photos(f)]
 
@@ -119,7 +127,7 @@ def is_devkit(folder: Folder) -> bool:
 
 
 def _photos(folder: Folder) -> list[File]:
-    return [] if folder.is_ours else folder.images  # a run's curves are none
+    return [] if folder.is_ours else folder.images  # a run's plots are not photos
 
 
 def _all_photos(folder: Folder) -> Iterator[File]:
@@ -131,30 +139,31 @@ def _has_photos(folder: Folder) -> bool:
 
 
 def _is_flat(folder: Folder) -> bool:
-    """Whether at least half of its photos lie in itself."""
+    """True if at least half of the folder's photos lie directly in it."""
     return bool(loose := len(_photos(folder))) and not any(islice(_all_photos(folder), 2 * loose, None))
 
 
-def _way_in(folder: Folder, classes: Collection[str] = ()) -> list[Folder]:
-    """From `folder`, through those that only wrap another, down to that which holds the classes or the images."""
-    way = [folder]
+def _through_wrappers(folder: Folder, classes: Collection[str] = ()) -> list[Folder]:
+    """Returns the chain from `folder`, through folders that only wrap another, to the parent of the classes."""
+    chain = [folder]
     while len(inner := with_photos(folder) or [f for f in folder.folders if not is_devkit(f)]) == 1:
         [only] = inner
         is_wrapper = is_container(only.name) or only.name == folder.name or only.name.startswith("ILSVRC")
         is_class = len(with_photos(only)) < 2 and (_is_flat(folder) or (_is_flat(only) and not is_wrapper))
         if is_class or folded(only.name) in classes or only.is_ours:
             break
-        way.append(folder := only)
-    return way
+        folder = only
+        chain.append(folder)
+    return chain
 
 
 def _class_names(folder: Folder) -> set[str]:
-    return {inner.name for inner in _way_in(folder)[-1].folders}
+    return {inner.name for inner in _through_wrappers(folder)[-1].folders}
 
 
-def _second_reading(parent: Folder, classes: list[Folder]) -> str | None:
-    """Why these folders may not be the classes."""
-    for place in (parent, *(inner for own in classes for inner in _way_in(own))):
+def _ambiguity(parent: Folder, classes: list[Folder]) -> str | None:
+    """Returns why these folders may not be the classes, or None if they plainly are."""
+    for place in (parent, *(inner for f in classes for inner in _through_wrappers(f))):
         named = {f: name for f in place.folders if (name := split_name(f.name))}
         held_out = {name.rest for name in named.values() if name.split in ("val", "test")}
         for folder, (split, rest) in named.items():
@@ -164,63 +173,63 @@ def _second_reading(parent: Folder, classes: list[Folder]) -> str | None:
                     "arranged as train/CLASS. If it is no split, give --class-depth 1."
                 )
     sizes, deep = Counter[Folder](), Counter[Folder]()
-    for own in classes:
-        inner = with_photos(own.without([f for f in own.folders if f.is_archive or is_annotations(f.name)]))
-        is_wrapped = len(inner) == 1 and (is_container(inner[0].name) or inner[0].name == own.name)
+    for folder in classes:
+        inner = with_photos(folder.without([f for f in folder.folders if f.is_archive or is_annotations(f.name)]))
+        is_wrapped = len(inner) == 1 and (is_container(inner[0].name) or inner[0].name == folder.name)
         further = with_photos(inner[0]) if is_wrapped else inner  # Tiny ImageNet has n01443537/images/
-        sizes[own] = len(_photos(own)) + sum(1 for f in inner for _ in _all_photos(f))
-        deep[own] = sum(1 for f in further for _ in _all_photos(f))
-    if 2 * deep.total() <= sizes.total() and 2 * sum(2 * deep[own] > sizes[own] for own in classes) <= len(classes):
+        sizes[folder] = len(_photos(folder)) + sum(1 for f in inner for _ in _all_photos(f))
+        deep[folder] = sum(1 for f in further for _ in _all_photos(f))
+    if 2 * deep.total() <= sizes.total() and 2 * sum(2 * deep[f] > sizes[f] for f in classes) <= len(classes):
         return None
-    below = dict.fromkeys(inner.name for own in classes for inner in with_photos(own))
+    below = dict.fromkeys(inner.name for f in classes for inner in with_photos(f))
     return (
         f"The folders in {parent} hold mostly further folders. Say which are the classes: --class-depth 1 gives "
-        f"{some(own.name for own in classes)}, and --class-depth 2 gives {some(below)}."
+        f"{some(f.name for f in classes)}, and --class-depth 2 gives {some(below)}."
     )
 
 
 def _not_photos(parent: Folder, is_in_class: bool = False) -> dict[Folder, str]:
-    """The folders of masks, and those that only repeat another."""
+    """Returns the subfolders that hold masks or duplicate another folder, each with that reason."""
     folders, why = {f.name: f for f in parent.folders if not f.is_archive}, dict[Folder, str]()
     first_called: dict[object, Folder] = {}
     for name, folder in sorted(folders.items(), key=lambda item: len(item[0])):
-        kind = (split_name(name),) if is_container(name) else folded(_COPY.sub("", name.lower()))
-        inner, twin = {f.name for f in folder.folders}, first_called.setdefault(kind, folder)
+        kind = (split_name(name),) if is_container(name) else folded(_COPY_MARK.sub("", name.lower()))
+        inner, original = {f.name for f in folder.folders}, first_called.setdefault(kind, folder)
         if len(inner) == len(folders) - 1 > 1 and inner < folders.keys():  # an archive that was packed into itself
-            twin = parent.without([folder])
+            original = parent.without([folder])
         if (is_annotations(name) or _MASK.search(name)) and _are_masks(folder, parent, is_in_class):
             why[folder] = "masks"
-        elif twin is not folder and _are_twins(folder, twin):
-            why[folder] = "twins of other folders"
+        elif original is not folder and _are_duplicates(folder, original):
+            why[folder] = "duplicates of other folders"
     return why
 
 
 def _are_masks(folder: Folder, parent: Folder, is_in_class: bool) -> bool:
-    """`masks` and `labels` may be classes too, so elsewhere than beside `images` the files' names must show it."""
+    """`masks` and `labels` may be classes too. Unless they lie beside `images`, the file names must show it."""
     others = [f for f in parent.folders if not (f.is_archive or f is folder or is_annotations(f.name))]
     others, masks = list(filter(_has_photos, others)), list(folder.all_images())
     is_aside = (is_in_class and (others or parent.images)) or any(names.is_unlikely_class(f.name) for f in others)
     if is_aside and (is_annotations(folder.name) or folder.name.lower().endswith("masks")):
         return bool(masks)
     # Classes may number their files alike, so among them a name counts only if it is in just one of several.
-    own = [f for f in others if is_container(f.name) or f"{f.name}_masks" == folder.name]
-    beside = own or others * (len(others) > 1 and is_annotations(folder.name))
+    paired = [f for f in others if is_container(f.name) or f"{f.name}_masks" == folder.name]
+    beside = paired or others * (len(others) > 1 and is_annotations(folder.name))
     beside = [] if any(_MASK.search(f.name) for f in others) else beside  # as `no_mask`
     stems = Counter(image.stem for image in (*parent.images, *(image for f in beside for image in f.all_images())))
     counts = (stems[_MASK.sub("", mask.stem)] for mask in masks)
-    return 2 * sum(count == 1 or (count > 1 and bool(own)) for count in counts) > len(masks)
+    return 2 * sum(count == 1 or (count > 1 and bool(paired)) for count in counts) > len(masks)
 
 
 def _masks_among(images: list[File]) -> set[File]:
-    """Such as `x_mask.png` or `x_lesion_seg.png` beside `x.jpg`. A JPEG must say "mask": `mustang_gt.jpg` is a car."""
+    """Finds `x_mask.png` or `x_lesion_seg.png` beside `x.jpg`. A JPEG must say "mask": `mustang_gt.jpg` is a car."""
     masks = [f for f in images if _MASK.search(f.stem) and (f.extension[:2] != "jp" or "mask" in f.stem.lower())]
     stems = {stem for image in images for stem in (image.stem, _PHOTO.sub("", image.stem))} if masks else set()
-    of = ((mask, _MASK.sub("", mask.stem)) for mask in masks)
-    return {mask for mask, stem in of if stem in stems or re.sub(r"[_.][a-z]+$", "", stem) in stems}
+    masked = ((mask, _MASK.sub("", mask.stem)) for mask in masks)
+    return {mask for mask, stem in masked if stem in stems or re.sub(r"[_.][a-z]+$", "", stem) in stems}
 
 
-def _are_twins(*folders: Folder) -> bool:
-    """By every file's path and size, and by the bytes of some."""
+def _are_duplicates(*folders: Folder) -> bool:
+    """Compares every image's path and size, and the bytes of a few."""
     one, other = ({(str(file).removeprefix(f.path), file.size): file for file in f.all_images()} for f in folders)
     checked = sorted(one)[:: len(one) // 8 + 1]
     return bool(one) and one.keys() == other.keys() and all(one[key].read() == other[key].read() for key in checked)

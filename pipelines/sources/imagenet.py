@@ -1,4 +1,4 @@
-"""ImageNet as it is published: the official archives, Kaggle's tree, Tiny ImageNet, and their label files."""
+"""Reads ImageNet as it is published: the official archives, Kaggle's tree, Tiny ImageNet, and their label files."""
 
 import io
 import re
@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.pipelines.sources.folders import is_devkit, read_folders
-from alexnet_cupy.pipelines.sources.label_files import Rows
+from alexnet_cupy.pipelines.sources.label_files import Cells
 from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES, WNID, plain
-from alexnet_cupy.pipelines.sources.stores import SUFFIX, File
+from alexnet_cupy.pipelines.sources.stores import SUFFIX, File, reporting_damage
 from alexnet_cupy.pipelines.sources.table import Flags, ImageTable
 from alexnet_cupy.pipelines.sources.tree import Folder, file_at, open_folder
 
@@ -32,7 +32,7 @@ class Devkit(NamedTuple):
 
 @dataclass
 class Nearby:
-    """The label files, class lists and devkits in some folders."""
+    """Finds the label files, class lists and devkits in the folders around the images."""
 
     folders: list[Folder]
 
@@ -45,7 +45,7 @@ class Nearby:
         return [_read_devkit(meta) for meta in self.files(r"meta\.mat")]
 
     def class_list(self) -> list[str]:
-        """The wnids of the whole data set, sorted, or nothing if no file lists them."""
+        """Returns the sorted wnids of the whole data set, or nothing if no file lists them."""
         if file := next(self.files(_CLASS_LISTS), None):
             return sorted(_read_synsets(file))
         return sorted(self.devkits[0].names) if len({devkit.edition for devkit in self.devkits}) == 1 else []
@@ -62,16 +62,18 @@ class Nearby:
 
 
 def read_official(root: Folder, nearby: Nearby, flags: Flags) -> ImageTable | None:
-    """Whole, half-unpacked or unpacked."""
+    """Reads the ILSVRC archives, whether packed, half-unpacked or unpacked."""
     for edition in ("ILSVRC2012", "ILSVRC2010"):
-        own = {split: _official(root, edition, split) for split in SPLIT_NAMES}
-        if own["train"] or own["val"]:
+        official = {split: _official(root, edition, split) for split in SPLIT_NAMES}
+        if official["train"] or official["val"]:
             break
     else:
         return None
-    if own["val"] and not (flags.label_file or nearby.label_file("val", list(own["val"].all_images()))):
-        own["val"] = root.folder(SPLIT_NAMES["val"]) or own["val"]  # it may have been sorted, and need no labels
-    splits = {split: found for split in own if (found := own[split] or root.folder(SPLIT_NAMES[split]))}
+    if official["val"] and not (flags.label_file or nearby.label_file("val", list(official["val"].all_images()))):
+        official["val"] = (
+            root.folder(SPLIT_NAMES["val"]) or official["val"]
+        )  # it may have been sorted, and need no labels
+    splits = {split: found for split in official if (found := official[split] or root.folder(SPLIT_NAMES[split]))}
     if "train" not in splits:
         raise AlexNetError(f"{root} has {edition}'s validation images but no training archive. Put it there.")
     if "val" not in splits and not flags.val_fraction:
@@ -89,8 +91,8 @@ def read_official(root: Folder, nearby: Nearby, flags: Flags) -> ImageTable | No
     return table
 
 
-def read_kaggle_or_tiny(root: Folder, flags: Flags) -> ImageTable | None:
-    """Neither has labels for its test images."""
+def read_kaggle_or_tiny(root: Folder, nearby: Nearby, flags: Flags) -> ImageTable | None:
+    """Reads the training and validation images. Neither data set has labels for its test images."""
     inner: Folder | None = root
     for step in _KAGGLE:
         inner = inner and inner.folder(step)
@@ -101,7 +103,7 @@ def read_kaggle_or_tiny(root: Folder, flags: Flags) -> ImageTable | None:
 
 
 def open_labels(path: Path) -> tuple[File, list[Folder]]:
-    """The label file, given as itself or as a devkit, and where to look for what explains it."""
+    """Returns the label file that --labels names, directly or as a devkit, and the folders around it."""
     if not (path.is_dir() or SUFFIX.search(path.name) or path.name == "meta.mat"):
         return file_at(path), [open_folder(path.parent)]
     devkit = open_folder(path.parent if path.name == "meta.mat" else path)
@@ -112,7 +114,7 @@ def open_labels(path: Path) -> tuple[File, list[Folder]]:
 
 
 def top_of_kaggles_tree(path: Path) -> Path:
-    """People also point at the inner folders, from where the labels are out of sight."""
+    """If `path` is an inner folder of Kaggle's tree, returns the top, where the label files are."""
     full = path.absolute()
     for depth in range(1, len(_KAGGLE) + 1):
         if full.parts[-depth:] == _KAGGLE[:depth] and full.parents[depth - 1].joinpath(*_KAGGLE).is_dir():
@@ -120,8 +122,8 @@ def top_of_kaggles_tree(path: Path) -> Path:
     return path
 
 
-def with_image_names(rows: Rows, file: File, images: Sequence[File], nearby: Nearby) -> Rows:
-    """Some label files are lists, whose line N is for the image with that number. Other rows stay as they are."""
+def with_image_names(rows: Cells, file: File, images: Sequence[File], nearby: Nearby) -> Cells:
+    """Adds file names to a bare list, whose line N labels image number N. Other tables are returned unchanged."""
     numbers = {image.name: int(match[2]) for image in images if (match := re.match(_NUMBERED_IMAGE, image.stem))}
     labels = list(dropwhile(lambda line: not re.fullmatch(rf"{WNID}|\d+", line), (plain(row[0]) for row in rows)))
     if not (labels and numbers) or 2 * sum(len(row) > 1 for row in rows) > len(rows):
@@ -145,7 +147,7 @@ def _official(root: Folder, edition: str, split: str) -> Folder | None:
 
 
 def _through_devkit(numbers: list[str], edition: str, nearby: Nearby, file: File) -> list[str]:
-    """Bare numbers could count anything, so only those that come with a devkit are taken for its own."""
+    """Maps a devkit's class numbers to wnids. Numbers that do not come with a devkit could mean anything."""
     for devkit in nearby.devkits:
         belongs = re.match(f"{edition}_.*ground_truth", file.name) or file.folder == devkit.meta.folder
         if belongs and devkit.edition == edition and all(int(number) in devkit.wnids for number in numbers):
@@ -169,7 +171,7 @@ def _with_devkits(folder: Folder) -> Iterator[Folder]:
 
 
 def _read_synsets(file: File) -> dict[str, str]:
-    """Lines of a wnid and, optionally, its name."""
+    """Parses lines that hold a wnid and, optionally, its name."""
     lines = (re.match(rf"\W*({WNID})[\s:,;\"]*(.*)", line) for line in file.text().splitlines())
     return {line[1]: line[2].rstrip('\t ,;"') for line in lines if line}
 
@@ -177,13 +179,10 @@ def _read_synsets(file: File) -> dict[str, str]:
 def _read_devkit(meta: File) -> Devkit:
     from scipy.io import loadmat  # slow to import, and few sources need it
 
-    data = meta.read()
-    try:
-        synsets = loadmat(io.BytesIO(data), squeeze_me=True, variable_names=["synsets"])["synsets"]
+    with reporting_damage(meta, "damaged or is not a devkit's", (Exception,)):  # SciPy raises many kinds
+        synsets = loadmat(io.BytesIO(meta.read()), squeeze_me=True, variable_names=["synsets"])["synsets"]
         [number] = (field for field in synsets.dtype.names if field.endswith("_ID"))
         leaves = [row for row in synsets if row["num_children"] == 0]
         wnids = {int(row[number]): str(row["WNID"]) for row in leaves}
         names = {str(row["WNID"]): str(row["words"]) for row in leaves}
-    except Exception as error:  # SciPy raises many kinds
-        raise AlexNetError(f"{meta} is damaged or is not a devkit's ({error}). Download it again.") from error
     return Devkit(meta, number.removesuffix("_ID"), wnids, names)

@@ -1,4 +1,4 @@
-"""What a name says of a folder, a file or a label. A class may have any name, so a name alone settles little."""
+"""Interprets the names of folders, files and labels. A class may have any name, so a name alone is only a hint."""
 
 import re
 import unicodedata
@@ -27,42 +27,40 @@ _NO_LABEL = re.compile(r"|NA|nan|NaN|NAN|null|NULL|<NA>|\?|(?i:#?n/a|unlabell?ed
 class SplitName(NamedTuple):
     split: str
     rest: tuple[str, ...]
-    """Its other words, without those like "data": ("seg",) for `seg_train`, but also ("bullet",)."""
+    """The other words of the name, without fillers like "data": ("seg",) for `seg_train`."""
 
 
 def words(name: str) -> list[str]:
-    """Of `seg_train`, `TrainImages` or `trainset2017`, in small letters and without numbers."""
+    """Returns the words of a name like `seg_train`, `TrainImages` or `trainset2017`, in lower case, without digits."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z]{2})(?=[A-Z][a-z])", " ", name).lower()
     return re.findall(r"[^\W\d_]+", re.sub(rf"({_ANY_SPLIT})({_FILLER})(?![a-z])", r"\1 \2", spaced))
 
 
 def split_name(name: str) -> SplitName | None:
-    """None unless it speaks of exactly one split."""
-    own = words(name)
-    splits = [split for split, pattern in _SPLIT_WORDS.items() if _has(own, pattern)]
-    rest = tuple(word for word in own if not _has([word], f"{_ANY_SPLIT}|{_FILLER}"))
-    return SplitName(splits[0], rest) if len(splits) == 1 else None
+    """Returns the split that the name mentions, or None if it mentions none or several."""
+    parts = words(name)
+    splits = [split for split, pattern in _SPLIT_WORDS.items() if _has_word(parts, pattern)]
+    return SplitName(splits[0], _other_words(name)) if len(splits) == 1 else None
 
 
 def is_container(name: str) -> bool:
-    """Such as `JPEGImages` or `train_data`. Some of these, such as `photos` and `raw`, are classes too."""
-    own = words(name)
-    return bool(own) and all(_has([word], f"{_ANY_SPLIT}|{_FILLER}") for word in own)
+    """True of generic names such as `JPEGImages` or `train_data`. Some, such as `photos`, may also be classes."""
+    return bool(words(name)) and not _other_words(name)
 
 
 def is_unlikely_class(name: str) -> bool:
-    own = words(name)
-    return _has(own, _IMAGES) and (is_container(name) or _has(own, "part|batch"))
+    """True of names such as `images` or `skin_images_part_1`."""
+    return _has_word(words(name), _IMAGES) and (is_container(name) or _has_word(words(name), "part|batch"))
 
 
 def is_annotations(name: str) -> bool:
-    """Such as `masks`, `train_labels` or `SegmentationClass`, but not `no_masks`."""
-    own, allowed = words(name), f"{_ANNOTATIONS}|{_ANY_SPLIT}|{_FILLER}|ground|class|object|fine"
-    return _has(own, _ANNOTATIONS) and all(_has([word], allowed) for word in own)
+    """True of `masks`, `train_labels` and `SegmentationClass`, but not of `no_masks`."""
+    allowed = f"{_ANNOTATIONS}|ground|class|object|fine"
+    return _has_word(words(name), _ANNOTATIONS) and all(re.fullmatch(allowed, word) for word in _other_words(name))
 
 
 def plain(cell: str) -> str:
-    """One spelling: a number without padding, a wnid without Kaggle's boxes, accents composed."""
+    """Normalises a cell: a number loses its padding, a wnid loses Kaggle's bounding boxes, accents are composed."""
     if number := re.fullmatch(r"(-?\d{1,18})(\.0+([eE]\+0+)?)?", cell):
         return str(int(number[1]))
     if boxes := re.fullmatch(rf"({WNID})(\s+(\1|\d+))*", cell):
@@ -71,7 +69,7 @@ def plain(cell: str) -> str:
 
 
 def folded(label: str) -> str:
-    """The same for all the ways in which people type one class. Single letters keep their case."""
+    """Returns a key that is equal for all the ways of typing one class. Single letters keep their case."""
     text = plain(" ".join(label.split()))
     return text if len(text) == 1 else unicodedata.normalize("NFKC", text).casefold().removesuffix(".")
 
@@ -81,9 +79,13 @@ def means_no_label(text: str) -> bool:
 
 
 def in_class_order(keys: Iterable[str]) -> list[str]:
-    """Sorted, numbers first and as numbers, so that folders named 0 to 999 keep their meaning."""
+    """Sorts numbers first and by value, so that folders named 0 to 999 keep their meaning."""
     return sorted(set(keys), key=lambda key: (0, int(key), key) if key.isdecimal() else (1, 0, key))
 
 
-def _has(own: list[str], pattern: str) -> bool:
-    return any(re.fullmatch(pattern, word) for word in own)
+def _has_word(parts: list[str], pattern: str) -> bool:
+    return any(re.fullmatch(pattern, word) for word in parts)
+
+
+def _other_words(name: str) -> tuple[str, ...]:
+    return tuple(word for word in words(name) if not re.fullmatch(f"{_ANY_SPLIT}|{_FILLER}", word))

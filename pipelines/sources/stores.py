@@ -1,4 +1,4 @@
-"""A source file, wherever it is kept: on disk, or in a tar or zip archive that is read in place."""
+"""Reads a source's files wherever they are stored: on disk, or inside a tar or zip archive."""
 
 import bz2
 import gzip
@@ -14,18 +14,18 @@ from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.errors import AlexNetError, one_line
 from alexnet_cupy.files.images import MAX_FILE_BYTES, TOO_LONG
 
 SUFFIX = re.compile(r"\.(tar|tgz|tar\.gz|tar\.bz2|tar\.xz|zip)$", re.IGNORECASE)
 _DECOMPRESSORS: dict[bytes, Callable[[str], Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 _MAX_TAR_PADDING = 1 << 20
-_ERRORS = (OSError, EOFError, RuntimeError, tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
+_ARCHIVE_ERRORS = (OSError, EOFError, RuntimeError, tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 _Member = tuple[str, int, int]  # its path, size and position
 
 
 class Extent(NamedTuple):
-    """Bytes on disk, which a worker process can read for itself."""
+    """A range of bytes in a file on disk, which a worker process can read for itself."""
 
     path: str
     position: int
@@ -42,10 +42,10 @@ Content = Extent | bytes | OSError
 
 
 class Store:
-    """Whatever holds files. This one is a folder on disk."""
+    """A folder on disk. Subclasses fetch their files from archives and shards."""
 
     sequential = False
-    """Whether going backwards is slow, so that files should be taken in the order of their positions."""
+    """True if seeking backwards is slow, so that files should be read in the order of their positions."""
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -57,7 +57,7 @@ class Store:
 class File(NamedTuple):
     store: Store
     folder: str
-    """Where a person would look for it, such as `/data/train.tar/n01440764.tar`."""
+    """The folder as messages show it, such as `/data/train.tar/n01440764.tar`."""
     name: str
     size: int
     modified: int
@@ -80,7 +80,7 @@ class File(NamedTuple):
         return self.store.fetch(self)
 
     def start(self, length: int = 16) -> bytes:
-        """Enough bytes to tell what kind of file this is."""
+        """Returns the first bytes, which tell the file's format."""
         return self._replace(size=min(self.size, length)).read()
 
     def text(self) -> str:
@@ -116,11 +116,16 @@ def open_store(archive: File) -> "Tar | Zip":
 
 
 @contextmanager
-def _reading(archive: object) -> Iterator[None]:
+def reporting_damage(
+    file: object, problem: str = "truncated or damaged", errors: tuple[type[Exception], ...] = _ARCHIVE_ERRORS
+) -> Iterator[None]:
+    """Turns a parser's `errors` into a refusal that names the file."""
     try:
         yield
-    except _ERRORS as error:
-        raise AlexNetError(f"{archive} is truncated or damaged ({error}). Download or copy it again.") from error
+    except AlexNetError:
+        raise
+    except errors as error:
+        raise AlexNetError(f"{file} is {problem} ({one_line(error)}). Download or copy it again.") from error
 
 
 class Tar(Store):
@@ -132,7 +137,7 @@ class Tar(Store):
         return Extent(self.path, file.position, file.size)
 
     def members(self) -> Iterator[_Member]:
-        with _reading(self.archive), Path(self.path).open("rb") as stream:
+        with reporting_damage(self.archive), Path(self.path).open("rb") as stream:
             stream.seek(self.archive.position)
             yield from _tar_members(stream)
             # Downloaders reserve the whole file first, and zeros look like the end of a tar.
@@ -148,13 +153,13 @@ class CompressedTar(Tar):
         self.decompress = decompress
 
     def fetch(self, file: File) -> Content:
-        with _reading(self.path):
+        with reporting_damage(self.path):
             stream: IO[bytes] = _open_stream(self)
             stream.seek(file.position)
             return stream.read(file.size)
 
     def members(self) -> Iterator[_Member]:
-        with _reading(self.path), self.decompress(self.path) as stream:
+        with reporting_damage(self.path), self.decompress(self.path) as stream:
             yield from _tar_members(stream)
             stream.read(_MAX_TAR_PADDING)  # the checksum is at the very end
 
@@ -171,7 +176,7 @@ def _tar_members(stream: IO[bytes]) -> Iterator[_Member]:
             tar.members.clear()  # type: ignore[attr-defined]  # tarfile would keep them all
             if not info.isdir():
                 yield info.name, info.size, info.offset_data
-        # tarfile stops without a word at a header that is missing or garbled.
+        # tarfile stops silently at a header that is missing or garbled.
         if stream.tell() - tar.offset != tarfile.BLOCKSIZE or any(stream.read(tarfile.BLOCKSIZE)):
             raise EOFError("it has no proper end")
 
@@ -179,12 +184,13 @@ def _tar_members(stream: IO[bytes]) -> Iterator[_Member]:
 class Zip(Store):
     def fetch(self, file: File) -> Content:
         archive = _open_zip(self)
-        with _reading(self.path), archive.open(archive.infolist()[file.position]) as member:
+        with reporting_damage(self.path), archive.open(archive.infolist()[file.position]) as member:
             return member.read(file.size)
 
     def members(self) -> Iterator[_Member]:
         for position, info in enumerate(_open_zip(self).infolist()):
-            info.date_time, info.external_attr, info.extra = (1980, 1, 1, 0, 0, 0), 0, b""  # 300 MB of ImageNet's zip
+            # Unused fields, which would take 300 MB of memory for ImageNet's zip.
+            info.date_time, info.external_attr, info.extra = (1980, 1, 1, 0, 0, 0), 0, b""
             if not info.is_dir():
                 yield info.filename.replace("\\", "/"), info.file_size, position
 
@@ -192,7 +198,7 @@ class Zip(Store):
 @lru_cache(maxsize=1)
 def _open_zip(store: Zip) -> zipfile.ZipFile:
     try:
-        with _reading(store.path):
+        with reporting_damage(store.path):
             return zipfile.ZipFile(store.path, metadata_encoding="utf-8")
     except UnicodeDecodeError as error:
         raise AlexNetError(f"The names in {store.path} are not UTF-8. Unpack it first, and give the folder.") from error

@@ -1,4 +1,4 @@
-"""The table with a row for each image, and the flags that settle what is in doubt."""
+"""The table with a row for each image, and the flags of `prepare` that settle an ambiguous source."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,10 +30,9 @@ class Flags(NamedTuple):
 class Row:
     file: File
     split: str | None
-    label: str | None  # empty if it is marked as having none
+    label: str | None  # "" if the image is marked as having no label
     group: str | None = None
-    # The label file that gave each cell. Without one, the reason is where the image lies.
-    split_from: File | None = None
+    # The label file that gave the value, or None if a folder gave it.
     label_from: File | None = None
     group_from: File | None = None
 
@@ -43,18 +42,22 @@ class ImageTable:
     layout: str
     rows: list[Row] = field(default_factory=list)
     root: str = ""
-    ways: dict[str, list[Folder]] = field(default_factory=dict)  # from each split's folder down to its classes
-    doubt: str | None = None  # why the class folders have two readings
-    unused: list[str] = field(default_factory=list)  # folders and archives
+    # For each split, the chain of folders from the split's folder down to the parent of its classes. Shards have none.
+    ways: dict[str, list[Folder]] = field(default_factory=dict)
+    ambiguity: str | None = None  # why the class folders may not be the classes
+    unused: list[str] = field(default_factory=list)  # the folders and archives that were not read
     remarks: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     readable_names: dict[str, str] = field(default_factory=dict)
-    is_split: bool = False  # whether the training images have a place of their own
-    is_published: bool = False  # if so, its own splits lose no image
-    image_size: int | None = None  # if all its images are small and of one size
+    is_split: bool = False  # whether the training images have a folder or files of their own
+    is_published: bool = False  # if so, no duplicates are dropped from its splits
+    image_size: int | None = None  # set if all images are small and have one size, as in CIFAR
 
     def rows_in(self, split: str) -> list[Row]:
         return [row for row in self.rows if row.split == split]
+
+    def files_in(self, split: str) -> list[File]:
+        return [row.file for row in self.rows_in(split)]
 
     def classes(self) -> list[str]:
         return in_class_order(row.label for row in self.rows if row.label and row.split == "train")

@@ -1,4 +1,4 @@
-"""The source as a tree of folders, in which an archive is one more folder. Nothing is ever unpacked."""
+"""Lists a source as a tree of folders, in which an archive is one more folder. Nothing is unpacked."""
 
 import errno
 import os
@@ -18,14 +18,14 @@ IMAGE_EXTENSIONS = re.compile(r"jpe?g|jpe|jfif|png|webp|gif|bmp|tiff?|avif|p[bgn
 _OTHER_EXTENSIONS = re.compile(r"txt|[ct]sv|xml|jsonl?|cls|md|db|ini|mat|h5|parquet|tar|t?gz|bz2|xz|zip")
 _HIDDEN = re.compile(r"\..*|__MACOSX|@eaDir|\$RECYCLE\.BIN|lost\+found", re.DOTALL)
 _MAX_DEPTH = 64  # an archive's deeper members count as lying at this depth
-# These are one entry's own. Any other error may be a failing disk's, and stops the listing.
-_FAULTS_OF_AN_ENTRY = (errno.ELOOP, errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.EPERM, errno.ENAMETOOLONG)
+# These errors concern only one entry. Any other may mean a failing disk, and stops the listing.
+_ENTRY_ERRORS = (errno.ELOOP, errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.EPERM, errno.ENAMETOOLONG)
 
 
 class Listener(NamedTuple):
     on_listing: Callable[[str], None] = lambda path: None
     on_fault: Callable[[str, str], None] = lambda path, reason: None
-    """An entry that may have held photos is left out, for this reason."""
+    """Called when an entry that may have held photos is left out."""
 
 
 class _Listing(NamedTuple):
@@ -34,7 +34,7 @@ class _Listing(NamedTuple):
 
 
 class Folder:
-    """Listed on first use, without hidden files and folders."""
+    """A folder or an archive. It is listed on first use, without its hidden files and folders."""
 
     def __init__(self, path: str, list_contents: Callable[[], _Listing], is_archive: bool = False) -> None:
         self.path, self.is_archive = path, is_archive
@@ -56,14 +56,14 @@ class Folder:
     def folders(self) -> list["Folder"]:
         by_name: dict[str, Folder] = {}
         for _, folder in sorted(self._listing.folders.items()):  # "x" comes before "x.tar"
-            # Where there are both: unpacking ImageNet may have stopped half-way, so its archives win,
-            # but any other folder may have been edited since.
+            # Of an archive and its unpacked folder, the folder wins, because it may have been edited since.
+            # ImageNet's archives win, because unpacking them may have stopped half-way.
             if folder.name not in by_name or re.match(r"ILSVRC|n\d{8}$", folder.name):
                 by_name[folder.name] = folder
         return list(by_name.values())
 
     def folder(self, pattern: str) -> "Folder | None":
-        """The first subfolder whose whole name matches, in any letter case."""
+        """Returns the first subfolder whose whole name matches, in any letter case."""
         return next((f for f in self.folders if re.fullmatch(pattern, f.name, re.IGNORECASE)), None)
 
     def files_named(self, pattern: str) -> list[File]:
@@ -76,15 +76,15 @@ class Folder:
 
     @cached_property
     def is_ours(self) -> bool:
-        """A run or a prepared set."""
+        """True of a run folder or a prepared set."""
         return any(file.name in ("last.h5", "best.h5", "index.h5", "train-00000.h5") for file in self.files)
 
     def walk(self) -> Iterator["Folder"]:
-        """Itself and the folders at any depth, apart from further archives."""
-        waiting = [self]  # no recursion: folders may lie deeper than Python's stack
-        while waiting:
-            yield (folder := waiting.pop())
-            waiting += [inner for inner in reversed(folder.folders) if not inner.is_archive]
+        """Yields this folder and its subfolders at any depth, but enters no further archive."""
+        stack = [self]  # no recursion: folders may lie deeper than Python's stack
+        while stack:
+            yield (folder := stack.pop())
+            stack += [inner for inner in reversed(folder.folders) if not inner.is_archive]
 
     def all_images(self) -> Iterator[File]:
         return (image for folder in self.walk() for image in folder.images)
@@ -94,13 +94,13 @@ class Folder:
         return Folder(self.path, lambda: _Listing(rest, self.files), self.is_archive)
 
     def forget(self) -> None:
-        """Free the listing's memory."""
+        """Frees the listing's memory."""
         for name in ("_listing", "folders", "images"):
             vars(self).pop(name, None)
 
 
 def open_folder(path: Path, listener: Listener | None = None) -> Folder:
-    """The folder or archive at `path`."""
+    """Returns the folder or archive at `path`."""
     listener = listener or Listener()
     if path.is_dir():
         return Folder(str(path), partial(_list_directory, path, listener, is_root=True))
@@ -119,11 +119,10 @@ def file_at(path: Path) -> File:
 
 
 def _is_image(file: File) -> bool:
-    extension = file.extension
-    if IMAGE_EXTENSIONS.fullmatch(extension):
+    if IMAGE_EXTENSIONS.fullmatch(file.extension):
         return True
     try:
-        return not _OTHER_EXTENSIONS.fullmatch(extension) and looks_like_image(file.start())
+        return not _OTHER_EXTENSIONS.fullmatch(file.extension) and looks_like_image(file.start())
     except AlexNetError:
         return False
 
@@ -170,7 +169,7 @@ def _add_entry(listing: _Listing, entry: os.DirEntry[str], store: Store, listene
 
 
 def _leave_out(path: str, error: OSError, listener: Listener | None) -> None:
-    if not listener or error.errno not in _FAULTS_OF_AN_ENTRY:
+    if not listener or error.errno not in _ENTRY_ERRORS:
         raise AlexNetError(f"Cannot list {path}: {error.strerror}. Check the folder.") from error
     listener.on_fault(path, os.strerror(error.errno))
 

@@ -148,11 +148,11 @@ READ = {
     "a twin class": (
         TRAIN | {"cat - Copy": TRAIN["cat"], "dog (1)": TRAIN["dog"], "Copy of owl": TRAIN["owl"]},
         HELD_OUT,
-        "twins",
+        "duplicates",
     ),
-    "twins by case": ({"Images": TRAIN, "images": TRAIN}, HELD_OUT, "twins"),
-    "packed into itself": (TRAIN | {"pets": TRAIN}, HELD_OUT, "twins"),
-    "split and packed into itself": ({"train": TRAIN, "val": VAL, "a/train": TRAIN, "a/val": VAL}, [12, 6], "twins"),
+    "duplicates by case": ({"Images": TRAIN, "images": TRAIN}, HELD_OUT, "duplicates"),
+    "packed into itself": (TRAIN | {"pets": TRAIN}, HELD_OUT, "duplicates"),
+    "split and packed into itself": ({"train": TRAIN, "val": VAL, "a/train": TRAIN, "a/val": VAL}, [12, 6], "duplicates"),
     "one class with subfolders": (TRAIN | {"cat": {"a": VAL["cat"], "b": VAL["cat"]}}, HELD_OUT, None),
     "an image in both lists": (
         {"images": TRAIN, "train.txt": listed([0, 1, 2, 3]), "val.txt": "cat/0\n"},

@@ -9,7 +9,7 @@ class AlexNetError(Exception):
 
 
 def one_line(error: Exception) -> str:
-    """A library's own message, cut to fit inside one of ours."""
+    """Shortens a library's error message to fit inside one of ours."""
     return " ".join(str(error).split())[:200]
 
 
@@ -19,7 +19,7 @@ def install_advice(extra: str) -> str:
 
 @contextmanager
 def requiring_extra(extra: str, purpose: str) -> Iterator[None]:
-    """Around the imports."""
+    """Turns a failed import in the block into advice on installing the optional dependency."""
     try:
         yield
     except ImportError as error:

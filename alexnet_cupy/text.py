@@ -1,39 +1,38 @@
-"""Names of files and classes: keeping them as text wherever they are written, and comparing lists of them."""
+"""Helpers for the names of files and classes: escaping, listing and comparing them."""
 
-import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from unicodedata import normalize
 
 
 def printable(text: str) -> str:
-    """Escape control characters, so that a name cannot steer a terminal."""
+    """Escapes control characters, so that a name cannot send commands to a terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def storable(text: str) -> str:
-    """As the project's files hold it. A file's name may have bytes that are not UTF-8."""
+    """Escapes the bytes of a file name that are not UTF-8, as the project's files store them."""
     return text.encode(errors="backslashreplace").decode()
 
 
 def composed(text: str) -> str:
-    """One spelling for "é", which macOS writes as an "e" and an accent."""
-    return unicodedata.normalize("NFC", text)
+    """Returns the Unicode NFC form. macOS writes "é" as an "e" and a separate accent."""
+    return normalize("NFC", text)
 
 
 def some(names: Iterable[str], shown: int = 5) -> str:
+    """Lists the first few names, and counts the rest."""
     listed = list(names)
     return ", ".join(listed[:shown]) + (f" and {len(listed) - shown:,} more" if len(listed) > shown else "")
 
 
-def class_order(own: Sequence[str], wanted: Sequence[str]) -> list[int] | None:
-    """Where each of the `wanted` classes stands among `own`. None unless they are the same classes."""
-    if list(own) == list(wanted):
-        return list(range(len(own)))
-    own, wanted = ([normalize("NFC", key) for key in keys] for keys in (own, wanted))  # macOS takes accents apart
-    places = {key: place for place, key in enumerate(own)}
-    if len(places) == len(own) and sorted(own) == sorted(wanted):
-        return [places[key] for key in wanted]
+def class_order(classes: Sequence[str], wanted: Sequence[str]) -> list[int] | None:
+    """Returns the index in `classes` of each of the `wanted` classes, or None if they are not the same classes."""
+    if list(classes) == list(wanted):
+        return list(range(len(classes)))
+    index_of = {composed(key): index for index, key in enumerate(classes)}
+    if len(index_of) == len(classes) and sorted(index_of) == sorted(map(composed, wanted)):
+        return [index_of[composed(key)] for key in wanted]
     return None
 
 
@@ -44,7 +43,7 @@ def describe_difference(first: Sequence[str], second: Sequence[str]) -> str:
 
 
 def short_names(keys: Sequence[str], names: Sequence[str]) -> list[str]:
-    """ImageNet's names run on: "tench, Tinca tinca". A folder's stays whole, as does one that would be another's."""
+    """Shortens "tench, Tinca tinca" to "tench". A folder's name stays whole, as does a name that would clash."""
     firsts = [name if name == key else name.partition(", ")[0] for key, name in zip(keys, names, strict=True)]
     counts = Counter(firsts)
     return [first if counts[first] == 1 else name for first, name in zip(firsts, names, strict=True)]

@@ -1,1 +1,1 @@
-"""Reading and writing files, so that neither a crash nor a stranger's file does harm."""
+"""Reads and writes files so that neither a crash nor an untrusted file does harm."""

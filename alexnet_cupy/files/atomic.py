@@ -1,6 +1,6 @@
-"""Writing a file so that a crash, a full disk or a second writer never leaves half of it under its name.
+"""Atomic writes: a crash, a full disk or a second writer never leaves half a file under the target's name.
 
-Each writer has its own temporary file and locks it, so one with no lock was abandoned.
+Each writer locks its own temporary file, so a temporary file with no lock was abandoned.
 """
 
 from __future__ import annotations
@@ -17,86 +17,82 @@ from typing import TYPE_CHECKING, BinaryIO
 
 from alexnet_cupy.errors import AlexNetError
 
-if TYPE_CHECKING:  # `--help` would wait for it
+if TYPE_CHECKING:  # `locking` imports this module
     from alexnet_cupy.files.locking import FolderLock
 
 _LETTERS_KEPT = 40  # of the target's name, which may be as long as a name can be
 
 
-def draft_name(target: str) -> str:
-    return f".{target[:_LETTERS_KEPT]}.{os.urandom(8).hex()}.partial"
-
-
 @contextmanager
-def new_draft(folder: int, target: str) -> Iterator[tuple[str, BinaryIO]]:
-    """Its name and its stream. It is removed afterwards, unless it has been renamed."""
-    while True:
-        name = draft_name(target)
-        try:
-            with open(name, "x+b", opener=partial(os.open, mode=0o666, dir_fd=folder)) as stream:
-                with suppress(OSError):  # where nothing can be locked, nothing is taken for abandoned
+def replacing(target: Path, lock: FolderLock | None = None) -> Iterator[BinaryIO]:
+    """Yields a temporary file beside `target`. Once the block has written it, it is synced and renamed into place.
+
+    With a lock, the file goes into the locked folder, even if that folder has been renamed.
+    """
+    with _folder_of(target, lock) as folder:
+        while True:
+            with (
+                _temporary_name(folder, target) as name,
+                open(name, "x+b", opener=partial(os.open, mode=0o666, dir_fd=folder)) as stream,
+            ):
+                with suppress(OSError):  # on a file system without locks, no file is taken for abandoned
                     fcntl.flock(stream, fcntl.LOCK_SH)  # shared, or h5py could not open it right after its rename
-                if os.access(name, os.F_OK, dir_fd=folder):  # another writer may have come before the lock
-                    yield name, stream
-                    return
-        finally:
-            with suppress(OSError):
-                os.unlink(name, dir_fd=folder)
+                if not os.access(name, os.F_OK, dir_fd=folder):
+                    continue  # another writer removed it before it was locked
+                yield stream
+                stream.flush()
+                _sync(stream.fileno())
+                _rename(folder, name, target, lock)
+                return
 
 
-def remove_abandoned_drafts(folder: int, target: str | None = None) -> None:
-    """Those of one file, or of any. Early releases left `.NAME.partial`."""
-    own = r"\..+\.[0-9a-f]{16}" if target is None else rf"\.{re.escape(target[:_LETTERS_KEPT])}\.[0-9a-f]{{16}}"
-    early = r"\..+\.h5" if target is None else re.escape(f".{target}")
-    for name in filter(re.compile(rf"({own}|{early})\.partial", re.DOTALL).fullmatch, os.listdir(folder)):
+def duplicate(source: Path, target: Path, lock: FolderLock) -> None:
+    """Duplicates a file within the locked folder: by a hard link, or by copying where there are no links."""
+    with _folder_of(target, lock) as folder, _temporary_name(folder, target) as name:
+        try:
+            os.link(source.name, name, src_dir_fd=folder, dst_dir_fd=folder)
+        except OSError:
+            opener = partial(os.open, dir_fd=folder)
+            with open(source.name, "rb", opener=opener) as original, replacing(target, lock) as copy:
+                shutil.copyfileobj(original, copy)
+        else:
+            _rename(folder, name, target, lock)
+
+
+def make_room_for(target: Path) -> None:
+    """Removes the temporary files that killed writers of `target` have left."""
+    with _folder_of(target, None):
+        pass
+
+
+def remove_abandoned(folder: int, target: str | None = None) -> None:
+    """Removes the unlocked temporary files of one target, or of all. Early releases named them `.NAME.partial`."""
+    stem, early = (re.escape(target[:_LETTERS_KEPT]), re.escape(target)) if target is not None else (".+", r".+\.h5")
+    pattern = re.compile(rf"\.({stem}\.[0-9a-f]{{16}}|{early})\.partial", re.DOTALL)
+    for name in filter(pattern.fullmatch, os.listdir(folder)):
         with suppress(OSError), open(name, "r+b", opener=partial(os.open, dir_fd=folder)) as stream:
             fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
             os.unlink(name, dir_fd=folder)
 
 
 @contextmanager
-def replacing(target: Path, lock: FolderLock | None = None) -> Iterator[BinaryIO]:
-    """Yield a new file beside `target`; once the block has written it, sync it and rename it into place.
-
-    With a lock, it goes into the locked folder, wherever that is by now.
-    """
-    with _folder_of(target, lock) as folder, new_draft(folder, target.name) as (draft, stream):
-        yield stream
-        stream.flush()
-        _sync(stream.fileno())
-        _rename(folder, draft, target.name, lock)
-
-
-def duplicate(source: Path, target: Path, lock: FolderLock) -> None:
-    """Within the locked folder: by a second name, or by a copy where the file system has no links."""
-    with _folder_of(target, lock) as folder:
-        draft = draft_name(target.name)
-        try:
-            os.link(source.name, draft, src_dir_fd=folder, dst_dir_fd=folder)
-        except OSError:
-            opener = partial(os.open, dir_fd=folder)
-            with open(source.name, "rb", opener=opener) as original, replacing(target, lock) as copy:
-                shutil.copyfileobj(original, copy)
-        else:
-            _rename(folder, draft, target.name, lock)
-        finally:
-            with suppress(OSError):  # a rename does nothing if both names are of one file already
-                os.unlink(draft, dir_fd=folder)
-
-
-def make_room_for(target: Path) -> None:
-    """Remove what killed writers of `target` have left, as writing it will."""
-    with _folder_of(target, None):
-        pass
+def _temporary_name(folder: int, target: Path) -> Iterator[str]:
+    """Yields an unused name, and removes whatever still has that name after the block."""
+    name = f".{target.name[:_LETTERS_KEPT]}.{os.urandom(8).hex()}.partial"
+    try:
+        yield name
+    finally:
+        with suppress(OSError):  # a rename leaves both names if they are links to one file
+            os.unlink(name, dir_fd=folder)
 
 
 @contextmanager
 def _folder_of(target: Path, lock: FolderLock | None) -> Iterator[int]:
-    """A descriptor, which unlike a path still means the same folder if someone renames it."""
+    """Yields a file descriptor, which unlike a path still means the same folder after a rename."""
     try:
         folder = os.dup(lock.descriptor) if lock else os.open(target.parent, os.O_RDONLY)
         try:
-            remove_abandoned_drafts(folder, target.name)
+            remove_abandoned(folder, target.name)
             yield folder
         finally:
             os.close(folder)
@@ -107,10 +103,10 @@ def _folder_of(target: Path, lock: FolderLock | None) -> Iterator[int]:
         raise AlexNetError(f"Cannot write {target}: {reason}. Make room or choose another place.") from error
 
 
-def _rename(folder: int, draft: str, name: str, lock: FolderLock | None) -> None:
+def _rename(folder: int, name: str, target: Path, lock: FolderLock | None) -> None:
     if lock:
         lock.locate()
-    os.replace(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
+    os.replace(name, target.name, src_dir_fd=folder, dst_dir_fd=folder)
     _sync(folder)
 
 

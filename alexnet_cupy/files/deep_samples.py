@@ -1,4 +1,4 @@
-"""From floats, 16 bits or 32 to the 8 bits that the network takes. One scale serves a whole set."""
+"""Scales images of high bit depth (16 bits, 32 bits or floats) to 8 bits, with one range for a whole data set."""
 
 import json
 from collections import defaultdict
@@ -20,7 +20,7 @@ SampleRanges = dict[str, tuple[float, float]]
 
 
 def extremes(samples: NDArray[Any]) -> SampleRanges:
-    """The least and the greatest value, apart from hot and dead pixels: it must fill a patch of 3x3."""
+    """Returns the image's minimum and maximum. To ignore hot and dead pixels, a value must fill a 3x3 patch."""
     kind, samples = _kind(samples), samples.astype(np.float32)
     samples[~(np.abs(samples) < 1e30) | np.isin(samples, NO_DATA)] = np.nan
     if np.isnan(samples).all():
@@ -34,10 +34,10 @@ def extremes(samples: NDArray[Any]) -> SampleRanges:
 
 
 def common_ranges(of_each_image: Iterable[SampleRanges]) -> SampleRanges:
-    """The narrowest usual range that holds them all, such as a 12-bit camera's. Failing that, their own."""
+    """Returns the narrowest standard range, such as 12 bits, that holds all the images, or else their extremes."""
     spans = defaultdict(list)
-    for own in of_each_image:
-        for kind, span in own.items():
+    for image_ranges in of_each_image:
+        for kind, span in image_ranges.items():
             spans[kind].append(span)
     ranges: SampleRanges = {}
     for kind in spans:
@@ -55,7 +55,7 @@ def common_ranges(of_each_image: Iterable[SampleRanges]) -> SampleRanges:
 
 
 def to_8_bits(samples: NDArray[Any], ranges: SampleRanges) -> NDArray[np.uint8]:
-    """If `ranges` has none for this kind of sample, the image is a set of its own."""
+    """Scales the samples. If `ranges` has no range for their kind, the image's own range is used."""
     kind = _kind(samples)
     black, white = ranges.get(kind) or common_ranges([extremes(samples)]).get(kind, (0, 255))
     levels = samples.astype(np.float32) - np.float32(black)
@@ -67,7 +67,7 @@ def to_8_bits(samples: NDArray[Any], ranges: SampleRanges) -> NDArray[np.uint8]:
 
 
 def parse_ranges(text: str) -> SampleRanges:
-    """From the JSON that a set or a weights file holds, if it has any."""
+    """Parses the JSON that a prepared set or a weights file stores. Empty text gives no ranges."""
     ranges = {kind: (float(black), float(white)) for kind, (black, white) in dict(json.loads(text or "{}")).items()}
     if not np.isfinite(list(ranges.values())).all():
         raise ValueError("its sample ranges are not finite")

@@ -1,4 +1,4 @@
-"""What all of the project's HDF5 files share: a kind, a format version, checksums and wary reading."""
+"""What all of the project's HDF5 files share: a kind, a format version, checksums and defensive reading."""
 
 import io
 import zlib
@@ -23,7 +23,7 @@ class DamagedFileError(AlexNetError):
     """The file is of the right kind, as far as can be told, but cannot be read whole."""
 
 
-class _Output(io.FileIO):
+class _DeferredErrorFile(io.FileIO):
     """Holds a write error back until HDF5 has closed the file: h5py would swallow it, or crash on it."""
 
     error: OSError | None = None
@@ -52,12 +52,12 @@ class _Output(io.FileIO):
 
 @contextmanager
 def create(path: Path, kind: str, lock: FolderLock | None = None) -> Iterator[h5py.File]:
-    """A new file that appears at `path` only once it is complete."""
+    """Yields a new file, which appears at `path` only once it is complete."""
     # HDF5 1.10's layout checksums its own metadata. Going through a Python file turns a full disk into an
     # ordinary OSError, and takes no lock, which NFS may refuse.
     with (
-        replacing(path, lock) as draft,
-        _Output(draft.fileno(), "r+", closefd=False) as stream,
+        replacing(path, lock) as temporary,
+        _DeferredErrorFile(temporary.fileno(), "r+", closefd=False) as stream,
         h5py.File(stream, "w", libver=("v110", "v110")) as file,
     ):
         file.attrs["format_version"] = FORMAT_VERSION
@@ -69,7 +69,7 @@ def create(path: Path, kind: str, lock: FolderLock | None = None) -> Iterator[h5
 
 
 def open_stream(path: Path, kind: str) -> BinaryIO:
-    """Given the path, HDF5 would refuse a file that h5py has open for writing, or in this process with a lock."""
+    """Opens the file for `read`. Given a path, HDF5 would refuse a file that is locked or open for writing."""
     try:
         if not path.is_file():
             raise AlexNetError(f"There is no {kind} file at {path}. Check the path.")
@@ -80,7 +80,7 @@ def open_stream(path: Path, kind: str) -> BinaryIO:
 
 @contextmanager
 def read(path: Path, kind: str, opened: BinaryIO | None = None) -> Iterator[h5py.File]:
-    """Open a file of this kind. Whatever goes wrong while the block reads it is reported as damage."""
+    """Yields the open file. Any error while the block reads it is reported as damage."""
     try:
         with nullcontext(opened) if opened else open_stream(path, kind) as stream, h5py.File(stream, "r") as file:
             _check_header(file, path, kind)
@@ -109,7 +109,7 @@ def _check_header(file: h5py.File, path: Path, kind: str) -> None:
 
 
 def dataset(file: h5py.File, name: str, shape: Sequence[int | None], kinds: str) -> h5py.Dataset:
-    """The dataset `name`, unread, provided that it has this shape (None: any length) and NumPy dtype kind.
+    """Returns the dataset `name`, unread, if it has this shape (None: any length) and NumPy dtype kind.
 
     It must lie in this very file, uncompressed, so that reading it can neither open another file nor take
     more memory than the file's size.
@@ -132,12 +132,12 @@ def dataset(file: h5py.File, name: str, shape: Sequence[int | None], kinds: str)
 
 
 def write_array(file: h5py.File, name: str, array: NDArray[Any]) -> None:
-    """Store `array` with a checksum, which HDF5 verifies on every read."""
+    """Stores `array` with a checksum, which HDF5 verifies on every read."""
     file.create_dataset(name, data=array, fletcher32=array.size > 0)
 
 
 def encode_text(text: str | Sequence[str]) -> NDArray[np.bytes_]:
-    """Fixed-length UTF-8, because HDF5 keeps variable-length strings where no checksum covers them."""
+    """Returns fixed-length UTF-8, because HDF5 keeps variable-length strings where no checksum covers them."""
     encoded = np.char.encode(np.asarray(text, np.str_), "utf-8", "backslashreplace").astype(np.bytes_)
     return encoded.astype(h5py.string_dtype("utf-8", max(encoded.itemsize, 1)))
 

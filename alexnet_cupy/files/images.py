@@ -1,4 +1,4 @@
-"""From an image file to the sRGB square that the network sees. `prepare` and `predict` share this."""
+"""Decodes an image file into the sRGB square that the network sees. `prepare` and `predict` both use this."""
 
 import hashlib
 import io
@@ -20,8 +20,8 @@ from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files import jpeg
 from alexnet_cupy.files.deep_samples import SampleRanges, extremes, to_8_bits
 
-_MODES = {b"RGB ": "RGB", b"GRAY": "L", b"CMYK": "CMYK"}
-_ROUNDING = 2  # by which the many sRGB profiles differ from one another
+_ICC_MODES = {b"RGB ": "RGB", b"GRAY": "L", b"CMYK": "CMYK"}
+_SRGB_TOLERANCE = 2  # the many sRGB profiles differ by this many levels
 
 MAX_PIXELS, MAX_JPEG_PIXELS = 80_000_000, 250_000_000
 MAX_FILE_BYTES = 256 << 20
@@ -42,24 +42,6 @@ _TURN_UPRIGHT = {
 }
 
 
-def in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
-    """`image` is RGB, CMYK or grey. As in a viewer, a profile that is damaged or for other channels is ignored."""
-    if profile and _MODES.get(profile[16:20]) == image.mode and (transform := _transform(profile, image.mode)):
-        return transform.apply(image)
-    return image if image.mode == "RGB" else image.convert("RGB")
-
-
-@lru_cache(maxsize=32)
-def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    try:
-        transform = ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
-    except ImageCms.PyCMSError:
-        return None
-    colours = Image.fromarray(np.mgrid[:256:51, :256:51, :256:51].reshape(3, 1, -1).T.astype(np.uint8)).convert(mode)
-    change = np.asarray(transform.apply(colours), int) - np.asarray(colours.convert("RGB"))
-    return transform if np.abs(change).max() > _ROUNDING else None
-
-
 class UnreadableImageError(AlexNetError):
     def __init__(self, name: str, reason: str) -> None:
         super().__init__(name, reason)
@@ -70,10 +52,8 @@ class UnreadableImageError(AlexNetError):
 
 
 class Opened(NamedTuple):
-    header: Image.Image
-    """It has the metadata."""
-    pixels: Image.Image | NDArray[Any]
-    """An array, if the samples have more than 8 bits."""
+    header: Image.Image  # for the metadata
+    pixels: Image.Image | NDArray[Any]  # an array if the samples have more than 8 bits
 
 
 Photo = str | PathLike[str] | bytes | Image.Image | Opened
@@ -84,8 +64,7 @@ NO_DIGESTS: Digests = np.empty(0, np.uint64)
 
 class Square(NamedTuple):
     image: Image.Image
-    digest: int
-    """Of the photo's pixels. Its name, its metadata and the size of the square make no difference."""
+    digest: int  # of the photo's pixels: its name, its metadata and the square's size make no difference
 
 
 def read_square(photo: Photo, size: int, ranges: SampleRanges, squash: bool = False) -> Square:
@@ -99,7 +78,7 @@ def read_square(photo: Photo, size: int, ranges: SampleRanges, squash: bool = Fa
 
 
 def _digest(image: Image.Image) -> int:
-    """Weights files store these, so the rule must stay as it is. Hashing every pixel would slow `prepare` down."""
+    """Hashes a thumbnail, which is fast. Weights files store these digests, so the rule must never change."""
     small = image.reduce(max(min(image.size) // 64, 1)).convert("RGB")
     return int.from_bytes(hashlib.sha256(b"%dx%d" % image.size + small.tobytes()).digest()[:8], "little")
 
@@ -107,7 +86,7 @@ def _digest(image: Image.Image) -> int:
 def decode(
     photo: Photo, ranges: SampleRanges | None = None, resize: Callable[[Image.Image], Image.Image] | None = None
 ) -> Image.Image:
-    """The picture that a viewer shows: upright, 8-bit sRGB, on white where it is transparent.
+    """Returns the picture that a viewer shows: upright, 8-bit sRGB, on white where it is transparent.
 
     `resize` comes before the colour profile, which on all of a phone's pixels would cost more than decoding them.
     """
@@ -119,14 +98,14 @@ def decode(
         profile = header.info.get("icc_profile")
         image = image.convert("RGB") if image.mode == "CMYK" and not profile else image
         image = image if turn is None else image.transpose(turn)
-        image = in_srgb(resize(image) if resize else image, profile)
+        image = _to_srgb(resize(image) if resize else image, profile)
         image = image.copy() if image is pixels else image
         image.info = {}  # or decoding the result would turn and convert it again
         return image
 
 
 def deep_extremes(data: bytes) -> SampleRanges:
-    """Nothing for an image of 8 bits, which is not decoded."""
+    """Returns the extremes of an image of more than 8 bits. Other images are not decoded, and give nothing."""
     if data.startswith(jpeg.START):
         return {}
     with opened(data) as (_, pixels):
@@ -134,14 +113,14 @@ def deep_extremes(data: bytes) -> SampleRanges:
 
 
 def central_square(image: Image.Image, size: int) -> Image.Image:
-    """Scale the shorter side to `size` and keep the middle: in one step, or a long strip would grow huge."""
+    """Scales the shorter side to `size` and crops the centre. It is one step, or a long strip would grow huge."""
     side = min(image.size)
     left, top = (image.width - side) // 2, (image.height - side) // 2
     return image.resize((size, size), Image.Resampling.BILINEAR, box=(left, top, left + side, top + side))
 
 
 def looks_like_image(start: bytes) -> bool:
-    """Whether a file that starts with these bytes (16 are enough) claims a format that `decode` reads."""
+    """True if a file that starts with these bytes (16 are enough) claims a format that `decode` reads."""
     Image.init()
     tests = (Image.OPEN[name][1] for name in _FORMATS if name in Image.OPEN)
     return bool(_HEIF.match(start)) or any(accepts and accepts(start) for accepts in tests)
@@ -149,7 +128,7 @@ def looks_like_image(start: bytes) -> bool:
 
 @contextmanager
 def opened(photo: Photo) -> Iterator[Opened]:
-    """Reads a photo once, for any number of calls of `decode`. An error within is put down to the photo."""
+    """Reads a photo once, for any number of calls of `decode`. An error in the block is blamed on the photo."""
     if isinstance(photo, Opened):
         yield photo
         return
@@ -200,7 +179,7 @@ def _read_jpeg(data: bytes) -> Opened:
 
 
 def _with_all_bits(image: Image.Image) -> Opened:
-    """Pillow's own conversion clips deep grey, and of deep colour it keeps only the high bytes."""
+    """Keeps samples of more than 8 bits. Pillow would clip such grey, and keep only the high bytes of colour."""
     _require_size(*image.size, MAX_JPEG_PIXELS if image.format in ("JPEG", "MPO") else MAX_PIXELS)
     tags, tile, stream = getattr(image, "tag_v2", {}), getattr(image, "tile", None), getattr(image, "fp", None)
     if image.mode.startswith(("I", "F")):
@@ -245,7 +224,7 @@ def _require_size(width: int, height: int, limit: int) -> None:
 
 
 def _colours(samples: NDArray[Any]) -> NDArray[Any]:
-    """Without alpha."""
+    """Drops the alpha channel."""
     return samples if samples.ndim == 2 else samples[..., :3] if samples.shape[2] > 2 else samples[..., 0]
 
 
@@ -268,13 +247,31 @@ def _turn_upright(image: Image.Image) -> Image.Transpose | None:
 
 
 def _opaque(image: Image.Image) -> Image.Image:
-    """In one of the modes that a colour profile may be for."""
+    """Puts a transparent image on white. The result is RGB, CMYK or grey, the modes that a profile can be for."""
     mode = "CMYK" if image.mode == "CMYK" else "L" if image.mode in ("1", "L", "LA") else "RGB"
     if image.has_transparency_data:
         layer = image if image.mode == "RGBA" else image.convert("RGBA")
         image = Image.new("RGB", layer.size, "white")
         image.paste(layer, mask=layer)
     return image if image.mode == mode else image.convert(mode)
+
+
+def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+    """Applies an ICC profile. As in a viewer, a profile that is damaged or is for other channels is ignored."""
+    if profile and _ICC_MODES.get(profile[16:20]) == image.mode and (transform := _srgb_transform(profile, image.mode)):
+        return transform.apply(image)
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+@lru_cache(maxsize=32)
+def _srgb_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    try:
+        transform = ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
+    except ImageCms.PyCMSError:
+        return None
+    colours = Image.fromarray(np.mgrid[:256:51, :256:51, :256:51].reshape(3, 1, -1).T.astype(np.uint8)).convert(mode)
+    change = np.asarray(transform.apply(colours), int) - np.asarray(colours.convert("RGB"))
+    return transform if np.abs(change).max() > _SRGB_TOLERANCE else None
 
 
 def _too_large(limit: int) -> str:

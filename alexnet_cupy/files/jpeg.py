@@ -1,7 +1,8 @@
-"""Decodes a JPEG only if it has all its pixels. Most decoders make up whatever is missing, and say nothing."""
+"""Decodes a JPEG only if it has all its pixels. Most decoders silently invent whatever is missing."""
 
 import io
 import re
+from contextlib import suppress
 from typing import NamedTuple
 
 import simplejpeg
@@ -16,61 +17,59 @@ _LONGEST_TABLES = 1200
 _MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
 _DAMAGE = re.compile("Corrupt JPEG data|Premature end|Inconsistent progression")
 _HOLE, _MOST_PADDING = bytes(512), 16
-# It has every restart number, since a file may be cut just where one is due.
+# The noise has every restart number, since a file may be cut just where one is due.
 _NOISE = b"".join(bytes(range(40, 250, 7)) + bytes([0xFF, 0xD0 + number]) for number in range(8)) + b"noise"
 
 
-class _Tidied(NamedTuple):
-    whole: bytes
-    """With an end marker."""
-    bare: bytes
-    """Also without the metadata and the quirks that a strict decoder would stop at first."""
+class _Repaired(NamedTuple):
+    whole: bytes  # the file, with an end marker
+    bare: bytes  # the same, without the metadata and the quirks at which a strict decoder would stop
     has_end: bool
     has_every_scan: bool
 
 
 def load_whole(header: JpegImageFile, data: bytes, size: tuple[int, int]) -> Image.Image:
-    """At the smallest scale that gives `size` or more."""
-    tidied = _tidy(data) if header.info.get("progressive") else None
-    if tidied and not tidied.has_every_scan:
+    """Decodes at the smallest scale that gives at least `size`. Raises OSError if pixels are missing."""
+    repaired = _repair(data) if header.info.get("progressive") else None
+    if repaired and not repaired.has_every_scan:
         raise OSError("image file is truncated")
+    if header.mode != "CMYK":
+        with suppress(ValueError):
+            return _decode_strictly(data, header.mode, size)
+    repaired = repaired or _repair(data)
     try:
-        if header.mode != "CMYK":
-            return _strictly(data, header.mode, size)
-    except ValueError:
-        pass
-    tidied = tidied or _tidy(data)
-    try:
-        _strictly(tidied.bare, header.mode, size)
+        _decode_strictly(repaired.bare, header.mode, size)
     except ValueError as error:
-        if _DAMAGE.search(str(error)) and not _has_only_spare_bytes(tidied, str(error), size):
+        if _DAMAGE.search(str(error)) and not _has_only_spare_bytes(repaired, str(error), size):
             raise OSError("image file is truncated or damaged") from error
-    return _leniently(tidied.whole, size)
+    return _decode_leniently(repaired.whole, size)
 
 
-def _has_only_spare_bytes(tidied: _Tidied, complaint: str, size: tuple[int, int]) -> bool:
-    """Some cameras pad, and some phones put data in the end marker's place. Then noise there must change nothing."""
+def _has_only_spare_bytes(repaired: _Repaired, complaint: str, size: tuple[int, int]) -> bool:
+    """Some cameras add padding or omit the end marker. If no pixel is missing, appending noise changes nothing."""
     spare = re.search(r"(\d+) extraneous bytes", complaint)
-    if not spare or _HOLE in tidied.bare or (tidied.has_end and int(spare[1]) > _MOST_PADDING):
+    if not spare or _HOLE in repaired.bare or (repaired.has_end and int(spare[1]) > _MOST_PADDING):
         return False
-    return _leniently(tidied.whole, size).tobytes() == _leniently(tidied.whole[:-2] + _NOISE + _END, size).tobytes()
+    noisy = repaired.whole[:-2] + _NOISE + _END
+    return _decode_leniently(repaired.whole, size).tobytes() == _decode_leniently(noisy, size).tobytes()
 
 
-def _leniently(data: bytes, size: tuple[int, int]) -> Image.Image:
-    """Pillow knows every kind of JPEG."""
+def _decode_leniently(data: bytes, size: tuple[int, int]) -> Image.Image:
+    """Decodes with Pillow, which reads every kind of JPEG."""
     image = JpegImageFile(io.BytesIO(data))
     image.draft(None, size)
     image.load()
     return image
 
 
-def _strictly(data: bytes, mode: str, size: tuple[int, int]) -> Image.Image:
+def _decode_strictly(data: bytes, mode: str, size: tuple[int, int]) -> Image.Image:
     space = "GRAY" if mode == "L" else mode
     pixels = simplejpeg.decode_jpeg(data, space, min_width=size[0], min_height=size[1], strict=True)
     return Image.fromarray(pixels[..., 0] if mode == "L" else pixels)
 
 
-def _tidy(data: bytes) -> _Tidied:
+def _repair(data: bytes) -> _Repaired:
+    """Walks the marker segments to find the end of the image, and to count the scans of a progressive JPEG."""
     segments, position, end = [data[:2]], 2, len(data)
     is_progressive, in_scan, has_scan, coefficients_due = False, False, False, 0
     while marker := _MARKER.search(data, position):
@@ -91,4 +90,4 @@ def _tidy(data: bytes) -> _Tidied:
     # An unfinished download may be padded with zeros, which would decode. Two may be the picture's own.
     stop = len(data[: min(end, len(data[:end].rstrip(b"\0")) + 2)].rstrip(b"\xff"))
     bare = b"".join(segments) + data[position:stop] * in_scan + _END
-    return _Tidied(data[:stop] + _END, bare, data.startswith(_END, end), coefficients_due <= 0)
+    return _Repaired(data[:stop] + _END, bare, data.startswith(_END, end), coefficients_due <= 0)

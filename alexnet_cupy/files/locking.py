@@ -1,4 +1,4 @@
-"""One writer to a folder at a time. The system drops the lock when its holder dies, however it dies."""
+"""Lets one command at a time write to a folder. The system releases the lock when its holder dies."""
 
 import errno
 import os
@@ -11,7 +11,7 @@ import psutil
 from filelock import FileLock, Timeout
 
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.files.atomic import remove_abandoned_drafts
+from alexnet_cupy.files.atomic import remove_abandoned
 
 LOCK_NAME = ".lock"
 
@@ -25,24 +25,23 @@ def require_no_loop(path: Path, flag: str) -> None:
 
 
 def is_same_place(first: str | Path, second: str | Path) -> bool:
-    """Whether or not anything is there yet."""
+    """True if two paths name the same file, even one that does not exist yet."""
     try:
         return Path(first).samefile(second)
     except OSError:
-        return not (os.path.lexists(first) or os.path.lexists(second)) and (
-            os.path.realpath(first) == os.path.realpath(second)
-        )
+        exists = os.path.lexists(first) or os.path.lexists(second)
+        return not exists and os.path.realpath(first) == os.path.realpath(second)
 
 
 class FolderLock:
-    """The lock goes with its folder. After `mv run old`, the name `run` may be somebody else's."""
+    """A lock that follows its folder. After `mv run old`, the name `run` may belong to another command."""
 
     def __init__(self, path: Path, descriptor: int) -> None:
         self._path, self.descriptor = path, descriptor
         self._identity = os.stat(LOCK_NAME, dir_fd=descriptor)
 
     def locate(self) -> Path:
-        """Where the folder is now. Raises if the lock guards it no longer."""
+        """Returns the folder's current path. Raises if the folder or its lock file was deleted."""
         if not self._is_lock(LOCK_NAME, self.descriptor):
             raise AlexNetError(
                 f"{self._path} or its {LOCK_NAME} file was deleted while this command ran, so it has stopped writing. "
@@ -62,9 +61,9 @@ class FolderLock:
 
 @contextmanager
 def locked_folder(path: Path, flag: str, *, if_taken: str, if_unusable: str) -> Iterator[FolderLock]:
-    """Make the folder and hold it. The two texts start the error messages, which end by naming `flag`.
+    """Creates the folder and locks it. The two texts start the error messages, which end by naming `flag`.
 
-    If the block fails before it has written anything, what was made here is removed.
+    If the block fails before it has written anything, the folders and the lock file made here are removed.
     """
     require_no_loop(path, flag)
     missing = list(takewhile(lambda folder: not os.path.lexists(folder), (path, *path.parents)))
@@ -82,7 +81,7 @@ def locked_folder(path: Path, flag: str, *, if_taken: str, if_unusable: str) -> 
             raise AlexNetError(f"{if_taken}, or choose another {flag}.") from None
         except OSError as error:
             raise AlexNetError(f"{if_unusable}: {error.strerror}. Choose another {flag}.") from error
-        remove_abandoned_drafts(descriptor)
+        remove_abandoned(descriptor)
         try:
             yield lock
         except BaseException:

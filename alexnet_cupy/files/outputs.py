@@ -1,4 +1,4 @@
-"""Output files. A command replaces only a file that alexnet-cupy wrote, and recognises one by its content."""
+"""Writes CSV tables, and recognises alexnet-cupy's outputs by content: a command replaces no other file."""
 
 import codecs
 import csv
@@ -17,7 +17,7 @@ from alexnet_cupy.text import printable
 SIGNATURE = "alexnet-cupy"
 PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff")
 
-# A table has no room for a signature, so it is known by its header. Those of all releases belong here.
+# A table has no room for a signature, so it is known by its header. List the headers of all releases here.
 _TABLES = (
     rb"class,name,images,top1_error,top5_error",
     rb"file,label(,guess\d,probability\d)+(,path)?",
@@ -43,9 +43,9 @@ def require_replaceable(path: Path, flag: str) -> None:
 
 
 def is_ours(path: Path) -> bool:
-    """The libraries are imported on demand, since `--help` would wait for them."""
+    """True if alexnet-cupy wrote the file. The libraries are imported late, to keep `--help` fast."""
     ending = path.suffix.lower()
-    with suppress(Exception):  # a stranger's file can make a parser raise anything
+    with suppress(Exception):  # an untrusted file can make a parser raise anything
         if ending in _STARTS:
             with path.open("rb") as stream:
                 return bool(re.match(_STARTS[ending], stream.read(1 << 20), re.DOTALL))
@@ -67,12 +67,12 @@ def is_ours(path: Path) -> bool:
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Row]) -> None:
-    with replacing(path) as draft:
-        _write_rows(draft, chain([header], rows))
+    with replacing(path) as temporary:
+        _write_rows(temporary, chain([header], rows))
 
 
 def write_listing(path: Path, header: Sequence[str], rows: Sequence[Row]) -> None:
-    """A table in `prepare`'s folder, which is there only if it has rows."""
+    """Writes a table into `prepare`'s folder. With no rows, it removes the earlier table instead."""
     if rows:
         require_replaceable(path, "--out")
         write_csv(path, header, rows)
@@ -82,7 +82,7 @@ def write_listing(path: Path, header: Sequence[str], rows: Sequence[Row]) -> Non
 
 @contextmanager
 def growing_csv(path: Path, header: Sequence[str]) -> Iterator[Callable[[Iterable[Row]], None]]:
-    """Yields a function that adds rows. They are in the file once it returns, however the command ends.
+    """Yields a function that appends rows and flushes them, so that they survive a killed command.
 
     An earlier file stays until the first rows come.
     """
@@ -94,9 +94,9 @@ def growing_csv(path: Path, header: Sequence[str]) -> Iterator[Callable[[Iterabl
             if stream:
                 _write_rows(stream, rows)
                 return
-            with replacing(path) as draft:
-                _write_rows(draft, chain([header], rows))
-                stream = stack.enter_context(os.fdopen(os.dup(draft.fileno()), "ab"))
+            with replacing(path) as temporary:
+                _write_rows(temporary, chain([header], rows))
+                stream = stack.enter_context(os.fdopen(os.dup(temporary.fileno()), "ab"))
 
         yield add
 
@@ -109,5 +109,6 @@ def _write_rows(stream: BinaryIO, rows: Iterable[Row]) -> None:
 
 
 def _no_formula(cell: str) -> str:
+    """Prevents CSV injection: a spreadsheet would run a file name that starts with `=`."""
     cell = printable(cell)
     return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell

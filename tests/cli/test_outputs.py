@@ -114,7 +114,9 @@ def test_weights_and_reports_hold_no_absolute_path(tiny_run, tmp_path):
     with h5py.File(shutil.copytree(home / "tuned", home / "earlier") / "last.h5", "r+") as file:
         file.attrs["settings"] = json.dumps(json.loads(file.attrs["settings"]) | {"init": str(pretrained)})
     (home / "earlier/best.h5").write_bytes(b"damaged")
-    succeed("report", *(home / own for own in ("old/run", "new/run", "tuned", "earlier")), "--cpu", "--data", photos)
+    succeed(
+        "report", *(home / folder for folder in ("old/run", "new/run", "tuned", "earlier")), "--cpu", "--data", photos
+    )
 
     for path in (tmp_path / "report.html", *home.glob("tuned/*"), *home.glob("new/run/*")):
         assert b"home-of" not in path.read_bytes(), path
@@ -123,7 +125,7 @@ def test_weights_and_reports_hold_no_absolute_path(tiny_run, tmp_path):
     assert "<code>disc/000" in page
 
 
-def test_two_donors_of_one_name_are_told_apart_also_in_a_run_that_stored_the_path(tmp_path):
+def test_two_pretrained_nets_of_one_name_are_told_apart_also_in_a_run_that_stored_the_path(tmp_path):
     shutil.copytree("run", "other")
     words = ["train", "--cpu", "--run", "tuned", "--epochs", 2, "--init"]
     succeed(*words, "run/best.h5", "--steps", 1)

@@ -31,8 +31,8 @@ def test_each_of_two_writers_puts_a_whole_file_in_place(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["[a]*.csv", "猫" * 83 + ".csv"], ids=["a pattern", "as long as can be"])
-def test_the_drafts_of_killed_writers_do_not_pile_up(name, tmp_path):
-    (mine := tmp_path / ".notes.partial").write_text("not a draft")
+def test_the_temporary_files_of_killed_writers_do_not_pile_up(name, tmp_path):
+    (mine := tmp_path / ".notes.partial").write_text("the user's")
     for _ in range(3):
         assert subprocess.run([sys.executable, "-c", KILLED_WRITER, tmp_path / name]).returncode == -signal.SIGKILL
         assert len(list(tmp_path.iterdir())) == 2
@@ -40,7 +40,7 @@ def test_the_drafts_of_killed_writers_do_not_pile_up(name, tmp_path):
     assert set(tmp_path.iterdir()) == {mine, tmp_path / name}
 
 
-def test_a_file_gets_the_usual_permissions_and_an_early_releases_draft_goes(tmp_path):
+def test_a_file_gets_the_usual_permissions_and_an_early_releases_temporary_file_goes(tmp_path):
     (tmp_path / ".table.csv.partial").touch()
     before = os.umask(0o027)
     try:

@@ -2,12 +2,13 @@
 
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy import AlexNetError
 from alexnet_cupy.files import download
 from alexnet_cupy.files.download import ATTEMPTS, CHUNK_BYTES, fetch
 from alexnet_cupy.interchange.pretrained import PRETRAINED
@@ -50,7 +51,7 @@ def failure(remote, folder):
         (("cut", 10), "the transfer was cut", ATTEMPTS),
     ],
 )
-def test_the_cause_is_named_and_only_what_may_pass_is_tried_again(mishap, cause, requests, remote, server, tmp_path):
+def test_the_cause_is_named_and_only_a_transient_error_is_retried(mishap, cause, requests, remote, server, tmp_path):
     server.mishaps = [mishap] * 10
     assert cause in failure(remote, tmp_path)
     assert server.requests == requests
@@ -99,9 +100,10 @@ def test_caffe_comes_from_hugging_face_first():
     assert {Path(url).name for url in PRETRAINED["caffe"].urls} == {"bvlcalexnet-12.onnx"}
 
 
-def test_a_transfer_continues_however_often_it_is_cut(remote, server, tmp_path):
+def test_a_transfer_continues_however_often_it_is_cut(remote, server, tmp_path, monkeypatch):
     server.mishaps, shown = [503, *[CUT] * 10, 302], []
-    assert fetch(remote, tmp_path, lambda *progress: shown.append(progress)).read_bytes() == CONTENTS
+    monkeypatch.setattr(download, "progress", lambda title: nullcontext(lambda *progress: shown.append(progress)))
+    assert fetch(remote, tmp_path).read_bytes() == CONTENTS
     assert server.starts == [0, *range(0, 11 * CUT[1], CUT[1]), 10 * CUT[1]]
     assert (shown == sorted(shown), shown[-1]) == (True, (2, 2, "MB"))
 
@@ -122,10 +124,10 @@ def test_a_host_without_ranges_starts_again(remote, server, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("draft", "requests"), [(CONTENTS, 1), (b"stale", 2), (CONTENTS + b"more", 2)], ids=["whole", "stale", "too long"]
+    ("partial", "requests"), [(CONTENTS, 1), (b"stale", 2), (CONTENTS + b"more", 2)], ids=["whole", "stale", "too long"]
 )
-def test_what_a_killed_run_left_is_used_only_if_it_is_right(draft, requests, remote, server, tmp_path):
-    (tmp_path / ".net.onnx.download").write_bytes(draft)
+def test_what_a_killed_run_left_is_used_only_if_it_is_right(partial, requests, remote, server, tmp_path):
+    (tmp_path / ".net.onnx.download").write_bytes(partial)
     assert (fetch(remote, tmp_path).read_bytes() == CONTENTS, server.requests) == (True, requests)
 
 

@@ -152,7 +152,11 @@ READ = {
     ),
     "duplicates by case": ({"Images": TRAIN, "images": TRAIN}, HELD_OUT, "duplicates"),
     "packed into itself": (TRAIN | {"pets": TRAIN}, HELD_OUT, "duplicates"),
-    "split and packed into itself": ({"train": TRAIN, "val": VAL, "a/train": TRAIN, "a/val": VAL}, [12, 6], "duplicates"),
+    "split and packed into itself": (
+        {"train": TRAIN, "val": VAL, "a/train": TRAIN, "a/val": VAL},
+        [12, 6],
+        "duplicates",
+    ),
     "one class with subfolders": (TRAIN | {"cat": {"a": VAL["cat"], "b": VAL["cat"]}}, HELD_OUT, None),
     "an image in both lists": (
         {"images": TRAIN, "train.txt": listed([0, 1, 2, 3]), "val.txt": "cat/0\n"},

@@ -28,7 +28,7 @@ def jsonl(images, label=lambda kind: kind):
 
 
 def one_hot(images, kinds=KINDS):
-    rows = [(name, *(str(int(kind == own)) for own in kinds)) for name, kind in images.items()]
+    rows = [(name, *(str(int(kind == column)) for column in kinds)) for name, kind in images.items()]
     return lines(", ".join(row) for row in [("filename", *kinds), *rows])
 
 
@@ -57,7 +57,7 @@ SHAPES = {
     "spaces": table("file fold label", "{file} {odd} {kind}"),
     "semicolons in a caption": table("file,caption,label", "{file},a; b,{kind}"),
     "a title and missing images": "Pets,,\n" + table("file,fold,label\ngone.jpg,0,yak", "{file},{odd},{kind}"),
-    "a guess beside": table("file,predicted_label,true_label", "{file},cat,{kind}"),
+    "a prediction beside": table("file,predicted_label,true_label", "{file},cat,{kind}"),
     "json lines": jsonl(TRAIN),
     "lists of one": jsonl(TRAIN, lambda kind: [kind]),
     "a json array": json.dumps([{"image": name, "choice": kind} for name, kind in TRAIN.items()], indent=1),
@@ -160,7 +160,10 @@ LAYOUTS = {
     ),
     "metadata of captions": (classes() | {"metadata.csv": "file_name,text\ncat/0.jpg,a\ncat/1.jpg,b\n"}, HELD_OUT),
     "roboflow": (
-        {s: own | {"_classes.csv": one_hot(own)} for s, own in {"train": TRAIN, "valid": VAL, "test": TEST}.items()},
+        {
+            s: files | {"_classes.csv": one_hot(files)}
+            for s, files in {"train": TRAIN, "valid": VAL, "test": TEST}.items()
+        },
         [12, 6, 3],
     ),
     "beside masks": ({"images": TRAIN, "masks": dict.fromkeys(TRAIN, "mask"), "annotations/a.csv": PLAIN}, HELD_OUT),
@@ -305,8 +308,8 @@ def test_the_flag_makes_such_words_one_class(tmp_path):
 
 
 def test_a_one_hot_column_may_be_called_train_or_unlabeled(tmp_path):
-    own = {name: {"dog": "train", "owl": "Unlabeled"}.get(kind, kind) for name, kind in TRAIN.items()}
-    folder = own | {"_classes.csv": one_hot(own, ["Unlabeled", "cat", "train"])}
+    images = {name: {"dog": "train", "owl": "Unlabeled"}.get(kind, kind) for name, kind in TRAIN.items()}
+    folder = images | {"_classes.csv": one_hot(images, ["Unlabeled", "cat", "train"])}
     assert counts(read(tmp_path, {"train": folder, "valid": folder})) == [8, 8]
 
 
@@ -316,7 +319,7 @@ def test_a_class_may_have_several_words(tmp_path):
 
 
 def test_numbers_stay_the_classes_in_every_split(tmp_path):
-    tables = {f"{s}.txt": table("", "{file} 1{id}", own) for s, own in {"train": TRAIN, "val": VAL}.items()}
+    tables = {f"{s}.txt": table("", "{file} 1{id}", files) for s, files in {"train": TRAIN, "val": VAL}.items()}
     source = read(tmp_path, {"train": TRAIN, "val": VAL} | tables)
     assert source.classes == ["10", "11", "12"]
     assert [KINDS[int(key) - 10] for _, key in source.splits["val"]] == list(VAL.values())

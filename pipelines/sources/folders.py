@@ -46,8 +46,10 @@ def read_folders(layout: str, splits: dict[str, Folder], flags: Flags, top: Fold
         in_split, label = split_at.get(folder.path, in_split), class_at.get(folder.path, label)
         is_to_predict = not in_split and (named := split_name(folder.name)) and named.split == "unlabelled"
         is_class = flags.class_depth and label == folder.name and "label" not in label.lower()
-        label = "" if (is_to_predict or _UNLABELLED.fullmatch(folder.name)) and not is_class else label
-        label = None if folder.path in above_classes else label
+        if folder.path in above_classes:
+            label = None
+        elif (is_to_predict or _UNLABELLED.fullmatch(folder.name)) and not is_class:
+            label = ""
         masks = _masks_among(photos := _photos(folder))
         table.rows += [Row(image, in_split, label) for image in photos if image not in masks]
         not_photos = _not_photos(folder, is_in_class=bool(label))

@@ -21,6 +21,8 @@ _ANY_SPLIT = "|".join(_SPLIT_WORDS.values())
 _IMAGES = "images?|imgs?|data|datasets?"
 _FILLER = f"{_IMAGES}|jpe?gs?|pngs?|pics?|pictures?|photos?|sets?|files?|folders?|dir|all|raw|split|part|batch"
 _ANNOTATIONS = "ann|annos?|annotations?|masks?|labels?|segmentations?|trimaps?|gt|groundtruth|truth"
+_WHOLE_NUMBER = re.compile(r"(-?\d{1,18})(\.0+([eE]\+0+)?)?")
+_WNID_WITH_BOXES = re.compile(rf"({WNID})(\s+(\1|\d+))*")
 _NO_LABEL = re.compile(r"|NA|nan|NaN|NAN|null|NULL|<NA>|\?|(?i:#?n/a|unlabell?ed|no[ _-]?label)")
 
 
@@ -61,9 +63,9 @@ def is_annotations(name: str) -> bool:
 
 def plain(cell: str) -> str:
     """Normalises a cell: a number loses its padding, a wnid loses Kaggle's bounding boxes, accents are composed."""
-    if number := re.fullmatch(r"(-?\d{1,18})(\.0+([eE]\+0+)?)?", cell):
+    if number := _WHOLE_NUMBER.fullmatch(cell):
         return str(int(number[1]))
-    if boxes := re.fullmatch(rf"({WNID})(\s+(\1|\d+))*", cell):
+    if boxes := _WNID_WITH_BOXES.fullmatch(cell):
         return boxes[1]
     return composed(cell)
 

@@ -109,9 +109,8 @@ def _validate(table: ImageTable, proposals: list[Proposal], flags: Flags) -> Non
     kept = [row for row in table.rows if row.split and row.label] if unplaced else []
     label_file_of = {row.file.folder: row.label_from for row in kept if row.label_from and row.split == "train"}
     if missing := [row for row in unplaced if row.file.folder in label_file_of]:
-        raise label_error or _missing_labels_error(
-            missing, label_file_of[missing[0].file.folder], len(missing) + len(kept)
-        )
+        file = label_file_of[missing[0].file.folder]
+        raise label_error or _missing_labels_error(missing, file, len(missing) + len(kept))
     names = {row.file.name for row in kept if row.label_from}
     strays = [row for row in unplaced if not label_file_of or row.file.name not in names]  # the others are thumbnails
     is_few = len(strays) <= max(min(_FEW_IMAGES, len(kept) / 4), _FEW_FRACTION * len(kept))

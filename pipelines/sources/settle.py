@@ -212,7 +212,7 @@ def _respell_and_sort(table: ImageTable, folders: set[str]) -> None:
 
 
 def splits(table: ImageTable, proposals: list[Proposal], flags: Flags) -> None:
-    """Moves the training images that a list assigns to validation or test. One in two lists is not trained on."""
+    """Moves the training images that a list assigns to validation or test, even if another lists them too."""
     training = table.rows_in("train")
     listed: defaultdict[Row, dict[str, File]] = defaultdict(dict)  # the splits that an image is listed for, and where
     for proposal in proposals:

@@ -1,4 +1,4 @@
-"""What a feed hands to the network, and the scores that come back."""
+"""The batches that a data loader gives to the network, and the scores that come back."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -10,7 +10,7 @@ from pydantic import Field
 
 @dataclass(frozen=True)
 class Augmentations:
-    """How each image of a batch is shown to the network (section 4.1)."""
+    """The crop, mirror and colour shift of each image in a batch (section 4.1)."""
 
     top: NDArray[np.int32]
     left: NDArray[np.int32]
@@ -32,7 +32,7 @@ class PixelBatch:
     views: Augmentations
     pixels: NDArray[np.uint8]
     is_pinned: bool = False
-    """They lie in one of `InputStage.pinned_buffers`."""
+    """Whether the pixels are in one of `InputStage.pinned_buffers`."""
 
 
 @dataclass(frozen=True)
@@ -46,11 +46,11 @@ class CachedBatch:
 
 @dataclass(frozen=True)
 class CropBatch:
-    """Images that DALI has cropped, mirrored and lit: its tensor of (images, crop, crop, 3), on the first device."""
+    """Images that DALI has already augmented, as a tensor of (images, crop, crop, 3) on the first device."""
 
     labels: NDArray[np.int32]
     views: Augmentations
-    """They place the mean image's window."""
+    """Still needed, to crop the mean image in the same way."""
     crops: Any
     keep_alive: object = None
 
@@ -60,14 +60,14 @@ Batch = PixelBatch | CachedBatch | CropBatch
 
 @dataclass(frozen=True)
 class Scores:
-    """Sums over some images."""
+    """The loss and the errors, summed over some images."""
 
     images: int = 0
     loss: float = 0.0
     top1_misses: int = 0
     top5_misses: int = 0
     missed_labels: Annotated[tuple[int, ...], Field(exclude=True)] = ()
-    """Those of the top-1 misses. Only kept at test time."""
+    """The true labels of the top-1 misses. They are only kept at test time."""
 
     def __add__(self, other: "Scores") -> "Scores":
         images, loss = self.images + other.images, self.loss + other.loss
@@ -88,10 +88,10 @@ class Scores:
 
 
 def has_top5(classes: int) -> bool:
-    """Among five classes or fewer, five predictions cannot miss."""
+    """Returns whether a top-5 error means anything. With five classes or fewer, it is always 0."""
     return classes > 5
 
 
 def with_top5(error: float, classes: int, form: str = ".1%") -> str:
-    """What follows a top-1 error in a line for people."""
+    """Returns the text to print after a top-1 error, such as " (top-5 12.3%)"."""
     return f" (top-5 {error:{form}})" if has_top5(classes) else ""

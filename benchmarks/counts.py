@@ -55,8 +55,8 @@ class Step:
 
 
 def without_trial():
-    """With no arithmetic, the compact form's trial would only compare zeros."""
-    return mock.patch.object(assembly, "compact_form_works", return_value=True)
+    """With no arithmetic, the start-up test of row-wise im2col would only compare zeros."""
+    return mock.patch.object(assembly, "row_wise_works", return_value=True)
 
 
 def ready_step(

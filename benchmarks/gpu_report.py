@@ -52,7 +52,7 @@ class Report:
     def step(self) -> None:
         one = self._step_rate
         for second in range(min(self.cards, 2)):
-            rate = self.runner.lr(f"--gpus 0 {second}", "step_rate", 0, second, "--model", self.model)
+            rate = self.runner.rate(f"--gpus 0 {second}", "step_rate", 0, second, "--model", self.model)
             show_ratio("against --gpus 0", rate, one)
 
     def pytorch(self) -> None:
@@ -97,7 +97,7 @@ class Report:
 
     @cached_property
     def _step_rate(self) -> float | None:
-        return self.runner.lr("--gpus 0", "step_rate", 0, "--model", self.model)
+        return self.runner.rate("--gpus 0", "step_rate", 0, "--model", self.model)
 
     @cached_property
     def _prepared(self) -> Path | None:

@@ -10,26 +10,26 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
+import alexnet_cupy
 from alexnet_cupy.backends.devices import choose_devices
 from alexnet_cupy.inference.classifier import Ensemble
 from alexnet_cupy.pipelines import open_split
 from alexnet_cupy.pipelines.dataset.examples import synthetic_set
 from alexnet_cupy.pipelines.dataset.prepare import prepare
-from alexnet_cupy.pipelines.feeds.loaders import FeedOptions
 from alexnet_cupy.pipelines.jobs import evaluate
 from alexnet_cupy.pipelines.jobs.data import Batches
-from alexnet_cupy.pipelines.jobs.starting_point import Request
-from alexnet_cupy.pipelines.jobs.train import train_on
 from alexnet_cupy.training.checkpointer import RunFolder, Saver
 
 MODEL = str(Path(__file__).parents[1] / "tests" / "tiny.toml")
 CLASSES = 22_000
 SPENT: Counter[str] = Counter()
+train = partial(alexnet_cupy.train, model=MODEL, cpu=True)
 
 
 def time_calls(owner: object, name: str) -> None:
@@ -53,10 +53,6 @@ def report(what: str, work: Callable[..., object], *arguments: object) -> None:
     print(f"{what}: {SPENT.total():.1f} s of {total:.1f} s, {SPENT.total() / total:.1%}", flush=True)
 
 
-def train(request: Request) -> None:
-    train_on(request, choose_devices(cpu=True), FeedOptions(), lambda *_: None)
-
-
 def saving(counts: list[int], scratch: Path) -> None:
     """The writer's thread counts in full, though training goes on beside it."""
     noting = (Saver, "note_best"), (Saver, "note_filters")
@@ -64,7 +60,7 @@ def saving(counts: list[int], scratch: Path) -> None:
         time_calls(*place)
     data = synthetic_set(scratch, size=28, train=5, val=2)
     for epochs in counts:
-        report(f"saving and drawing, {epochs:,} epochs", train, Request(data, scratch / str(epochs), MODEL, epochs))
+        report(f"saving and drawing, {epochs:,} epochs", partial(train, data, run=scratch / str(epochs), epochs=epochs))
 
 
 def ranking(counts: list[int], scratch: Path) -> None:
@@ -77,7 +73,7 @@ def ranking(counts: list[int], scratch: Path) -> None:
             for copy in range(images // CLASSES):
                 (folder / f"{copy}.jpg").hardlink_to(folder / "val.jpg")
         prepare(photos, data, 28, val_fraction=1e-6)
-        train(Request(data, run, MODEL, steps=0))
+        train(data, run=run, steps=0)
         ensemble, split = Ensemble([run / "last.h5"], choose_devices(cpu=True), None), open_split(data, "train")
         batches = Batches(split, ensemble.batch_size, lambda *_: None)
         report(f"ranking, {len(split):,} images", evaluate.score_split, ensemble, batches, 1)

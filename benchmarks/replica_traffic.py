@@ -10,8 +10,8 @@ from tests import gpusim
 GRADIENT_BYTES = 4 * 60_965_224
 
 
-class CountingTeam(ProcessGroup):
-    """Stands for a team and its collectives, and counts what a ring would send for each call of one step."""
+class CountingProcessGroup(ProcessGroup):
+    """Stands in for a process group and its collectives, and counts the bytes that a ring would send."""
 
     def __init__(self, size: int) -> None:
         self.size, self.summed, self.gathered = size, 0.0, 0.0
@@ -21,7 +21,7 @@ class CountingTeam(ProcessGroup):
 
     def combine(self, stream, sums, gathers=()) -> None:
         self.summed += sum(all_reduce_bytes(array.nbytes, self.size) for array in sums)
-        self.gathered += sum(own.nbytes * (self.size - 1) for own, _ in gathers)
+        self.gathered += sum(local.nbytes * (self.size - 1) for local, _ in gathers)
 
 
 def all_reduce_bytes(size: int, replicas: int) -> float:
@@ -30,7 +30,7 @@ def all_reduce_bytes(size: int, replicas: int) -> float:
 
 def count_traffic(machine, replicas: int, ids: list[int], precision: str) -> tuple[float, float, float]:
     """Summed and gathered bytes, and their share of a plain all-reduce's. A step's calls are listed only once."""
-    count_step(machine, ids, precision, world=(world := CountingTeam(replicas)))
+    count_step(machine, ids, precision, world=(world := CountingProcessGroup(replicas)))
     return world.summed, world.gathered, (world.summed + world.gathered) / all_reduce_bytes(GRADIENT_BYTES, replicas)
 
 

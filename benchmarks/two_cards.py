@@ -10,13 +10,13 @@ from benchmarks.counts import BATCH_SIZE
 from benchmarks.estimate.cards import choose_card
 from benchmarks.estimate.step_time import StepModel
 from benchmarks.estimate.trace import trace_step
-from benchmarks.replica_traffic import CountingTeam
+from benchmarks.replica_traffic import CountingProcessGroup
 from tests import gpusim
 
 LINKS = (12, 25, 50, 450)  # GB/s each way: PCIe 3, 4 and 5, and NVLink
 
 
-class CopyingTeam(CountingTeam):
+class CopyingProcessGroup(CountingProcessGroup):
     """In place of a collective, one copy of the bytes that a ring would send. NCCL's own costs are left out."""
 
     def __init__(self, size: int) -> None:
@@ -28,7 +28,7 @@ class CopyingTeam(CountingTeam):
         super().combine(stream, sums, gathers)
         shape, device = (round(self.summed + self.gathered - before),), stream.device
         self._buffers.append((device.empty(shape, np.uint8), device.pinned(shape, np.uint8)))
-        submit(Call(stream.lane, lambda: None, crosses=True, capturable=False))  # no graph holds a collective
+        submit(Call(stream.handle, lambda: None, crosses_streams=True, capturable=False))  # no graph holds a collective
         stream.copy(*self._buffers[-1])
 
 
@@ -36,7 +36,7 @@ def rates(machine, cards: int, batch_size: int, replicas: int = 1) -> list[float
     """Images/s over each link."""
     machine.reset()
     card = choose_card("h100", cards)
-    options = {"world": CopyingTeam(replicas)} if replicas > 1 else {}
+    options = {"world": CopyingProcessGroup(replicas)} if replicas > 1 else {}
     model = StepModel(trace_step(machine, card, images=batch_size // replicas, **options), card)
     return [batch_size / model.microseconds(choose_card("h100", cards, link)) * 1e6 for link in LINKS]
 

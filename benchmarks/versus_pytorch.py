@@ -11,7 +11,7 @@ from benchmarks.runner import COMMAND, Runner, show_ratio
 def compare(runner: Runner, ours: float | None, on_gpu: bool, model: str) -> None:
     """`ours` is the product's rate on one device."""
     flags, forms = ["--model", model, *["--gpu"] * on_gpu], GPU_FORMS if on_gpu else CPU_FORMS
-    peers = {form: runner.lr(f"PyTorch, {form}", "pytorch_peer", form, *flags) for form in forms}
+    peers = {form: runner.rate(f"PyTorch, {form}", "pytorch_peer", form, *flags) for form in forms}
 
     def show_against(title: str, rates: list[float | None]) -> None:
         show_ratio(title, ours, max(rates) if all(rates) else None)  # a form that did not finish might be the fastest
@@ -34,7 +34,7 @@ def main(model: str) -> bool:
     """Whether everything was measured."""
     runner, on_gpu = Runner(), has_gpu()
     print(f"{model}, batch 128, forward, backward and update, on {'GPU 0' if on_gpu else 'the CPU'}", flush=True)
-    ours = runner.lr("alexnet-cupy", "step_rate", *[0] * on_gpu, "--model", model)
+    ours = runner.rate("alexnet-cupy", "step_rate", *[0] * on_gpu, "--model", model)
     compare(runner, ours, on_gpu, model)
     print()
     runner.run("bench", [*COMMAND, "bench", "--model", model], show=True)

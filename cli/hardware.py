@@ -4,19 +4,24 @@ import json
 import platform
 from collections import Counter
 from contextlib import nullcontext
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from alexnet_cupy.cli.options import PATH, DeviceCommand, device_options, feed_options, model_option, precision_option
 from alexnet_cupy.cli.terminal import say, say_table
 
+if TYPE_CHECKING:  # importing these would make `--help` load NumPy
+    from alexnet_cupy.backends.interface import Precision
+    from alexnet_cupy.pipelines.feeds.loaders import Loader
+
 
 @click.command(cls=DeviceCommand)
 @device_options
 @model_option
 @precision_option
-def check(model: str, batch_size: int | None, **devices: Any) -> None:
+def check(model: str, batch_size: int | None, gpus: list[int], cpu: bool, precision: "Precision | None") -> None:
     """Test this machine's GPUs against NumPy, before trusting them with a long run.
 
     Without --gpus it uses the first two, or one of them twice. The batch defaults to 4 images.
@@ -31,10 +36,10 @@ def check(model: str, batch_size: int | None, **devices: Any) -> None:
     versions = ", ".join(f"{name} {version}" for name, version in installed_versions().items())
     say(f"Python {platform.python_version()}, {versions}")
     tally: Counter[str] = Counter()
-    for finding in check(model, batch_size or 4, **devices):
+    for finding in check(model, batch_size or 4, gpus, cpu, precision):
         tally[finding.status] += 1
         status = finding.status.upper() if finding.status in ("failed", "warning") else finding.status
-        say(f"{status:8} {finding.part:30} {finding.detail}")
+        say(f"{status:8} {finding.part:38} {finding.detail}")
     say(", ".join(f"{tally[status]} {status}" for status in ("passed", "failed", "skipped")) + ".")
     if tally["failed"]:
         raise SystemExit(1)
@@ -44,11 +49,22 @@ def check(model: str, batch_size: int | None, **devices: Any) -> None:
 @model_option
 @device_options
 @precision_option
-@click.option("--data", type=PATH, metavar="DIR", help="A set or photos for the feed.  [default: drawn pictures]")
+@click.option("--data", type=PATH, metavar="DIR", help="A set or photos for the loader.  [default: drawn pictures]")
 @feed_options
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-def bench(model: str, gpus: list[int], cpu: bool, batch_size: int | None, as_json: bool, **flags: Any) -> None:
-    """Measure the training step, the feed and each layer.
+def bench(
+    model: str,
+    gpus: list[int],
+    cpu: bool,
+    batch_size: int | None,
+    precision: "Precision | None",
+    data: Path | None,
+    loader: "Loader | None",
+    workers: int | None,
+    hw_decoder_load: float,
+    as_json: bool,
+) -> None:
+    """Measure the training step, the data loader and each layer.
 
     \b
     Example:
@@ -61,10 +77,9 @@ def bench(model: str, gpus: list[int], cpu: bool, batch_size: int | None, as_jso
     from alexnet_cupy.pipelines.jobs.bench import bench
     from alexnet_cupy.pipelines.jobs.data import as_prepared
 
-    data, precision = flags.pop("data"), flags.pop("precision")
     spec, devices = read_model(model), choose_devices(gpus, cpu, precision)
     with as_prepared(data, spec.input.size) if data else nullcontext() as folder:
-        report = bench(spec, devices, batch_size, folder, FeedOptions(**flags))
+        report = bench(spec, devices, batch_size, folder, FeedOptions(loader, workers, hw_decoder_load))
     if as_json:
         click.echo(json.dumps(report, indent=2))
     else:
@@ -72,10 +87,10 @@ def bench(model: str, gpus: list[int], cpu: bool, batch_size: int | None, as_jso
 
 
 def _print(report: dict[str, Any]) -> None:
-    rates, matmul, memory = report["images_per_second"], report["matmul"], report["memory"]
+    speeds, matmul, memory = report["images_per_second"], report["matmul"], report["memory"]
     say(f"{report['model']}, batch {report['batch_size']}, on {report['devices']}")
     titles = ["step", f"feed alone ({report['loader']})", "feed and step", "step with plain im2col, one device"]
-    say_table([(title, f"{rate:,.1f} images/s") for title, rate in zip(titles, rates.values(), strict=True)])
+    say_table([(title, f"{speed:,.1f} images/s") for title, speed in zip(titles, speeds.values(), strict=True)])
     say(f"The step reaches {matmul['share']:.0%} of the matrix product's {matmul['ceiling_tflops']:.3g} TFLOP/s,")
     say(f"and {memory['share']:.0%} of a copy's {memory['ceiling_gb_per_second']:,.0f} GB/s.")
     say("")

@@ -72,7 +72,7 @@ def changes(after, before):
 
 def assert_close(found, expected, tolerance):
     """For arrays, or for weights by layer."""
-    found, expected = (by_full_name(own) if isinstance(own, dict) else {"": own} for own in (found, expected))
+    found, expected = (by_full_name(x) if isinstance(x, dict) else {"": x} for x in (found, expected))
     assert found.keys() == expected.keys()
     errors = {name: relative_error(found[name], expected[name]) for name in expected}
     assert max(errors.values()) <= tolerance, errors

@@ -79,12 +79,12 @@ class Reference:
             return F.batch_norm(x, *averages, gain, bias, eps=layer.epsilon)
         outputs, before = [], [average.clone() for average in averages]
         for group in x.split(self.model.training.batch_norm_group):
-            moved, rate = [average.clone() for average in before], layer.averaging_rate * len(group) / full_batch
+            moved, lr = [average.clone() for average in before], layer.averaging_rate * len(group) / full_batch
             if group[:, 0].numel() == 1:  # which PyTorch refuses
                 outputs.append(0 * group + bias[:, None, None])
-                moved[0].lerp_(group.detach().flatten(), rate)
+                moved[0].lerp_(group.detach().flatten(), lr)
             else:
-                outputs.append(F.batch_norm(group, *moved, gain, bias, True, rate, layer.epsilon))
+                outputs.append(F.batch_norm(group, *moved, gain, bias, True, lr, layer.epsilon))
             for average, new, old in zip(averages, moved, before, strict=True):
                 average += new - old
         return torch.cat(outputs)
@@ -99,7 +99,7 @@ class Reference:
         keep = words[:, unit, unit % 4].reshape(images, height, width, channels) / 2**32 >= layer.probability
         return x * torch.tensor(keep).permute(0, 3, 1, 2) / (1 if layer.rescale == "test" else kept)
 
-    def train(self, batch, step, rate, full_batch=None):
+    def train(self, batch, step, lr, full_batch=None):
         """One step. Returns the mean loss and the gradients."""
         recipe = self.model.training
         logits, labels = self.logits(batch, step, full_batch), torch.tensor(batch.labels, dtype=torch.int64)
@@ -113,9 +113,9 @@ class Reference:
                         v = self.velocity[name][kind].mul_(recipe.momentum)
                         if kind == "weight":
                             decay = recipe.weight_decay if layer.weight_decay is None else layer.weight_decay
-                            w += v.sub_(w, alpha=rate * decay).sub_(w.grad, alpha=rate)
+                            w += v.sub_(w, alpha=lr * decay).sub_(w.grad, alpha=lr)
                         else:
-                            w += v.sub_(w.grad, alpha=rate * recipe.bias_rate_factor)
+                            w += v.sub_(w.grad, alpha=lr * recipe.bias_rate_factor)
                         w.grad = None
         return loss.item(), gradients
 

@@ -57,7 +57,7 @@ ONE_COLUMN = _model("one-column", 1, 9, 9, _conv(5, 2, stride=2), _conv(3, 1), _
 # The columns meet only at the last layer.
 LATE_MEETING = _model("late-meeting", 2, 10, 8, _conv(16, 3), _conv(16, 3, reads="own"))
 
-# Every fast form, on shapes that leave tiles, quads and warps part empty: three packs of channels to a column,
+# Every specialised kernel, on shapes that leave tiles, quads and warps part empty: three packs of channels to a column,
 # a padded input, lopsided padding, and a last window that overhangs.
 TILED = _model(
     "tiled", 2, 60, 55,
@@ -114,6 +114,13 @@ ZOO = {model.name: model for model in (TINY, ODD, LOCAL, ONE_COLUMN, LATE_MEETIN
 
 def unused_operations(model, precision):
     """By a step on two devices."""
-    norms = {"image_moments", "group_moments", "normalise", "normalise_sums", "normalise_backward", "add_drift"}
+    norms = {
+        "image_moments",
+        "group_moments",
+        "batch_norm_forward",
+        "batch_norm_backward_sums",
+        "batch_norm_backward",
+        "update_running_average",
+    }
     unused = {"dropout"} if model is NORMALISED else norms
     return unused if precision == "fp16" else unused | {"flag_overflow", "adjust_loss_scale"}

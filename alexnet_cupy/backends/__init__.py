@@ -1,1 +1,1 @@
-"""Where the arithmetic happens: `interface.py` says what a backend does, `cpu/` and `cuda/` do it."""
+"""The arithmetic. `interface.py` lists the operations, and `cpu/` and `cuda/` implement them."""

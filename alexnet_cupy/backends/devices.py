@@ -1,4 +1,4 @@
-"""From `--gpus`, `--cpu` and `--precision` to devices."""
+"""Turns `--gpus`, `--cpu` and `--precision` into a list of devices."""
 
 import logging
 import shutil
@@ -16,19 +16,19 @@ class NoGpuError(AlexNetError):
 
 
 def count_gpus() -> int:
-    """At least 1, or the reason why there is none."""
+    """Returns the number of GPUs, or raises `NoGpuError` with the reason why there is none."""
     try:
-        from alexnet_cupy.backends.cuda.device import count_cards
+        from alexnet_cupy.backends.cuda.device import device_count
     except ImportError as error:
         raise NoGpuError(
             f"No GPU can be used, because {error.name or 'CuPy'} cannot be imported. "
             f"{install_advice('cuda12')} (or cuda13)."
         ) from error
     try:
-        return count_cards()
+        return device_count()
     except RuntimeError as error:
         raise NoGpuError(
-            f"No GPU can be used: CUDA finds no card, or no NVIDIA driver recent enough ({str(error).split(':')[0]}). "
+            f"No GPU can be used: CUDA finds no GPU, or no NVIDIA driver recent enough ({str(error).split(':')[0]}). "
             "See what nvidia-smi says, or use --cpu."
         ) from error
 
@@ -44,9 +44,9 @@ def require_gpus(gpus: Sequence[int]) -> None:
 def choose_devices(
     gpus: Sequence[int] = (), cpu: bool = False, precision: Precision | None = None, as_guest: bool = False
 ) -> list[Device]:
-    """With no wish expressed, the first GPU if there is one, else the CPU.
+    """Returns the requested devices. The default is the first GPU if there is one, and otherwise the CPU.
 
-    As a guest in someone else's program, leave the thread's current card as it is.
+    `as_guest` is for use as a library: it leaves the calling thread's current GPU unchanged.
     """
     if gpus and cpu:
         raise AlexNetError("--gpus and --cpu contradict each other. Give one of them.")
@@ -59,17 +59,17 @@ def choose_devices(
     except NoGpuError as error:
         if gpus:
             raise
-        if shutil.which("nvidia-smi"):  # whoever has a driver expects a GPU
+        if shutil.which("nvidia-smi"):  # a user who has a driver expects a GPU
             log.warning("%s", error)
         return [CpuDevice(precision or "fp32")]
 
-    from alexnet_cupy.backends.cuda.device import open_cards
+    from alexnet_cupy.backends.cuda.device import open_gpus
 
-    return list(open_cards(gpus or [0], precision, as_guest))
+    return list(open_gpus(gpus or [0], precision, as_guest))
 
 
 def choose_test_devices(gpus: Sequence[int], cpu: bool) -> list[Device]:
-    """In fp32, so that a photo gets the same answer everywhere."""
+    """Returns devices that compute in fp32, so that a photo gets the same prediction everywhere."""
     devices = choose_devices(gpus, cpu, "fp32")
     log.info("Running on %s.", describe(devices))
     return devices

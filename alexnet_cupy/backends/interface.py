@@ -1,6 +1,6 @@
-"""What the layers ask of a backend.
+"""The backend interface: every operation that a layer may ask of the CPU or a GPU.
 
-Feature maps are (images, height, width, channels). No operation allocates or returns anything: each writes
+Feature maps are (images, height, width, channels). An operation never allocates or returns anything. It writes
 into arrays made beforehand, so that a whole step can be recorded once and replayed.
 """
 
@@ -16,27 +16,27 @@ from alexnet_cupy.models.geometry import Window
 from alexnet_cupy.models.schema import Activation, LrnSpec
 
 Array = Any
-"""A NumPy or a CuPy array. Layers only take views of one; they never compute with it."""
+"""A NumPy or CuPy array. Layers may take views of an array, but only a `Stream` computes with it."""
 
 Precision = Literal["fp64", "fp32", "tf32", "bf16", "fp16"]
 
 
 @dataclass(frozen=True)
 class ResponseRule:
-    """What follows a product, in one pass: the bias, the nonlinearity, normalisation, then pooling."""
+    """The settings of a fused activation: the nonlinearity, then LRN, then pooling."""
 
     window: Window
     activation: Activation = "none"
     lrn: LrnSpec | None = None
     columns: int = 1
-    """Normalisation does not cross from one column's channels to the other's."""
+    """LRN does not cross from one column's channels to the other's."""
     pool: Literal["max_pool", "average_pool"] | None = None
 
 
 @dataclass(frozen=True)
 class BatchNormRule:
     group: int
-    """This many neighbouring images share a mean and a variance. The batch's last group may be short."""
+    """The number of consecutive images that share a mean and a variance. A batch's last group may be smaller."""
     pixels: int
     epsilon: float
     averaging_rate: float
@@ -44,7 +44,7 @@ class BatchNormRule:
 
 @dataclass(frozen=True)
 class DropoutRule:
-    """A unit survives, times `gain`, if its random word is at least `threshold`."""
+    """A unit is kept, and multiplied by `gain`, if its random 32-bit word is at least `threshold`."""
 
     threshold: int
     gain: float
@@ -53,56 +53,56 @@ class DropoutRule:
     first_channel: int
     all_channels: int
     first_image: int = 0
-    """These three place this device's units in the whole layer and batch, so that any split draws one mask."""
+    """The last three fields locate this device's units in the whole layer and batch, so every split gets one mask."""
 
 
 @dataclass(frozen=True)
 class UpdateRule:
     momentum: float
     weight_decay: float
-    """Of the weights. Biases have none."""
+    """Applies to weights only, not to biases."""
     bias_rate_factor: float = 1
 
 
-class Learner(NamedTuple):
-    """A parameter, as the update takes it."""
+class SgdParameter(NamedTuple):
+    """The arrays that the SGD update reads and writes for one parameter."""
 
     gradient: Array
-    """(groups, parts, values). The parts are added up in full precision, in a fixed order."""
+    """Partial sums, as (groups, parts, values). They are added up in full precision, in a fixed order."""
     length: int
-    """A group's values beyond these are padding, and stay as they are."""
+    """The number of values in a group that are updated. Any further values are padding."""
     velocity: Array
     value: Array
-    rest: Array | None
-    """See `master.py`."""
+    remainder: Array | None
+    """The precision that a 16-bit `value` lacks. See `master_weights.py`."""
 
 
 class Patches(NamedTuple):
-    """A convolution's patches, or their gradient.
+    """A convolution's im2col buffer, or the gradient of that buffer.
 
-    An operation that is given these beside its output maps also does the work of `im2col`, into a buffer whose
-    padding is zero already. It need not write the maps themselves.
+    An operation that is given `Patches` as well as its output maps also does the work of `im2col`, and may leave the
+    maps unwritten. The buffer's padding must already be zero.
     """
 
     layout: PatchLayout
     values: Array
 
 
-class RefusedProductError(RuntimeError):
-    """The library behind `matmul` will not take these operands."""
+class UnsupportedMatmulError(RuntimeError):
+    """The library behind `matmul` does not accept these operands."""
 
 
 class Event(Protocol):
-    """A point in the work of the stream that made it."""
+    """A marker in the queue of the stream that created it."""
 
     def record(self) -> None:
-        """Move the point to the end of what has been queued so far."""
+        """Moves the marker to the end of the work queued so far."""
 
     def synchronize(self) -> None:
-        """Block the host until the stream has reached the point."""
+        """Blocks the host until the stream has reached the marker."""
 
     def seconds_since(self, earlier: "Event") -> float:
-        """For two timed events that have been reached."""
+        """Returns the time between two timed events. The stream must have reached both."""
 
 
 class Stream(Protocol):
@@ -113,13 +113,13 @@ class Stream(Protocol):
     def event(self, timed: bool = False) -> Event: ...
 
     def wait(self, event: Event) -> None:
-        """Hold back later operations until the point at which `event` was last recorded."""
+        """Delays this stream's later operations until the point at which `event` was last recorded."""
 
     def copy(self, source: Array, target: Array) -> None:
-        """Between contiguous arrays of one size, on any device or in pinned memory."""
+        """Copies between contiguous arrays of the same size, on any device or in pinned host memory."""
 
     def borrow(self, tensor: Any) -> Array:
-        """One of DALI's tensors as an array, with no copy. DALI must have been told of this stream."""
+        """Returns a DALI tensor as an array, without copying it. DALI must have been given this stream."""
 
     def augment(
         self,
@@ -132,50 +132,50 @@ class Stream(Protocol):
         images: Array,
         patches: Patches | None = None,
     ) -> None:
-        """images = (crop of (pixels - mean) + lighting) * scales for the first `count`, and 0 for the rest.
+        """images = (crop of (pixels - mean) + lighting) * scales for the first `count` images, and 0 for the others.
 
         Each row of `views` holds the image's row in `pixels`, the crop's top and left, and whether to mirror.
-        Pixels that are not uint8 have been cropped, mirrored and lit already; then only the mean is cropped.
+        Pixels that are not uint8 are already cropped, mirrored and colour-shifted, so then only the mean is cropped.
         """
 
     def im2col(self, layout: PatchLayout, maps: Array, patches: Array) -> None:
-        """Copy out the patch under each position of the window. `patches.py` draws the layout."""
+        """Copies out the patch under each position of the window. `patches.py` draws the layout."""
 
     def col2im(self, layout: PatchLayout, patches: Array, maps: Array) -> None:
         """The adjoint of `im2col`: each pixel becomes the sum of its copies."""
 
     def flip(self, weights: Array, flipped: Array) -> None:
-        """(group, strip number, value, filter) to (group, value, strip number reversed, filter)."""
+        """Reorders weights from (group, strip, value, filter) to (group, value, strip reversed, filter)."""
 
     def matmul(self, left: Array, right: Array, product: Array) -> None:
-        """As `numpy.matmul`, on views of two or three axes, each with a unit stride in one of its last two."""
+        """Like `numpy.matmul`, for views with two or three axes. One of the last two axes must have a stride of 1."""
 
     def sum_parts(self, parts: Array, total: Array) -> None:
         """total[g, 0] = the sum over p of parts[g, p], in a fixed order."""
 
-    def respond(
-        self, rule: ResponseRule, x: Array, bias: Array | None, y: Array, winners: Array | None, patches: Patches | None
+    def fused_activation(
+        self, rule: ResponseRule, x: Array, bias: Array | None, y: Array, argmax: Array | None, patches: Patches | None
     ) -> None:
-        """y = pool(lrn(activation(x + bias))). Max pooling notes each winner's place in its window."""
+        """y = pool(lrn(activation(x + bias))). Max pooling also stores where each window's maximum was, in `argmax`."""
 
-    def respond_backward(
+    def fused_activation_backward(
         self,
         rule: ResponseRule,
         x: Array,
         bias: Array | None,
-        winners: Array | None,
+        argmax: Array | None,
         dy: Array | Patches,
         dx: Array,
         bias_parts: Array | None,
     ) -> None:
-        """The gradient of `respond`. The rows of `bias_parts` sum to the bias's.
+        """Writes the gradient of `fused_activation`. The rows of `bias_parts` add up to the bias's gradient.
 
-        `dx` is (groups, images, height, margin + width + margin, channels of a group), as a convolution wants
-        it. The margins are left alone. Without normalisation or pooling, `dy` may come as patches, before col2im.
+        `dx` has the layout that a convolution needs: (groups, images, height, margin + width + margin, channels of a
+        group). The margins are not written. Without LRN or pooling, `dy` may be given as patches, before col2im.
         """
 
     def image_moments(self, x: Array, moments: Array) -> None:
-        """`moments` is (2, images, channels): each map's mean, then its variance."""
+        """Writes the mean and the variance of each feature map into `moments`, which is (2, images, channels)."""
 
     def group_moments(
         self,
@@ -186,25 +186,25 @@ class Stream(Protocol):
         running_variance: Array,
         mean: Array,
         variance: Array,
-        mean_drift: Array,
-        variance_drift: Array,
+        mean_delta: Array,
+        variance_delta: Array,
     ) -> None:
-        """The last four are (groups, channels), of the first `count[0]` images alone.
+        """Combines the moments of the first `count[0]` images into the last four arrays, each (groups, channels).
 
-        A drift is how far the group moves a running average, as its share of a full batch of `count[1]`.
+        A delta is the group's change to a running average, weighted by its share of a full batch of `count[1]` images.
         """
 
-    def normalise(
+    def batch_norm_forward(
         self, rule: BatchNormRule, count: Array, x: Array, mean: Array, variance: Array, gain: Array, z: Array
     ) -> None:
-        """z = gain u, where u = (x - mean) / sqrt(variance + epsilon); or 0, after the first `count[0]` images."""
+        """z = gain u, where u = (x - mean) / sqrt(variance + epsilon). After the first `count[0]` images, z = 0."""
 
-    def normalise_sums(
+    def batch_norm_backward_sums(
         self, rule: BatchNormRule, x: Array, mean: Array, variance: Array, dz: Array, sums: Array, products: Array
     ) -> None:
-        """Over each map, the sums of dz and of dz u. Those of dz u are the parts of the gain's gradient."""
+        """Sums dz and dz u over each feature map. The sums of dz u are also the partial sums of the gain's gradient."""
 
-    def normalise_backward(
+    def batch_norm_backward(
         self,
         rule: BatchNormRule,
         count: Array,
@@ -217,18 +217,19 @@ class Stream(Protocol):
         products: Array | None,
         dx: Array,
     ) -> None:
-        """The gradient of `normalise`, given each group's totals of `normalise_sums`. `dx` is as in `respond_backward`.
+        """Writes the gradient of `batch_norm_forward`. `dx` has the same layout as in `fused_activation_backward`.
 
-        Without the totals, the mean and the variance count as constants.
+        `sums` and `products` are each group's totals from `batch_norm_backward_sums`. If they are None, the mean and
+        the variance are treated as constants.
         """
 
-    def add_drift(self, overflow: Array, drift: Array, average: Array) -> None:
-        """Add each row of `drift`, unless one of the two `overflow` flags is set."""
+    def update_running_average(self, overflow: Array, delta: Array, average: Array) -> None:
+        """Adds every row of `delta` to `average`, unless either `overflow` flag is set."""
 
     def dropout(self, rule: DropoutRule, step: Array, x: Array, y: Array) -> None: ...
 
-    def join(self, first: Array, second: Array, whole: Array) -> None:
-        """Concatenate two columns' channels."""
+    def concat_halves(self, first: Array, second: Array, whole: Array) -> None:
+        """Concatenates the two columns' channels."""
 
     def take_half(self, whole: Array, column: int, addend: Array | None, half: Array) -> None:
         """half = one column's channels of `whole`, plus `addend`."""
@@ -244,68 +245,68 @@ class Stream(Protocol):
         gradient: Array | None,
         smoothing: float,
     ) -> None:
-        """Each image's probabilities and scores: its loss, and how many classes outrank its label.
+        """Writes each image's probabilities and two scores: its loss, and the number of classes ranked above its label.
 
-        `gradient` is that of the first `count[0]` images' summed loss, over `count[1]`, times
-        `loss_scale`. Where `logits` are wider than `probabilities`, the rest is padding.
-        The loss's target gives a share of `smoothing` to all classes evenly, and the rest to the label.
+        `gradient` is the gradient of (summed loss of the first `count[0]` images) * `loss_scale` / `count[1]`.
+        If `logits` is wider than `probabilities`, the extra columns are padding. With label smoothing, the target
+        spreads `smoothing` evenly over all classes and gives 1 - `smoothing` to the label.
         """
 
     def update(
-        self, rule: UpdateRule, rate: Array, loss_scale: Array, overflow: Array, weight: Learner, bias: Learner
+        self, rule: UpdateRule, lr: Array, loss_scale: Array, overflow: Array, weight: SgdParameter, bias: SgdParameter
     ) -> None:
-        """One step of section 5's rule for a layer, unless one of the two `overflow` flags is set."""
+        """Applies one SGD update (section 5) to a layer, unless either `overflow` flag is set."""
 
     def flag_overflow(self, gradient: Array, flag: Array) -> None:
-        """Set the flag if any value is not finite."""
+        """Sets the flag if any value is infinite or NaN."""
 
     def adjust_loss_scale(self, patience: int, overflow: Array, loss_scale: Array, good_steps: Array) -> None:
-        """Halve the scale after an overflow, double it after `patience` steps without; clear the first flag."""
+        """Halves the scale after an overflow, or doubles it after `patience` good steps. Clears the first flag."""
 
 
 ARITHMETIC = [name for name in vars(Stream) if name[0] != "_" and name not in ("event", "wait", "copy", "borrow")]
-"""The operations that compute something."""
+"""The names of the operations that compute something."""
 
 
 class Collectives(Protocol):
-    """Joins a device to its counterparts in the other replicas. All make the same calls, in the same order."""
+    """Connects a device to the matching device of every other replica. All must make the same calls in one order."""
 
     def combine(self, stream: Stream, sums: Sequence[Array], gathers: Sequence[tuple[Array, Array]] = ()) -> None:
-        """Each of `sums` becomes the sum over the replicas. In each (own, everyone's) pair, the rows are joined."""
+        """All-reduces each array in `sums` in place, and all-gathers the rows of each (local, gathered) pair."""
 
 
 class Device(Protocol):
-    """Memory and three streams. The methods themselves block until they are done."""
+    """The memory and the three streams of the CPU or one GPU. Unlike a stream's, its methods block until done."""
 
     name: str
     gpu_id: int | None
     precision: Precision
     dtype: np.dtype[Any]
-    """Of feature maps, the weights that enter products, and the gradients of both."""
+    """The type of feature maps, of the weights that matrix products read, and of the gradients of both."""
     master_dtype: np.dtype[Any]
-    """Of the weights that are updated, their momentum, the biases and the logits."""
+    """The type of the master weights, the momentum, the biases and the logits."""
 
     @property
     def main(self) -> Stream:
-        """The forward and backward passes."""
+        """The stream for the forward and backward passes."""
 
     @property
     def side(self) -> Stream:
-        """Weight gradients and updates, which nothing else in the step waits for."""
+        """The stream for weight gradients and updates, which nothing else in the step waits for."""
 
     @property
     def feed(self) -> Stream:
-        """The next batch's way onto the device."""
+        """The stream that copies the next batch to the device."""
 
     def empty(self, shape: Sequence[int], dtype: DTypeLike | None = None) -> Array: ...
 
     def zeros(self, shape: Sequence[int], dtype: DTypeLike | None = None) -> Array: ...
 
     def pinned(self, shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
-        """Host memory that streams can copy to and from while the host goes on."""
+        """Allocates pinned host memory, which streams can copy to and from asynchronously."""
 
     def strided(self, array: Array, shape: Sequence[int], steps: Sequence[int], start: int = 0) -> Array:
-        """A view of a contiguous array, with `steps` and `start` counted in values."""
+        """Returns a view of a contiguous array. `steps` and `start` count values, not bytes."""
 
     def upload(self, values: NDArray[Any], array: Array) -> None: ...
 
@@ -313,17 +314,28 @@ class Device(Protocol):
 
     def free_bytes(self) -> int: ...
 
-    def reach(self, other: "Device") -> None:
-        """Let copies to `other` go directly, if the hardware can."""
+    def enable_peer_access(self, other: "Device") -> None:
+        """Allows direct copies to `other`, if the hardware supports them."""
 
     def compile(self, work: Callable[[], None]) -> Callable[[], None]:
-        """A quicker way to queue, again and again, what `work` queues on this device or any other."""
+        """Returns a function that quickly queues the same operations as `work`, on this device or any other.
+
+        On a GPU, `work` runs only once, here: its operations are recorded, and the returned function replays them.
+        So a breakpoint or print in `work` fires only once. On the CPU (--cpu), `work` runs on every call.
+        """
+
+
+def synchronize(stream: Stream) -> None:
+    """Blocks the host until the stream has finished everything queued so far."""
+    event = stream.event()
+    event.record()
+    event.synchronize()
 
 
 def relative_error(found: ArrayLike, expected: ArrayLike, norm: float = 2) -> float:
-    """The norm of the difference over the norm of `expected`. With `np.inf`, a single wrong value shows.
+    """Returns |found - expected| / |expected|. With `norm=np.inf`, even a single wrong value is noticed.
 
-    Infinite if the shapes differ or a value is not finite, so that a NaN fails every comparison.
+    The result is infinite if the shapes differ or a value is not finite, so that a NaN fails every comparison.
     """
     a, b = np.asarray(found).astype(np.float64), np.asarray(expected).astype(np.float64)
     if a.shape != b.shape or not (np.isfinite(a).all() and np.isfinite(b).all()):

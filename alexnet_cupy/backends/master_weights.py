@@ -1,13 +1,14 @@
-"""How full-precision weights are kept beside the ones that products read.
+"""How mixed-precision training stores its fp32 master weights.
 
-Updates are too small for 16 bits to register, so they go to an fp32 master. There are three ways to store it:
+An update is too small to change a 16-bit weight, so it is applied to an fp32 master. Matrix products read `value`,
+and `remainder` holds what else is needed:
 
-    products read     the rest
-    fp32              nothing: they read the master
-    fp16              the whole master, of which they read a rounded copy
-    bf16              the master's bottom half, since a bfloat16 is the top half of a float32
+    value     remainder
+    fp32      nothing: the value is the master
+    fp16      the whole master, of which the value is a rounded copy
+    bf16      the master's low 16 bits, because a bfloat16 is the high 16 bits of a float32
 
-The last saves the update from writing a copy. `kernels/master.cuh` does the same on a card.
+In bf16 the update therefore writes no extra copy. `kernels/master_weights.cuh` does the same on a GPU.
 """
 
 from typing import Any
@@ -15,23 +16,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-REST_DTYPES: dict[str, DTypeLike] = {"float16": np.float32, "bfloat16": np.int16}
+REMAINDER_DTYPES: dict[str, DTypeLike] = {"float16": np.float32, "bfloat16": np.int16}
 
 
-def join_master(value: NDArray[Any], rest: NDArray[Any] | None = None) -> NDArray[Any]:
-    if rest is None or rest.dtype != np.int16:
-        return value if rest is None else rest
-    bits: NDArray[np.int32] = value.astype(np.float32).view(np.int32) + rest
+def join_master(value: NDArray[Any], remainder: NDArray[Any] | None = None) -> NDArray[Any]:
+    if remainder is None or remainder.dtype != np.int16:
+        return value if remainder is None else remainder
+    bits: NDArray[np.int32] = value.astype(np.float32).view(np.int32) + remainder
     return bits.view(np.float32)
 
 
-def store_master(master: NDArray[Any], value: NDArray[Any], rest: NDArray[Any] | None) -> None:
-    if rest is None or rest.dtype != np.int16:
-        for copy in (value, rest):
+def store_master(master: NDArray[Any], value: NDArray[Any], remainder: NDArray[Any] | None) -> None:
+    if remainder is None or remainder.dtype != np.int16:
+        for copy in (value, remainder):
             if copy is not None and copy is not master:
                 copy[...] = master
         return
-    # The top half is rounded to the nearest, and the bottom half, read as signed, makes up the difference.
-    # Some NaNs would round up to a zero, so all become the plain one.
+    # The high bits are rounded to nearest, and the low bits, read as a signed number, are the difference.
+    # Some NaNs would round up to zero, so every NaN is replaced by the default NaN.
     bits = np.where(np.isnan(master), np.nan, master).astype(np.float32).view(np.uint32)
-    value[...], rest[...] = ((bits + 0x8000) & 0xFFFF0000).view(np.float32), bits.astype(np.int16)
+    value[...], remainder[...] = ((bits + 0x8000) & 0xFFFF0000).view(np.float32), bits.astype(np.int16)

@@ -4,9 +4,9 @@ A *strip* is the `size` pixels that one output row sees at one x, with all their
 neighbouring strips. Plain im2col writes every patch out, so it copies the input size^2 times:
 
     plain      | s0 s1 s2 | s1 s2 s3 | s2 s3 s4 |        one run of strips per output pixel
-    compact    | s0 s1 s2 s3 s4 |                        one run per output row
+    row-wise   | s0 s1 s2 s3 s4 |                        one run per output row
 
-The compact form copies it only `size` times. Its patches overlap in memory, which a strided-batched product
+Row-wise im2col copies it only `size` times. Its patches overlap in memory, which a strided-batched product
 can express: one matrix for each x of the output, each starting `stride` strips after the last.
 """
 
@@ -16,7 +16,7 @@ from math import gcd
 from alexnet_cupy.models.geometry import Shape, Window, round_up
 
 ALIGNMENT = 8
-"""Tensor cores want every matrix row to start on 16 bytes: eight 16-bit values."""
+"""Tensor cores need every matrix row aligned to 16 bytes, which is eight 16-bit values."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class PatchLayout:
 
     @property
     def patch_step(self) -> int:
-        """From one patch to the next in an output row."""
+        """The distance from one patch to the next in an output row."""
         return self.window.stride * self.strip if self.row_wise else self.patch
 
     @property

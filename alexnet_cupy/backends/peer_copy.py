@@ -1,4 +1,4 @@
-"""Asynchronous copies between the two devices."""
+"""Asynchronous peer-to-peer copies between the two devices."""
 
 import logging
 from collections.abc import Sequence
@@ -14,35 +14,36 @@ PATTERN_WORDS = 1 << 20
 
 
 class Channel:
-    """Copies an array to the other device. `send` queues a marker (an event) behind the copy; `receive` waits for it.
+    """Copies arrays into `inbox`. `send` queues the copy and then an event; `receive` makes the receiver wait for it.
 
-    Nothing here stops the next `send` from overwriting what is still being read: `network/step.py` sees to that.
+    A staged channel copies through pinned host memory. The caller must ensure that a `send` does not overwrite data
+    that is still being read, as `network/step.py` does.
     """
 
     def __init__(self, sender: Stream, receiver: Stream, inbox: Array, staged: bool) -> None:
         self._sender, self._receiver, self._inbox = sender, receiver, inbox
-        self._stopover = sender.device.pinned(inbox.shape, inbox.dtype) if staged else None
+        self._staging = sender.device.pinned(inbox.shape, inbox.dtype) if staged else None
         self._sent = sender.event()
 
     def send(self, array: Array) -> None:
         """`array` may have fewer rows than the inbox."""
-        target = self._inbox if self._stopover is None else self._stopover
+        target = self._inbox if self._staging is None else self._staging
         self._sender.copy(array, target[: len(array)])
         self._sent.record()
 
     def receive(self) -> None:
         self._receiver.wait(self._sent)
-        if self._stopover is not None:
-            self._receiver.copy(self._stopover, self._inbox)
+        if self._staging is not None:
+            self._receiver.copy(self._staging, self._inbox)
 
 
 class PeerCopy:
-    """Some boards corrupt direct copies without any error, so a test pattern goes each way first."""
+    """Makes channels between two devices. It tests direct copies first, as some motherboards silently corrupt them."""
 
     def __init__(self, devices: Sequence[Device]) -> None:
         first, second = devices
-        first.reach(second)
-        second.reach(first)
+        first.enable_peer_access(second)
+        second.enable_peer_access(first)
         self.staged = not _carries_pattern(first, second, staged=False)
         if self.staged and not _carries_pattern(first, second, staged=True):
             raise AlexNetError(

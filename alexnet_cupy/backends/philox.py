@@ -1,7 +1,7 @@
-"""Philox4x32-10 (Salmon et al., 2011), the source of every random choice made during training.
+"""The counter-based random number generator Philox4x32-10 (Salmon et al., 2011), used for all of training.
 
-It has no state: four random words are a function of a key and a counter. With the step and the image's
-place in the batch as the counter, the step number alone restores a run, on any backend.
+It has no state: four random 32-bit words are a function of a key and a counter. The counter holds the step and the
+image's place in the batch, so the step number is enough to resume a run, on any backend.
 `kernels/dropout.cu` computes the same function.
 """
 
@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 
 class Purpose(IntEnum):
-    """Half of the key, beside the seed, so that the uses do not share numbers."""
+    """The second half of the key, after the seed. It gives each use an independent stream of numbers."""
 
     ORDER = 0
     CROP = 1
@@ -21,7 +21,7 @@ class Purpose(IntEnum):
 
 
 def philox(key: tuple[int, int], *counter: ArrayLike) -> NDArray[np.uint32]:
-    """Four words, along a new last axis, for each counter. The counter's four parts broadcast."""
+    """Returns four words for each counter, along a new last axis. The counter's four parts are broadcast together."""
     low, shift = np.uint64(0xFFFFFFFF), np.uint64(32)
     a, b, c, d = np.broadcast_arrays(*(np.asarray(part, np.uint64) for part in counter))
     key_a, key_c = key
@@ -34,11 +34,11 @@ def philox(key: tuple[int, int], *counter: ArrayLike) -> NDArray[np.uint32]:
 
 
 def uniform(words: NDArray[np.uint32]) -> NDArray[np.float64]:
-    """Strictly between 0 and 1."""
+    """Returns uniform numbers strictly between 0 and 1."""
     return (words.astype(np.float64) + 0.5) / 2**32
 
 
 def normal(words: NDArray[np.uint32]) -> NDArray[np.float64]:
-    """Four standard normal numbers from four words, by Box and Muller's transform."""
+    """Returns four standard normal numbers for every four words, by the Box-Muller transform."""
     radius, angle = np.sqrt(-2 * np.log(uniform(words[..., :2]))), 2 * np.pi * uniform(words[..., 2:])
     return np.concatenate([radius * np.cos(angle), radius * np.sin(angle)], axis=-1)

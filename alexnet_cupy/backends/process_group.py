@@ -1,4 +1,4 @@
-"""The processes that train together. One process alone is a team too, and needs no MPI."""
+"""The processes that train together. This class is a group of one process; `training/mpi.py` extends it to several."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -10,28 +10,29 @@ Value = TypeVar("Value")
 
 
 class ProcessGroup:
-    """Every member calls the same methods in the same order. The leader, rank 0, alone writes and prints."""
+    """Every rank must call the same methods in the same order. Only rank 0 writes files and prints."""
 
     rank, size = 0, 1
 
     def places(self, batch_size: int, together: int = 1) -> range:
-        """This replica's part of a batch. All parts are equally long, so the last ones may overhang its end.
+        """Returns the positions in a batch that this rank handles.
 
-        The batch is cut only between groups of `together` images.
+        Every rank gets equally many, so the last ranges may run past the batch's end. A group of `together` images is
+        never split between ranks.
         """
         share = min(round_up(ceil_div(batch_size, self.size), together), batch_size)
         return range(self.rank * share, (self.rank + 1) * share)
 
     def gather(self, value: Value) -> list[Value]:
-        """Everyone's, in the order of the ranks."""
+        """Returns the value from every rank, in rank order."""
         return [value]
 
     def from_rank_0(self, make: Callable[[], Value]) -> Value:
-        """Only the leader calls `make`. Everyone gets its result, or its `AlexNetError`."""
+        """Calls `make` on rank 0 only, and broadcasts its result or its `AlexNetError` to every rank."""
         return make()
 
     def collectives(self, device: Device) -> Collectives | None:
-        """Joins this device to the one that holds the same column in every other replica, if there are any."""
+        """Connects this device to the devices that hold the same column in the other replicas, if there are any."""
         return None
 
 

@@ -1,1 +1,1 @@
-"""What `alexnet-cupy check` runs, so that users can see their own cards agree with NumPy."""
+"""The tests behind `alexnet-cupy check`, and the measurements behind `alexnet-cupy bench`."""

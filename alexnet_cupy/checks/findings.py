@@ -1,4 +1,4 @@
-"""The lines of `check`'s report, and its checks of the installation."""
+"""One line of `check`'s report, and the checks of the installation."""
 
 import ctypes
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ class Finding(NamedTuple):
 
 
 def installed_versions() -> dict[str, str]:
-    """Of the packages that matter to a GPU."""
+    """Returns the versions of the packages that GPU support depends on."""
     versions = {(package.name or "").replace("_", "-").lower(): package.version for package in distributions()}
     return {name: versions[name] for name in sorted(versions) if name.startswith(_PACKAGES)}
 
@@ -34,7 +34,7 @@ def check_one_cupy() -> Iterator[Finding]:
 
 
 def check_jpeg_engine(compute_capability: tuple[int, int]) -> Iterator[Finding]:
-    """nvJPEG reaches the engine through the driver's video library, and says nothing if that is missing."""
+    """nvJPEG needs the driver's video library to use the hardware decoder, and gives no warning if it is missing."""
     if compute_capability != (8, 0) and compute_capability < (9, 0):  # the A100 and A30; then Hopper and later
         return
     try:
@@ -43,7 +43,7 @@ def check_jpeg_engine(compute_capability: tuple[int, int]) -> Iterator[Finding]:
         yield Finding(
             "warning",
             "JPEG engine",
-            f"{_VIDEO_LIBRARY} is missing, so decoding falls to the CPU. In a container, set "
+            f"{_VIDEO_LIBRARY} is missing, so decoding falls back to the CPU. In a container, set "
             "NVIDIA_DRIVER_CAPABILITIES=compute,utility,video; elsewhere install the driver's decode package.",
         )
     else:

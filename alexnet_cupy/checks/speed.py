@@ -1,11 +1,11 @@
-"""`bench`'s measurements: medians between events on the device, after a warm-up, on random data."""
+"""The measurements of `bench`. Each is a median of timings between device events, after a warm-up, on random data."""
 
 import gc
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import count, repeat
 from statistics import median
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,7 +22,7 @@ CLASSES = 1000
 CEILING_SIDE = 4096
 ROUNDS = 5
 SECONDS_PER_ROUND = 0.1
-RATE = 1e-4  # low, so that noise cannot drive the weights to NaN, which a card multiplies faster
+LEARNING_RATE = 1e-4  # low, so that the weights do not become NaN, which a GPU multiplies faster
 
 
 def random_batch(model: ModelSpec, classes: int, images: int, seed: int = 0) -> PixelBatch:
@@ -39,12 +39,12 @@ def random_mean(model: ModelSpec) -> NDArray[np.float32]:
 
 
 def seconds_each(device: Device, queue: Callable[[], object]) -> float:
-    """`queue` must put its work on the main stream, or end with that stream waiting for it."""
+    """Times one call of `queue`, which must put its work on the main stream or make that stream wait for it."""
 
     def timed(repeats: int) -> float:
         start, end = device.main.event(timed=True), device.main.event(timed=True)
         if device.gpu_id is not None:
-            queue()  # so that the clock starts with the card already busy
+            queue()  # so that the clock starts with the GPU already busy
         start.record()
         for _ in range(repeats):
             queue()
@@ -61,14 +61,14 @@ def seconds_each(device: Device, queue: Callable[[], object]) -> float:
 def bench_network(
     model: ModelSpec, devices: Sequence[Device], batch_size: int, classes: int = CLASSES, row_wise: bool = True
 ) -> Network:
-    gc.collect()  # a network refers to itself, so the one before this may still hold its memory
+    gc.collect()  # networks have reference cycles, so the previous one may still hold its memory
     network = Network(model, classes, random_mean(model), devices, batch_size, row_wise=row_wise)
     network.assign(initial_weights(model, classes, seed=0))
     return network
 
 
 def resident_batch(network: Network) -> Batch:
-    """Random pixels, in the cache if they fit."""
+    """Returns a batch of random pixels, which are in the device's cache if they fit."""
     pixels = random_batch(network.model, network.loss.probabilities.shape[1], network.batch_size)
     if not network.input_stage.can_cache(network.batch_size):
         return pixels
@@ -77,12 +77,12 @@ def resident_batch(network: Network) -> Batch:
 
 
 def step_seconds(network: Network, batches: Iterator[Batch] | None = None) -> float:
-    """Augmentation, forward, backward and update. Without `batches`, of pixels already on the device."""
+    """Times augmentation, forward, backward and update. Without `batches`, the pixels are already on the device."""
     batches = batches or repeat(resident_batch(network))
     steps = count()
 
     def step() -> None:
-        network.train(next(batches), next(steps), RATE)
+        network.train(next(batches), next(steps), LEARNING_RATE)
         network.collect()
 
     seconds = seconds_each(network.devices[0], step)
@@ -90,23 +90,14 @@ def step_seconds(network: Network, batches: Iterator[Batch] | None = None) -> fl
     return seconds
 
 
-@dataclass(frozen=True)
-class LayerTime:
-    """Milliseconds, each part alone on one stream. In a step the third overlaps the backward pass."""
+def layer_times(network: Network, only: Callable[[Layer], bool] = lambda layer: True) -> list[dict[str, Any]]:
+    """Returns the milliseconds of each layer's forward pass, backward pass, and weight gradient with update.
 
-    layer: str
-    forward: float
-    backward: float
-    weights: float
-    """Their gradient and update."""
-
-
-def layer_times(network: Network, only: Callable[[Layer], bool] = lambda layer: True) -> list[LayerTime]:
-    """For a new network on one device. Its weights stay as they are."""
+    Each is timed alone, though a real step overlaps the last two. The network must be new and on one device.
+    """
     (device,) = network.devices
     main, update = device.main, network.step.update
-    # One step fills the buffers with real values. Its rate of 0 stays, since its gradient is then applied
-    # thousands of times.
+    # One step fills the buffers. Its learning rate is 0, because timing applies the same gradient thousands of times.
     network.train(resident_batch(network), step=0, lr=0)
     network.collect(everything=True)
 
@@ -120,44 +111,42 @@ def layer_times(network: Network, only: Callable[[Layer], bool] = lambda layer: 
 
         return 1000 * seconds_each(device, device.compile(work)) / times
 
-    return [
-        LayerTime(
-            layer.name,
-            milliseconds(partial(layer.forward, True)),
-            0 if layer is network.loss else milliseconds(layer.backward),
-            milliseconds(partial(layer.weight_gradient, main), partial(update, main, layer)) if layer.parameters else 0,
-        )
-        for layer in filter(only, network.layers)
-    ]
+    def time_layer(layer: Layer) -> dict[str, Any]:
+        forward = milliseconds(partial(layer.forward, True))
+        backward = 0 if layer is network.loss else milliseconds(layer.backward)
+        learn = partial(layer.weight_gradient, main), partial(update, main, layer)
+        weights = milliseconds(*learn) if layer.parameters else 0
+        return {"layer": layer.name, "forward": forward, "backward": backward, "weights": weights}
+
+    return [time_layer(layer) for layer in network.layers if only(layer)]
 
 
 def step_flops(model: ModelSpec, classes: int, batch_size: int) -> int:
-    """Three products for each layer, but two for the first, whose input needs no gradient."""
+    """Counts three matrix products for each layer, but two for the first, whose input needs no gradient."""
     multiply_adds = [layer.multiply_adds for layer in weighted_layers(model, classes)]
     return 2 * batch_size * (3 * sum(multiply_adds) - multiply_adds[0])
 
 
 def step_bytes(model: ModelSpec, classes: int, batch_size: int, itemsize: int) -> int:
-    """What the products and updates must move, from the shapes. The copies that im2col makes come on top."""
+    """Returns the bytes that the products and updates must read and write, not counting im2col's copies."""
     layers = weighted_layers(model, classes)
-    # Each is written once each way. The input is read by two products and its gradient once; the output, twice each.
+    # Maps and their gradients are each written once. An input is then read 3 times in all, and an output 4 times.
     maps = batch_size * sum(5 * layer.input.units + 6 * layer.output.units for layer in layers)
     # Two products read a weight; its gradient is written and read; so are its fp32 master and momentum.
     return maps * itemsize + sum(layer.parameters for layer in layers) * (4 * itemsize + 16)
 
 
 def matmul_ceiling(device: Device) -> float:
-    """FLOP/s of one large square product."""
+    """Returns the FLOP/s of one large square matrix product."""
     side = CEILING_SIDE
-    left, product = device.empty((side, side)), device.empty((side, side))
+    left, right, product = (device.empty((side, side)) for _ in range(3))
     device.upload(np.random.default_rng(0).standard_normal((side, side), np.float32) / 8, left)
-    right = device.empty((side, side))
     device.main.copy(left, right)
     return 2 * side**3 / seconds_each(device, device.compile(partial(device.main.matmul, left, right.T, product)))
 
 
 def bandwidth_ceiling(device: Device) -> float:
-    """Bytes read plus bytes written per second, in a copy far larger than any cache."""
+    """Returns the bytes read plus written per second, in a copy far larger than any cache."""
     source, target = (device.zeros((16 * CEILING_SIDE**2,), np.uint8) for _ in range(2))
     device.upload(np.ones(source.shape, np.uint8), source)
     return 2 * int(source.nbytes) / seconds_each(device, partial(device.main.copy, source, target))

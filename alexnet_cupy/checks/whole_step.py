@@ -1,4 +1,4 @@
-"""A whole step, replayed from its graphs, against NumPy; and two devices against one."""
+"""Compares a whole step, replayed from its CUDA graphs, with NumPy, and compares two devices with one."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -17,18 +17,18 @@ from alexnet_cupy.models.shapes import shape_layers
 from alexnet_cupy.models.weights import Arrays, by_full_name
 from alexnet_cupy.network.network import Network
 
-# For the logits and for each layer's update. Updates agree less: a rounding that changes a ReLU's sign or a
-# pooling window's winner sends that unit's whole gradient elsewhere. A fault is wrong by 0.7 or more.
+# The limits for the logits and for each layer's update. Updates agree less, because a rounding error that changes a
+# ReLU's sign or a window's argmax redirects that unit's whole gradient. A real fault gives an error of 0.7 or more.
 _LIMITS = {"fp32": (1e-4, 2e-2), "tf32": (5e-3, 0.25), "fp16": (5e-3, 0.25), "bf16": (4e-2, 0.5)}
 
 
 @dataclass(frozen=True)
-class _Step:
+class _StepResult:
     logits: NDArray[Any]
     updates: Arrays
     staged: bool
 
-    def against(self, expected: "_Step", part: str, precision: Precision) -> Finding:
+    def against(self, expected: "_StepResult", part: str, precision: Precision) -> Finding:
         logits = relative_error(self.logits, expected.logits)
         updates = max(relative_error(self.updates[name], expected.updates[name]) for name in self.updates)
         findings = [Finding.within(part, logits, _LIMITS[precision][0], "logits")]
@@ -38,9 +38,9 @@ class _Step:
 
 
 def without_idle_biases(model: ModelSpec) -> ModelSpec:
-    """A later batch normalisation may cancel a linear layer's bias, whose gradient is then rounding alone.
+    """Returns the model with a tanh on every linear layer whose bias a later batch normalisation may cancel.
 
-    No two devices agree on that, so such a layer is checked with a tanh.
+    The gradient of a cancelled bias is only rounding error, on which no two devices agree.
     """
     layers = list(model.layers)
     for place, layer in enumerate(shape_layers(model, classes=1)):
@@ -59,12 +59,14 @@ def trial_network(model: ModelSpec, classes: int, devices: Sequence[Device], bat
 def check_steps(
     model: ModelSpec, classes: int, gpu_ids: Sequence[int], precision: Precision, batch_size: int
 ) -> Iterator[Finding]:
-    def step_on(devices: Sequence[Device]) -> _Step:
+    def step_on(devices: Sequence[Device]) -> _StepResult:
         network = trial_network(model, classes, devices, batch_size)
         network.train(random_batch(model, classes, batch_size), step=0, lr=0.01)
         network.collect(everything=True)
         logits = np.asarray(devices[0].download(network.loss.logits.value))
-        return _Step(logits, by_full_name(network.read("velocity")), bool(network.link and network.link.staged))
+        return _StepResult(
+            logits, by_full_name(network.read("velocity")), bool(network.peer_copy and network.peer_copy.staged)
+        )
 
     numpy, one = step_on([CpuDevice()]), step_on(choose_devices(gpu_ids[:1], precision="fp32"))
     yield one.against(numpy, "whole step in fp32", "fp32")
@@ -78,5 +80,5 @@ def check_steps(
         return
     two = step_on(choose_devices(gpu_ids, precision="fp32"))
     finding = two.against(one, part, "fp32")
-    route = "within one card" if len(set(gpu_ids)) == 1 else "through the host" if two.staged else "card to card"
+    route = "within one GPU" if len(set(gpu_ids)) == 1 else "through the host" if two.staged else "GPU to GPU"
     yield finding._replace(detail=f"{route}; {finding.detail}")

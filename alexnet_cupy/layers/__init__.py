@@ -1,1 +1,1 @@
-"""The layers, each with its forward pass and its hand-written backward pass, for any backend."""
+"""The layers. Each has a forward pass and a hand-written backward pass that work on any backend."""

@@ -1,16 +1,16 @@
-"""Batch normalisation (Ioffe and Szegedy, 2015), which took the place of the paper's LRN.
+"""Batch normalisation (Ioffe and Szegedy, 2015), which later replaced the paper's LRN.
 
-In training, each channel is brought to a mean of 0 and a variance of 1 over a group of images, and then gets a learnt
-gain and bias. At test time, and in a frozen layer, running averages stand in for the group's mean and variance.
+In training, each channel is normalised to mean 0 and variance 1 over a group of images, and then gets a learnt gain
+and bias. At test time, and in a frozen layer, running averages are used instead of the group's mean and variance.
 
-A group is a fixed run of places in the batch, and no replica's share ends inside one. So replicas normalise alone,
-and still train as one process does. The arithmetic is in `backends/cpu/batch_norm.py`.
+A group is a fixed range of the batch, and is never split between replicas. So replicas need not exchange statistics,
+and still train exactly like one process. The arithmetic is in `backends/cpu/batch_norm.py`.
 """
 
 from dataclasses import replace
 
 from alexnet_cupy.backends.interface import Array, BatchNormRule, ResponseRule
-from alexnet_cupy.layers.activation import Response, bias_parts
+from alexnet_cupy.layers.activation import FusedActivation, bias_parts
 from alexnet_cupy.layers.base import Layer, LayerArray, Maps
 from alexnet_cupy.models.geometry import ceil_div
 from alexnet_cupy.models.schema import BatchNormSpec
@@ -20,7 +20,6 @@ class BatchNorm(Layer):
     def __init__(
         self, spec: BatchNormSpec, input: Maps, group: int, count: Array, rule: ResponseRule, learning: bool
     ) -> None:
-        """`input.gradient` may be grouped, with margins: see `Stream.respond_backward`."""
         device, images, (height, width, channels) = input.device, input.images, input.shape
         self.name, self.device, self.input, self._count = spec.name, device, input, count
         group, groups = min(group, images), ceil_div(images, group)
@@ -32,8 +31,8 @@ class BatchNorm(Layer):
         mean, variance = (LayerArray(device, (channels,), learning, parts=groups) for _ in range(2))
         self.arrays = {"gain": self._gain, "bias": bias, "mean": mean, "variance": variance}
         self._running = [mean.value.reshape(1, -1), variance.value.reshape(1, -1)]
-        self._response = Response(spec.name, rule, self._z, bias)
-        self.output = self._response.output
+        self._activation = FusedActivation(spec.name, rule, self._z, bias)
+        self.output = self._activation.output
         if learning:
             self.averages = [mean, variance]
             self._image_moments = device.empty((2, images, channels), device.master_dtype)
@@ -46,31 +45,30 @@ class BatchNorm(Layer):
         stream, x = self.device.main, self.input.value
         self._uses_groups = training and bool(self.averages)
         if self._uses_groups:
-            drifts = [average.parts[0] for average in self.averages]
+            deltas = [average.parts[0] for average in self.averages]
             stream.image_moments(x, self._image_moments)
             stream.group_moments(
-                self._by_group, self._count, self._image_moments, *self._running, *self._group_moments, *drifts
+                self._by_group, self._count, self._image_moments, *self._running, *self._group_moments, *deltas
             )
         rule, mean, variance = self._statistics()
-        stream.normalise(rule, self._count, x, mean, variance, self._gain.value, self._z.value)
-        self._response.forward(training)
+        stream.batch_norm_forward(rule, self._count, x, mean, variance, self._gain.value, self._z.value)
+        self._activation.forward(training)
 
     def backward(self) -> None:
-        self._response.backward()
+        self._activation.backward()
         stream, x, dz, (rule, mean, variance) = self.device.main, self.input.value, self._z.gradient, self._statistics()
         if self._uses_groups:
-            stream.normalise_sums(rule, x, mean, variance, dz, *self._image_sums)
-        if (dx := self.input.gradient) is None:
+            stream.batch_norm_backward_sums(rule, x, mean, variance, dz, *self._image_sums)
+        if (dx := self.input.grouped_gradient) is None:
             return
         sums = products = None
         if self._uses_groups:
             for parts, total in zip(self._image_sums, self._group_sums, strict=True):
                 stream.sum_parts(parts, total)
             sums, products = self._group_sums
-        dx = dx if dx.ndim == 5 else dx[None]
-        stream.normalise_backward(rule, self._count, x, mean, variance, self._gain.value, dz, sums, products, dx)
+        stream.batch_norm_backward(rule, self._count, x, mean, variance, self._gain.value, dz, sums, products, dx)
 
     def _statistics(self) -> tuple[BatchNormRule, Array, Array]:
-        """To the running averages, the whole batch is one group."""
+        """Returns the rule, the mean and the variance in use. With running averages, the whole batch is one group."""
         mean, variance = self._group_moments if self._uses_groups else self._running
         return self._by_group if self._uses_groups else replace(self._by_group, group=self.input.images), mean, variance

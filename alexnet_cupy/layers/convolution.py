@@ -1,8 +1,6 @@
-"""Convolution as matrix products: z = patches W, for each group of filters.
+"""Convolutions and locally connected layers as matrix products: z = patches W, for each group of filters.
 
-`backends/patches.py` draws the two ways in which the patches are laid out.
-
-A locally connected layer: a convolution with weights and biases of its own at every position.
+`backends/patches.py` draws the two layouts of the patches: plain im2col and row-wise im2col.
 """
 
 from typing import Any
@@ -19,7 +17,7 @@ from alexnet_cupy.models.weights import Arrays
 
 
 class Convolution(WeightedLayer):
-    """Plain im2col: one row per output pixel. Weights are (group, value in the patch, filter)."""
+    """A convolution by plain im2col, with one row per output pixel. Weights are (group, value in the patch, filter)."""
 
     def __init__(
         self, name: str, input: Maps, layout: PatchLayout, filters: int, rule: ResponseRule | None, learning: bool
@@ -35,36 +33,36 @@ class Convolution(WeightedLayer):
         super().__init__(name, input, weight, Maps(device, z, self._dz), rule)
 
         self._patches = device.zeros(layout.shape(images))
-        if input.writer_does_im2col:
+        if input.fuses_im2col:
             input.patches = Patches(layout, self._patches)
         if input.gradient is not None:
             self._patch_gradient = device.empty(layout.shape(images))
-            if input.writer_does_col2im:
+            if input.fuses_col2im:
                 input.patch_gradient = Patches(layout, self._patch_gradient)
 
     @property
     def margin(self) -> int:
-        """Pixels of zeros on either side of dz."""
+        """The number of zero pixels on each side of dz."""
         return 0
 
     def forward(self, training: bool, batch: MicroBatch = WHOLE_BATCH) -> None:
         stream = batch.stream(self.device)
-        if not self.input.writer_does_im2col:
+        if not self.input.fuses_im2col:
             self.im2col(stream, batch.images)
         self.multiply(stream, batch.images)
-        if self.response:
-            self.response.forward(training, batch)
+        if self.activation:
+            self.activation.forward(training, batch)
 
     def backward(self) -> None:
         super().backward()
-        if self.input.gradient is not None and not self.input.writer_does_col2im:
+        if self.input.gradient is not None and not self.input.fuses_col2im:
             self.col2im(self.device.main)
 
     def im2col(self, stream: Stream, images: slice = WHOLE_BATCH.images) -> None:
         stream.im2col(self.layout, self.input.value[images], self._patches[:, images])
 
     def col2im(self, stream: Stream) -> None:
-        """Each pixel collects from the patches that it was copied to."""
+        """Sums each pixel's gradient over the patches that the pixel was copied to."""
         stream.col2im(self.layout, self._patch_gradient, self.input.gradient)
 
     def multiply(self, stream: Stream, images: slice = WHOLE_BATCH.images) -> None:
@@ -80,29 +78,29 @@ class Convolution(WeightedLayer):
             stream.matmul(dz, self.weight.value[group].T, self._patch_gradient[group].reshape(len(dz), -1))
 
     def weight_gradient(self, stream: Stream) -> None:
-        """dW = patches^T dz: a small result of a very long sum. One part for each x of the output fills a GPU."""
+        """dW = patches^T dz. The result is small, so it is split into one partial sum per output x to fill a GPU."""
         groups, width = self.layout.groups, self.layout.window.out_width
         for group in range(groups):
-            dz = by_x(self._dz[group])[self.margin : self.margin + width]
+            dz = _by_x(self._dz[group])[self.margin : self.margin + width]
             parts = self.weight.parts[group].reshape(width, -1, self.group_filters)
             stream.matmul(self._matrices(self._patches[group]).transpose(0, 2, 1), dz, parts)
 
     def _matrices(self, patches: Array) -> Array:
-        """One group's patches as (output x, image and output y, value in the patch)."""
+        """Returns one group's patches as (output x, image and output y, value in the patch)."""
         layout = self.layout
         shape = (layout.window.out_width, len(patches) * layout.window.out_height, layout.patch)
         return self.device.strided(patches, shape, (layout.patch_step, layout.runs * layout.run, 1))
 
     def from_file(self, arrays: Arrays) -> Arrays:
         by_group = np.stack(np.split(arrays["weight"], self.layout.groups))
-        return arrays | {"weight": filters_to_patches(self.layout, by_group)}
+        return arrays | {"weight": _filters_to_patches(self.layout, by_group)}
 
     def to_file(self, arrays: Arrays) -> Arrays:
-        return arrays | {"weight": np.concatenate(patches_to_filters(self.layout, arrays["weight"]))}
+        return arrays | {"weight": np.concatenate(_patches_to_filters(self.layout, arrays["weight"]))}
 
 
 class RowWiseConvolution(Convolution):
-    """Overlapping patches: one product for each x of the output, all with the same weights."""
+    """A convolution by row-wise im2col: one product for each x of the output, all with the same weights."""
 
     def __init__(
         self, name: str, input: Maps, layout: PatchLayout, filters: int, rule: ResponseRule | None, learning: bool
@@ -113,7 +111,7 @@ class RowWiseConvolution(Convolution):
 
     @staticmethod
     def suits(layout: PatchLayout, input: Maps) -> bool:
-        """Patches must overlap for there to be a saving, and `input_gradient` needs a stride of 1."""
+        """Row-wise im2col saves memory only if patches overlap, and `input_gradient` needs a stride of 1."""
         window = layout.window
         return window.size > window.stride and (window.stride == 1 or input.gradient is None)
 
@@ -124,10 +122,10 @@ class RowWiseConvolution(Convolution):
         return 0 if self.input.gradient is None else max(left, right)
 
     def multiply(self, stream: Stream, images: slice = WHOLE_BATCH.images) -> None:
-        z, filters = by_x(self.product.value[images]), self.group_filters
+        z, filters = _by_x(self.product.value[images]), self.group_filters
         for group in range(self.layout.groups):
-            own_z = z[..., group * filters : (group + 1) * filters]
-            stream.matmul(self._matrices(self._patches[group, images]), self.weight.value[group], own_z)
+            group_z = z[..., group * filters : (group + 1) * filters]
+            stream.matmul(self._matrices(self._patches[group, images]), self.weight.value[group], group_z)
 
     def input_gradient(self, stream: Stream) -> None:
         """A strip lies in `size` neighbouring patches, so its gradient is dz convolved along the row.
@@ -143,31 +141,31 @@ class RowWiseConvolution(Convolution):
             stream.matmul(
                 self.device.strided(dz, (width, rows, depth), (filters, dz.shape[2] * filters, 1), first * filters),
                 self._flipped[group].reshape(layout.strip, depth).T,
-                by_x(strips.reshape(rows, -1, layout.strip))[window.left : window.left + width],
+                _by_x(strips.reshape(rows, -1, layout.strip))[window.left : window.left + width],
             )
 
 
-def by_x(maps: Array) -> Array:
-    """(..., width, channels) as a (width, everything before it, channels) view."""
+def _by_x(maps: Array) -> Array:
+    """Returns a view of (..., width, channels) as (width, all earlier axes, channels)."""
     return maps.reshape(-1, *maps.shape[-2:]).transpose(1, 0, 2)
 
 
-def filters_to_patches(layout: PatchLayout, filters: NDArray[Any]) -> NDArray[Any]:
-    """(set, filter, channel, y, x) to (set, value in the padded patch, filter)."""
+def _filters_to_patches(layout: PatchLayout, filters: NDArray[Any]) -> NDArray[Any]:
+    """Converts (set, filter, channel, y, x) to (set, value in the padded patch, filter)."""
     sets, count, _, _, size = filters.shape
     strips = filters.transpose(0, 4, 3, 2, 1).reshape(sets, size, layout.strip_values, count)
     strips = np.pad(strips, ((0, 0), (0, 0), (0, layout.strip - layout.strip_values), (0, 0)))
     return np.pad(strips.reshape(sets, -1, count), ((0, 0), (0, layout.patch - layout.patch_values), (0, 0)))
 
 
-def patches_to_filters(layout: PatchLayout, patches: NDArray[Any]) -> NDArray[Any]:
+def _patches_to_filters(layout: PatchLayout, patches: NDArray[Any]) -> NDArray[Any]:
     (sets, _, count), size = patches.shape, layout.window.size
     strips = patches[:, : layout.patch_values].reshape(sets, size, layout.strip, count)
     return strips[:, :, : layout.strip_values].reshape(sets, size, size, -1, count).transpose(0, 4, 3, 2, 1)
 
 
 class LocallyConnected(WeightedLayer):
-    """One product per position. Weights are (position, group, value in the patch, filter)."""
+    """A convolution without weight sharing. Weights are (position, group, value in the patch, filter)."""
 
     def __init__(
         self, name: str, input: Maps, layout: PatchLayout, filters: int, rule: ResponseRule | None, learning: bool
@@ -176,7 +174,7 @@ class LocallyConnected(WeightedLayer):
         self.layout, self.shape = layout, Shape(window.out_height, window.out_width, filters)
         weight_shape = (window.positions, layout.groups, layout.patch, filters // layout.groups)
         weight = LayerArray(device, weight_shape, learning, is_weight=True)
-        # To the bias and the nonlinearity the maps are one long row of units, as in a dense layer.
+        # Every unit has a separate bias, so the activation sees the maps as one long row, as in a dense layer.
         super().__init__(name, input, weight, input.followed_by(Shape(1, 1, self.shape.units), learning), rule)
         y, dy = self.output.value, self.output.gradient
         self.output = Maps(device, y.reshape(-1, *self.shape), None if dy is None else dy.reshape(-1, *self.shape))
@@ -200,22 +198,22 @@ class LocallyConnected(WeightedLayer):
     def weight_gradient(self, stream: Stream) -> None:
         for group in range(self.layout.groups):
             patches, dz = self._matrices(self._patches, group), self._units(self.product.gradient, group)
-            stream.matmul(patches.transpose(0, 2, 1), dz, self.weight.only_part[:, group])
+            stream.matmul(patches.transpose(0, 2, 1), dz, self.weight.whole_gradient[:, group])
 
     def _matrices(self, patches: Array, group: int) -> Array:
-        """(position, image, value in the patch)."""
+        """Returns one group's patches as (position, image, value in the patch)."""
         return patches[group].reshape(self.input.images, -1, self.layout.patch).transpose(1, 0, 2)
 
     def _units(self, z: Array, group: int) -> Array:
-        """(position, image, filter)."""
+        """Returns one group's outputs as (position, image, filter)."""
         grouped = z.reshape(len(z), self.layout.window.positions, self.layout.groups, -1)
         return grouped[:, :, group].transpose(1, 0, 2)
 
     def from_file(self, arrays: Arrays) -> Arrays:
         weights, sets = arrays["weight"], self.layout.window.positions * self.layout.groups
-        return arrays | {"weight": filters_to_patches(self.layout, weights.reshape(sets, -1, *weights.shape[3:]))}
+        return arrays | {"weight": _filters_to_patches(self.layout, weights.reshape(sets, -1, *weights.shape[3:]))}
 
     def to_file(self, arrays: Arrays) -> Arrays:
-        filters = patches_to_filters(self.layout, np.concatenate(arrays["weight"]))
+        filters = _patches_to_filters(self.layout, np.concatenate(arrays["weight"]))
         weights = filters.reshape(*self.shape, *filters.shape[2:])
         return arrays | {"weight": weights, "bias": arrays["bias"].reshape(self.shape)}

@@ -14,7 +14,7 @@ class Dense(WeightedLayer):
     def __init__(
         self, name: str, input: Maps, units: int, rule: ResponseRule | None, learning: bool, is_last: bool
     ) -> None:
-        """The last layer's logits keep full precision, and are padded to align any number of classes."""
+        """The last layer's logits keep full precision, and are padded so that any number of classes is aligned."""
         device, self.units = input.device, units
         padded_units = round_up(units, ALIGNMENT) if is_last else units
         z = input.followed_by(Shape(1, 1, padded_units), learning)
@@ -23,7 +23,7 @@ class Dense(WeightedLayer):
         weight = LayerArray(device, (padded_units, input.shape.units), learning, is_weight=True)
         super().__init__(name, input, weight, z, rule)
         self.factors = [_rows(input.value), _rows(z.gradient)] if learning else []
-        """x and dz. Replicas may put those of the whole batch in their place."""
+        """x and dz, the factors of the weight gradient. Replicas may replace them with the whole batch's x and dz."""
 
     def multiply(self, stream: Stream) -> None:
         stream.matmul(_rows(self.input.value), self.weight.value.T, _rows(self.product.value))
@@ -35,7 +35,7 @@ class Dense(WeightedLayer):
     def weight_gradient(self, stream: Stream) -> None:
         """dW = dz^T x."""
         x, dz = self.factors
-        stream.matmul(dz.T, x, self.weight.only_part)
+        stream.matmul(dz.T, x, self.weight.whole_gradient)
 
     def from_file(self, arrays: Arrays) -> Arrays:
         """The file orders a unit's inputs by channel first; the maps have channels last."""

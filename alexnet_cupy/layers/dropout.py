@@ -13,7 +13,7 @@ class Dropout(Layer):
     def __init__(
         self, spec: DropoutSpec, input: Maps, step: Array, seed: int, layer: int, share: int, shares: int, first: int
     ) -> None:
-        """This device holds one of `shares` of the layer's channels, for the batch's images from `first` on."""
+        """This device holds part `share` of `shares` of the layer's channels, for the images from `first` on."""
         self.device, self.input, self.output, self._step = input.device, input, input.followed_by(input.shape), step
         # The paper halves the outputs at test time; later practice doubles them in training instead.
         kept = 1 - spec.probability
@@ -27,6 +27,6 @@ class Dropout(Layer):
         self.device.main.dropout(self._rule, self._step, self.input.value, self.output.value)
 
     def backward(self) -> None:
-        """The same step draws the same mask, so none is stored."""
+        """The same step number generates the same mask again, so the mask is not stored."""
         if self.input.gradient is not None:
             self.device.main.dropout(self._rule, self._step, self.output.gradient, self.input.gradient)

@@ -8,9 +8,7 @@ before fc8, which GPU 0 runs alone, only that one does. On the way back, it retu
     GPU 1    half 1 --+--> [copy of half 0, half 1] --> its half of the next layer
 
 A stream is a GPU's queue of work. `send` queues a copy, and `receive` stalls the other GPU's queue until it arrives.
-`network/overlap.py` finds the GPUs other work meanwhile.
-
-After a normalisation that runs across both columns, as Caffe's does, each GPU goes on with its own half.
+`network/overlap.py` gives the GPUs other work to do in the meantime.
 """
 
 from collections.abc import Sequence
@@ -22,9 +20,9 @@ from alexnet_cupy.layers.base import WHOLE_BATCH, Layer, Maps, MicroBatch
 class Exchange(Layer):
     name = "exchange"
 
-    def __init__(self, halves: Sequence[Maps], link: PeerCopy, both_read: bool) -> None:
+    def __init__(self, halves: Sequence[Maps], peer_copy: PeerCopy, both_read: bool) -> None:
         columns = (0, 1) if both_read else (0,)
-        self._gpus = [_Borrower(column, halves[column], halves[1 - column], link, both_read) for column in columns]
+        self._gpus = [_Borrower(column, halves[column], halves[1 - column], peer_copy, both_read) for column in columns]
         self.outputs, self.has_gradient = [gpu.whole for gpu in self._gpus], halves[0].gradient is not None
 
     def forward(self, training: bool, batch: MicroBatch = WHOLE_BATCH) -> None:
@@ -34,7 +32,8 @@ class Exchange(Layer):
         for gpu in self._gpus:  # 2. Each GPU waits for its copy, and concatenates it with its own half.
             gpu.from_other(batch).receive()
             first, second = (gpu.own, gpu.borrowed) if gpu.column == 0 else (gpu.borrowed, gpu.own)
-            batch.stream(gpu.own.device).join(first.value[images], second.value[images], gpu.whole.value[images])
+            stream = batch.stream(gpu.own.device)
+            stream.concat_halves(first.value[images], second.value[images], gpu.whole.value[images])
 
     def backward(self) -> None:
         if not self.has_gradient:
@@ -42,7 +41,7 @@ class Exchange(Layer):
         for gpu in self._gpus:  # 1. Each GPU cuts out the gradient of the half that it borrowed, and sends it back.
             gpu.stream.take_half(gpu.whole.gradient, 1 - gpu.column, None, gpu.borrowed.gradient)
             gpu.to_other.send(gpu.borrowed.gradient)
-        for gpu in self._gpus:  # 2. The owners wait for those.
+        for gpu in self._gpus:  # 2. The owners wait for those gradients.
             gpu.to_other.receive()
         # 3. A half fed both GPUs' filters, so its gradient is a sum: its owner's part, plus what the other returned.
         for gpu, other in zip(self._gpus, reversed(self._gpus), strict=True):
@@ -53,25 +52,27 @@ class Exchange(Layer):
 class _Borrower:
     """The buffers and copies of a GPU that reads both columns."""
 
-    def __init__(self, column: int, own: Maps, other: Maps, link: PeerCopy, other_reads: bool) -> None:
+    def __init__(self, column: int, own: Maps, other: Maps, peer_copy: PeerCopy, other_reads: bool) -> None:
         self.column, self.own, self.other, self.stream = column, own, other, own.device.main
         self.whole = own.followed_by(own.shape._replace(channels=2 * own.shape.channels))
         self.borrowed = own.followed_by(own.shape)
-        self._link, self._channels = link, dict[MicroBatch, Channel]()
+        self._peer_copy, self._channels = peer_copy, dict[MicroBatch, Channel]()
         if own.gradient is not None:
-            # Before fc8 the owner has no part of its own to add, so what is returned is its gradient.
+            # Before fc8 the owner has nothing to add, so the returned array is its whole gradient.
             self.returned = other.device.empty(other.value.shape) if other_reads else other.gradient
-            self.to_other = link.channel(self.stream, other.device.main, self.returned)
+            self.to_other = peer_copy.channel(self.stream, other.device.main, self.returned)
 
     def from_other(self, batch: MicroBatch) -> Channel:
         if batch not in self._channels:
             sender, receiver = batch.stream(self.other.device), batch.stream(self.own.device)
-            self._channels[batch] = self._link.channel(sender, receiver, self.borrowed.value[batch.images])
+            self._channels[batch] = self._peer_copy.channel(sender, receiver, self.borrowed.value[batch.images])
         return self._channels[batch]
 
 
-class OwnHalf(Layer):
-    name = "own half"
+class ColumnSlice(Layer):
+    """Keeps one column's channels. It follows an LRN that reads both columns, as Caffe's does."""
+
+    name = "column slice"
 
     def __init__(self, whole: Maps, column: int) -> None:
         self.device, self.input, self._column = whole.device, whole, column
@@ -83,6 +84,6 @@ class OwnHalf(Layer):
         self.device.main.take_half(self.input.value, self._column, None, self.output.value)
 
     def backward(self) -> None:
-        if (own := self.output.gradient) is not None:
-            first, second = (own, self._zeros) if self._column == 0 else (self._zeros, own)
-            self.device.main.join(first, second, self.input.gradient)
+        if (half := self.output.gradient) is not None:
+            first, second = (half, self._zeros) if self._column == 0 else (self._zeros, half)
+            self.device.main.concat_halves(first, second, self.input.gradient)

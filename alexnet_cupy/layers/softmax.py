@@ -10,9 +10,9 @@ class SoftmaxLoss(Layer):
     def __init__(
         self, logits: Maps, classes: int, labels: Array, count: Array, loss_scale: Array, smoothing: float
     ) -> None:
-        """Label smoothing (Szegedy et al., 2016) asks for less than certainty. Like dropout, it is for training."""
+        """`smoothing` is label smoothing (Szegedy et al., 2016). Like dropout, it applies only in training."""
         self.logits, self.device, self._smoothing = logits, logits.device, smoothing
-        self._controls = (labels, count, loss_scale)
+        self._params = (labels, count, loss_scale)
         self.probabilities = self.device.empty((logits.images, classes), self.device.master_dtype)
         self.scores = self.device.empty((logits.images, 2), self.device.master_dtype)
 
@@ -21,7 +21,7 @@ class SoftmaxLoss(Layer):
         logits, gradient = self.logits.value.reshape(rows), self.logits.gradient
         gradient = None if gradient is None else gradient.reshape(rows)
         smoothing = self._smoothing if training else 0.0
-        self.device.main.softmax_loss(logits, *self._controls, self.probabilities, self.scores, gradient, smoothing)
+        self.device.main.softmax_loss(logits, *self._params, self.probabilities, self.scores, gradient, smoothing)
 
     def backward(self) -> None:
-        """The gradient is the probabilities less the one-hot labels, so `forward` has written it."""
+        """Does nothing: the gradient is the probabilities minus the one-hot labels, which `forward` has written."""

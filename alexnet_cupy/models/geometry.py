@@ -1,11 +1,11 @@
-"""Feature maps, and the square windows that slide over them."""
+"""The shapes of feature maps, and the square windows that slide over them."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 
 class Shape(NamedTuple):
-    """One image's feature maps. A dense layer's are 1 x 1."""
+    """The shape of one image's feature maps. A dense layer's maps are 1 x 1."""
 
     height: int
     width: int
@@ -21,9 +21,9 @@ class Shape(NamedTuple):
 
 @dataclass(frozen=True)
 class Window:
-    """A kernel or pooling window. The first starts `top` and `left` pixels outside the map.
+    """A convolution's or a pooling layer's window. The first window starts `top` and `left` pixels outside the map.
 
-    Padding at the bottom and right needs no field: it is whatever the last window overhangs.
+    Padding at the bottom and right needs no field: it is however far the last window overhangs.
     """
 
     size: int
@@ -38,7 +38,7 @@ class Window:
         return self.out_height * self.out_width
 
     def span(self, count: int) -> int:
-        """The pixels that `count` windows in a line cover, padding included."""
+        """Returns the number of pixels that a line of `count` windows covers, including padding."""
         return (count - 1) * self.stride + self.size
 
 

@@ -1,4 +1,4 @@
-"""From a preset's name or a file to a validated model, and the paper's ablations as edits to it."""
+"""Reads and validates a model from a preset or a file, and applies the paper's ablations to it."""
 
 import tomllib
 from collections.abc import Collection
@@ -24,7 +24,7 @@ def read_model(name_or_path: str) -> ModelSpec:
             f"There is no preset or model file called {name_or_path}. The presets are {', '.join(PRESETS)}."
         )
     if path.stat().st_size > MAX_FILE_BYTES:
-        raise AlexNetError(f"{path} is not a model file: those are TOML of at most {MAX_FILE_BYTES:,} bytes.")
+        raise AlexNetError(f"{path} is not a model file: a model file is TOML of at most {MAX_FILE_BYTES:,} bytes.")
     try:
         table = tomllib.loads(path.read_text("utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -35,7 +35,7 @@ def read_model(name_or_path: str) -> ModelSpec:
 
 
 def _require_float32(model: ModelSpec, path: Path) -> None:
-    """Not in the schema, by which stored models must keep opening."""
+    """This check is not in the schema, because models stored in existing weights files must still open."""
     for part in (model.input, *model.layers, model.training):
         for key, value in part.model_dump(include=_STORED_IN_FLOAT32).items():
             if not isinstance(value, str) and np.abs(value).max() > float(np.finfo(np.float32).max):

@@ -22,26 +22,26 @@ MAX_PARAMETERS = 2_000_000_000
 
 
 class ArraySpec(NamedTuple):
-    """One of a layer's arrays, as the weights file holds it. It starts Gaussian if it has a deviation."""
+    """One of a layer's arrays, as stored in the weights file. It is initialised as Gaussian if `deviation` is set."""
 
     shape: tuple[int, ...]
     constant: float = 0
     deviation: float = 0
     column_axis: int = 0
     learns: bool = True
-    """A parameter does, and so has momentum. A buffer is only saved."""
+    """True for a parameter, which has momentum. False for a buffer, which is only saved."""
 
 
 @dataclass(frozen=True)
 class ShapedLayer:
-    """A layer of the whole network, both columns together."""
+    """A layer and its shapes, for both columns together."""
 
     spec: LayerSpec
     input: Shape
     output: Shape
     window: Window
     groups: int
-    """2 where each column's filters see only their own column's maps, else 1."""
+    """2 if each column's filters see only that column's maps, and otherwise 1."""
     has_bias: bool = True
 
     @property
@@ -62,7 +62,7 @@ class ShapedLayer:
 
     @property
     def arrays(self) -> dict[str, ArraySpec]:
-        """All that the layer keeps. Initialising, saving, loading and exporting follow this."""
+        """The layer's parameters and buffers. Initialising, saving, loading and exporting all follow this."""
         spec, size = self.spec, self.window.size
         units = tuple(self.output) if spec.type == "local" else (self.output.channels,)
         if spec.type == "batch_norm":
@@ -122,7 +122,7 @@ def declared_arrays(model: ModelSpec, classes: int) -> dict[str, dict[str, Array
 
 
 def hidden_units(model: ModelSpec) -> int:
-    """The width of the last hidden layer."""
+    """Returns the width of the last hidden layer."""
     *hidden, last = weighted_layers(model, classes=1)
     if not hidden:
         raise AlexNetError(f"{model.name} has no hidden layer, and so no features. Choose another model.")
@@ -130,7 +130,7 @@ def hidden_units(model: ModelSpec) -> int:
 
 
 def _cancels_bias(spec: LayerSpec, following: LayerSpec | None) -> bool:
-    """Batch normalisation would subtract it again, with the mean."""
+    """Returns whether a following batch normalisation would subtract the layer's bias along with the mean."""
     is_linear = isinstance(spec, WeightedSpec) and spec.type != "local" and spec.activation == "none"
     return is_linear and following is not None and following.type == "batch_norm"
 
@@ -158,7 +158,7 @@ class ReceptiveField:
     left: int = 0
 
     def after(self, layer: ShapedLayer) -> "ReceptiveField":
-        """A window of k units adds k - 1 strides to the field, and padding moves it out of the crop."""
+        """Returns the field after this layer. A window of k units adds k - 1 strides, and padding shifts the corner."""
         if layer.spec.type == "dense":
             return replace(self, size=self.size + (max(layer.input[:2]) - 1) * self.stride)
         if not isinstance(layer.spec, SlidingSpec):
@@ -175,9 +175,11 @@ class ReceptiveField:
 
 @dataclass(frozen=True)
 class Stage:
+    """A layer as the visualisations show it."""
+
     layer: ShapedLayer
     number: int
-    """That of the model's layer whose output is shown."""
+    """The index of the model's layer whose output is shown."""
     field: ReceptiveField
     activation: Activation
 
@@ -199,9 +201,9 @@ class Stage:
 
 
 def stages_of(model: ModelSpec, classes: int) -> list[Stage]:
-    """Dropout is none, since at test time it only scales.
+    """Returns a stage for each layer except dropout, which only scales at test time.
 
-    A layer that leaves its nonlinearity to the batch normalisation after it is one stage with that.
+    A layer with no nonlinearity forms one stage with the batch normalisation that follows it.
     """
     stages: list[Stage] = []
     field = ReceptiveField()

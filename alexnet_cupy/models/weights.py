@@ -1,4 +1,4 @@
-"""A network's weights on the host, in the layout of the weights file, and where they start."""
+"""A network's weights on the host, in the layout of the weights file, and their initial values."""
 
 from typing import Any
 
@@ -10,15 +10,15 @@ from alexnet_cupy.models.shapes import declared_arrays
 
 Arrays = dict[str, NDArray[Any]]
 Weights = dict[str, Arrays]
-"""`weights["conv1"]["bias"]`. Momentum and gradients take the same form, without the buffers."""
+"""Indexed like `weights["conv1"]["bias"]`. Momentum and gradients have the same form, without the buffers."""
 
 
 def by_full_name(weights: Weights, separator: str = ".") -> Arrays:
-    return {f"{layer}{separator}{name}": array for layer, own in weights.items() for name, array in own.items()}
+    return {f"{layer}{separator}{name}": array for layer in weights for name, array in weights[layer].items()}
 
 
 def initial_weights(model: ModelSpec, classes: int, seed: int) -> Weights:
-    """Section 5: small Gaussian weights. Biases of 1 give the ReLUs positive inputs, and so gradients."""
+    """Returns small Gaussian weights, as in section 5. Biases of 1 give the ReLUs positive inputs, and so gradients."""
     weights: Weights = {}
     for number, (layer, specs) in enumerate(declared_arrays(model, classes).items()):
         random, weights[layer] = np.random.default_rng([seed, number]), {}
@@ -31,7 +31,7 @@ def initial_weights(model: ModelSpec, classes: int, seed: int) -> Weights:
 
 
 def mean_to_subtract(input: InputSpec, mean_image: NDArray[np.float32]) -> NDArray[np.float32]:
-    """The (size, size, 3) image that this model subtracts, given the training set's mean."""
+    """Returns the (size, size, 3) image that this model subtracts, given the training set's mean image."""
     if input.mean == "image":
         return mean_image
     colour = mean_image.mean(axis=(0, 1), dtype=np.float64) if input.mean == "channels" else input.mean

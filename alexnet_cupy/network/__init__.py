@@ -1,1 +1,1 @@
-"""A model on its devices. Start at `step.py`."""
+"""A model running on its devices. Start reading at `step.py`."""

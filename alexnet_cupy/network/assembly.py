@@ -1,10 +1,4 @@
-"""Builds a model's layers on one device, or one column on each of two (section 3.2).
-
-Tries the compact convolution on the card before trusting it.
-
-It gives cuBLAS a batch stride of 0 for the weights, and batches that overlap. Both are common practice, but
-the manual promises neither.
-"""
+"""Builds a model's layers on one device, or one column on each of two devices (section 3.2)."""
 
 import logging
 from collections.abc import Collection, Mapping, Sequence
@@ -15,16 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from alexnet_cupy.backends.interface import Array, Device, RefusedProductError, ResponseRule, relative_error
+from alexnet_cupy.backends.interface import Array, Device, ResponseRule, UnsupportedMatmulError, relative_error
 from alexnet_cupy.backends.patches import PatchLayout
 from alexnet_cupy.backends.peer_copy import PeerCopy
-from alexnet_cupy.layers.activation import Response, WeightedLayer
+from alexnet_cupy.layers.activation import FusedActivation, WeightedLayer
 from alexnet_cupy.layers.base import Layer, Maps
 from alexnet_cupy.layers.batch_norm import BatchNorm
 from alexnet_cupy.layers.convolution import Convolution, LocallyConnected, RowWiseConvolution
 from alexnet_cupy.layers.dense import Dense
 from alexnet_cupy.layers.dropout import Dropout
-from alexnet_cupy.layers.exchange import Exchange, OwnHalf
+from alexnet_cupy.layers.exchange import ColumnSlice, Exchange
 from alexnet_cupy.models.geometry import Window
 from alexnet_cupy.models.schema import (
     BatchNormSpec,
@@ -42,11 +36,11 @@ from alexnet_cupy.network.step_params import StepParams
 log = logging.getLogger(__name__)
 
 TOLERANCE = 0.05
-"""Far above the rounding of any precision. A misread stride is wrong by about 1."""
+"""For testing row-wise im2col. Rounding errors are far smaller, and a misread stride gives an error of about 1."""
 
 
-class Options(NamedTuple):
-    learners: Collection[str]
+class BuildOptions(NamedTuple):
+    trainable: Collection[str]
     row_wise: bool
     fused: bool
     seed: int
@@ -57,53 +51,53 @@ def assemble(
     model: ModelSpec,
     classes: int,
     maps: Sequence[Maps],
-    controls: Mapping[Device, StepParams],
-    link: PeerCopy | None,
-    options: Options,
+    params: Mapping[Device, StepParams],
+    peer_copy: PeerCopy | None,
+    options: BuildOptions,
 ) -> tuple[list[Layer], list[Sequence[Maps]]]:
-    """From each device's input maps: the layers in forward order, the devices' turns interleaved.
+    """Returns the layers in forward order, alternating between the devices, and the outputs of every pass.
 
-    Also each pass's output, on each device. The last is the logits.
+    `maps` holds each device's input. Each pass has one output per device, and the last pass's output is the logits.
     """
     layers: list[Layer] = []
     outputs: list[Sequence[Maps]] = []
     shaped, columns, dropouts = shape_layers(model, classes), model.columns // len(maps), 0
-    for together in _passes(shaped, is_split=link is not None) if options.fused else [[layer] for layer in shaped]:
+    for together in _passes(shaped, is_split=peer_copy is not None) if options.fused else [[layer] for layer in shaped]:
         head, is_last = together[0], together[0] is shaped[-1]
-        if link and layers and head.reads_both_columns:
-            layers.append(exchange := Exchange(maps, link, both_read=not is_last))
+        if peer_copy and layers and head.reads_both_columns:
+            layers.append(exchange := Exchange(maps, peer_copy, both_read=not is_last))
             maps = exchange.outputs
         if not options.fused:
             for input in maps:
-                input.writer_does_im2col = input.writer_does_col2im = False
+                input.fuses_im2col = input.fuses_col2im = False
 
-        rule = _response_rule(together, columns)
-        built: Sequence[WeightedLayer | BatchNorm | Dropout | Response | OwnHalf]
+        rule = _activation_rule(together, columns)
+        built: Sequence[WeightedLayer | BatchNorm | Dropout | FusedActivation | ColumnSlice]
         if isinstance(head.spec, WeightedSpec):
-            response = rule if head.has_bias else None
-            built = [_weighted(head, input, len(maps), response, options, is_last) for input in maps]
+            activation = rule if head.has_bias else None
+            built = [_weighted(head, input, len(maps), activation, options, is_last) for input in maps]
         elif isinstance(head.spec, BatchNormSpec):
-            group, learning = model.images_together, head.name in options.learners
-            built = [BatchNorm(head.spec, own, group, controls[own.device].count, rule, learning) for own in maps]
+            group, learning = model.images_together, head.name in options.trainable
+            built = [BatchNorm(head.spec, x, group, params[x.device].count, rule, learning) for x in maps]
         elif isinstance(head.spec, DropoutSpec):
             seed, first = options.seed, options.first_image
             built = [
-                Dropout(head.spec, input, controls[input.device].step, seed, dropouts, share, len(maps), first)
+                Dropout(head.spec, input, params[input.device].step, seed, dropouts, share, len(maps), first)
                 for share, input in enumerate(maps)
             ]
             dropouts += 1
         else:
-            built = [Response(head.name, rule, input) for input in maps]
-            if link and head.reads_both_columns:
+            built = [FusedActivation(head.name, rule, input) for input in maps]
+            if peer_copy and head.reads_both_columns:
                 layers += built
-                built = [OwnHalf(layer.output, column) for column, layer in enumerate(built)]
+                built = [ColumnSlice(layer.output, column) for column, layer in enumerate(built)]
         layers += built
         outputs.append(maps := [layer.output for layer in built])
     return layers, outputs
 
 
 def _passes(layers: Sequence[ShapedLayer], is_split: bool) -> list[list[ShapedLayer]]:
-    """Group what one `Response` can do together: weights, then normalisation, then pooling."""
+    """Groups the layers that can be fused into one pass: a product or batch norm, then LRN, then pooling."""
     before_pooling = ("conv", "batch_norm", "lrn")
     may_follow = {"lrn": ("conv", "dense", "batch_norm"), "max_pool": before_pooling, "average_pool": before_pooling}
     passes: list[list[ShapedLayer]] = []
@@ -116,7 +110,7 @@ def _passes(layers: Sequence[ShapedLayer], is_split: bool) -> list[list[ShapedLa
     return passes
 
 
-def _response_rule(together: Sequence[ShapedLayer], columns: int) -> ResponseRule:
+def _activation_rule(together: Sequence[ShapedLayer], columns: int) -> ResponseRule:
     head = together[0]
     height, width = (1, 1) if head.spec.type == "local" else head.output[:2]
     rule = ResponseRule(Window(1, 1, 0, 0, height, width))
@@ -131,9 +125,9 @@ def _response_rule(together: Sequence[ShapedLayer], columns: int) -> ResponseRul
 
 
 def _weighted(
-    layer: ShapedLayer, input: Maps, devices: int, rule: ResponseRule | None, options: Options, is_last: bool
+    layer: ShapedLayer, input: Maps, devices: int, rule: ResponseRule | None, options: BuildOptions, is_last: bool
 ) -> WeightedLayer:
-    outputs, learning = layer.output.channels // devices, layer.name in options.learners
+    outputs, learning = layer.output.channels // devices, layer.name in options.trainable
     if isinstance(layer.spec, DenseSpec):
         return Dense(layer.name, input, outputs, rule, learning, is_last)
     plain = PatchLayout(input.shape, layer.window, groups=max(layer.groups // devices, 1), row_wise=False)
@@ -141,17 +135,21 @@ def _weighted(
         return LocallyConnected(layer.name, input, plain, outputs, rule, learning)
     if options.row_wise and RowWiseConvolution.suits(plain, input):
         convolution = RowWiseConvolution(layer.name, input, replace(plain, row_wise=True), outputs, rule, learning)
-        if input.device.gpu_id is None or compact_form_works(convolution):
+        if input.device.gpu_id is None or row_wise_works(convolution):
             return convolution
     return Convolution(layer.name, input, plain, outputs, rule, learning)
 
 
-def compact_form_works(row_wise: RowWiseConvolution) -> bool:
-    """Compare the layer itself, on a batch of one image repeated, with plain im2col on that image alone."""
+def row_wise_works(row_wise: RowWiseConvolution) -> bool:
+    """Tests a row-wise convolution on its GPU, by comparing a batch of identical images with plain im2col on one.
+
+    Row-wise im2col gives cuBLAS overlapping matrices, and a batch stride of 0 for the weights. Both are common
+    practice, but the cuBLAS manual guarantees neither.
+    """
     device, input, groups = row_wise.device, row_wise.input, row_wise.layout.groups
     single = Maps.new(device, 1, input.shape, input.gradient is not None)
     filters, layout = row_wise.product.shape.channels, replace(row_wise.layout, row_wise=False)
-    plain = Convolution(row_wise.name, single, layout, filters, row_wise.rule, bool(row_wise.parameters))
+    plain = Convolution(row_wise.name, single, layout, filters, rule=None, learning=bool(row_wise.parameters))
 
     random, size = np.random.default_rng(0), layout.window.size
     image = random.standard_normal(input.shape, np.float32)
@@ -159,12 +157,12 @@ def compact_form_works(row_wise: RowWiseConvolution) -> bool:
     dz = random.standard_normal((groups, 1, *row_wise.product.shape[:2], filters // groups), np.float32)
     dz /= input.images  # the weight gradient grows with the batch, and must stay within fp16
     expected = _products(plain, image, weights, dz)
-    with suppress(RefusedProductError):
+    with suppress(UnsupportedMatmulError):
         found = _products(row_wise, image, weights, dz)
         if all(relative_error(a, b) <= TOLERANCE for a, b in zip(found, expected, strict=True)):
             return True
     log.warning(
-        "On %s the compact form of %s disagrees with plain im2col, so it will use that, which is slower.",
+        "On %s the row-wise im2col of %s disagrees with plain im2col, so it will use the plain one, which is slower.",
         device.name,
         row_wise.name,
     )
@@ -172,7 +170,7 @@ def compact_form_works(row_wise: RowWiseConvolution) -> bool:
 
 
 def _products(layer: Convolution, image: NDArray[Any], weights: NDArray[Any], dz: NDArray[Any]) -> list[NDArray[Any]]:
-    """The first and last images' results of each of the layer's products, and the mean weight gradient."""
+    """Returns the output and the input gradient of the first and last images, and the mean weight gradient."""
     device, input = layer.device, layer.input
 
     def repeat(values: NDArray[Any], array: Array) -> None:

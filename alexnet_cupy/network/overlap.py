@@ -1,33 +1,33 @@
-"""Keeps two GPUs busy while their maps cross (`layers/exchange.py`).
+"""Overlaps communication with computation, so that two GPUs stay busy during an exchange (`layers/exchange.py`).
 
 Over PCIe, pool2's maps take longer to cross than conv1 and conv2 take to compute, so each GPU uses two streams.
-Going forward, the convolutions take the batch as two micro-batches, and compute one while the other crosses:
+In the forward pass, the convolutions split the batch into two micro-batches, and compute one while the other crosses:
 
     main    conv1 conv2 ==crossing==> conv3 conv4 conv5 ==crossing==>               fc6 ...
     side                conv1 conv2   ==crossing==> conv3 conv4 conv5 ==crossing==>
 
-Going back, no layer waits for a weight gradient or an update. Those are put off until there is a crossing to fill:
+In the backward pass, no layer waits for a weight gradient or an update, so these are deferred until a crossing:
 
     main    ... fc6 ===crossing===> conv5 conv4 conv3 ===========crossing===========> conv2 conv1
     side            fc7's weights                     fc6's, conv5's, conv4's, conv3's
 
-Both rules depend only on the layers, so runs repeat. On one GPU nothing crosses, and neither has any effect.
+Both rules depend only on the layers, so runs are reproducible. On one GPU nothing crosses, and they have no effect.
 """
 
 from collections.abc import Collection, Sequence
 
 from alexnet_cupy.backends.interface import Device, Stream
-from alexnet_cupy.layers.activation import Response
+from alexnet_cupy.layers.activation import FusedActivation
 from alexnet_cupy.layers.base import Layer, MicroBatch
 from alexnet_cupy.layers.convolution import Convolution
 from alexnet_cupy.layers.exchange import Exchange
 
-Divisible = Convolution | Response | Exchange
+Divisible = Convolution | FusedActivation | Exchange
 """The layers that can take a micro-batch. A dense layer would gain little, since it would read its weights twice."""
 
 
-class HandOver:
-    """Calling it makes the second stream wait for all that the first has been given so far."""
+class StreamWait:
+    """Each call makes the second stream wait for everything queued on the first stream so far."""
 
     def __init__(self, first: Stream, second: Stream) -> None:
         self._reached, self._second = first.event(), second
@@ -38,11 +38,13 @@ class HandOver:
 
 
 class MicroBatched:
+    """Runs some layers forward as two micro-batches: one on the main streams, and one on the side streams."""
+
     def __init__(self, layers: Sequence[Divisible], devices: Sequence[Device], images: int) -> None:
         self._layers, self._first, self._second = layers, MicroBatch(0, images // 2), MicroBatch(images // 2, images)
         self._first_exchange = next(layer for layer in layers if isinstance(layer, Exchange))
-        self._forks = [HandOver(device.main, device.side) for device in devices]
-        self._joins = [HandOver(device.side, device.main) for device in devices]
+        self._forks = [StreamWait(device.main, device.side) for device in devices]
+        self._joins = [StreamWait(device.side, device.main) for device in devices]
 
     def forward(self, training: bool) -> None:
         for layer in self._layers:
@@ -57,7 +59,7 @@ class MicroBatched:
 
 
 def forward_order(layers: Sequence[Layer], devices: Sequence[Device]) -> list[Layer | MicroBatched]:
-    """The layers, with those up to the last two-way exchange that a micro-batch can reach made one."""
+    """Returns the layers, with one `MicroBatched` in place of all up to the last two-way exchange that it can reach."""
     leading: list[Divisible] = []
     order: list[Layer | MicroBatched] = list(layers)
     for layer in layers:
@@ -69,11 +71,11 @@ def forward_order(layers: Sequence[Layer], devices: Sequence[Device]) -> list[La
     return order
 
 
-def put_off(layers: Sequence[Layer], learners: Collection[Layer]) -> dict[Layer, list[Layer]]:
-    """For a layer, the learners whose weight gradient and update start once the backward pass has left it.
+def deferred_updates(layers: Sequence[Layer], trainable: Collection[Layer]) -> dict[Layer, list[Layer]]:
+    """Maps a layer to the trainable layers whose weight gradient and update start after that layer's backward pass.
 
-    Each waits for the next exchange on the way back, not counting one that it reads itself: the maps grow
-    on the way back, and so do their crossings. With no such exchange, it starts at once.
+    An update is deferred until the next exchange in the backward pass, skipping one that the layer itself reads.
+    Earlier layers have larger maps, so their crossings hide more work. With no such exchange, it starts at once.
     """
     readers = {
         reader
@@ -84,7 +86,7 @@ def put_off(layers: Sequence[Layer], learners: Collection[Layer]) -> dict[Layer,
     due: dict[Layer, list[Layer]] = {}
     last_reader: dict[Device, Layer] = {}
     for layer in layers:
-        if layer in learners:
+        if layer in trainable:
             due.setdefault(last_reader.get(layer.device, layer), []).insert(0, layer)
         if layer in readers:
             last_reader[layer.device] = layer

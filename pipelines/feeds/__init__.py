@@ -1,1 +1,1 @@
-"""From a prepared set to batches."""
+"""The data loaders, which turn a prepared set into batches."""

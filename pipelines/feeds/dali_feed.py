@@ -1,10 +1,9 @@
-"""The DALI feed: nvJPEG decodes on the GPU, DALI crops, mirrors and lights there, and CuPy borrows the result."""
+"""The DALI data loader: nvJPEG decodes on the GPU, DALI augments there, and CuPy uses the result without a copy."""
 
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Executor
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,34 +17,32 @@ from alexnet_cupy.pipelines.dataset.split import Split
 from alexnet_cupy.pipelines.feeds.plan import BatchPlan
 
 
-@dataclass(frozen=True)
-class JpegBatch:
+class JpegBatch(NamedTuple):
     labels: NDArray[np.int32]
     views: Augmentations
     inputs: tuple[Any, ...]
-    """As `define_graph`'s source gives them."""
+    """The five outputs of the external source in `define_graph`."""
     memory: object
-    """What the inputs point into. DALI reads it later, on a thread of its own."""
+    """Keeps alive the memory that the inputs point into, which DALI reads later on another thread."""
 
 
-def jpeg_batches(split: Split, draws: Iterable[BatchPlan], spec: InputSpec, threads: Executor) -> Iterator[JpegBatch]:
-    """The inputs are made DALI's own here, since it would convert them one by one on the training thread."""
+def jpeg_batches(split: Split, plans: Iterable[BatchPlan], spec: InputSpec, threads: Executor) -> Iterator[JpegBatch]:
+    """Yields the inputs as DALI tensors, because DALI would convert them one by one on the training thread."""
     tensors, room = dali.tensors, np.float32(max(spec.size - spec.crop, 1))
-    for draw in draws:
-        jpegs, views = split.jpegs(draw.rows, threads), draw.views
+    for batch_plan in plans:
+        jpegs, views = split.jpegs(batch_plan.rows, threads), batch_plan.views
         top, left = (offset.astype(np.float32) / room for offset in (views.top, views.left))
         numbers = (top, left, views.mirror.astype(np.int32), -views.lighting)
         encoded = tensors.TensorListCPU([tensors.TensorCPU(jpeg) for jpeg in jpegs], contiguous=False)
-        yield JpegBatch(
-            split.labels[draw.rows], views, (encoded, *map(tensors.TensorListCPU, numbers)), (jpegs, numbers)
-        )
+        inputs = (encoded, *map(tensors.TensorListCPU, numbers))
+        yield JpegBatch(split.labels[batch_plan.rows], views, inputs, memory=(jpegs, numbers))
 
 
 def define_graph(source: Iterator[tuple[Any, ...]], crop: int, on_gpu: bool, half: bool, decoder_load: float) -> Any:
-    """Section 4.1, inside a current pipeline. DALI draws nothing itself: the plan comes through `source`.
+    """Adds section 4.1's augmentation to the current pipeline. All random choices come from `source`, not from DALI.
 
-    The mean image is left to the network's `augment`. Subtracting it here would turn whole photos into floats,
-    where DALI has a fast kernel for bytes.
+    The network's `augment` subtracts the mean image. Doing so here would convert whole photos to floats, and lose
+    DALI's fast kernel for bytes.
     """
     fn, types = dali.fn, dali.types
     jpegs, top, left, mirror, minus_lighting = fn.external_source(source=source, num_outputs=5, no_copy=True)
@@ -66,7 +63,7 @@ def define_graph(source: Iterator[tuple[Any, ...]], crop: int, on_gpu: bool, hal
 def crop_batches(
     jpegs: Iterator[JpegBatch], crop: int, device: Device, batch_size: int, threads: int, decoder_load: float
 ) -> Generator[CropBatch, None, None]:
-    """`jpegs` must not end: DALI reads ahead of what is asked of it."""
+    """Runs the DALI pipeline. `jpegs` must be endless, because DALI prefetches."""
     given: deque[JpegBatch] = deque()
 
     def source() -> Iterator[tuple[Any, ...]]:
@@ -79,7 +76,7 @@ def crop_batches(
         # Only the dynamic executor leaves an output alone for as long as it is referenced.
         pipeline = dali.Pipeline(batch_size=batch_size, num_threads=threads, device_id=device.gpu_id, exec_dynamic=True)
         with pipeline:
-            # DALI has no bfloat16. float16 holds a lit pixel to an eighth of a grey level.
+            # DALI has no bfloat16. float16 holds a colour-shifted pixel to within an eighth of a grey level.
             pipeline.set_outputs(define_graph(source(), crop, on_gpu, device.dtype.itemsize == 2, decoder_load))
         while True:
             (crops,) = pipeline.run(device.feed if on_gpu else None)

@@ -1,7 +1,7 @@
-"""The sampling plan: which images each step sees, and how (section 4.1).
+"""The sampler: which images each step gets, and how they are augmented (section 4.1).
 
-Everything is a function of the seed, the step and the place in the batch. So the step number alone restores
-the stream of data, and every feed and backend follows the same one.
+Every choice is a function of the seed, the step and the place in the batch. So the step number is enough to resume
+the stream of data, and the stream is the same for every data loader and backend.
 """
 
 from collections.abc import Iterator
@@ -18,20 +18,20 @@ from alexnet_cupy.models.geometry import ceil_div
 from alexnet_cupy.models.schema import ModelSpec
 
 STEPS_DRAWN_AT_ONCE = 32
-"""For one batch alone, NumPy's overhead would be a sixth of a fast card's step."""
+"""Planned one batch at a time, NumPy's overhead would be a sixth of a fast GPU's step."""
 
 
 @dataclass(frozen=True)
 class BatchPlan:
-    """One batch, as yet without pixels."""
+    """The rows and the augmentations of one batch, before any pixels are read."""
 
     rows: NDArray[np.int64]
     views: Augmentations
 
     def share(self, places: range) -> "BatchPlan":
-        """A replica's part. Where a short batch leaves it nothing it gets one image, which the network ignores."""
-        own = slice(places.start, places.stop) if places.start < len(self.rows) else slice(1)
-        return BatchPlan(self.rows[own], Augmentations(*(values[own] for values in vars(self.views).values())))
+        """Returns a replica's part. A replica that a short batch leaves empty gets one image, which is then ignored."""
+        part = slice(places.start, places.stop) if places.start < len(self.rows) else slice(1)
+        return BatchPlan(self.rows[part], Augmentations(*(values[part] for values in vars(self.views).values())))
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class TrainingPlan:
     labels_to_balance: NDArray[np.int32] | None = None
 
     def draws(self, first_step: int = 0) -> Iterator[BatchPlan]:
-        """Without end. An epoch's last batch is short."""
+        """Yields the plan of every step from `first_step` on, without end. An epoch's last batch may be short."""
         steps = ceil_div(self.images, self.batch_size)
         for epoch in count(first_step // steps):
             order = self._order(epoch)
@@ -60,7 +60,7 @@ class TrainingPlan:
                     yield drawn.share(range(place, place + self.batch_size))
 
     def showings(self, row: int, epochs: int) -> Iterator[tuple[int, Augmentations]]:
-        """Each time that `draws` holds one image, with the epoch, counted from 1."""
+        """Yields the epoch, counted from 1, and the augmentation for each time that training uses the image `row`."""
         for epoch in range(epochs):
             for position in np.flatnonzero(self._order(epoch) == row):
                 later, place = np.divmod([position], self.batch_size)
@@ -70,7 +70,7 @@ class TrainingPlan:
         order = self._shuffled(epoch, 0)
         if (labels := self.labels_to_balance) is None:
             return order
-        # The classes take turns, and each goes round its own images. The epoch is as long as any other.
+        # Class-balanced sampling: the classes take turns, and each cycles through its images. The epoch's length stays.
         by_class, counts = order[np.argsort(labels[order], kind="stable")], np.unique_counts(labels).counts
         rounds, places = np.divmod(np.arange(self.images), len(counts))
         classes = (places + epoch * self.images) % len(counts)
@@ -78,7 +78,7 @@ class TrainingPlan:
         return np.asarray(in_turn[self._shuffled(epoch, 1)])
 
     def _shuffled(self, epoch: int, use: int) -> NDArray[np.int64]:
-        """Sorting by random keys shuffles alike in every release of NumPy, which its generators do not promise."""
+        """Shuffles by sorting random keys. Unlike NumPy's generators, this gives the same order in every release."""
         words = philox((self.seed, Purpose.ORDER), np.arange(self.images), epoch, use, 0).astype(np.uint64)
         return np.argsort(words[:, 0] << np.uint64(32) | words[:, 1], kind="stable")
 
@@ -92,7 +92,7 @@ class TrainingPlan:
         return Augmentations(top, left, (words[:, 2] % 2 == 1) & self.model.training.mirrors, lighting)
 
     def _lighting(self, steps: NDArray[Any], places: NDArray[Any]) -> NDArray[np.float32]:
-        """[p1 p2 p3] [a1 l1, a2 l2, a3 l3]^T, each a drawn from N(0, 0.1): a change of the light's colour."""
+        """Returns the paper's PCA colour shift, [p1 p2 p3] [a1 l1, a2 l2, a3 l3]^T, with each a from N(0, 0.1)."""
         recipe = self.model.training
         magnitudes = {
             "sqrt-eigenvalues": np.sqrt(self.eigenvalues),  # the authors' code
@@ -104,6 +104,6 @@ class TrainingPlan:
 
 
 def validation_draws(model: ModelSpec, images: NDArray[np.int64], batch_size: int) -> list[BatchPlan]:
-    """The centre crop of each of these rows, exactly once."""
+    """Returns plans that show the centre crop of each of these rows exactly once."""
     batches = np.split(images, range(batch_size, len(images), batch_size))
     return [BatchPlan(rows, Augmentations.central(len(rows), model.input.size, model.input.crop)) for rows in batches]

@@ -1,4 +1,4 @@
-"""`check`: every part that can be tried on this machine's GPUs, in turn."""
+"""`check`: tests, one after another, every part that can run on this machine's GPUs."""
 
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -18,9 +18,9 @@ from alexnet_cupy.pipelines.dataset.split import open_split
 from alexnet_cupy.pipelines.feeds.loaders import MAX_GREY_LEVELS, FeedOptions, grey_levels_apart, has_dali
 from alexnet_cupy.pipelines.feeds.plan import TrainingPlan
 
-CLASSES = 1001  # ImageNet's, and one more to need padding
+CLASSES = 1001  # one more than ImageNet, so that the logits need padding
 PARTS = ("devices", "kernels", "whole step", "two-device exchange", "DALI feed")
-BATCH_SIZE, BATCHES = 7, 6  # for the feed; of 24 images, so the fourth is short and the fifth starts an epoch
+BATCH_SIZE, BATCHES = 7, 6  # for DALI: of 24 images, the fourth batch is short and the fifth starts an epoch
 
 
 def check(name: str, batch_size: int, gpus: list[int], cpu: bool, precision: Precision | None) -> Iterator[Finding]:
@@ -37,17 +37,17 @@ def check(name: str, batch_size: int, gpus: list[int], cpu: bool, precision: Pre
     devices = choose_devices(ids, cpu, precision)
 
     from alexnet_cupy.backends.cuda.device import compute_capability, driver_version
-    from alexnet_cupy.checks.kernels import LATER_IDEAS, check_kernels
+    from alexnet_cupy.checks.kernels import EXTRA_LAYERS, check_kernels
 
     def guarded(part: str, run: Callable[[], Iterable[Finding]]) -> Iterator[Finding]:
         try:
             yield from run()
-        except Exception as error:  # whatever the driver or a library raises is this part's result
+        except Exception as error:  # any error from the driver or a library is this part's result
             yield Finding("failed", part, f"{type(error).__name__}: {' '.join(str(error).split())[:500]}")
 
     trial = (model, CLASSES, ids, devices[0].precision, batch_size)
     yield Finding("passed", "devices", f"{describe(devices)}; the driver supports CUDA {driver_version()}")
-    yield from guarded("kernels", lambda: check_kernels(*trial, extra=read_model(str(LATER_IDEAS))))
+    yield from guarded("kernels", lambda: check_kernels(*trial, extra=read_model(str(EXTRA_LAYERS))))
     yield from guarded("whole step", lambda: check_steps(*trial))
     yield from guarded("DALI feed", lambda: [_check_dali_feed(model, devices[0])])
     if has_dali():
@@ -64,10 +64,10 @@ def _check_dali_feed(model: ModelSpec, device: Device) -> Finding:
         plan = TrainingPlan(model, len(split), BATCH_SIZE, 0, split.eigenvalues, split.eigenvectors)
         jpegs = jpeg_batches(split, plan.draws(), spec, threads)
         with closing(crop_batches(jpegs, spec.crop, device, BATCH_SIZE, 2, FeedOptions.hw_decoder_load)) as feed:
-            # All are fetched before any is read, as in training: DALI must leave a held batch alone.
+            # All batches are fetched before any is read, as in training, to test that DALI does not overwrite them.
             batches = list(islice(feed, BATCHES))
             apart = max(
-                grey_levels_apart(batch, draw, split, spec.crop, device, threads)
-                for batch, draw in zip(batches, plan.draws(), strict=False)
+                grey_levels_apart(batch, batch_plan, split, spec.crop, device, threads)
+                for batch, batch_plan in zip(batches, plan.draws(), strict=False)
             )
     return Finding.within(PARTS[-1], apart, MAX_GREY_LEVELS, "grey levels from Pillow's")

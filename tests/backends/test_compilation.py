@@ -18,7 +18,7 @@ def alexnet_sources(machine, precision):
     """{source: file} for every module that two cards load."""
     from alexnet_cupy.backends.cuda import launcher
     from alexnet_cupy.backends.cuda.operations import CudaStream
-    from alexnet_cupy.checks.kernels import LATER_IDEAS, exercise
+    from alexnet_cupy.checks.kernels import EXTRA_LAYERS, exercise
 
     if precision not in _sources:
         found, specialise = {}, launcher.specialise
@@ -31,10 +31,10 @@ def alexnet_sources(machine, precision):
         model, devices = read_model("alexnet"), choose_devices([0, 1], precision=precision)
         with pytest.MonkeyPatch.context() as patch, without_trial():
             patch.setattr(launcher, "specialise", note)
-            for fast in (True, False):
-                patch.setattr(CudaStream, "uses_fast_forms", fast)
+            for specialised in (True, False):
+                patch.setattr(CudaStream, "uses_specialised_kernels", specialised)
                 exercise(model, 1000, devices, 8)
-            exercise(read_model(str(LATER_IDEAS)), 1000, devices[:1], 8)
+            exercise(read_model(str(EXTRA_LAYERS)), 1000, devices[:1], 8)
         _sources[precision] = found
     return _sources[precision]
 

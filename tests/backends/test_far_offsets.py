@@ -71,17 +71,17 @@ def short_reaches(machine, batch_size=LARGEST_BATCH):
 
 
 @pytest.mark.parametrize(
-    ("fast", "kernels"),
+    ("specialised", "kernels"),
     [
-        (True, {"augment_im2col", "respond_tile", "respond_backward_quad"}),
-        (False, {"augment", "im2col", "respond_backward"}),
+        (True, {"augment_im2col", "fused_activation_tiled", "fused_activation_backward_quad"}),
+        (False, {"augment", "im2col", "fused_activation_backward"}),
     ],
 )
-def test_the_largest_batch(fast, kernels, machine, monkeypatch):
+def test_the_largest_batch(specialised, kernels, machine, monkeypatch):
     from alexnet_cupy.backends.cuda.operations import CudaStream
 
-    monkeypatch.setattr(CudaStream, "uses_fast_forms", fast)
-    assert short_reaches(machine) == (set(), kernels | {"respond", "col2im", "col2im_respond_backward"})
+    monkeypatch.setattr(CudaStream, "uses_specialised_kernels", specialised)
+    assert short_reaches(machine) == (set(), kernels | {"fused_activation", "col2im", "col2im_activation_backward"})
     with pytest.raises(AlexNetError, match=r"over 2\^31"):
         short_reaches(machine, batch_size=LARGEST_BATCH + 1)
 

@@ -18,7 +18,12 @@ def findings(model, ids, precision):
     return {f.part.split()[0]: f for f in check_kernels(model, CLASSES, ids, precision, 4)}
 
 
-FAST_FORMS = {"augment_im2col", "respond_tile", "respond_backward_quad", "col2im_respond_backward"}
+SPECIALISED_KERNELS = {
+    "augment_im2col",
+    "fused_activation_tiled",
+    "fused_activation_backward_quad",
+    "col2im_activation_backward",
+}
 
 
 @pytest.mark.parametrize(
@@ -30,7 +35,12 @@ def test_every_operation(model, precision, gpus):
     found = findings(model, gpus[: 1 if model is TILED else 2], precision)
     assert [finding for finding in found.values() if finding.status != "passed"] == []
     if model is TILED:
-        assert set(found) >= FAST_FORMS | {"augment", "im2col", "respond", "respond_backward"}
+        assert set(found) >= SPECIALISED_KERNELS | {
+            "augment",
+            "im2col",
+            "fused_activation",
+            "fused_activation_backward",
+        }
     else:
         assert set(ARITHMETIC) - set(found) == unused_operations(model, precision)
 
@@ -38,9 +48,9 @@ def test_every_operation(model, precision, gpus):
 @pytest.mark.parametrize(
     ("kernels", "right", "wrong"),
     [
-        ("respond_backward respond_backward_quad", "- 2 * alpha * beta", "- 1.5f * alpha * beta"),
-        ("respond", "b[i] > pooled[i]", "b[i] >= pooled[i]"),
-        ("respond_tile", "(b[i]) > __float", "(b[i]) >= __float"),
+        ("fused_activation_backward fused_activation_backward_quad", "- 2 * alpha * beta", "- 1.5f * alpha * beta"),
+        ("fused_activation", "b[i] > pooled[i]", "b[i] >= pooled[i]"),
+        ("fused_activation_tiled", "(b[i]) > __float", "(b[i]) >= __float"),
         ("augment_im2col", "3 * STRIDE * row + place", "3 * STRIDE * (row / 2) + place"),
         ("update", " + difference[i]", ""),
     ],

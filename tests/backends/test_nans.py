@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
-from alexnet_cupy.backends.interface import ARITHMETIC, Learner, Patches
+from alexnet_cupy.backends.interface import ARITHMETIC, Patches, SgdParameter
 from tests.backends.planting import plant
 from tests.nets import CLASSES, TINY
 from tests.zoo import NORMALISED, ODD, unused_operations
 
 # The places among each operation's arguments of its floating-point inputs, then of its results.
-# The update's are inside its learners.
+# The update's are inside its two `SgdParameter`s.
 PLACES = {
     "augment": ((0, 2, 3), (7,)),
     "im2col": ((1,), (2,)),
@@ -17,16 +17,16 @@ PLACES = {
     "flip": ((0,), (1,)),
     "matmul": ((0, 1), (2,)),
     "sum_parts": ((0,), (1,)),
-    "respond": ((1, 2), (3, 5)),
-    "respond_backward": ((1, 2, 4), (5,)),
+    "fused_activation": ((1, 2), (3, 5)),
+    "fused_activation_backward": ((1, 2, 4), (5,)),
     "image_moments": ((0,), (1,)),
     "group_moments": ((2, 3, 4), (5, 6, 7, 8)),
-    "normalise": ((2, 3, 4, 5), (6,)),
-    "normalise_sums": ((1, 2, 3, 4), (5, 6)),
-    "normalise_backward": ((2, 3, 4, 5, 6, 7, 8), (9,)),
-    "add_drift": ((1,), (2,)),
+    "batch_norm_forward": ((2, 3, 4, 5), (6,)),
+    "batch_norm_backward_sums": ((1, 2, 3, 4), (5, 6)),
+    "batch_norm_backward": ((2, 3, 4, 5, 6, 7, 8), (9,)),
+    "update_running_average": ((1,), (2,)),
     "dropout": ((2,), (3,)),
-    "join": ((0, 1), (2,)),
+    "concat_halves": ((0, 1), (2,)),
     "take_half": ((0, 2), (3,)),
     "softmax_loss": ((0,), (4, 5, 6)),
     "update": ((4, 5), (4, 5)),
@@ -35,7 +35,7 @@ PLACES = {
 
 
 def inputs_in(argument):
-    if isinstance(argument, Learner):
+    if isinstance(argument, SgdParameter):
         return [argument.gradient, argument.velocity]
     array = argument.values if isinstance(argument, Patches) else argument
     return [] if array is None or array.dtype.kind in "iu" else [array]
@@ -43,13 +43,13 @@ def inputs_in(argument):
 
 def results_of(name, arguments):
     results = [arguments[place] for place in PLACES[name][1] if arguments[place] is not None]
-    if name == "respond":  # the patches form, if there is one
+    if name == "fused_activation":  # the patches form, if there is one
         results = results[-1:]
-    arrays = [x.value if isinstance(x, Learner) else x.values if isinstance(x, Patches) else x for x in results]
+    arrays = [x.value if isinstance(x, SgdParameter) else x.values if isinstance(x, Patches) else x for x in results]
     return np.concatenate([np.where(x, np.nan, 0) if x.dtype.kind == "i" else x for x in map(np.ravel, arrays)])
 
 
-def follow_nans(model, ids, precision, fast):
+def follow_nans(model, ids, precision, specialised):
     """The operations through which a NaN came, and those that lost or spread one."""
     from alexnet_cupy.checks.kernels import ShadowedDevice, exercise
 
@@ -58,16 +58,16 @@ def follow_nans(model, ids, precision, fast):
     class Device(ShadowedDevice):
         is_busy = False
 
-        def run_both(self, name, on_card, in_numpy, *arguments):
+        def run_both(self, name, on_gpu, in_numpy, *arguments):
             if name in PLACES and not self.is_busy:  # an operation may call another
                 self.is_busy = True
                 for place in PLACES[name][0]:
                     for array in inputs_in(arguments[place]):
-                        self.follow(name, on_card, in_numpy, arguments, array)
+                        self.follow(name, on_gpu, in_numpy, arguments, array)
                 self.is_busy = False
-            on_card(*arguments)
+            on_gpu(*arguments)
 
-        def follow(self, name, on_card, in_numpy, arguments, array):
+        def follow(self, name, on_gpu, in_numpy, arguments, array):
             flat = [x for item in arguments for x in (item if isinstance(item, tuple) else [item])]
             saved = [(x, self.download(x)) for x in (self.whole(x) for x in flat if hasattr(x, "strides"))]
             values = self.download(array := self.whole(array))
@@ -84,7 +84,7 @@ def follow_nans(model, ids, precision, fast):
             values.view(f"u{values.itemsize}")[chosen] = 2 ** (8 * values.itemsize - 1) - 1  # a card's own NaN
             self.upload(values, array)
             allowed = np.isnan(numpys())
-            on_card(*arguments)
+            on_gpu(*arguments)
             found = np.isnan(results_of(name, self.fetch(arguments)))
 
             if (allowed & depends & ~found).any() or (found & ~allowed).any():
@@ -95,12 +95,12 @@ def follow_nans(model, ids, precision, fast):
                 self.upload(before, target)
 
     with np.errstate(all="ignore"):
-        exercise(model, CLASSES, [Device(gpu, precision, fast, {}) for gpu in ids], 4)
+        exercise(model, CLASSES, [Device(gpu, precision, specialised, {}) for gpu in ids], 4)
     return passed, wrong
 
 
 @pytest.mark.parametrize(
-    ("model", "precision", "fast"),
+    ("model", "precision", "specialised"),
     [
         (TINY, "bf16", True),
         (TINY, "bf16", False),
@@ -110,8 +110,8 @@ def follow_nans(model, ids, precision, fast):
     ],
     ids=lambda x: getattr(x, "name", x),
 )
-def test_through_every_operation(model, precision, fast, gpus):
-    passed, wrong = follow_nans(model, gpus, precision, fast)
+def test_through_every_operation(model, precision, specialised, gpus):
+    passed, wrong = follow_nans(model, gpus, precision, specialised)
     assert not wrong
     assert set(PLACES) - passed == unused_operations(model, precision) - {"adjust_loss_scale"}
     assert set(ARITHMETIC) - set(PLACES) == {"adjust_loss_scale"}  # which is given no data
@@ -120,8 +120,8 @@ def test_through_every_operation(model, precision, fast, gpus):
 @pytest.mark.parametrize(
     ("operation", "right", "wrong"),
     [
-        ("respond", " || b[i] != b[i]", ""),
-        ("respond", "__float_as_uint(b[i]) > __float_as_uint(best[i])", "b[i] > best[i]"),
+        ("fused_activation", " || b[i] != b[i]", ""),
+        ("fused_activation", "__float_as_uint(b[i]) > __float_as_uint(best[i])", "b[i] > best[i]"),
         (
             "update",
             "w[i] == w[i] ? __float_as_uint(w[i]) : 0x7fc00000",
@@ -131,5 +131,5 @@ def test_through_every_operation(model, precision, fast, gpus):
 )
 def test_a_kernel_that_loses_one_is_found(operation, right, wrong, machine, monkeypatch):
     planted = plant(monkeypatch, right, wrong)
-    assert follow_nans(TINY, [0, 1], "bf16", fast=True)[1] == {operation}
+    assert follow_nans(TINY, [0, 1], "bf16", specialised=True)[1] == {operation}
     assert planted

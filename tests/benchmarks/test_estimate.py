@@ -23,10 +23,10 @@ def test_the_modelled_rate(card, least, machine, capsys):
     assert slowest < report["images_per_second"] < fastest
 
     # The streams can hide some launches, but no step is quicker than its bytes.
-    own = [launch for launch in report["launches"] if launch["gpu"] == 0]
-    assert report["step_microseconds"] > sum(launch["dram_bytes"] for launch in own) / CARDS[card].dram_rate
+    launches = [launch for launch in report["launches"] if launch["gpu"] == 0]
+    assert report["step_microseconds"] > sum(launch["dram_bytes"] for launch in launches) / CARDS[card].dram_rate
     # fc6's update reads a 16-bit gradient, and reads and writes fp32 momentum and weights. fp16 adds a copy.
-    per_weight = max(launch["dram_bytes"] for launch in own) / (9216 * 4096 / CARDS[card].count)
+    per_weight = max(launch["dram_bytes"] for launch in launches) / (9216 * 4096 / CARDS[card].count)
     assert per_weight == pytest.approx({"h100": 18, "t4": 20}[card], rel=0.01)
     show(report)
     assert "Modelled, not measured" in capsys.readouterr().out
@@ -59,7 +59,7 @@ def test_products_agree_with_published_timings():
         for row in pq.read_table(published / f"{framework}.parquet").to_pylist():
             if row["gemm_dtype"] == "bfloat16" and min(row["m"], row["n"], row["k"]) >= 128 and row["m"] % 128 == 0:
                 times[row["n"], row["m"], row["k"]].append(1000 * row["latency"])
-    shapes = [(shape, np.median(own)) for shape, own in sorted(times.items()) if len(own) == 3]
+    shapes = [(shape, np.median(found)) for shape, found in sorted(times.items()) if len(found) == 3]
     held_out = [(shape, time) for shape, time in shapes if 10 < time < 150][1::4]  # the fit took [::4]
     ratios = [
         product_time(Product(m, n, k), CARDS["h100"], 2 * k * (m + n)).microseconds / time

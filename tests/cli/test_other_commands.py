@@ -25,9 +25,16 @@ def test_check_passes(gpus):
     report = succeed("check", "--model", TINY_FILE).stdout
     for part in (
         "devices",
-        "respond_backward in",
+        "fused_activation_backward in",
         "matmul in",
-        *("image_moments", "group_moments", "normalise in", "normalise_sums", "normalise_backward", "add_drift"),
+        *(
+            "image_moments",
+            "group_moments",
+            "batch_norm_forward in",
+            "batch_norm_backward_sums",
+            "batch_norm_backward",
+            "update_running_average",
+        ),
         "whole step in fp32",
         "two-device exchange",
         *["DALI feed"] * has_dali(),
@@ -38,7 +45,7 @@ def test_check_passes(gpus):
 
 def test_check_skips_with_the_reason(machine):
     assert (
-        "skipped  two-device exchange            one device was chosen"
+        "skipped  two-device exchange                    one device was chosen"
         in succeed("check", "--model", TINY_FILE, "--gpus", 1).stdout
     )
     machine.hardware.gpus = 0
@@ -49,18 +56,13 @@ def test_check_skips_with_the_reason(machine):
 
 
 def test_check_fails_on_a_wrong_kernel(machine, monkeypatch):
-    from alexnet_cupy.backends.cuda import launcher
-
-    specialise = launcher.specialise
-    monkeypatch.setattr(
-        launcher, "specialise", lambda *arguments: specialise(*arguments).replace("if (addend)", "if (false)")
-    )
-    plant(monkeypatch, "own * (1 - own)", "own")  # the model has no sigmoid, and no smoothing
+    plant(monkeypatch, "if (addend)", "if (false)")
+    plant(monkeypatch, "value * (1 - value)", "value")  # the model has no sigmoid, and no smoothing
     plant(monkeypatch, " + smoothing / classes", "")
     result = run("check", "--model", TINY_FILE)
     assert result.exit_code == 1
     assert "FAILED   take_half" in result.stdout
-    assert "FAILED   respond_backward_quad" in result.stdout
+    assert "FAILED   fused_activation_backward_quad" in result.stdout
     assert "FAILED   softmax_loss" in result.stdout
     assert "FAILED   two-device exchange" in result.stdout
     assert "passed   whole step in fp32" in result.stdout

@@ -52,7 +52,7 @@ def test_the_host_must_wait_before_touching_pinned_memory(card, complaints):
 
 
 def test_cupys_own_arithmetic_is_refused(card, complaints):
-    with pytest.raises(RuntimeError), card.main.lane.stream:
+    with pytest.raises(RuntimeError), card.main.handle.stream:
         card.zeros((4,)).fill(1)
     assert "CuPy's own kernels" in complaints()
 
@@ -63,7 +63,7 @@ def test_an_event_belongs_to_its_card_and_must_be_recorded(machine, complaints):
         second.main.wait(first.main.event())
     assert "never recorded" in complaints()
     with pytest.raises(RuntimeError):
-        first.main.event().event.record(second.main.lane.stream)
+        first.main.event().event.record(second.main.handle.stream)
     assert "another's stream" in complaints()
 
 
@@ -77,7 +77,7 @@ def _fork_and_forget(card, array, earlier):
     ("mistake", "complaint"),
     [
         (lambda card, array, earlier: card.empty((4,)), "cudaMalloc is not allowed"),
-        (lambda card, array, earlier: card.main.lane.stream.synchronize(), "cudaStreamSynchronize is not allowed"),
+        (lambda card, array, earlier: card.main.handle.stream.synchronize(), "cudaStreamSynchronize is not allowed"),
         (lambda card, array, earlier: card.main.copy(np.zeros(4, np.float32), array), "cudaMemcpyAsync is not allowed"),
         (lambda card, array, earlier: card.main.wait(earlier), "across a capture's boundary"),
         (_fork_and_forget, "unjoined"),
@@ -86,12 +86,12 @@ def _fork_and_forget(card, array, earlier):
 def test_what_a_capture_forbids(mistake, complaint, card, complaints):
     array, earlier = card.zeros((4,)), card.side.event()
     earlier.record()
-    card.main.lane.stream.begin_capture()
+    card.main.handle.stream.begin_capture()
     with pytest.raises(RuntimeError):
         try:
             mistake(card, array, earlier)
         finally:
-            card.main.lane.stream.end_capture()
+            card.main.handle.stream.end_capture()
     assert complaint in complaints()
 
 

@@ -90,7 +90,7 @@ def test_a_large_mean_does_not_swamp_the_variance(place, request):
 
 def test_it_can_take_the_place_of_lrn_with_no_other_change():
     table = TINY.model_dump()
-    table["layers"] = [{"type": "batch_norm"} if own["type"] == "lrn" else own for own in table["layers"]]
+    table["layers"] = [{"type": "batch_norm"} if row["type"] == "lrn" else row for row in table["layers"]]
     arrays = declared_arrays(model := validate_model(table, "a test"), CLASSES)
     assert [list(arrays[name]) for name in ("conv1", "norm1")] == [
         ["weight", "bias"],
@@ -98,7 +98,7 @@ def test_it_can_take_the_place_of_lrn_with_no_other_change():
     ]
     assert model.layers[1].activation == "none"
     assert list(declared_arrays(TINY_MODERN, CLASSES)["conv1"]) == ["weight"]
-    assert [own.activation for own in ablate(TINY_MODERN, activation="sigmoid").layers[:2]] == ["none", "sigmoid"]
+    assert [layer.activation for layer in ablate(TINY_MODERN, activation="sigmoid").layers[:2]] == ["none", "sigmoid"]
 
 
 @pytest.mark.parametrize(("replicas", "starts"), [(1, [0]), (2, [0, 64]), (3, [0, 64, 128]), (4, [0, 32, 64, 96])])

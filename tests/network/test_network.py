@@ -149,13 +149,13 @@ def test_cards_without_peer_access(machine):
 
 @pytest.mark.parametrize("behaviour", ["misreads", "refuses"])
 def test_a_cublas_that_dislikes_a_zero_stride_gets_plain_im2col(behaviour, machine, caplog):
-    def compact_layers():
+    def row_wise_layers():
         return sum(isinstance(layer, RowWiseConvolution) for layer in build(TINY, choose_devices([0])).layers)
 
     expected = moves_after_steps(choose_devices([0], precision="fp32"))
-    assert (compact_layers(), caplog.text) == (3, "")
+    assert (row_wise_layers(), caplog.text) == (3, "")
     machine.hardware.zero_batch_stride = behaviour
-    assert compact_layers() == 0
+    assert row_wise_layers() == 0
     assert "conv2 disagrees with plain im2col" in caplog.text
     assert_close(moves_after_steps(choose_devices([0], precision="fp32")), expected, 1e-5)
 

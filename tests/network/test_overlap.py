@@ -3,7 +3,7 @@
 import pytest
 
 from alexnet_cupy.models.reading import read_model
-from alexnet_cupy.network.overlap import MicroBatched, forward_order, put_off
+from alexnet_cupy.network.overlap import MicroBatched, deferred_updates, forward_order
 from tests.nets import CLASSES, TINY, assert_close, build, changes, devices_for, random_batch, train
 
 MINI = read_model("mini")  # which has alexnet's layers
@@ -13,11 +13,11 @@ def plan(place, request, **options):
     """Of the first device: the layers that go forward whole, and whose weights are due after which layer."""
     network = build(MINI, devices := devices_for(place, request), **options)
     order = [stage for stage in forward_order(network.layers, devices) if not isinstance(stage, MicroBatched)]
-    due = put_off(
+    due = deferred_updates(
         network.layers, [layer for layer in network.layers if layer.parameters and layer.device is devices[0]]
     )
     whole = [layer.name for layer in order if layer in network.weighted and layer.device is devices[0]]
-    return whole, {layer.name: [learner.name for learner in learners] for layer, learners in due.items()}
+    return whole, {layer.name: [other.name for other in trainable] for layer, trainable in due.items()}
 
 
 def test_on_two_devices_every_long_crossing_has_work_beside_it(request):
@@ -37,7 +37,7 @@ def test_nothing_waits_for_a_gradient_that_does_not_cross(request):
     assert due == {"fc7": ["fc8"], "fc6": ["fc7", "fc6"], "conv5": ["conv5"], "conv4": ["conv4"], "conv3": ["conv3"]}
 
 
-def test_on_one_device_nothing_is_divided_or_put_off(request):
+def test_on_one_device_nothing_is_divided_or_deferred(request):
     whole, due = plan("cpu", request)
     assert len(whole) == 8
     assert due == {name: [name] for name in whole}

@@ -14,14 +14,14 @@ from tests.pytorch_reference import Reference
 from tests.zoo import SMOOTH, ZOO
 
 PLACES = ["cpu", "one gpu", "two gpus"]
-RATES = np.array([0.01, 0.01, 0.002])  # a drop shows whether the rate is inside the momentum, as in the paper
+LEARNING_RATES = np.array([0.01, 0.01, 0.002])  # a drop shows whether the lr is inside the momentum, as in the paper
 SEED = 12345
 
 
 def steps_for(model, classes, size):
-    """(batch, step, rate). The rate shrinks with the batch, or the full-size nets would blow up."""
+    """(batch, step, lr). The lr shrinks with the batch, or the full-size nets would blow up."""
     batches = [random_batch(model, classes, images, seed) for seed, images in enumerate((size, size - 1, size), 1)]
-    return list(zip(batches, range(3), RATES * size / model.training.batch_size, strict=True))
+    return list(zip(batches, range(3), LEARNING_RATES * size / model.training.batch_size, strict=True))
 
 
 @lru_cache(maxsize=1)

@@ -6,15 +6,12 @@ import shutil
 import pytest
 
 from alexnet_cupy.backends.devices import choose_devices
-from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.pipelines.feeds.loaders import FeedOptions
-from alexnet_cupy.pipelines.jobs.starting_point import Request
-from alexnet_cupy.pipelines.jobs.train import train_on
 from alexnet_cupy.training.checkpointer import Records
-from tests.nets import CLASSES, TINY, TINY_FILE, build, random_batch
+from tests.commands import metrics, run, train_words
+from tests.nets import CLASSES, TINY, build, random_batch
 from tests.zoo import LATE_MEETING, ZOO
 
-DALI, UPLOADED, CACHED = FeedOptions("dali", may_cache=False), FeedOptions("pillow", may_cache=False), FeedOptions()
+DALI, UPLOADED, CACHED = ("--loader", "dali", "--no-cache"), ("--loader", "pillow", "--no-cache"), ()
 
 RUNS = {
     "two cards, DALI": ([0, 1], "bf16", DALI, {}),
@@ -30,25 +27,24 @@ def test_a_run_needs_exactly_its_waits(name, machine, tiny_set, tmp_path, monkey
     ids, precision, feed, hardware = RUNS[name]
     monkeypatch.setattr(Records, "draw", lambda *_, **__: None)
 
-    def run(ignored_wait):
+    words = train_words(tiny_set, tmp_path / "run", "--gpus", *ids, "--precision", precision, *feed)
+
+    def train(ignored_wait):
         """Three steps, a validation of two batches and a save."""
         gc.collect(1)
         machine.reset(ignored_wait=ignored_wait, **hardware)
         shutil.rmtree(tmp_path / "run", ignore_errors=True)
-        request = Request(tiny_set, tmp_path / "run", str(TINY_FILE), epochs=1, batch_size=14)
-        return train_on(request, choose_devices(ids, precision=precision), feed, lambda *_: None)
+        return run(*words, "--epochs", 1, "--batch-size", 14)
 
-    outcome = run(None)
-    assert (outcome.step, outcome.best.epoch, machine.faults) == (3, 1, [])
+    assert (train(None).exit_code, machine.faults) == (0, [])
+    assert [(line["epoch"], line["step"]) for line in metrics(tmp_path / "run")] == [(1, 3)]
+    assert (tmp_path / "run/best.h5").exists()
     waits, spare = len(machine.waits), []
     assert waits >= 7
     for wait in range(waits):
-        try:
-            run(wait)
-        except AlexNetError as error:  # a host that reads its scores too early finds NaNs
-            assert "not finite" in str(error)
-            continue
-        if not any(fault.startswith("race") for fault in machine.faults):
+        if (result := train(wait)).exit_code:  # a host that reads its scores too early finds NaNs
+            assert "not finite" in result.stderr
+        elif not any(fault.startswith("race") for fault in machine.faults):
             spare.append(wait)
     machine.reset()
     assert not spare

@@ -1,4 +1,4 @@
-"""The bias and the ReLU (section 3.1), local response normalisation (3.3) and pooling (3.4), a few images at a time."""
+"""The fused activation: the bias, the ReLU (section 3.1), local response normalisation (3.3) and pooling (3.4)."""
 
 from collections.abc import Callable, Iterator
 from functools import reduce
@@ -12,38 +12,38 @@ from alexnet_cupy.backends.interface import Array, Patches, ResponseRule
 from alexnet_cupy.models.geometry import Window
 from alexnet_cupy.models.schema import LrnSpec
 
-# By the output, from which each is quickest to find.
-_SLOPES: dict[str, Callable[[Array], Array]] = {
+# Each activation function's derivative, computed from its output because that is fastest.
+_DERIVATIVES: dict[str, Callable[[Array], Array]] = {
     "relu": lambda a: a > 0,
     "tanh": lambda a: 1 - a * a,
     "sigmoid": lambda a: a * (1 - a),
 }
 
 
-def respond(
-    rule: ResponseRule, x: Array, bias: Array | None, y: Array, winners: Array | None, patches: Patches | None
+def fused_activation(
+    rule: ResponseRule, x: Array, bias: Array | None, y: Array, argmax: Array | None, patches: Patches | None
 ) -> None:
-    def respond_to(piece: slice) -> None:
+    def activate_images(piece: slice) -> None:
         a = _activate(rule, x[piece], bias)
         if rule.lrn:
             a = lrn(rule.lrn, rule.columns, a)
-        if winners is not None:
-            y[piece], winners[piece] = max_pool(rule.window, a)
+        if argmax is not None:
+            y[piece], argmax[piece] = max_pool(rule.window, a)
         elif rule.pool:
             y[piece] = average_pool(rule.window, a)
         else:
             y[piece] = a
 
-    in_cached_pieces(respond_to, len(x), x[0].size)
+    in_cached_pieces(activate_images, len(x), x[0].size)
     if patches:
         im2col(patches.layout, y, patches.values)
 
 
-def respond_backward(
+def fused_activation_backward(
     rule: ResponseRule,
     x: Array,
     bias: Array | None,
-    winners: Array | None,
+    argmax: Array | None,
     dy: Array | Patches,
     dx: Array,
     bias_parts: Array | None,
@@ -57,14 +57,14 @@ def respond_backward(
 
     def backward_from(piece: slice) -> None:
         a, gradient = _activate(rule, x[piece], bias), dy[piece]
-        if winners is not None:
-            gradient = max_pool_backward(rule.window, a, winners[piece], gradient)
+        if argmax is not None:
+            gradient = max_pool_backward(rule.window, a, argmax[piece], gradient)
         elif rule.pool:
             gradient = average_pool_backward(rule.window, a, gradient)
         if rule.lrn:
             gradient = lrn_backward(rule.lrn, rule.columns, a, gradient)
         if rule.activation != "none":
-            gradient = gradient * _SLOPES[rule.activation](a)
+            gradient = gradient * _DERIVATIVES[rule.activation](a)
         ungrouped[piece] = gradient.reshape(ungrouped[piece].shape)
         bias_gradients[piece] = np.ones(height * width, x.dtype) @ gradient.reshape(len(a), -1, channels)
 
@@ -110,17 +110,17 @@ def _denominator(spec: LrnSpec, columns: int, a: Array) -> Array:
 
 
 def _power(base: Array, exponent: float) -> Array:
-    """Through a logarithm, which NumPy vectorises on more processors than it does `power`."""
+    """Uses exp and log, which NumPy vectorises on more processors than it does `power`."""
     result = np.log(base)
     result *= exponent
     return np.exp(result, out=result)
 
 
 def _neighbour_sums(spec: LrnSpec, columns: int, values: Array) -> Array:
-    """Each channel's sum over the n channels around it, clipped at its column's ends."""
+    """Returns each channel's sum over the n channels around it, stopping at the ends of its column."""
     radius, channels = spec.n // 2, values.shape[-1] // columns
     rows = values.reshape(-1, channels)
-    # With zeros between the rows, one long shifted addition serves them all.
+    # With zeros between the rows, one long shifted addition handles all the rows at once.
     spaced = np.zeros((len(rows) + 1 + radius // channels, channels + radius), values.dtype)
     spaced[: len(rows), radius:] = rows
     line, length = spaced.ravel(), len(rows) * (channels + radius)
@@ -133,18 +133,18 @@ def _neighbour_sums(spec: LrnSpec, columns: int, values: Array) -> Array:
 def max_pool(window: Window, a: Array) -> tuple[Array, Array]:
     candidates = [np.ascontiguousarray(tap) for tap in _taps(pad(a, window, -np.inf), window)]
     best = reduce(np.maximum, candidates)
-    # The winner's place is the number of candidates that fall short before the first that does not.
-    winner, searching = np.zeros(best.shape, np.uint8), np.ones(best.shape, np.bool_)
+    # The argmax is the number of candidates before the first one that equals the maximum.
+    argmax, searching = np.zeros(best.shape, np.uint8), np.ones(best.shape, np.bool_)
     for candidate in candidates[:-1]:
         searching &= candidate < best
-        winner += searching.view(np.uint8)
-    return best, winner
+        argmax += searching.view(np.uint8)
+    return best, argmax
 
 
-def max_pool_backward(window: Window, a: Array, winners: Array, dy: Array) -> Array:
+def max_pool_backward(window: Window, a: Array, argmax: Array, dy: Array) -> Array:
     padded = pad(np.zeros_like(a), window)
     for place, tap in enumerate(_taps(padded, window)):
-        tap += dy * (winners == place)
+        tap += dy * (argmax == place)
     return unpad(padded, window, *a.shape[1:3])
 
 
@@ -169,6 +169,6 @@ def _window_sizes(window: Window, a: Array) -> Array:
 
 
 def _taps(padded: Array, window: Window) -> Iterator[Array]:
-    """For each place in the window, in row order, a view of that pixel of every window."""
+    """Yields, for each place in the window in row order, a view of that pixel in every window."""
     for y, x in product(range(window.size), repeat=2):
         yield padded[:, y :: window.stride, x :: window.stride][:, : window.out_height, : window.out_width]

@@ -1,4 +1,4 @@
-"""From a batch to the network's input (section 4.1)."""
+"""Data augmentation (section 4.1): crops, mirrors and colour-shifts a batch to make the network's input."""
 
 from collections.abc import Sequence
 

@@ -34,36 +34,38 @@ def group_moments(
     running_variance: Array,
     mean: Array,
     variance: Array,
-    mean_drift: Array,
-    variance_drift: Array,
+    mean_delta: Array,
+    variance_delta: Array,
 ) -> None:
-    mean[...] = variance[...] = mean_drift[...] = variance_drift[...] = 0
+    mean[...] = variance[...] = mean_delta[...] = variance_delta[...] = 0
     for group, first in enumerate(range(0, count[0], rule.group)):
         means, variances = moments[:, first : min(first + rule.group, count[0])]
         mean[group], variance[group] = means.mean(axis=0), variances.mean(axis=0) + means.var(axis=0)
         share, values = rule.averaging_rate * len(means) / int(count[1]), len(means) * rule.pixels
-        mean_drift[group] = share * (mean[group] - running_mean[0])
-        if values > 1:  # about their own mean, a few values vary less than the whole set does
-            variance_drift[group] = share * (variance[group] * values / (values - 1) - running_variance[0])
+        mean_delta[group] = share * (mean[group] - running_mean[0])
+        if values > 1:  # Bessel's correction: the running variance is unbiased
+            variance_delta[group] = share * (variance[group] * values / (values - 1) - running_variance[0])
 
 
-def add_drift(overflow: Array, drift: Array, average: Array) -> None:
+def update_running_average(overflow: Array, delta: Array, average: Array) -> None:
     if not overflow.any():
-        average += drift.sum(axis=0)
+        average += delta.sum(axis=0)
 
 
-def normalise(rule: BatchNormRule, count: Array, x: Array, mean: Array, variance: Array, gain: Array, z: Array) -> None:
+def batch_norm_forward(
+    rule: BatchNormRule, count: Array, x: Array, mean: Array, variance: Array, gain: Array, z: Array
+) -> None:
     factor = gain / np.sqrt(variance + rule.epsilon)
 
     def normalise_images(piece: slice, of_group: Callable[[Array], Array]) -> None:
-        own = np.subtract(_rows(x[piece]), of_group(mean), out=_rows(z[piece]))
-        own *= of_group(factor)
+        centred = np.subtract(_rows(x[piece]), of_group(mean), out=_rows(z[piece]))
+        centred *= of_group(factor)
 
     _by_images(normalise_images, rule, x, count[0])
     z[count[0] :] = 0
 
 
-def normalise_sums(
+def batch_norm_backward_sums(
     rule: BatchNormRule, x: Array, mean: Array, variance: Array, dz: Array, sums: Array, products: Array
 ) -> None:
     sums, products = (array.reshape(-1, x.shape[3])[: len(x)] for array in (sums, products))
@@ -77,7 +79,7 @@ def normalise_sums(
     products /= np.sqrt(variance + rule.epsilon)[np.arange(len(x)) // rule.group]
 
 
-def normalise_backward(
+def batch_norm_backward(
     rule: BatchNormRule,
     count: Array,
     x: Array,
@@ -112,7 +114,7 @@ def normalise_backward(
 def _by_images(
     work: Callable[[slice, Callable[[Array], Array]], None], rule: BatchNormRule, x: Array, images: int
 ) -> None:
-    """`work` gets some images, and a way to lay any (groups, channels) array along their `_rows`."""
+    """Calls `work` with a slice of images, and a function that broadcasts a (groups, channels) array to their rows."""
 
     def visit(piece: slice) -> None:
         groups = np.arange(piece.start, piece.stop) // rule.group
@@ -122,7 +124,7 @@ def _by_images(
 
 
 def _rows(maps: Array) -> Array:
-    """(images, height, width x channels). NumPy's inner loop is slow over as few values as one pixel has."""
+    """Returns (images, height, width x channels). NumPy is slow if its inner loop covers only one pixel's channels."""
     return maps.reshape(*maps.shape[:2], -1)
 
 

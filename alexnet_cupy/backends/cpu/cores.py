@@ -25,13 +25,13 @@ def _libraries() -> ThreadpoolController:
 
 
 def one_blas_thread() -> AbstractContextManager[object]:
-    """Idle BLAS threads spin, and would take the cores from the pieces."""
+    """Limits BLAS to one thread, because its idle threads spin and would take the cores from our thread pool."""
     limit: AbstractContextManager[object] = _libraries().limit(limits=1, user_api="blas")
     return limit
 
 
 def in_pieces(work: Callable[[slice], None], count: int, piece: int) -> None:
-    """Call `work` on slices of `piece` items that together cover `count`."""
+    """Calls `work`, in parallel, on slices of `piece` items that together cover `count` items."""
     starts = iter(range(0, count, piece))
 
     def take_pieces() -> None:

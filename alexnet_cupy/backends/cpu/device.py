@@ -39,14 +39,14 @@ class CpuStream:
     flip = staticmethod(products.flip)
     matmul = staticmethod(products.matmul)
     sum_parts = staticmethod(products.sum_parts)
-    respond = staticmethod(activation.respond)
-    respond_backward = staticmethod(activation.respond_backward)
+    fused_activation = staticmethod(activation.fused_activation)
+    fused_activation_backward = staticmethod(activation.fused_activation_backward)
     image_moments = staticmethod(batch_norm.image_moments)
     group_moments = staticmethod(batch_norm.group_moments)
-    normalise = staticmethod(batch_norm.normalise)
-    normalise_sums = staticmethod(batch_norm.normalise_sums)
-    normalise_backward = staticmethod(batch_norm.normalise_backward)
-    add_drift = staticmethod(batch_norm.add_drift)
+    batch_norm_forward = staticmethod(batch_norm.batch_norm_forward)
+    batch_norm_backward_sums = staticmethod(batch_norm.batch_norm_backward_sums)
+    batch_norm_backward = staticmethod(batch_norm.batch_norm_backward)
+    update_running_average = staticmethod(batch_norm.update_running_average)
     dropout = staticmethod(learning.dropout)
     softmax_loss = staticmethod(learning.softmax_loss)
     update = staticmethod(learning.update)
@@ -68,7 +68,7 @@ class CpuStream:
     def borrow(self, tensor: Any) -> Array:
         return np.from_dlpack(tensor)
 
-    def join(self, first: Array, second: Array, whole: Array) -> None:
+    def concat_halves(self, first: Array, second: Array, whole: Array) -> None:
         np.concatenate([first, second], axis=-1, out=whole)
 
     def take_half(self, whole: Array, column: int, addend: Array | None, half: Array) -> None:
@@ -85,7 +85,7 @@ class CpuDevice:
         self.precision: Precision = precision
         self.dtype = self.master_dtype = np.dtype(np.float64 if precision == "fp64" else np.float32)
         self.main = self.side = self.feed = CpuStream(self)
-        # Pages are only claimed once written, so without a budget the system would kill the first step.
+        # Memory is only claimed when written. Without a budget, a model that is too large is killed in its first step.
         self._budget = int(psutil.virtual_memory().available)
 
     def zeros(self, shape: Sequence[int], dtype: DTypeLike | None = None) -> Array:
@@ -121,7 +121,7 @@ class CpuDevice:
     def free_bytes(self) -> int:
         return self._budget
 
-    def reach(self, other: Device) -> None:
+    def enable_peer_access(self, other: Device) -> None:
         pass
 
     def compile(self, work: Callable[[], None]) -> Callable[[], None]:

@@ -1,9 +1,9 @@
-"""Dropout (section 4.2), the loss (3.5) and the update (5)."""
+"""Dropout (section 4.2), the softmax loss (3.5), the SGD update (5) and loss scaling."""
 
 import numpy as np
 
 from alexnet_cupy.backends.cpu.cores import in_cached_pieces
-from alexnet_cupy.backends.interface import Array, DropoutRule, Learner, UpdateRule
+from alexnet_cupy.backends.interface import Array, DropoutRule, SgdParameter, UpdateRule
 from alexnet_cupy.backends.master_weights import join_master, store_master
 from alexnet_cupy.backends.philox import Purpose, philox
 from alexnet_cupy.models.geometry import ceil_div
@@ -39,12 +39,12 @@ def softmax_loss(
     log_probabilities = shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
     probabilities[...] = np.exp(log_probabilities)
 
-    # Counted from what the label beats, so that a NaN is never a right answer.
-    own = z[rows, labels, None]
-    beaten = (z < own) | ((z == own) & (numbers > labels[:, None]))
+    # The rank comes from counting the classes that the label beats, so a NaN never counts as correct.
+    label_logit = z[rows, labels, None]
+    beaten = (z < label_logit) | ((z == label_logit) & (numbers > labels[:, None]))
     scores[:, 0], scores[:, 1] = -log_probabilities[rows, labels], classes - 1 - beaten.sum(axis=1)
     if smoothing:
-        scores[:, 0] += smoothing * (own[:, 0] - z.mean(axis=1))
+        scores[:, 0] += smoothing * (label_logit[:, 0] - z.mean(axis=1))
 
     if gradient is not None:
         real = int(count[0])
@@ -54,27 +54,29 @@ def softmax_loss(
         gradient[:real, :classes] = errors * loss_scale[0] / int(count[1])
 
 
-def update(rule: UpdateRule, rate: Array, loss_scale: Array, overflow: Array, weight: Learner, bias: Learner) -> None:
+def update(
+    rule: UpdateRule, lr: Array, loss_scale: Array, overflow: Array, weight: SgdParameter, bias: SgdParameter
+) -> None:
     if overflow.any():
         return
     unscale = 1 / float(loss_scale[0])
-    _step(weight, float(rate[0]), rule.momentum, rule.weight_decay, unscale)
-    _step(bias, float(rate[0]) * rule.bias_rate_factor, rule.momentum, 0, unscale)
+    _step(weight, float(lr[0]), rule.momentum, rule.weight_decay, unscale)
+    _step(bias, float(lr[0]) * rule.bias_rate_factor, rule.momentum, 0, unscale)
 
 
-def _step(learner: Learner, step_size: float, momentum: float, decay: float, unscale: float) -> None:
-    groups, count, _ = learner.gradient.shape
+def _step(parameter: SgdParameter, step_size: float, momentum: float, decay: float, unscale: float) -> None:
+    groups, count, _ = parameter.gradient.shape
 
     def update_values(piece: slice) -> None:
-        v, value = (array.reshape(groups, -1)[:, piece] for array in (learner.velocity, learner.value))
-        rest = None if learner.rest is None else learner.rest.reshape(groups, -1)[:, piece]
-        parts, w = learner.gradient[..., piece], join_master(value, rest)
+        v, value = (array.reshape(groups, -1)[:, piece] for array in (parameter.velocity, parameter.value))
+        remainder = None if parameter.remainder is None else parameter.remainder.reshape(groups, -1)[:, piece]
+        parts, w = parameter.gradient[..., piece], join_master(value, remainder)
         v *= momentum
         v -= step_size * (decay * w + unscale * (parts.sum(axis=1) if count > 1 else parts[:, 0]))
         w += v
-        store_master(w, value, rest)
+        store_master(w, value, remainder)
 
-    in_cached_pieces(update_values, learner.length, 2 * groups)
+    in_cached_pieces(update_values, parameter.length, 2 * groups)
 
 
 def flag_overflow(gradient: Array, flag: Array) -> None:

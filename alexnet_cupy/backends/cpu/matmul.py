@@ -11,7 +11,7 @@ MULTIPLY_ADDS_WORTH_A_THREAD = 4_000_000
 
 
 def pad(maps: Array, window: Window, fill: float = 0) -> Array:
-    """`maps` itself, if no window overhangs."""
+    """Returns the maps with enough padding for every window. Does not copy if no padding is needed."""
     images, height, width, channels = maps.shape
     padded_height = max(window.span(window.out_height), window.top + height)
     padded_width = max(window.span(window.out_width), window.left + width)
@@ -27,7 +27,7 @@ def unpad(padded: Array, window: Window, height: int, width: int) -> Array:
 
 
 def without_groups(dx: Array, width: int) -> Array:
-    """A convolution's grouped gradient as a view of (images, height, width, group, channel), without its margins."""
+    """Returns a view of a convolution's grouped gradient as (images, height, width, group, channel), minus margins."""
     margin = (dx.shape[3] - width) // 2
     return dx[:, :, :, margin : margin + width].transpose(1, 2, 3, 0, 4)
 
@@ -43,7 +43,7 @@ def im2col(layout: PatchLayout, maps: Array, patches: Array) -> None:
 def col2im(layout: PatchLayout, patches: Array, maps: Array) -> None:
     _, height, width, _ = maps.shape
     window = layout.window
-    # A compact run's padding strips are never written; a plain run's strips overlap the next run's.
+    # A row-wise run's padding strips are never written; a plain run's strips overlap the next run's.
     strips = [slice(window.left, window.left + width)] if layout.row_wise else range(window.size)
 
     def sum_images(piece: slice) -> None:
@@ -58,13 +58,13 @@ def col2im(layout: PatchLayout, patches: Array, maps: Array) -> None:
 
 
 def _strips(layout: PatchLayout, patches: Array) -> Array:
-    """(group, image, output row, run, strip, y, channel): the buffer without its padding."""
+    """Returns the buffer without its padding, as (group, image, output row, run, strip, y, channel)."""
     strips = patches[..., : layout.run_strips * layout.strip].reshape(*patches.shape[:4], -1, layout.strip)
     return strips[..., : layout.strip_values].reshape(*strips.shape[:5], layout.window.size, -1)
 
 
 def _originals(layout: PatchLayout, padded: Array) -> Array:
-    """The same axes as `_strips`, as a view of the pixels that they copy."""
+    """Returns a view of the input pixels with the same axes as `_strips`."""
     window, channels = layout.window, layout.group_channels
     image, y, x, value = padded.strides
     return np.lib.stride_tricks.as_strided(
@@ -93,7 +93,7 @@ def matmul(left: Array, right: Array, product: Array) -> None:
     is_wide = product.ndim == 2 and product.shape[1] > len(product)
     count = product.shape[1] if is_wide else len(product)
     worthwhile = ceil_div(MULTIPLY_ADDS_WORTH_A_THREAD * count, product.size * left.shape[-1])
-    # BLAS repacks the shared operand for each piece, so a lone matrix is cut no finer than it must be.
+    # BLAS repacks the shared operand for each piece, so a single matrix is cut into as few pieces as possible.
     piece = worthwhile if product.ndim == 3 else max(worthwhile, ceil_div(count, CORES))
     in_pieces(multiply_bands if is_wide else multiply_matrices, count, piece)
 

@@ -1,7 +1,7 @@
-"""NCCL, between the cards that hold one column in every replica.
+"""NCCL collectives between the GPUs that hold the same column in every replica.
 
-Each column has a communicator of its own, so no card is in two, and one thread issues every call in the same
-order on every rank. That is what NCCL asks, for it may block until the other ranks have made the same call.
+Each column has a separate communicator, so no GPU is in two. One thread issues every call, in the same order on
+every rank. NCCL requires this, because a call may block until the other ranks have made it too.
 """
 
 import warnings
@@ -14,11 +14,11 @@ import cupy
 import numpy as np
 
 from alexnet_cupy.backends.cuda.graphs import Call, submit
-from alexnet_cupy.backends.cuda.stream import BareStream
+from alexnet_cupy.backends.cuda.stream import BaseCudaStream
 from alexnet_cupy.backends.interface import Array, Device, Stream
 from alexnet_cupy.errors import AlexNetError, install_advice
 
-with warnings.catch_warnings(action="ignore"):  # of a missing library, which `_reporting` names
+with warnings.catch_warnings(action="ignore"):  # `_reporting` reports a missing library instead
     from cupy.cuda import nccl
 
 PATTERN_WORDS = 1 << 18
@@ -40,24 +40,24 @@ def new_meeting_point() -> Any:
 
 
 class NcclCollectives:
-    def __init__(self, gpu_id: int, meeting_point: Any, rank: int, replicas: int) -> None:
+    def __init__(self, gpu_id: int, unique_id: Any, rank: int, replicas: int) -> None:
         self._rank, self._replicas = rank, replicas
         self._is_open, self._closing = True, Lock()
         with cupy.cuda.Device(gpu_id), _reporting():
-            self._communicator = nccl.NcclCommunicator(replicas, meeting_point, rank)
+            self._communicator = nccl.NcclCommunicator(replicas, unique_id, rank)
 
     def require_clean_copies(self, device: Device) -> None:
-        """NCCL copies directly between cards, which some boards corrupt without any error."""
+        """Sends a test pattern, because some motherboards silently corrupt direct copies between GPUs."""
         pattern = np.random.default_rng(0).integers(1, 2**32, (self._replicas, PATTERN_WORDS), np.uint32)
-        own, everyones = device.empty((1, PATTERN_WORDS), np.uint32), device.zeros(pattern.shape, np.uint32)
-        device.upload(pattern[self._rank, None], own)
-        self.combine(device.main, [], [(own, everyones)])
-        if not np.array_equal(device.download(everyones), pattern):
+        local, gathered = device.empty((1, PATTERN_WORDS), np.uint32), device.zeros(pattern.shape, np.uint32)
+        device.upload(pattern[self._rank, None], local)
+        self.combine(device.main, [], [(local, gathered)])
+        if not np.array_equal(device.download(gathered), pattern):
             raise AlexNetError(f"NCCL's copies to {device.name} arrive corrupted. Run again with NCCL_P2P_DISABLE=1.")
 
     def combine(self, stream: Stream, sums: Sequence[Array], gathers: Sequence[tuple[Array, Array]] = ()) -> None:
-        assert isinstance(stream, BareStream)
-        communicator, queue = self._communicator, stream.lane.stream.ptr
+        assert isinstance(stream, BaseCudaStream)
+        communicator, queue = self._communicator, stream.handle.stream.ptr
 
         def run() -> None:
             with _reporting():
@@ -66,15 +66,15 @@ class NcclCollectives:
                     for array in sums:
                         address = array.data.ptr
                         communicator.allReduce(address, address, array.size, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, queue)
-                    for own, everyones in gathers:
-                        communicator.allGather(own.data.ptr, everyones.data.ptr, own.nbytes, nccl.NCCL_UINT8, queue)
+                    for local, gathered in gathers:
+                        communicator.allGather(local.data.ptr, gathered.data.ptr, local.nbytes, nccl.NCCL_UINT8, queue)
                 finally:
                     nccl.groupEnd()
 
-        submit(Call(stream.lane, run, crosses=True, capturable=False))
+        submit(Call(stream.handle, run, crosses_streams=True, capturable=False))
 
     def require_health(self) -> None:
-        """For another thread. When the network fails, NCCL's kernel hangs, and so does whoever waits for it."""
+        """Raises if the network has failed. Call it from another thread, since a thread that waits for NCCL hangs."""
         with self._closing, _reporting():
             if self._is_open:
                 self._communicator.check_async_error()

@@ -1,4 +1,4 @@
-"""Replays a step as CUDA graphs, so that the host makes a handful of calls instead of hundreds."""
+"""Records a step and replays it as CUDA graphs, so that the host makes a few calls per step instead of hundreds."""
 
 import gc
 import logging
@@ -14,38 +14,41 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
-class Lane:
-    """A CuPy stream and its CuPy device. `owner` tells apart two of our devices that share one card."""
+class StreamHandle:
+    """A CuPy stream and its CuPy device. `owner` distinguishes two `Device` objects that share one GPU."""
 
     owner: object
-    card: Any
+    gpu: Any
     stream: Any
 
 
 @dataclass(frozen=True)
 class Call:
-    lane: Lane
+    handle: StreamHandle
     run: Callable[[], object]
-    """To be called with the lane's card current; and its stream too, if it is a kernel's launch."""
-    crosses: bool = False
-    """An event or a copy, which may involve another stream or device."""
+    """Must be called with the handle's GPU current. A kernel launch also needs the handle's stream to be current."""
+    crosses_streams: bool = False
+    """True for an event or a copy, which may involve another stream or device."""
     capturable: bool = True
-    """Collectives are not: launching a graph that holds one may block, before the other card's is launched."""
+    """False for collectives: launching a graph with one in it may block before the other GPU's graph is launched."""
 
 
 _tape: ContextVar[list[Call] | None] = ContextVar("tape", default=None)
 
 
 def submit(call: Call) -> None:
-    """Run the call now, or keep it if a step is being compiled."""
+    """Runs the call now, or records it if a step is being compiled."""
     if (tape := _tape.get()) is not None:
         tape.append(call)
     else:
         _run([call])
 
 
-def compile_calls(work: Callable[[], None], origin: Lane) -> Callable[[], None]:
-    """Listing the calls first gets every kernel compiled and loaded before a capture begins."""
+def compile_calls(work: Callable[[], None], origin: StreamHandle) -> Callable[[], None]:
+    """Records the calls that `work` makes, and returns a function that replays them.
+
+    Recording comes before graph capture, so that every kernel is compiled and loaded when the capture begins.
+    """
     tape: list[Call] = []
     token = _tape.set(tape)
     try:
@@ -53,10 +56,10 @@ def compile_calls(work: Callable[[], None], origin: Lane) -> Callable[[], None]:
     finally:
         _tape.reset(token)
     try:
-        if all(call.capturable and call.lane.owner is origin.owner for call in tape):
+        if all(call.capturable and call.handle.owner is origin.owner for call in tape):
             return _replay(origin, [_capture(origin, tape)])
         return _replay(origin, list(_graphs_between_crossings(tape)))
-    except RuntimeError as error:  # a fault of the calls themselves will come again when they run
+    except RuntimeError as error:  # if the calls themselves are at fault, they will raise again when run
         log.warning(
             "Capturing a CUDA graph failed (%s), so its calls will be made one by one, which is slower. "
             "The usual cause is another thread using the GPU at that moment.",
@@ -66,21 +69,21 @@ def compile_calls(work: Callable[[], None], origin: Lane) -> Callable[[], None]:
 
 
 def _graphs_between_crossings(tape: Sequence[Call]) -> Iterator[Call]:
-    """For two devices, or replicas: each stream's kernels become graphs, and what lies between stays calls."""
-    pending: dict[Lane, list[Call]] = {}
+    """Captures each stream's consecutive kernels as a graph, and leaves events, copies and collectives as calls."""
+    pending: dict[StreamHandle, list[Call]] = {}
     for call in tape:
-        if not call.crosses:
-            pending.setdefault(call.lane, []).append(call)
+        if not call.crosses_streams:
+            pending.setdefault(call.handle, []).append(call)
             continue
-        if call.lane in pending:
-            yield _capture(call.lane, pending.pop(call.lane))
+        if call.handle in pending:
+            yield _capture(call.handle, pending.pop(call.handle))
         yield call
-    for lane, calls in pending.items():
-        yield _capture(lane, calls)
+    for handle, calls in pending.items():
+        yield _capture(handle, calls)
 
 
-def _capture(origin: Lane, calls: Sequence[Call]) -> Call:
-    with origin.card, _no_garbage_collection():
+def _capture(origin: StreamHandle, calls: Sequence[Call]) -> Call:
+    with origin.gpu, _no_garbage_collection():
         origin.stream.begin_capture()
         try:
             _run(calls)
@@ -89,18 +92,18 @@ def _capture(origin: Lane, calls: Sequence[Call]) -> Call:
     return Call(origin, partial(graph.launch, origin.stream))
 
 
-def _replay(origin: Lane, calls: Sequence[Call]) -> Callable[[], None]:
-    """Graphs, events and copies name their streams, so the host only has to choose the card, when that changes."""
+def _replay(origin: StreamHandle, calls: Sequence[Call]) -> Callable[[], None]:
+    """Returns a function that runs the calls. Each call names its stream, so only the current GPU has to be set."""
     runs: list[Callable[[], object]] = []
-    current = origin.card
+    current = origin.gpu
     for call in calls:
-        if call.lane.card != current:
-            current = call.lane.card
+        if call.handle.gpu != current:
+            current = call.handle.gpu
             runs.append(current.use)
         runs.append(call.run)
 
     def replay() -> None:
-        with origin.card:
+        with origin.gpu:
             for run in runs:
                 run()
 
@@ -108,15 +111,15 @@ def _replay(origin: Lane, calls: Sequence[Call]) -> Callable[[], None]:
 
 
 def _run(calls: Sequence[Call]) -> None:
-    for lane, run in groupby(calls, key=lambda call: call.lane):
-        with lane.card, lane.stream:
+    for handle, run in groupby(calls, key=lambda call: call.handle):
+        with handle.gpu, handle.stream:
             for call in run:
                 call.run()
 
 
 @contextmanager
 def _no_garbage_collection() -> Iterator[None]:
-    """Freeing a forgotten array synchronises the device, which would void the capture."""
+    """Freeing an unreachable array would synchronise the device, and so invalidate the capture."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

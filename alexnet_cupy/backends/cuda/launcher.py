@@ -2,10 +2,9 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import cupy
 import numpy as np
@@ -30,8 +29,7 @@ _KERNEL = re.compile(r"__global__ void\s+(?:__launch_bounds__\(.*?\)\s+)?(\w+)\(
 _PARAMETER = re.compile(r"\s*(const )?(unsigned char|\w+)(\*)?(?: __restrict__)? (\w+)\s*")
 
 
-@dataclass(frozen=True)
-class Parameter:
+class KernelParameter(NamedTuple):
     name: str
     c_type: str
     is_pointer: bool
@@ -39,18 +37,18 @@ class Parameter:
 
 
 @cache
-def signatures(source: str) -> dict[str, list[Parameter]]:
-    def parse(text: str) -> Parameter:
+def signatures(source: str) -> dict[str, list[KernelParameter]]:
+    def parse(text: str) -> KernelParameter:
         match = _PARAMETER.fullmatch(text)
         assert match, f"cannot parse the kernel parameter {text!r}"
-        return Parameter(match[4], match[2], bool(match[3]), bool(match[1]))
+        return KernelParameter(match[4], match[2], bool(match[3]), bool(match[1]))
 
     kernels = _KERNEL.findall(re.sub(r"//.*", "", source))
     return {name: [parse(text) for text in parameters.split(",")] for name, parameters in kernels}
 
 
 def specialise(file: str, constants: Constants) -> str:
-    """With shapes as constants, the compiler unrolls the loops and divides by multiplying.
+    """Returns a kernel's source with the shapes as constants, so the compiler can unroll loops and avoid divisions.
 
     Only integers and known types are written, so no text from a model file can become code.
     """
@@ -65,7 +63,7 @@ def specialise(file: str, constants: Constants) -> str:
 
 @cache
 def _text(file: str) -> str:
-    """With the project's own headers pasted in, because CuPy's cache would not notice one of them change."""
+    """Returns a file with the project's headers pasted in, because CuPy's cache would not notice a changed header."""
 
     def paste(include: re.Match[str]) -> str:
         next_line = include.string.count("\n", 0, include.end()) + 2
@@ -75,7 +73,7 @@ def _text(file: str) -> str:
 
 
 class Kernel:
-    """Make one with its device current."""
+    """A compiled kernel. Its GPU must be the current device when it is created."""
 
     def __init__(self, gpu_id: int, file: str, name: str, constants: Constants) -> None:
         source = specialise(file, constants)
@@ -89,7 +87,7 @@ class Kernel:
         ]
 
     def bind(self, grid: Sequence[int], block: Sequence[int], arguments: Sequence[Any]) -> Callable[[], None]:
-        """A launch on whichever stream is current when it is called. None stands for a null pointer."""
+        """Returns a function that launches the kernel on the current stream. An argument of None is a null pointer."""
         if len(arguments) != len(self._parameters):
             raise TypeError(f"{self._name} takes {len(self._parameters)} arguments, not {len(arguments)}")
         if min(*grid, *block) < 1:
@@ -97,7 +95,7 @@ class Kernel:
         checked = tuple(map(self._check, self._parameters, self._dtypes, arguments))
         return lambda: self._function(tuple(grid), tuple(block), checked)
 
-    def _check(self, parameter: Parameter, dtype: np.dtype[Any], argument: Any) -> Any:
+    def _check(self, parameter: KernelParameter, dtype: np.dtype[Any], argument: Any) -> Any:
         def refusal(reason: str) -> TypeError:
             return TypeError(f"{self._name}: {parameter.name} {reason}")
 

@@ -10,9 +10,9 @@ import numpy as np
 from cupy.cuda import runtime
 from nvmath.bindings import cublas
 
-from alexnet_cupy.backends.cuda.graphs import Call, Lane, submit
+from alexnet_cupy.backends.cuda.graphs import Call, StreamHandle, submit
 from alexnet_cupy.backends.cuda.launcher import THREADS, Constants, Kernel
-from alexnet_cupy.backends.interface import Array, Device, Event, RefusedProductError
+from alexnet_cupy.backends.interface import Array, Device, Event, UnsupportedMatmulError
 from alexnet_cupy.models.geometry import ceil_div
 
 WORKSPACE_BYTES = 32 << 20
@@ -33,9 +33,9 @@ class _Operand(NamedTuple):
 
 
 class Gemm:
-    """One stream's cuBLAS handle. With a workspace of its own it never allocates, and its results repeat.
+    """One stream's cuBLAS handle. It has a private workspace, so it never allocates and its results are reproducible.
 
-    It comes from nvmath, because CuPy's binding refuses to be captured in a graph.
+    It uses nvmath, because CuPy's cuBLAS binding cannot be captured in a graph.
     """
 
     def __init__(self, stream: Any, workspace: Array, tf32: bool) -> None:
@@ -50,7 +50,7 @@ class Gemm:
             destroy(self._handle)
 
     def bind(self, left: Array, right: Array, product: Array) -> Callable[[], None]:
-        """cuBLAS is column-major, so it sees every matrix transposed: ask it for right^T left^T."""
+        """Returns a function that queues the product. cuBLAS is column-major, so it is asked for right^T left^T."""
         *batch, height, width = product.shape
         depth = left.shape[-1]
         if left.shape != (*batch, height, depth) or right.shape not in ((depth, width), (*batch, depth, width)):
@@ -72,7 +72,7 @@ class Gemm:
             try:
                 call(*arguments)
             except cublas.cuBLASError as error:
-                raise RefusedProductError(f"cuBLAS failed on {left.shape} by {right.shape}: {error}") from error
+                raise UnsupportedMatmulError(f"cuBLAS failed on {left.shape} by {right.shape}: {error}") from error
 
         return run
 
@@ -91,14 +91,14 @@ def _describe(matrix: Array) -> _Operand:
 
 
 class CudaEvent:
-    def __init__(self, lane: Lane, timed: bool) -> None:
-        self._lane = lane
-        with lane.card:
-            # Blocking, so that a host that is ahead sleeps and leaves its core to the decoder.
+    def __init__(self, handle: StreamHandle, timed: bool) -> None:
+        self._handle = handle
+        with handle.gpu:
+            # Blocking, so that a waiting host thread sleeps and leaves its core to the decoder.
             self.event = cupy.cuda.Event(block=not timed, disable_timing=not timed)
 
     def record(self) -> None:
-        submit(Call(self._lane, partial(self.event.record, self._lane.stream), crosses=True))
+        submit(Call(self._handle, partial(self.event.record, self._handle.stream), crosses_streams=True))
 
     def synchronize(self) -> None:
         self.event.synchronize()
@@ -108,68 +108,64 @@ class CudaEvent:
         return float(cupy.cuda.get_elapsed_time(earlier.event, self.event)) / 1000
 
 
-class BareStream:
+class BaseCudaStream:
     def __init__(self, device: Device) -> None:
-        self.device, card = device, cupy.cuda.Device(device.gpu_id)
-        with card:
-            self.lane = Lane(device, card, cupy.cuda.Stream(non_blocking=True))
+        self.device, gpu = device, cupy.cuda.Device(device.gpu_id)
+        with gpu:
+            self.handle = StreamHandle(device, gpu, cupy.cuda.Stream(non_blocking=True))
         self._gemm: Gemm | None = None
         self._kernels: dict[tuple[object, ...], Kernel] = {}
 
     def __cuda_stream__(self) -> tuple[int, int]:
-        """The protocol by which DALI, among others, accepts a stream."""
-        return 0, self.lane.stream.ptr
+        """Implements the CUDA stream protocol, through which DALI accepts a stream."""
+        return 0, self.handle.stream.ptr
 
     def event(self, timed: bool = False) -> Event:
-        return CudaEvent(self.lane, timed)
+        return CudaEvent(self.handle, timed)
 
     def wait(self, event: Event) -> None:
         assert isinstance(event, CudaEvent)
-        submit(Call(self.lane, partial(self.lane.stream.wait_event, event.event), crosses=True))
+        submit(Call(self.handle, partial(self.handle.stream.wait_event, event.event), crosses_streams=True))
 
     def copy(self, source: Array, target: Array) -> None:
         if source.nbytes != target.nbytes or not (source.flags.c_contiguous and target.flags.c_contiguous):
             raise ValueError(f"cannot copy {source.shape} to {target.shape} in one piece")
-        stream, size = self.lane.stream.ptr, source.nbytes
+        stream, size = self.handle.stream.ptr, source.nbytes
         if isinstance(source, np.ndarray):
-            run = partial(
-                runtime.memcpyAsync, target.data.ptr, source.ctypes.data, size, runtime.memcpyHostToDevice, stream
-            )
+            run = partial(runtime.memcpyAsync, target.data.ptr, source.ctypes.data, size, runtime.memcpyHostToDevice)
         elif isinstance(target, np.ndarray):
-            run = partial(
-                runtime.memcpyAsync, target.ctypes.data, source.data.ptr, size, runtime.memcpyDeviceToHost, stream
-            )
+            run = partial(runtime.memcpyAsync, target.ctypes.data, source.data.ptr, size, runtime.memcpyDeviceToHost)
         elif (to := target.data).device_id == (origin := source.data).device_id:
-            run = partial(runtime.memcpyAsync, to.ptr, origin.ptr, size, runtime.memcpyDeviceToDevice, stream)
-        else:  # without peer access the driver takes this through the host
-            run = partial(runtime.memcpyPeerAsync, to.ptr, to.device_id, origin.ptr, origin.device_id, size, stream)
-        submit(Call(self.lane, run, crosses=True))
+            run = partial(runtime.memcpyAsync, to.ptr, origin.ptr, size, runtime.memcpyDeviceToDevice)
+        else:  # without peer access, the driver copies through the host
+            run = partial(runtime.memcpyPeerAsync, to.ptr, to.device_id, origin.ptr, origin.device_id, size)
+        submit(Call(self.handle, partial(run, stream), crosses_streams=True))
 
     def borrow(self, tensor: Any) -> Array:
-        """By its address. Through DLPack, letting go of it would set a thread of DALI's spinning on the device."""
+        """Wraps the tensor's address. With DLPack, releasing it would make one of DALI's threads spin on the device."""
         described = tensor.__cuda_array_interface__
         shape, dtype = tuple(described["shape"]), np.dtype(described["typestr"])
-        memory = cupy.cuda.UnownedMemory(described["data"][0], prod(shape) * dtype.itemsize, tensor, self.lane.card.id)
+        memory = cupy.cuda.UnownedMemory(described["data"][0], prod(shape) * dtype.itemsize, tensor, self.handle.gpu.id)
         return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0), described.get("strides"))
 
     def matmul(self, left: Array, right: Array, product: Array) -> None:
         if self._gemm is None:
             workspace = self.device.empty((WORKSPACE_BYTES,), np.uint8)
-            with self.lane.card:
-                self._gemm = Gemm(self.lane.stream, workspace, tf32=self.device.precision == "tf32")
-        submit(Call(self.lane, self._gemm.bind(left, right, product)))
+            with self.handle.gpu:
+                self._gemm = Gemm(self.handle.stream, workspace, tf32=self.device.precision == "tf32")
+        submit(Call(self.handle, self._gemm.bind(left, right, product)))
 
     def launch(
         self, kernel: str, constants: Constants, grid: Sequence[int], block: Sequence[int], *arguments: Any
     ) -> None:
-        """`kernel` is "file.cu:name"."""
+        """Queues a kernel, compiling it on first use. `kernel` has the form "file.cu:name"."""
         key = (kernel, *constants.items())
         if key not in self._kernels:
             file, name = kernel.split(":")
-            with self.lane.card:
-                self._kernels[key] = Kernel(self.lane.card.id, file, name, constants)
-        submit(Call(self.lane, self._kernels[key].bind(grid, block, arguments)))
+            with self.handle.gpu:
+                self._kernels[key] = Kernel(self.handle.gpu.id, file, name, constants)
+        submit(Call(self.handle, self._kernels[key].bind(grid, block, arguments)))
 
     def _for_each(self, kernel: str, constants: Constants, threads: int, *arguments: Any) -> None:
-        """Launch a kernel whose first argument is the number of threads that have work."""
+        """Launches a kernel whose first argument is the number of threads that have work."""
         self.launch(kernel, constants, (ceil_div(threads, THREADS),), (THREADS,), threads, *arguments)

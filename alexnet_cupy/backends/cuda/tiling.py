@@ -1,6 +1,6 @@
-"""Which shapes get a kernel's fast form, and how it is tiled. Other shapes get the general kernel.
+"""Decides which shapes get a specialised kernel, and how it is tiled. A result of None means the general kernel.
 
-The rules look only at shapes and types, never at timings or the card, so that runs repeat.
+The rules depend only on shapes and types, never on timings or the GPU, so that runs are reproducible.
 """
 
 from itertools import product
@@ -12,13 +12,13 @@ from alexnet_cupy.backends.patches import PatchLayout
 from alexnet_cupy.models.geometry import Shape, ceil_div, round_up
 
 TILE_BYTES = 32 << 10
-"""Of shared memory. Even a T4 then holds two blocks on a multiprocessor."""
+"""The shared memory of one tile. At this size, even a T4 fits two blocks on a multiprocessor."""
 MAX_BAND = 4
 WARP = 32
 
 
 def augment_band(layout: PatchLayout, itemsize: int) -> dict[str, int] | None:
-    """For `augment_im2col`: as many output rows to a block as fit in the tile."""
+    """Returns the constants of `augment_im2col`. A block makes as many output rows as fit in the tile."""
     window = layout.window
     if not layout.row_wise:
         return None
@@ -31,12 +31,12 @@ def augment_band(layout: PatchLayout, itemsize: int) -> dict[str, int] | None:
     return None
 
 
-def response_writes_patches(layout: PatchLayout) -> bool:
+def activation_writes_patches(layout: PatchLayout) -> bool:
     return layout.row_wise and layout.window.stride == 1
 
 
-def response_tile(rule: ResponseRule, input: Shape, pack: int) -> dict[str, int] | None:
-    """For `respond_tile`: the tile that covers the output with the fewest turns of a block's threads."""
+def activation_tile(rule: ResponseRule, input: Shape, pack: int) -> dict[str, int] | None:
+    """Returns the constants of `fused_activation_tiled`, for the tile size that needs the fewest loop iterations."""
     window = rule.window
     overhangs = window.span(window.out_height) > input.height or window.span(window.out_width) > input.width
     is_the_papers = rule.activation == "relu" and rule.lrn and rule.pool == "max_pool" and window.size > window.stride
@@ -60,11 +60,11 @@ def response_tile(rule: ResponseRule, input: Shape, pack: int) -> dict[str, int]
 
 
 def backward_quads(rule: ResponseRule, channels: int, pack: int) -> dict[str, int] | None:
-    """For `respond_backward_quad`: a block holds all of a pixel's packs, and a warp whole columns of them."""
+    """Returns the constants of the quad backward kernel. A block holds whole pixels; a warp, whole columns."""
     window, packs = rule.window, channels // pack
     if (rule.pool, window.size, window.stride, window.top, window.left) != ("max_pool", 3, 2, 0, 0):
         return None
-    if rule.lrn and rule.lrn.n // 2 > pack:  # a halo comes from the next thread alone
+    if rule.lrn and rule.lrn.n // 2 > pack:  # a thread can only get its halo from the adjacent thread
         return None
     together = packs // rule.columns if rule.lrn else 1
     warp_threads = WARP // together * together

@@ -1,1 +1,1 @@
-"""CUDA sources. `launcher.py` puts `common.cuh` and the constants that a file lists in front of it."""
+"""The CUDA kernels. `launcher.py` compiles each file after `common.cuh` and the constants that the file lists."""

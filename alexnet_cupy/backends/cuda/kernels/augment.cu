@@ -1,4 +1,4 @@
-// The network's input, with zeros after the last image of a short batch.
+// Writes the network's input images, with zeros after the last image of a short batch.
 // Constants: Real, PACK.
 #include "augment.cuh"
 

@@ -1,5 +1,5 @@
 // Section 4.1: subtract the mean image, crop, mirror and shift the colours.
-// The source is either whole photos, or crops that DALI has already cut, mirrored and lit.
+// The source is either whole photos, or crops that DALI has already cut, mirrored and colour-shifted.
 // Constants: Pixel, IS_CROPPED, SIDE, CROP.
 
 constexpr int SOURCE_SIDE = IS_CROPPED ? CROP : SIDE;

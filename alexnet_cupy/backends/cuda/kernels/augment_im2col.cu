@@ -1,7 +1,7 @@
-// A fast form of `augment` followed by the first layer's row-wise `im2col`, with no images written between them.
-// A block makes BAND output rows of one image. It keeps the pixels that they see in shared memory, turned on their
-// side, so that every strip is contiguous there.
-// Constants: those of augment.cuh and im2col.cuh; BAND; PITCH, from one x to the next in the tile.
+// A specialised kernel: `augment` fused with the first layer's row-wise `im2col`, so the images are never written.
+// A block makes BAND output rows of one image. It keeps their input pixels in shared memory, transposed so that
+// every strip is contiguous.
+// Constants: as in augment.cuh and im2col.cuh; BAND; PITCH, the distance from one x to the next in the tile.
 #include "augment.cuh"
 
 constexpr int BANDS = (OUT_HEIGHT + BAND - 1) / BAND, LINES = (BAND - 1) * STRIDE + SIZE;

@@ -2,7 +2,7 @@
 #include "batch_norm.cuh"
 #include "sums.cuh"
 
-// Two sums at once, since a block has one set of shared memory for them. Lane 0 gets the results.
+// Reduces two sums together, because a block has one shared-memory buffer for reductions. Lane 0 gets the results.
 __device__ __forceinline__ void sum_both_over_lanes(Floats<PACK>& first, Floats<PACK>& second) {
     Floats<2 * PACK> both;
 #pragma unroll
@@ -13,8 +13,8 @@ __device__ __forceinline__ void sum_both_over_lanes(Floats<PACK>& first, Floats<
 }
 
 extern "C" __global__ void image_moments(int images, const Real* __restrict__ x, float* __restrict__ moments) {
-    const Place place = own_place();
-    // In one pass the variance is a difference of squares, which stays exact if they are taken from a typical value.
+    const Place place = thread_place();
+    // A one-pass variance is a difference of squares. Subtracting a typical value first avoids cancellation.
     const auto origin = load<PACK>(x + place.at(HEIGHT / 2 * WIDTH + WIDTH / 2));
     Floats<PACK> sum{}, squares{};
 #pragma unroll 4
@@ -41,7 +41,7 @@ extern "C" __global__ void image_moments(int images, const Real* __restrict__ x,
     store(moments + place.in_row(images + place.image), variance);
 }
 
-extern "C" __global__ void normalise(
+extern "C" __global__ void batch_norm_forward(
     int group, float epsilon,
     const int* __restrict__ count,
     const Real* __restrict__ x,
@@ -50,7 +50,7 @@ extern "C" __global__ void normalise(
     const float* __restrict__ gain,
     Real* __restrict__ z
 ) {
-    const Place place = own_place();
+    const Place place = thread_place();
     const Standardiser standardise(mean, variance, place.in_row(place.image / group), epsilon);
     const auto gains = load<PACK>(gain + place.channel);
     const bool is_real = place.image < count[0];
@@ -63,7 +63,7 @@ extern "C" __global__ void normalise(
     }
 }
 
-extern "C" __global__ void normalise_sums(
+extern "C" __global__ void batch_norm_backward_sums(
     int group, float epsilon,
     const Real* __restrict__ x,
     const float* __restrict__ mean,
@@ -72,7 +72,7 @@ extern "C" __global__ void normalise_sums(
     float* __restrict__ sums,
     float* __restrict__ products
 ) {
-    const Place place = own_place();
+    const Place place = thread_place();
     const Standardiser standardise(mean, variance, place.in_row(place.image / group), epsilon);
     Floats<PACK> sum{}, product{};
 #pragma unroll 4

@@ -1,4 +1,4 @@
-// What batch normalisation's passes over the maps share. `backends/cpu/batch_norm.py` has the formulas.
+// Helpers for the batch normalisation kernels. `backends/cpu/batch_norm.py` has the formulas.
 // A block takes BLOCK_PACKS packs of one image's channels, and LANES threads share out each pack's pixels.
 // Constants: Real, HEIGHT, WIDTH, CHANNELS, PACK, BLOCK_PACKS, LANES.
 
@@ -7,12 +7,12 @@ constexpr int PIXELS = HEIGHT * WIDTH;
 struct Place {
     int image, channel;
 
-    // In the maps, and in an array with a row of channels for each image or group.
+    // The offset in the feature maps, and the offset in an array with one row of channels per image or group.
     __device__ int at(int pixel) const { return (image * PIXELS + pixel) * CHANNELS + channel; }
     __device__ int in_row(int row) const { return row * CHANNELS + channel; }
 };
 
-__device__ __forceinline__ Place own_place() {
+__device__ __forceinline__ Place thread_place() {
     unsigned flat = blockIdx.x;
     const int pack = take_axis(flat, CHANNELS / PACK / BLOCK_PACKS) * BLOCK_PACKS + threadIdx.x;
     return {int(flat), pack * PACK};

@@ -1,8 +1,8 @@
 // dx = gain (dz - mean of dz - u * mean of dz u) / sqrt(variance + epsilon), the means being over the group.
 #include "batch_norm.cuh"
-#include "grouped.cuh"
+#include "grouped_gradient.cuh"
 
-extern "C" __global__ void normalise_backward(
+extern "C" __global__ void batch_norm_backward(
     int images, int group, float epsilon,
     const int* __restrict__ count,
     const Real* __restrict__ x,
@@ -14,14 +14,14 @@ extern "C" __global__ void normalise_backward(
     const float* __restrict__ products,
     Gradient* __restrict__ dx
 ) {
-    const Place place = own_place();
-    const int own_group = place.image / group, offset = place.in_row(own_group);
+    const Place place = thread_place();
+    const int group_number = place.image / group, offset = place.in_row(group_number);
     const Standardiser standardise(mean, variance, offset, epsilon);
     const auto gains = load<PACK>(gain + place.channel);
     const auto sum = sums ? load<PACK>(sums + offset) : Floats<PACK>{};
     const auto product = sums ? load<PACK>(products + offset) : Floats<PACK>{};
     const bool is_real = place.image < count[0];
-    const float per_value = 1.f / (max(min(count[0] - own_group * group, group), 1) * PIXELS);
+    const float per_value = 1.f / (max(min(count[0] - group_number * group, group), 1) * PIXELS);
 
 #pragma unroll 2
     for (int pixel = threadIdx.y; pixel < PIXELS; pixel += LANES) {

@@ -1,18 +1,19 @@
-// From each image's mean and variance to its group's, and on to the running averages. A thread takes PACK channels.
+// Combines per-image means and variances into per-group ones, and updates the running averages.
+// A thread takes PACK channels.
 #include "sums.cuh"
 
 extern "C" __global__ void group_moments(
     unsigned threads,
     int images, int channels, int group, int pixels,
     float averaging_rate,
-    const int* __restrict__ count,  // the real images here, and those of a full batch
+    const int* __restrict__ count,  // the number of real images here, and the full batch size
     const float* __restrict__ moments,
     const float* __restrict__ running_mean,
     const float* __restrict__ running_variance,
     float* __restrict__ means,
     float* __restrict__ variances,
-    float* __restrict__ mean_drifts,
-    float* __restrict__ variance_drifts
+    float* __restrict__ mean_deltas,
+    float* __restrict__ variance_deltas
 ) {
     unsigned flat = thread_number();
     if (flat >= threads) return;
@@ -24,35 +25,36 @@ extern "C" __global__ void group_moments(
 #pragma unroll
     for (int i = 0; i < PACK; i++) mean[i] *= per_image;
 
-    // The variance within the images, plus that between them.
+    // The variance within the images, plus the variance between their means.
     auto variance = sum_of<PACK>(moments + images * channels + channel, first, end, 1, channels);
 #pragma unroll 8
     for (int image = first; image < end; image++) {
-        const auto own = load<PACK>(moments + image * channels + channel);
+        const auto image_mean = load<PACK>(moments + image * channels + channel);
 #pragma unroll
-        for (int i = 0; i < PACK; i++) variance[i] += (own[i] - mean[i]) * (own[i] - mean[i]);
+        for (int i = 0; i < PACK; i++) variance[i] += (image_mean[i] - mean[i]) * (image_mean[i] - mean[i]);
     }
 
-    auto mean_drift = load<PACK>(running_mean + channel), variance_drift = load<PACK>(running_variance + channel);
+    auto mean_delta = load<PACK>(running_mean + channel), variance_delta = load<PACK>(running_variance + channel);
 #pragma unroll
     for (int i = 0; i < PACK; i++) {
         variance[i] *= per_image;
-        mean_drift[i] = real ? share * (mean[i] - mean_drift[i]) : 0;
-        variance_drift[i] = values > 1 ? share * (variance[i] * values / (values - 1) - variance_drift[i]) : 0;
+        mean_delta[i] = real ? share * (mean[i] - mean_delta[i]) : 0;
+        variance_delta[i] = values > 1 ? share * (variance[i] * values / (values - 1) - variance_delta[i]) : 0;
     }
-    const int own = thread_number() * PACK;
-    store(means + own, mean);
-    store(variances + own, variance);
-    store(mean_drifts + own, mean_drift);
-    store(variance_drifts + own, variance_drift);
+    const int offset = thread_number() * PACK;
+    store(means + offset, mean);
+    store(variances + offset, variance);
+    store(mean_deltas + offset, mean_delta);
+    store(variance_deltas + offset, variance_delta);
 }
 
-extern "C" __global__ void add_drift(
-    unsigned threads, int rows, const int* __restrict__ overflow, const float* __restrict__ drift, float* __restrict__ average
+extern "C" __global__ void update_running_average(
+    unsigned threads, int rows,
+    const int* __restrict__ overflow, const float* __restrict__ delta, float* __restrict__ average
 ) {
     if (thread_number() >= threads || overflow[0] || overflow[1]) return;
     const int channel = thread_number() * PACK;
     auto values = load<PACK>(average + channel);
-    values += sum_of<PACK>(drift + channel, 0, rows, 1, threads * PACK);
+    values += sum_of<PACK>(delta + channel, 0, rows, 1, threads * PACK);
     store(average + channel, values);
 }

@@ -1,4 +1,5 @@
-// Moving several values at once. Arithmetic is in float, whatever type is stored.
+// Vectorised loads and stores: a thread moves a pack of several values at once.
+// Arithmetic is in float, whatever type is stored.
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
@@ -22,7 +23,7 @@ template <> struct Word<4> { using Type = unsigned; };
 template <> struct Word<2> { using Type = unsigned short; };
 template <> struct Word<1> { using Type = unsigned char; };
 
-// N values as memory holds them.
+// N values in their stored form.
 template <class T, int N>
 struct Packed {
     using Type = typename Word<N * sizeof(T)>::Type;
@@ -73,7 +74,7 @@ __device__ __forceinline__ void operator+=(Floats<N>& sum, const Floats<N>& more
 
 __device__ __forceinline__ unsigned thread_number() { return blockIdx.x * blockDim.x + threadIdx.x; }
 
-// Peels the fastest axis off a flat index.
+// Returns the index along the last axis of a flat index, and removes that axis from `flat`.
 __device__ __forceinline__ int take_axis(unsigned& flat, unsigned length) {
     const unsigned place = flat % length;
     flat /= length;

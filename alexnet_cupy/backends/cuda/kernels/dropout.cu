@@ -1,7 +1,7 @@
-// Section 4.2. The mask is a function of the step and the unit, so the backward pass draws it again.
+// Dropout (section 4.2). The mask is a function of the step and the unit, so the backward pass generates it again.
 // Constants: Real, PIXELS, CHANNELS, PACK.
 
-// Philox4x32-10, word for word as `philox.py` computes it.
+// Philox4x32-10, with the same results as `philox.py`.
 __device__ __forceinline__ Values<unsigned, 4> philox(unsigned key_a, unsigned key_c, Values<unsigned, 4> counter) {
 #pragma unroll
     for (int round = 0; round < 10; round++) {

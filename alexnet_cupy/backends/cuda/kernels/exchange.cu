@@ -1,7 +1,7 @@
-// Section 3.2: putting the two columns' channels side by side, and taking them apart again.
+// Section 3.2: concatenates the two columns' channels, and splits them again.
 // Constants: Real, HALF (one column's channels), PACK.
 
-extern "C" __global__ void join(
+extern "C" __global__ void concat_halves(
     unsigned threads, const Real* __restrict__ first, const Real* __restrict__ second, Real* __restrict__ whole
 ) {
     unsigned flat = thread_number();

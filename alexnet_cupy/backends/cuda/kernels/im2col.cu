@@ -7,7 +7,7 @@ extern "C" __global__ void im2col(unsigned threads, int images, const Real* __re
     if (flat >= threads) return;
     const int first = take_axis(flat, RUN / 8) * 8, run = take_axis(flat, RUNS), row = take_axis(flat, OUT_HEIGHT);
     const int image = GROUPS == 1 ? flat : flat % images, group = GROUPS == 1 ? 0 : flat / images;
-    const Real* own_maps = maps + image * (HEIGHT * WIDTH * CHANNELS) + group * GROUP_CHANNELS;
+    const Real* image_maps = maps + image * (HEIGHT * WIDTH * CHANNELS) + group * GROUP_CHANNELS;
 
     Values<Real, 8> values;
 #pragma unroll
@@ -18,7 +18,7 @@ extern "C" __global__ void im2col(unsigned threads, int images, const Real* __re
         const int y = row * STRIDE + dy - TOP, x = run * STRIDE + strip - LEFT;
         const bool is_pixel = strip < RUN_STRIPS && dy < SIZE && within(y, HEIGHT) && within(x, WIDTH);
         Values<Real, PACK> pack{};
-        if (is_pixel) pack = load<PACK, Real>(own_maps + (y * WIDTH + x) * CHANNELS + channel);
+        if (is_pixel) pack = load<PACK, Real>(image_maps + (y * WIDTH + x) * CHANNELS + channel);
 #pragma unroll
         for (int j = 0; j < PACK; j++) values[i + j] = pack[j];
     }

@@ -5,13 +5,13 @@
 
 constexpr unsigned GROUP_CHANNELS = CHANNELS / GROUPS;
 
-// Of one pixel's PACK channels. Each thread gathers its own, so nothing is added atomically.
+// Sums every copy of one pixel's PACK channels. Each thread gathers, so no atomic addition is needed.
 __device__ __forceinline__ Floats<PACK> sum_of_copies(
     const Real* patches, int images, int image, int pixel_y, int pixel_x, unsigned channel
 ) {
     constexpr int OVERLAP = (SIZE + STRIDE - 1) / STRIDE;
     const int y = pixel_y + TOP, x = pixel_x + LEFT, group = channel / GROUP_CHANNELS;
-    const Real* own_runs = patches + (group * images + image) * (OUT_HEIGHT * RUNS * RUN) + channel % GROUP_CHANNELS;
+    const Real* image_runs = patches + (group * images + image) * (OUT_HEIGHT * RUNS * RUN) + channel % GROUP_CHANNELS;
 
     Floats<PACK> sum{};
 #pragma unroll
@@ -22,7 +22,7 @@ __device__ __forceinline__ Floats<PACK> sum_of_copies(
         for (int back = 0; back < (RUNS == 1 ? 1 : OVERLAP); back++) {
             const int run = RUNS == 1 ? 0 : x / STRIDE - back, strip = x - run * STRIDE;
             if (strip < RUN_STRIPS && within(run, RUNS))
-                sum += load<PACK>(own_runs + (row * RUNS + run) * RUN + strip * STRIP + dy * GROUP_CHANNELS);
+                sum += load<PACK>(image_runs + (row * RUNS + run) * RUN + strip * STRIP + dy * GROUP_CHANNELS);
         }
     }
     return sum;

@@ -1,4 +1,4 @@
-// Dynamic loss scaling for fp16, kept on the device so that the host never has to look.
+// Dynamic loss scaling for fp16, done on the GPU so that the host never has to synchronise.
 // Constants: Part, PACK.
 
 constexpr float MAX_LOSS_SCALE = 1 << 24;

@@ -1,13 +1,13 @@
-// Section 3.3: local response normalisation, both ways. `reference.py` derives the gradient.
-#include "neurons.cuh"
+// Section 3.3: local response normalisation (LRN), forward and backward. `reference.py` derives the gradient.
+#include "activation.cuh"
 
-// Each channel's sum over those within RADIUS of it. The halo narrows by that much.
+// Sums, for each channel, the channels within RADIUS of it. The result's halo is narrower by RADIUS.
 template <int N>
 __device__ __forceinline__ Floats<N - 2 * RADIUS> neighbour_sums(const Floats<N>& values) {
     Floats<N - 2 * RADIUS> sums;
 #pragma unroll
     for (int i = 0; i < N - 2 * RADIUS; i++) {
-        // Taken in pairs from an even channel, most additions serve several sums, and the compiler makes them once.
+        // Pairs start at an even channel, so several sums share them and the compiler adds each pair only once.
         const int pairs_from = i + i % 2, odd_one = i % 2 ? i : i + 2 * RADIUS;
         float pairs = -0.f;
 #pragma unroll
@@ -54,8 +54,8 @@ __device__ __forceinline__ Floats<PACK> lrn_backward(
     Floats<PACK> da;
 #pragma unroll
     for (int i = 0; i < PACK; i++) {
-        const int own = (N - PACK) / 2 + i;
-        da[i] = RADIUS ? steeper[own] * d[own] - 2 * alpha * beta * a[(A - PACK) / 2 + i] * neighbours[i] : db[i];
+        const int centre = (N - PACK) / 2 + i;
+        da[i] = RADIUS ? steeper[centre] * d[centre] - 2 * alpha * beta * a[(A - PACK) / 2 + i] * neighbours[i] : db[i];
     }
     return da;
 }

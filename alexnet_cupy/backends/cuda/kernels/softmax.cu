@@ -1,6 +1,6 @@
 // Section 3.5: the softmax, the loss, its gradient and the label's rank. One block per image.
 
-// Every thread of the block gets the result.
+// Reduces a value over the block. Every thread gets the result.
 template <class Combine>
 __device__ __forceinline__ float over_block(float value, Combine combine) {
     __shared__ float warps[THREADS / 32];
@@ -21,7 +21,7 @@ extern "C" __global__ void softmax_loss(
     float smoothing,
     const float* __restrict__ logits,
     const int* __restrict__ labels,
-    const int* __restrict__ count,  // the real images here, and what their summed gradient is divided by
+    const int* __restrict__ count,  // the number of real images here, and the divisor of their summed gradient
     const float* __restrict__ loss_scale,
     float* __restrict__ probabilities,
     float* __restrict__ scores,
@@ -29,18 +29,18 @@ extern "C" __global__ void softmax_loss(
 ) {
     const int image = blockIdx.x, label = labels[image];
     const float* z = logits + image * pitch;
-    const float own = z[label];
+    const float label_logit = z[label];
 
-    // The rank is counted from what the label beats, so that a NaN is never a right answer.
-    float largest = own, beaten = 0, lead = 0, total = 0;
+    // The rank comes from counting the classes that the label beats, so a NaN never counts as correct.
+    float largest = label_logit, beaten = 0, lead = 0, total = 0;
     for (int c = threadIdx.x; c < classes; c += THREADS) {
         largest = fmaxf(largest, z[c]);
-        beaten += z[c] < own || (z[c] == own && c > label);
-        lead += (own - z[c]) / classes;
+        beaten += z[c] < label_logit || (z[c] == label_logit && c > label);
+        lead += (label_logit - z[c]) / classes;
     }
     largest = over_block(largest, Larger{});
     beaten = over_block(beaten, Sum{});
-    lead = smoothing ? over_block(lead, Sum{}) : 0;  // of the label's logit over the mean one
+    lead = smoothing ? over_block(lead, Sum{}) : 0;  // the label's logit minus the mean logit
     for (int c = threadIdx.x; c < classes; c += THREADS) total += expf(z[c] - largest);
     total = over_block(total, Sum{});
 
@@ -51,7 +51,7 @@ extern "C" __global__ void softmax_loss(
         if (gradient) gradient[image * pitch + c] = image < count[0] ? (p - target) * *loss_scale / count[1] : 0;
     }
     if (threadIdx.x == 0) {
-        scores[2 * image] = logf(total) - (own - largest) + smoothing * lead;
+        scores[2 * image] = logf(total) - (label_logit - largest) + smoothing * lead;
         scores[2 * image + 1] = classes - 1 - beaten;
     }
 }

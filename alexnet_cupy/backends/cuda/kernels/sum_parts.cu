@@ -1,4 +1,4 @@
-// Adds up a gradient's parts by themselves, for replicas, which must then add up their totals.
+// Adds up a gradient's partial sums. Replicas need the total before their all-reduce.
 // `parts` is (gridDim.y, count, pitch). LANES threads share each sum.
 // Constants: Part, PACK, LANES.
 #include "sums.cuh"

@@ -1,6 +1,6 @@
-// Sums in a fixed order, where atomic additions would make runs differ.
+// Reductions in a fixed order. Atomic additions would make runs differ.
 
-// Of every `step`-th row from `first` up to `end`, the rows being `pitch` values apart.
+// Sums every `step`-th row from `first` up to `end`. The rows are `pitch` values apart.
 template <int N, class T>
 __device__ __forceinline__ Floats<N> sum_of(const T* rows, int first, int end, int step, int pitch) {
     Floats<N> sum{};
@@ -9,20 +9,20 @@ __device__ __forceinline__ Floats<N> sum_of(const T* rows, int first, int end, i
     return sum;
 }
 
-// A block holds SUMS sums, each shared among BLOCK_LANES threads. Lane 0 gets the result.
+// A block holds SUMS sums, each shared among BLOCK_LANES threads. StreamHandle 0 gets the result.
 template <int SUMS, int BLOCK_LANES, int N>
-__device__ __forceinline__ Floats<N> sum_over_lanes(Floats<N> own, int sum, int lane) {
+__device__ __forceinline__ Floats<N> sum_over_lanes(Floats<N> partial, int sum, int lane) {
     __shared__ float shared[N][BLOCK_LANES][SUMS];
     if (lane < BLOCK_LANES) {
 #pragma unroll
-        for (int i = 0; i < N; i++) shared[i][lane][sum] = own[i];
+        for (int i = 0; i < N; i++) shared[i][lane][sum] = partial[i];
     }
     __syncthreads();
     if (lane == 0) {
         for (int other = 1; other < BLOCK_LANES; other++) {
 #pragma unroll
-            for (int i = 0; i < N; i++) own[i] += shared[i][other][sum];
+            for (int i = 0; i < N; i++) partial[i] += shared[i][other][sum];
         }
     }
-    return own;
+    return partial;
 }

@@ -1,12 +1,12 @@
-// What the response's two directions share. A thread owns PACK channels. Normalisation also needs a halo of
-// neighbouring channels, which the thread computes again for itself: cheaper than sharing them.
+// The bias and the nonlinearity, for the fused activation's forward and backward kernels. A thread owns PACK channels.
+// LRN also needs a halo of neighbouring channels. Each thread recomputes its halo, which is cheaper than sharing it.
 // Constants: Real, PACK; the input's HEIGHT, WIDTH, CHANNELS; HAS_BIAS, ACTIVATION; RADIUS (0 without
 // normalisation), COLUMN_CHANNELS; POOL and its window's SIZE, STRIDE, TOP, LEFT, OUT_HEIGHT, OUT_WIDTH.
 
 constexpr int RELU = 1, TANH = 2, SIGMOID = 3;
 constexpr int MAX_POOL = 1, AVERAGE_POOL = 2;
 
-// A pixel's PACK channels from `channel` on, with HALO more either side. Those beyond the column are 0.
+// Loads a pixel's PACK channels from `channel` on, and HALO more on each side. Channels outside the column are 0.
 template <int HALO, class As = float, class T>
 __device__ __forceinline__ Values<As, PACK + 2 * HALO> load_with_halo(const T* pixel, int channel) {
     constexpr int REACH = (HALO + PACK - 1) / PACK * PACK;
@@ -48,7 +48,7 @@ __device__ __forceinline__ Floats<N> activate(Floats<N> x, const Floats<N>& bias
     return x;
 }
 
-// The pixels of a pooling window that lie on the map.
+// Counts the pixels of a pooling window that are not padding.
 __device__ __forceinline__ int pixels_in_window(int out_y, int out_x) {
     const int top = out_y * STRIDE - TOP, left = out_x * STRIDE - LEFT;
     return (min(top + SIZE, HEIGHT) - max(top, 0)) * (min(left + SIZE, WIDTH) - max(left, 0));

@@ -1,33 +1,33 @@
-// A fast form of `respond_backward`, for the paper's pooling: the maximum of 3x3 pixels, 2 apart, with no padding.
-// There, a pixel lies in one, two or four windows, so a warp's threads disagree on which to read. Here, a thread takes
-// 2x2 pixels. Together they always fill nine places of four windows, and each window is read once.
-// And a thread gets its halos from its neighbours in the warp. So that no column's channels straddle two warps, only
-// the first WARP_THREADS of each have work; the others just take part in the shuffles.
-#include "respond_backward.cuh"
+// A specialised kernel: `fused_activation_backward` for the paper's 3x3 max pooling, with stride 2 and no padding.
+// A pixel lies in one, two or four windows, so the warps of the general kernel diverge. Here a thread takes a quad of
+// 2x2 pixels, which always fill nine places of four windows, and it reads each window once.
+// A thread also gets its halos from its neighbours in the warp. A column's channels must not straddle two warps, so
+// only the first WARP_THREADS of each warp have work. The others only take part in the shuffles.
+#include "fused_activation_backward.cuh"
 
 constexpr int QUADS_DOWN = (HEIGHT + 1) / 2, QUADS_ACROSS = (WIDTH + 1) / 2;
 
-__device__ __forceinline__ Floats<SPAN> with_halo(const Floats<PACK>& own, int channel) {
+__device__ __forceinline__ Floats<SPAN> with_halo(const Floats<PACK>& centre, int channel) {
     const int in_column = channel % COLUMN_CHANNELS;
     Floats<SPAN> values;
 #pragma unroll
-    for (int i = 0; i < PACK; i++) values[RADIUS + i] = own[i];
+    for (int i = 0; i < PACK; i++) values[RADIUS + i] = centre[i];
 #pragma unroll
     for (int i = 0; i < RADIUS; i++) {
-        const float before = __shfl_up_sync(0xffffffff, own[PACK - RADIUS + i], 1);
-        const float after = __shfl_down_sync(0xffffffff, own[i], 1);
+        const float before = __shfl_up_sync(0xffffffff, centre[PACK - RADIUS + i], 1);
+        const float after = __shfl_down_sync(0xffffffff, centre[i], 1);
         values[i] = in_column > 0 ? before : 0;
         values[RADIUS + PACK + i] = in_column + PACK < COLUMN_CHANNELS ? after : 0;
     }
     return values;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2) respond_backward_quad(
+extern "C" __global__ void __launch_bounds__(THREADS, 2) fused_activation_backward_quad(
     int images,
     float k, float alpha, float beta,
     const Real* __restrict__ x,
     const float* __restrict__ bias,
-    const unsigned char* __restrict__ winners,
+    const unsigned char* __restrict__ argmax,
     const Real* __restrict__ dy,
     Gradient* __restrict__ dx,
     float* __restrict__ bias_parts
@@ -35,7 +35,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) respond_backward_quad(
     const int worker = threadIdx.x / 32 * WARP_THREADS + threadIdx.x % 32, pack = worker % BLOCK_PACKS;
     const int lane = threadIdx.x % 32 < WARP_THREADS ? worker / BLOCK_PACKS : LANES, channel = pack * PACK;
     const auto biases = load_bias<0>(bias, channel);
-    const auto widen = [=](const Floats<PACK>& own) { return with_halo(own, channel); };
+    const auto widen = [=](const Floats<PACK>& centre) { return with_halo(centre, channel); };
     Floats<PACK> bias_gradient{};
 
     const unsigned quads = images * (QUADS_DOWN * QUADS_ACROSS);
@@ -57,20 +57,20 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) respond_backward_quad(
             const int window = (image * OUT_HEIGHT + quad_y - i / 2) * OUT_WIDTH + quad_x - i % 2;
             if (!has_work || !within(quad_y - i / 2, OUT_HEIGHT) || !within(quad_x - i % 2, OUT_WIDTH)) continue;
             shares[i] = load_packed<PACK>(dy + window * CHANNELS + channel);
-            places[i] = load_packed<PACK>(winners + window * CHANNELS + channel);
+            places[i] = load_packed<PACK>(argmax + window * CHANNELS + channel);
         }
 
         Floats<PACK> db[4]{};
 #pragma unroll
         for (int window = 0; window < 4; window++) {
             const auto share = unpack<float>(shares[window]);
-            const auto winner = unpack<int>(places[window]);
+            const auto best_place = unpack<int>(places[window]);
 #pragma unroll
             for (int pixel = 0; pixel < 4; pixel++) {
                 const int down = pixel / 2 + window / 2 * 2, across = pixel % 2 + window % 2 * 2;
 #pragma unroll
                 for (int i = 0; i < PACK; i++)
-                    if (down < 3 && across < 3 && winner[i] == 3 * down + across) db[pixel][i] += share[i];
+                    if (down < 3 && across < 3 && best_place[i] == 3 * down + across) db[pixel][i] += share[i];
             }
         }
 

@@ -1,9 +1,9 @@
-// A fast form of the next convolution's `col2im` followed by `respond_backward`, with no gradient written between them.
-// It is for a response that is only a bias and a nonlinearity, so the window's constants are that convolution's.
+// A specialised kernel: the next convolution's `col2im` fused with `fused_activation_backward`, so the gradient between
+// them is never written. It is used only without LRN or pooling, so the window's constants describe that convolution.
 #include "im2col.cuh"
-#include "respond_backward.cuh"
+#include "fused_activation_backward.cuh"
 
-extern "C" __global__ void __launch_bounds__(THREADS, 3) col2im_respond_backward(
+extern "C" __global__ void __launch_bounds__(THREADS, 3) col2im_activation_backward(
     int images,
     const Real* __restrict__ x,
     const float* __restrict__ bias,

@@ -1,4 +1,4 @@
-// Reading and writing full-precision weights, in the three ways that `backends/master.py` describes.
+// Loads and stores fp32 master weights, in the three forms that `backends/master_weights.py` describes.
 
 // In fp32 there is one copy.
 template <int N>
@@ -17,7 +17,7 @@ __device__ __forceinline__ void store_master(__half* rounded, float* master, con
     store(master, w);
 }
 
-// In bf16 they read the top half, rounded to the nearest. The bottom half, as a signed number, makes up the difference.
+// In bf16 the products read the top 16 bits, rounded to nearest. The bottom 16 bits are the signed difference.
 template <int N>
 __device__ __forceinline__ Floats<N> load_master(const __nv_bfloat16* top, const short* bottom) {
     auto w = load<N>(top);
@@ -32,7 +32,7 @@ __device__ __forceinline__ void store_master(__nv_bfloat16* top, short* bottom, 
     Values<unsigned, N> bits, top_bits;
 #pragma unroll
     for (int i = 0; i < N; i++) {
-        bits[i] = w[i] == w[i] ? __float_as_uint(w[i]) : 0x7fc00000;  // a card's own NaN would round up to a zero
+        bits[i] = w[i] == w[i] ? __float_as_uint(w[i]) : 0x7fc00000;  // the GPU's default NaN would round up to a zero
         top_bits[i] = (bits[i] + 0x8000) >> 16;
     }
     store(reinterpret_cast<unsigned short*>(top), top_bits);

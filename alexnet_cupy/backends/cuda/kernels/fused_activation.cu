@@ -1,14 +1,14 @@
-// y = pool(lrn(activation(x + bias))), reading x once and writing only what survives pooling.
-#include "respond.cuh"
+// y = pool(lrn(activation(x + bias))), reading x once and writing only the pooled output.
+#include "fused_activation.cuh"
 
-extern "C" __global__ void respond(
+extern "C" __global__ void fused_activation(
     unsigned threads,
     int images,
     float k, float alpha, float beta,
     const Real* __restrict__ x,
     const float* __restrict__ bias,
     Real* __restrict__ y,
-    unsigned char* __restrict__ winners
+    unsigned char* __restrict__ argmax
 ) {
     unsigned flat = thread_number();
     if (flat >= threads) return;
@@ -17,7 +17,7 @@ extern "C" __global__ void respond(
     const auto biases = load_bias<RADIUS>(bias, channel);
 
     Floats<PACK> pooled;
-    Values<int, PACK> winner{};
+    Values<int, PACK> best_place{};
 #pragma unroll
     for (int i = 0; i < PACK; i++) pooled[i] = POOL == MAX_POOL ? -__int_as_float(0x7f800000) : 0;
 
@@ -31,9 +31,9 @@ extern "C" __global__ void respond(
         for (int i = 0; i < PACK; i++) {
             if (POOL != MAX_POOL) {
                 pooled[i] += b[i];
-            } else if (b[i] > pooled[i] || b[i] != b[i]) {  // strictly greater: the first of equals wins
+            } else if (b[i] > pooled[i] || b[i] != b[i]) {  // strictly greater: a tie goes to the first
                 pooled[i] = b[i];
-                winner[i] = place;
+                best_place[i] = place;
             }
         }
     }
@@ -42,5 +42,5 @@ extern "C" __global__ void respond(
 #pragma unroll
         for (int i = 0; i < PACK; i++) pooled[i] /= pixels_in_window(out_y, out_x);
     }
-    store_output(y, winners, images, image, out_y, out_x, channel, pooled, winner);
+    store_output(y, argmax, images, image, out_y, out_x, channel, pooled, best_place);
 }

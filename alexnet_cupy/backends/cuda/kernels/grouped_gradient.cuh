@@ -1,4 +1,4 @@
-// The gradient that a convolution is handed: dx is (groups, images, HEIGHT, MARGIN + WIDTH + MARGIN, DX_CHANNELS).
+// Indexes the gradient of a convolution's output: dx is (groups, images, HEIGHT, MARGIN + WIDTH + MARGIN, DX_CHANNELS).
 
 __device__ __forceinline__ int place_in_dx(int images, int image, int y, int x, int channel) {
     const int line = (channel / DX_CHANNELS * images + image) * HEIGHT + y;

@@ -79,12 +79,12 @@ class Reference:
             return F.batch_norm(x, *averages, gain, bias, eps=layer.epsilon)
         outputs, before = [], [average.clone() for average in averages]
         for group in x.split(self.model.training.batch_norm_group):
-            moved, lr = [average.clone() for average in before], layer.averaging_rate * len(group) / full_batch
+            moved, momentum = [average.clone() for average in before], layer.averaging_rate * len(group) / full_batch
             if group[:, 0].numel() == 1:  # which PyTorch refuses
                 outputs.append(0 * group + bias[:, None, None])
-                moved[0].lerp_(group.detach().flatten(), lr)
+                moved[0].lerp_(group.detach().flatten(), momentum)
             else:
-                outputs.append(F.batch_norm(group, *moved, gain, bias, True, lr, layer.epsilon))
+                outputs.append(F.batch_norm(group, *moved, gain, bias, True, momentum, layer.epsilon))
             for average, new, old in zip(averages, moved, before, strict=True):
                 average += new - old
         return torch.cat(outputs)

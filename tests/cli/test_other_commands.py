@@ -32,7 +32,7 @@ def test_check_passes(gpus):
             "group_moments",
             "batch_norm_forward in",
             "batch_norm_backward_sums",
-            "batch_norm_backward",
+            "batch_norm_backward in",
             "update_running_average",
         ),
         "whole step in fp32",

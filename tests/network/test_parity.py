@@ -14,7 +14,7 @@ from tests.pytorch_reference import Reference
 from tests.zoo import SMOOTH, ZOO
 
 PLACES = ["cpu", "one gpu", "two gpus"]
-LEARNING_RATES = np.array([0.01, 0.01, 0.002])  # a drop shows whether the lr is inside the momentum, as in the paper
+LEARNING_RATES = np.array([0.01, 0.01, 0.002])  # a drop shows whether lr is inside the momentum, as in the paper
 SEED = 12345
 
 

@@ -11,6 +11,8 @@ from typing import Any, Literal
 
 StrPath = str | PathLike[str]
 Schedule = Literal["steps", "plateau", "cosine", "constant"]
+GpuPrecision = Literal["fp32", "tf32", "bf16", "fp16"]
+Decoder = Literal["dali", "pillow"]
 Ablation = Literal["lrn", "overlap", "dropout", "lighting", "crops", "mirrors"]
 
 
@@ -70,7 +72,7 @@ class DeviceOptions:
     gpus_per_replica: int | None = flag(
         None, "More GPUs than this make replicas.  [default: the model's columns]", "1|2", ge=1, le=2
     )
-    precision: Literal["fp32", "tf32", "bf16", "fp16"] | None = flag(
+    precision: GpuPrecision | None = flag(
         None, "[default: bf16; fp16 on older GPUs; fp32 on the CPU]"
     )
 
@@ -81,7 +83,7 @@ class DeviceOptions:
 
 @dataclass(kw_only=True)
 class LoaderOptions:
-    loader: Literal["dali", "pillow"] | None = flag(
+    loader: Decoder | None = flag(
         None, "What streams the images.  [default: the set's raw pixels if any, else dali on a GPU]"
     )
     workers: int | None = flag(None, "Decoding threads.  [default: one per core, up to 16]", "N", ge=1, le=1024)

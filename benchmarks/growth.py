@@ -24,7 +24,7 @@ from alexnet_cupy.pipelines.dataset.examples import synthetic_set
 from alexnet_cupy.pipelines.dataset.prepare import prepare
 from alexnet_cupy.pipelines.jobs import evaluate
 from alexnet_cupy.pipelines.jobs.data import Batches
-from alexnet_cupy.training.checkpointer import RunFolder, Saver
+from alexnet_cupy.training.checkpointer import Checkpointer
 
 MODEL = str(Path(__file__).parents[1] / "tests" / "tiny.toml")
 CLASSES = 22_000
@@ -55,9 +55,8 @@ def report(what: str, work: Callable[..., object], *arguments: object) -> None:
 
 def saving(counts: list[int], scratch: Path) -> None:
     """The writer's thread counts in full, though training goes on beside it."""
-    noting = (Saver, "note_best"), (Saver, "note_filters")
-    for place in ((Saver, "save"), *noting, (RunFolder, "_write"), (RunFolder, "finish")):
-        time_calls(*place)
+    for name in ("save", "keep_best", "keep_filters", "_write", "finish"):
+        time_calls(Checkpointer, name)
     data = synthetic_set(scratch, size=28, train=5, val=2)
     for epochs in counts:
         report(f"saving and drawing, {epochs:,} epochs", partial(train, data, run=scratch / str(epochs), epochs=epochs))

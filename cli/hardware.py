@@ -12,16 +12,14 @@ import click
 from alexnet_cupy.cli.options import PATH, DeviceCommand, device_options, feed_options, model_option, precision_option
 from alexnet_cupy.cli.terminal import say, say_table
 
-if TYPE_CHECKING:  # importing these would make `--help` load NumPy
-    from alexnet_cupy.backends.interface import Precision
-    from alexnet_cupy.pipelines.feeds.loaders import Loader
+from alexnet_cupy.config import GpuPrecision, Decoder, LoaderOptions
 
 
 @click.command(cls=DeviceCommand)
 @device_options
 @model_option
 @precision_option
-def check(model: str, batch_size: int | None, gpus: list[int], cpu: bool, precision: "Precision | None") -> None:
+def check(model: str, batch_size: int | None, gpus: list[int], cpu: bool, precision: GpuPrecision | None) -> None:
     """Test this machine's GPUs against NumPy, before trusting them with a long run.
 
     Without --gpus it uses the first two, or one of them twice. The batch defaults to 4 images.
@@ -57,9 +55,9 @@ def bench(
     gpus: list[int],
     cpu: bool,
     batch_size: int | None,
-    precision: "Precision | None",
+    precision: GpuPrecision | None,
     data: Path | None,
-    loader: "Loader | None",
+    loader: Decoder | None,
     workers: int | None,
     hw_decoder_load: float,
     as_json: bool,
@@ -73,13 +71,13 @@ def bench(
     """
     from alexnet_cupy.backends.devices import choose_devices
     from alexnet_cupy.models.reading import read_model
-    from alexnet_cupy.pipelines.feeds.loaders import FeedOptions
     from alexnet_cupy.pipelines.jobs.bench import bench
     from alexnet_cupy.pipelines.jobs.data import as_prepared
 
     spec, devices = read_model(model), choose_devices(gpus, cpu, precision)
     with as_prepared(data, spec.input.size) if data else nullcontext() as folder:
-        report = bench(spec, devices, batch_size, folder, FeedOptions(loader, workers, hw_decoder_load))
+        options = LoaderOptions(loader=loader, workers=workers, hw_decoder_load=hw_decoder_load)
+        report = bench(spec, devices, batch_size, folder, options)
     if as_json:
         click.echo(json.dumps(report, indent=2))
     else:

@@ -41,7 +41,7 @@ def replacing(target: Path, lock: FolderLock | None = None) -> Iterator[BinaryIO
                     continue  # another writer removed it before it was locked
                 yield stream
                 stream.flush()
-                _sync(stream.fileno())
+                os.fsync(stream.fileno())
                 _rename(folder, name, target, lock)
                 return
 
@@ -107,8 +107,4 @@ def _rename(folder: int, name: str, target: Path, lock: FolderLock | None) -> No
     if lock:
         lock.locate()
     os.replace(name, target.name, src_dir_fd=folder, dst_dir_fd=folder)
-    _sync(folder)
-
-
-def _sync(descriptor: int) -> None:
-    os.fsync(descriptor)
+    os.fsync(folder)

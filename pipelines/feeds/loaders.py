@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from alexnet_cupy.backends.cpu.augment import augment
 from alexnet_cupy.backends.interface import Device, synchronize
 from alexnet_cupy.batch import Batch, CachedBatch, CropBatch, PixelBatch
+from alexnet_cupy.config import LoaderOptions
 from alexnet_cupy.errors import AlexNetError, install_advice
 from alexnet_cupy.models.schema import InputSpec
 from alexnet_cupy.pipelines.dataset.decoding import (
@@ -37,16 +38,6 @@ _NAMES = {"dali": "DALI", "pillow": "Pillow", "raw": "the set's raw pixels"}
 
 MAX_GREY_LEVELS = 3.0
 """How far DALI may differ from Pillow. Decoders differ by about 1; a wrong crop, mirror or channel order, by tens."""
-
-
-@dataclass(frozen=True)
-class FeedOptions:
-    loader: Loader | None = None
-    """How a set is streamed. With None, `choose_loader` decides."""
-    workers: int | None = None
-    hw_decoder_load: float = 0.65
-    """The fraction of the JPEGs that go to the GPU's hardware decoder, if it has one."""
-    may_cache: bool = True
 
 
 class BatchConsumer(Protocol):
@@ -93,7 +84,7 @@ def open_feeds(
         def ahead(batches: Iterator[Batch]) -> Iterator[Batch]:
             return stack.enter_context(closing(read_ahead(batches)))
 
-        is_cached = options.may_cache and consumer.can_cache(images)
+        is_cached = not options.no_cache and consumer.can_cache(images)
         name = _NAMES["pillow" if is_cached and loader == "dali" else loader]
         announce(f"{'Filling the cache' if is_cached else f'Streaming {images:,} images'}, fed by {name}.")
         if is_cached:

@@ -16,11 +16,12 @@ from alexnet_cupy.backends.interface import Device, synchronize
 from alexnet_cupy.batch import Batch
 from alexnet_cupy.checks import speed
 from alexnet_cupy.layers.convolution import Convolution
+from alexnet_cupy.config import LoaderOptions
 from alexnet_cupy.models.schema import ModelSpec
 from alexnet_cupy.network.network import Network
 from alexnet_cupy.pipelines.dataset.examples import synthetic_set
 from alexnet_cupy.pipelines.dataset.split import Split, open_split, require_fit
-from alexnet_cupy.pipelines.feeds.loaders import FeedOptions, choose_loader, open_feeds
+from alexnet_cupy.pipelines.feeds.loaders import choose_loader, open_feeds
 from alexnet_cupy.pipelines.feeds.plan import BatchPlan, TrainingPlan
 
 log = logging.getLogger(__name__)
@@ -37,10 +38,10 @@ def bench(
     with TemporaryDirectory() as scratch:
         split = open_split(data or synthetic_set(Path(scratch), model.input.size, train=32, val=1), "train")
         require_fit(model, split)
-        feed = replace(feed, loader=choose_loader(feed.loader, devices[0], [split]), may_cache=False)
+        loader = choose_loader(feed.loader, devices[0], [split])
         log.info("Measuring %s on %s.", model.name, describe(devices))
-        report = {"model": model.name, "devices": describe(devices), "batch_size": batch_size, "loader": feed.loader}
-        return report | _measure(model, devices, batch_size, split, feed)
+        report = {"model": model.name, "devices": describe(devices), "batch_size": batch_size, "loader": loader}
+        return report | _measure(model, devices, batch_size, split, replace(feed, no_cache=True))
 
 
 def _measure(
@@ -59,7 +60,7 @@ def _measure(
         feed_alone = _loader_throughput(network, batches)
         together = network.batch_size / speed.step_seconds(network, batches)
     sweep = []
-    if feed.loader == "dali" and devices[0].gpu_id is not None:
+    if choose_loader(feed.loader, devices[0], [split]) == "dali" and devices[0].gpu_id is not None:
         for load in DECODER_LOADS:
             with _full_batches(network, split, replace(feed, hw_decoder_load=load)) as batches:
                 sweep.append({"load": load, "images_per_second": _loader_throughput(network, batches)})

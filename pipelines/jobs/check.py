@@ -11,11 +11,13 @@ from alexnet_cupy.backends.devices import NoGpuError, choose_devices, count_gpus
 from alexnet_cupy.backends.interface import Device, Precision
 from alexnet_cupy.checks.findings import Finding, check_jpeg_engine, check_one_cupy
 from alexnet_cupy.checks.whole_step import check_steps, without_idle_biases
+from alexnet_cupy.config import LoaderOptions
 from alexnet_cupy.models.reading import read_model
+from alexnet_cupy.config import LoaderOptions
 from alexnet_cupy.models.schema import ModelSpec
 from alexnet_cupy.pipelines.dataset.examples import synthetic_set
 from alexnet_cupy.pipelines.dataset.split import open_split
-from alexnet_cupy.pipelines.feeds.loaders import MAX_GREY_LEVELS, FeedOptions, grey_levels_apart, has_dali
+from alexnet_cupy.pipelines.feeds.loaders import MAX_GREY_LEVELS, grey_levels_apart, has_dali
 from alexnet_cupy.pipelines.feeds.plan import TrainingPlan
 
 CLASSES = 1001  # one more than ImageNet, so that the logits need padding

@@ -23,7 +23,7 @@ from alexnet_cupy.inference.metrics import are_uneven, describe_unevenness
 from alexnet_cupy.network.network import Network
 from alexnet_cupy.pipelines.dataset.photos import PhotoFolder, is_photos
 from alexnet_cupy.pipelines.dataset.split import Split, open_split
-from alexnet_cupy.pipelines.feeds.loaders import FeedOptions, Sampling, choose_loader, open_feeds
+from alexnet_cupy.pipelines.feeds.loaders import Sampling, choose_loader, open_feeds
 from alexnet_cupy.pipelines.feeds.plan import TrainingPlan, validation_draws
 from alexnet_cupy.pipelines.jobs.starting_point import peek_model, starting_point
 from alexnet_cupy.training.checkpointer import Checkpointer, open_run_folder
@@ -113,9 +113,8 @@ def train_on(config: TrainConfig, devices: Sequence[Device], world: ProcessGroup
             network = _build_network(start, devices, world)
             samplings = _samplings(network, start, training, validation, unseen)
             interruption = caller.interruption
-            feed = FeedOptions(config.loader, config.workers, config.hw_decoder_load, not config.no_cache)
             batches, held_out = stack.enter_context(
-                open_feeds(feed, network.input_stage, samplings, log.info, lambda: bool(interruption.signal))
+                open_feeds(config, network.input_stage, samplings, log.info, lambda: bool(interruption.signal))
             )
 
             # 4. Train, validate and save, until the last step or a signal.

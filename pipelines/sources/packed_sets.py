@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from alexnet_cupy.errors import AlexNetError, requiring_extra
 from alexnet_cupy.pipelines.sources.imagenet import Nearby
-from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES, WNID
+from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES, WNID, split_name
 from alexnet_cupy.pipelines.sources.stores import Content, File, Store, reporting_damage
 from alexnet_cupy.pipelines.sources.table import Flags, ImageTable, Row
 from alexnet_cupy.pipelines.sources.tree import Folder
@@ -234,7 +234,9 @@ def _rows_of_tar(tar: Folder, split: str) -> Iterator[Row]:
 def _shard_split(*names: str) -> str | None:
     """Returns the last split in the first name that has any: a shard is named like `imagenet1k-validation-07`."""
     words = (word for name in names for word in reversed(re.split("[^a-z]+", name.lower())))
-    return next((split for word in words for split, regex in SPLIT_NAMES.items() if re.fullmatch(regex, word)), None)
+    usual = (split for word in words for split, regex in SPLIT_NAMES.items() if re.fullmatch(regex, word))
+    others = (named.split for name in names if (named := split_name(name)) and named.split in SPLIT_NAMES)  # as `dev`
+    return next(usual, None) or next(others, None)
 
 
 def _table_of_shards(layout: str, rows: list[Row], nearby: Nearby, names: list[str]) -> ImageTable:

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from alexnet_cupy.backends.devices import choose_devices
-from alexnet_cupy.training.checkpointer import Records
+from alexnet_cupy.training.checkpointer import Checkpointer
 from tests.commands import metrics, run, train_words
 from tests.nets import CLASSES, TINY, build, random_batch
 from tests.zoo import LATE_MEETING, ZOO
@@ -25,7 +25,7 @@ RUNS = {
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_needs_exactly_its_waits(name, machine, tiny_set, tmp_path, monkeypatch):
     ids, precision, feed, hardware = RUNS[name]
-    monkeypatch.setattr(Records, "draw", lambda *_, **__: None)
+    monkeypatch.setattr(Checkpointer, "_draw_curves", lambda *_, **__: None)
 
     words = train_words(tiny_set, tmp_path / "run", "--gpus", *ids, "--precision", precision, *feed)
 

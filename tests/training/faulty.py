@@ -32,7 +32,7 @@ def on_arrival(place, arrival, action):
         "step": (Network, "train"),
         "validation": (Network, "infer"),
         "array": (hdf5, "write_array"),  # in the middle of a file
-        "sync": (atomic, "_sync"),  # just before a rename, and just after
+        "sync": (os, "fsync"),  # just before a rename, and just after
     }
     owner, name = places[place]
     original, arrivals = getattr(owner, name), itertools.count(1)

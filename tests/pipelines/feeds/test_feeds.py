@@ -11,11 +11,12 @@ from alexnet_cupy.pipelines.dataset.examples import synthetic_set
 from alexnet_cupy.pipelines.feeds import loaders
 from alexnet_cupy.pipelines.feeds.loaders import pixel_batches
 from alexnet_cupy.pipelines.feeds.plan import TrainingPlan
+from alexnet_cupy.config import LoaderOptions
 from tests.commands import refusal, succeed, train_words
 from tests.conftest import SIMULATED
 from tests.nets import TINY, build, devices_for
 
-DALI, PILLOW = (loaders.FeedOptions(name, may_cache=False) for name in ("dali", "pillow"))
+DALI, PILLOW = (LoaderOptions(loader=name, no_cache=True) for name in ("dali", "pillow"))
 STREAM_BY_DALI = ("--loader", "dali", "--no-cache")
 
 
@@ -38,7 +39,7 @@ def inputs_seen(options, devices, split, model=TINY):
 
 
 @pytest.mark.parametrize("place", ["cpu", "two gpus"])
-@pytest.mark.parametrize("options", [DALI, PILLOW, loaders.FeedOptions()], ids=["dali", "pillow", "cached"])
+@pytest.mark.parametrize("options", [DALI, PILLOW, LoaderOptions()], ids=["dali", "pillow", "cached"])
 def test_every_feed_shows_the_same_pixels(options, place, tiny_set, request):
     split = open_split(tiny_set, "train")
     expected, labels = inputs_seen(PILLOW, devices_for("cpu", request), split)

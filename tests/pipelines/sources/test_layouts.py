@@ -287,6 +287,16 @@ def test_a_fraction_replaces_an_unlabelled_validation_folder(run):
     assert run({"train": TRAIN, "test": FLAT}, val_fraction=0.5).images == {"train": 3, "val": 3}
 
 
+@pytest.mark.parametrize(("shard", "ending"), [(parquet_shard, "parquet"), (webdataset_shard, "tar")])
+@pytest.mark.parametrize(("name", "split"), [("dev-0", "val"), ("pets-eval-0", "test"), ("holdout/0", "test")])
+def test_shards_with_another_word_for_held_out_are_not_trained_on(shard, ending, name, split, run, out):
+    training = "train/0" if "/" in name else "eval-set-train-0"
+    run({f"{training}.{ending}": shard(TRAIN_ROWS), f"{name}.{ending}": shard(VAL_ROWS)})
+    held_out = {name[:-5] for name, *_ in VAL_ROWS}
+    assert {name.partition(".")[0] for name in open_split(out, split).names} == held_out
+    assert not held_out & {name.partition(".")[0] for name in open_split(out, "train").names}
+
+
 def test_shards_without_wnids_keep_their_numbers_and_can_be_split(run, out):
     rows = [(None, data, label) for _, data, label in TRAIN_ROWS]
     run({"plain_text/train/0000.parquet": parquet_shard(rows, ["red", "green", "blue"])})

@@ -10,26 +10,25 @@ from threading import Lock
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
 
 from alexnet_cupy.backends.devices import choose_devices
 from alexnet_cupy.checkpoint.weights_file import read_weights
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.images import Photo
-from alexnet_cupy.inference.classifier import Classifier
+from alexnet_cupy.inference.classifier import Classifier, Floats, Pixels
 from alexnet_cupy.interchange.pretrained import locate
 from alexnet_cupy.models.shapes import hidden_units, weighted_layers
 
 if TYPE_CHECKING:
     from alexnet_cupy.inference.probe import Probe
 
-_Photo = str | PathLike[str] | Image.Image | NDArray[np.uint8]
-_Compute = Callable[[NDArray[np.uint8]], NDArray[np.float32]]
+_Photo = str | PathLike[str] | Image.Image | Pixels
+_Compute = Callable[[Pixels], Floats]
 
 
 def load(path: str | PathLike[str], device: Literal["cpu"] | int | None = None) -> "Model":
-    """The network in a weights file, on "cpu" or on the GPU with this id; by default on a GPU if there is one.
+    """Loads a weights file on "cpu" or on the GPU with this id. The default is a GPU if there is one.
 
     The names "caffe" and "torchvision" stand for ImageNet's published weights, which are downloaded once.
     """
@@ -42,55 +41,56 @@ def load(path: str | PathLike[str], device: Literal["cpu"] | int | None = None) 
 
 
 class Model:
-    """From `load` or `train`. Images may be paths, PIL images or uint8 (height, width, 3) arrays, of any size."""
+    """What `load` and `train` return. Images are paths, PIL images or uint8 (height, width, 3) arrays, of any size."""
 
     def __init__(self, classifier: Classifier) -> None:
-        self._classifier, self._buffers = classifier, Lock()
+        self._classifier, self._lock = classifier, Lock()
         self.classes: list[str] = list(classifier.classes)
         """The class keys, such as folder names, in the order of `predict`'s probabilities."""
         self.class_names: list[str] = list(classifier.class_names)
-        """Their readable names."""
+        """The readable names of the classes, in the same order."""
         self.layer_names: list[str] = [layer.name for layer in weighted_layers(classifier.model, len(self.classes))]
-        """The layers that have weights, in order: those that `activations` takes."""
+        """The layers that have weights, in order. `activations` takes these names."""
 
-    def predict(self, images: Iterable[_Photo] | _Photo, crops: int = 1) -> NDArray[np.float32]:
-        """(images, classes) probabilities, from the centre crop or, as in the paper, the mean over 10 crops."""
+    def predict(self, images: Iterable[_Photo] | _Photo, crops: int = 1) -> Floats:
+        """Returns (images, classes) probabilities, for the centre crop or, as in the paper, averaged over 10 crops."""
         if crops not in (1, 10):
             raise AlexNetError(f"crops is {crops!r}. Give 1 or 10.")
-        return self._in_batches(images, partial(self._classifier.probabilities, crops=int(crops)), len(self.classes))
+        probabilities = partial(self._classifier.probabilities, crop_count=int(crops))
+        return self._in_batches(images, probabilities, len(self.classes))
 
-    def features(self, images: Iterable[_Photo] | _Photo) -> NDArray[np.float32]:
-        """(images, units): the last hidden layer, before its dropout, for the centre crop."""
+    def features(self, images: Iterable[_Photo] | _Photo) -> Floats:
+        """Returns the last hidden layer's activations as (images, units), before dropout, for the centre crop."""
         return self._in_batches(images, self._classifier.features, hidden_units(self._classifier.model))
 
-    def activations(self, images: Iterable[_Photo] | _Photo, layer: str) -> NDArray[np.float32]:
-        """(images, channels, height, width), or of a dense layer (images, units), for the centre crop.
+    def activations(self, images: Iterable[_Photo] | _Photo, layer: str) -> Floats:
+        """Returns (images, channels, height, width), or (images, units) for a dense layer, for the centre crop.
 
-        They are taken after the nonlinearity, and before LRN and pooling. The last layer's are the logits.
+        The activations are taken after the nonlinearity, and before LRN and pooling. The last layer's are the logits.
         """
         stage = self._probe.stage_called(layer)
         height, width, channels = stage.shape
         shape = (channels,) if stage.is_dense else (channels, height, width)
-        return self._in_batches(images, lambda own: self._probe.maps(own, [stage])[0].reshape(-1, *shape), *shape)
+        return self._in_batches(images, lambda batch: self._probe.maps(batch, [stage])[0].reshape(-1, *shape), *shape)
 
-    def saliency(self, images: Iterable[_Photo] | _Photo) -> NDArray[np.float32]:
-        """(images, crop, crop, 3): the gradient of the top class's logit by the centre crop's 0..255 pixels."""
+    def saliency(self, images: Iterable[_Photo] | _Photo) -> Floats:
+        """Returns the top logit's gradient with respect to the centre crop's 0..255 pixels: (images, crop, crop, 3)."""
         crop = self._classifier.model.input.crop
         return self._in_batches(images, self._probe.saliency, crop, crop, 3)
 
     @cached_property
     def _probe(self) -> "Probe":
-        """A second copy of the network, which only those who look inside pay for."""
-        from alexnet_cupy.inference.probe import Probe  # and likewise for importing SciPy
+        """A second copy of the network, built only when `activations` or `saliency` is first called."""
+        from alexnet_cupy.inference.probe import Probe  # SciPy is slow to import
 
-        with self._buffers:
+        with self._lock:
             return Probe(self._classifier.as_file(), self._classifier.devices, min(self._classifier.batch_size, 32))
 
-    def _in_batches(self, images: Iterable[_Photo] | _Photo, compute: _Compute, *shape: int) -> NDArray[np.float32]:
+    def _in_batches(self, images: Iterable[_Photo] | _Photo, compute: _Compute, *shape: int) -> Floats:
         squares = (self._classifier.square(_as_photo(image)) for image in _as_many(images))
         results = [np.empty((0, *shape), np.float32)]
         while batch := list(islice(squares, self._classifier.batch_size)):
-            with self._buffers:
+            with self._lock:
                 results.append(compute(np.stack(batch)))
         return np.concatenate(results)
 

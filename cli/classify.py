@@ -1,9 +1,9 @@
 """The commands that use a trained network: `eval`, `predict` and `neighbours`."""
 
 import json
-from contextlib import nullcontext
+from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypedDict, Unpack
 
 import click
 
@@ -17,16 +17,17 @@ from alexnet_cupy.cli.options import (
     weights_option,
 )
 from alexnet_cupy.cli.terminal import BadFiles, say
-from alexnet_cupy.console import note, progress
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.locking import is_same_place
-from alexnet_cupy.files.outputs import PICTURES, Row, growing_csv
+from alexnet_cupy.files.outputs import PICTURES
 
-if TYPE_CHECKING:
-    from alexnet_cupy.pipelines.jobs.data import Images
 
-QUERIES_PER_SEARCH = 256
-"""Each search reads the whole index, so it is shared by many photos."""
+class DeviceOptions(TypedDict):
+    """The keywords that `device_options` gives a command."""
+
+    gpus: list[int]
+    cpu: bool
+    batch_size: int | None
 
 
 @click.command("eval", cls=DeviceCommand)
@@ -45,9 +46,7 @@ def evaluate(
     per_class: Path | None,
     predictions: Path | None,
     as_json: bool,
-    gpus: list[int],
-    cpu: bool,
-    batch_size: int | None,
+    **devices: Unpack[DeviceOptions],
 ) -> None:
     """Measure the top-1 and top-5 error, as in the paper's tables.
 
@@ -56,44 +55,23 @@ def evaluate(
     \b
     Example:
       alexnet-cupy eval --crops 10
-      alexnet-cupy eval --data heldout --predictions guesses.csv
+      alexnet-cupy eval --data heldout --predictions predictions.csv
       alexnet-cupy eval --weights a/best.h5 --weights b/best.h5 --per-class errors.csv
     """
-    from alexnet_cupy.backends.devices import choose_test_devices
-    from alexnet_cupy.batch import has_top5
     from alexnet_cupy.checkpoint.weights_file import default_weights_path
-    from alexnet_cupy.inference.classifier import Ensemble
-    from alexnet_cupy.inference.metrics import are_uneven
-    from alexnet_cupy.interchange.pretrained import locate
-    from alexnet_cupy.pipelines.jobs.data import batches_to_score, open_to_score
-    from alexnet_cupy.pipelines.jobs.evaluate import score_split
+    from alexnet_cupy.pipelines.jobs.data import open_to_score
+    from alexnet_cupy.pipelines.jobs.evaluate import open_ensemble, score_split
 
     if per_class and predictions and is_same_place(per_class, predictions):
         raise AlexNetError(f"--per-class and --predictions would both write {per_class}. Give two names.")
-    paths = weights or (default_weights_path(),)
-    ensemble = Ensemble([locate(path) for path in paths], choose_test_devices(gpus, cpu), batch_size)
-    images, split = open_to_score(data, split, ensemble.members)
-    with progress("Scoring") as show:
-        evaluation = score_split(ensemble, batches := batches_to_score(images, split, ensemble, show), crops)
-
-    top1, top5 = evaluation.scorecard.error(1), evaluation.scorecard.error(5)
-    is_uneven = are_uneven(evaluation.scorecard.labels)
+    weights = weights or (default_weights_path(),)
+    ensemble = open_ensemble(weights, **devices)
+    evaluation = score_split(ensemble, open_to_score(data, split, ensemble.members), crops)
     if as_json:
-        by_class = {"mean_class_error": evaluation.scorecard.mean_class_error} if is_uneven else {}
-        protocol = {"split": split, "crops": crops, "weights": list(map(str, paths))}
-        counts = {"images": len(batches.rows), "seen": batches.seen}
-        click.echo(json.dumps({**counts, "top1_error": top1, "top5_error": top5, **by_class, **protocol}))
+        click.echo(json.dumps(evaluation.summary() | {"weights": list(map(str, weights))}))
     else:
-        nets = f"the mean of {len(paths)} nets" if len(paths) > 1 else str(paths[0])
-        view = "the centre crop" if crops == 1 else "ten crops"
-        if crops > 1 and not any(member.model.training.mirrors for member in ensemble.members):
-            view = "five crops, since mirrors would mislead it"
-        errors = f"top-1 error {top1:.2%}" + (f", top-5 error {top5:.2%}" if has_top5(len(ensemble.classes)) else "")
-        say(f"{errors}: {nets}, {view}, {batches.describe(split, 'images')} of {data}")
-        if batches.seen:
-            say(batches.describe_seen())
-        if is_uneven:
-            say(evaluation.describe_classes())
+        for line in evaluation.describe(weights[0], data):
+            say(line)
     if per_class:
         evaluation.write_class_errors(per_class)
     if predictions:
@@ -116,9 +94,7 @@ def predict(
     figure: Path | None,
     csv: Path | None,
     as_json: bool,
-    gpus: list[int],
-    cpu: bool,
-    batch_size: int | None,
+    **devices: Unpack[DeviceOptions],
 ) -> None:
     """Classify photos, given as files or folders.
 
@@ -127,59 +103,26 @@ def predict(
     \b
     Example:
       alexnet-cupy predict cat.jpg --weights caffe
-      alexnet-cupy predict cat.jpg holiday/ --figure guesses.png
+      alexnet-cupy predict cat.jpg holiday/ --figure predictions.png
     """
-    from alexnet_cupy.backends.devices import choose_test_devices
-    from alexnet_cupy.checkpoint.weights_file import default_weights_path
-    from alexnet_cupy.figures.drawing import save_picture
-    from alexnet_cupy.figures.figure4 import BARS, MAX_PHOTOS, Verdict, draw_verdicts
-    from alexnet_cupy.inference.classifier import Ensemble
-    from alexnet_cupy.inference.metrics import top_predictions
-    from alexnet_cupy.interchange.pretrained import locate
-    from alexnet_cupy.pipelines.jobs.data import find_photos, label_from_path, read_photos
+    from alexnet_cupy.pipelines.jobs.evaluate import open_ensemble
+    from alexnet_cupy.pipelines.jobs.predict import predict
 
-    files = [locate(path) for path in weights] or [default_weights_path()]
-    ensemble = Ensemble(files, choose_test_devices(gpus, cpu), batch_size)
-    keys, names, bad_files = ensemble.classes, ensemble.class_names, BadFiles()
-    results, verdicts, done = [], list[Verdict](), 0
-    paths, ranks = find_photos(images, bad_files.report), range(1, min(top, len(keys)) + 1)
-    header = ["file", *(f"{what}{rank}" for rank in ranks for what in ("guess", "name", "probability"))]
-    with progress("Classifying") as show, growing_csv(csv, header) if csv else nullcontext() as add_rows:
-        for photos in read_photos(paths, ensemble.members, bad_files.report, ensemble.batch_size):
-            best = top_predictions(ensemble.probabilities(photos.squares, crops), max(top, BARS))
-            ranked = []
-            for path, square, predictions, probabilities in zip(photos.paths, photos.squares[0], *best, strict=True):
-                listed = zip(predictions[:top], probabilities[:top].tolist(), strict=True)
-                ranking = [{"class": keys[guess], "name": names[guess], "probability": p} for guess, p in listed]
-                ranked.append({"file": str(path), "predictions": ranking})
-                if len(verdicts) < MAX_PHOTOS:
-                    verdicts.append(Verdict(square, label_from_path(path, keys), predictions, probabilities))
-            if add_rows:
-                add_rows(map(_as_row, ranked))
-            if as_json:
-                results += ranked
-            else:
-                _print(ranked)
-            show(done := done + len(ranked), len(paths), "")
-
-    if as_json:
-        click.echo(json.dumps(results))
-    if figure and verdicts:
-        save_picture(draw_verdicts(verdicts, ensemble.members[0].short_names), figure)
-        note(f"{figure}: the first {len(verdicts)} photo(s).")
+    bad_files = BadFiles()
+    results = predict(open_ensemble(weights, **devices), images, crops, top, csv, figure, bad_files.report)
+    _print(results, as_json, "predictions", "  {probability:6.1%}  {name}")
     bad_files.exit_if_any()
 
 
-def _as_row(result: dict[str, Any]) -> Row:
-    predictions = ((guess["class"], guess["name"], round(guess["probability"], 6)) for guess in result["predictions"])
-    return [result["file"], *(cell for guess in predictions for cell in guess)]
-
-
-def _print(results: list[dict[str, Any]]) -> None:
+def _print(results: Iterable[dict[str, Any]], as_json: bool, key: str, line: str) -> None:
+    """Prints one JSON array, or else each file's name and a `line` for each entry under `key`."""
+    if as_json:
+        click.echo(json.dumps(list(results)))
+        return
     for result in results:
         say(result["file"])
-        for guess in result["predictions"]:
-            say(f"  {guess['probability']:6.1%}  {guess['name']}")
+        for entry in result[key]:
+            say(line.format_map(entry))
 
 
 def _whole_bytes(context: click.Context, option: click.Parameter, bits: int | None) -> int | None:
@@ -213,73 +156,19 @@ def neighbours(
     index: Path | None,
     figure: Path | None,
     as_json: bool,
-    gpus: list[int],
-    cpu: bool,
-    batch_size: int | None,
+    **devices: Unpack[DeviceOptions],
 ) -> None:
     """Find the training images that look most like some photos.
 
-    Likeness is nearness in the last hidden layer. The first search indexes the training set.
+    The distance is measured in the last hidden layer. The first search indexes the training set.
 
     \b
     Example:
       alexnet-cupy neighbours cat.jpg --figure alike.png
     """
-    from alexnet_cupy.backends.devices import choose_test_devices
-    from alexnet_cupy.checkpoint.weights_file import default_weights_path, read_weights
-    from alexnet_cupy.figures.drawing import save_picture
-    from alexnet_cupy.figures.figure4 import MAX_NEIGHBOURS, MAX_PHOTOS, Titled, draw_neighbours
-    from alexnet_cupy.inference.classifier import Classifier
-    from alexnet_cupy.interchange.pretrained import locate
-    from alexnet_cupy.pipelines.dataset.split import require_fit
-    from alexnet_cupy.pipelines.jobs.data import find_photos, open_to_search, read_photos
-    from alexnet_cupy.pipelines.jobs.neighbours import Indexer
+    from alexnet_cupy.pipelines.jobs.neighbours import NeighbourSearch
 
-    bad_files, weights = BadFiles(), locate(weights or default_weights_path())
-    file, devices = read_weights(weights), choose_test_devices(gpus, cpu)
-    classifier = Classifier(file, devices, batch_size)
-    require_fit(file.model, split := open_to_search(data, "train", classifier))
-    held_out = open_to_search(data, "val", classifier) if codes else None
-    # The photos are read first, so that a mistyped name is heard of before the indexing and not after it.
-    paths = find_photos(images, bad_files.report)
-    batches = read_photos(paths, [classifier], bad_files.report, QUERIES_PER_SEARCH)
-    if (photos := next(batches, None)) is None:
-        if as_json:
-            click.echo("[]")
-        raise SystemExit(1)
-
-    with progress("Indexing") as show:
-        indexer = Indexer(file, classifier, split, index or weights.with_suffix(".features.h5"), show)
-        search = indexer.codes(codes, devices[0], held_out) if codes and held_out else indexer.features()
-    if search.skipped:
-        note(f"{len(search.skipped):,} unreadable file(s) are not searched, such as {split.paths[search.skipped[0]]}.")
-
-    results, places = [], indexer.places(search)
-    pictures: list[list[Titled]] = []
-    while photos:
-        found, apart = search.nearest(classifier.features(photos.squares[0]), top)
-        for path, square, rows, distances in zip(photos.paths, photos.squares[0], places[found], apart, strict=True):
-            near = [_describe(split, row, distance) for row, distance in zip(rows, distances.tolist(), strict=True)]
-            if as_json:
-                results.append({"file": str(path), "neighbours": near})
-            else:
-                say(str(path))
-                for image in near:
-                    say(f"  {image['distance']:8.4g}  {image['file']}  {image['name']}")
-            if figure and len(pictures) < MAX_PHOTOS:
-                shown = [(split.image(row), split.short_names[split.labels[row]]) for row in rows[:MAX_NEIGHBOURS]]
-                pictures.append([(square, path.name), *shown])
-        photos = next(batches, None)
-
-    if as_json:
-        click.echo(json.dumps(results))
-    if figure:
-        save_picture(draw_neighbours(pictures), figure)
-        note(f"{figure}: the first {len(pictures)} photo(s).")
+    bad_files = BadFiles()
+    results = NeighbourSearch(weights, data, index, codes, **devices).find(images, top, figure, bad_files.report)
+    _print(results, as_json, "neighbours", "  {distance:8.4g}  {file}  {name}")
     bad_files.exit_if_any()
-
-
-def _describe(split: "Images", row: int, distance: float) -> dict[str, str | float]:
-    label = split.labels[row]
-    key, name = split.classes[label], split.class_names[label]
-    return {"index": int(row), "file": split.names[row], "class": key, "name": name, "distance": distance}

@@ -21,12 +21,13 @@ def compare(runs: tuple[Path, ...], out: Path) -> None:
       alexnet-cupy compare run no-lrn no-dropout
     """
     from alexnet_cupy.figures.curves import draw_comparison
-    from alexnet_cupy.figures.drawing import save_picture
-    from alexnet_cupy.pipelines.jobs.compare import read_runs, table
+    from alexnet_cupy.figures.drawing import caption, save_picture
+    from alexnet_cupy.pipelines.jobs.compare import error_table, read_runs
 
-    found = read_runs(runs)
-    say_table(table(found))
-    save_picture(draw_comparison([(run.name, run.set_name, run.history) for run in found]), out)
+    found = read_runs(runs, require_epochs=True)
+    say_table(error_table(found))
+    names = [caption(run.name, 40) + (f" (set {run.set_name})" if run.set_name else "") for run in found]
+    save_picture(draw_comparison([run.history for run in found], names), out)
     note(f"{out}: the curves. Validation errors are for the centre crop.")
 
 
@@ -54,11 +55,10 @@ def report(
       alexnet-cupy report run no-lrn --data photos --out lrn.html
     """
     from alexnet_cupy.backends.devices import choose_test_devices
-    from alexnet_cupy.pipelines.jobs.compare import of_any_kind, read_runs
+    from alexnet_cupy.pipelines.jobs.compare import read_runs
     from alexnet_cupy.pipelines.views.page import write_page
-    from alexnet_cupy.pipelines.views.report import Reporter
+    from alexnet_cupy.pipelines.views.report import gather_chapters
 
-    found = read_runs(runs, of_any_kind)
-    reporter = Reporter(data, choose_test_devices(gpus, cpu), batch_size)
-    write_page(out, reporter.chapters(found))
+    found = read_runs(runs, require_epochs=False)
+    write_page(out, gather_chapters(found, data, choose_test_devices(gpus, cpu), batch_size))
     say(f"{out}: {out.stat().st_size / 1e6:.1f} MB. Open it in a browser.")

@@ -2,10 +2,11 @@
 
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Unpack
 
 import click
 
+from alexnet_cupy.cli.classify import DeviceOptions
 from alexnet_cupy.cli.options import (
     DeviceCommand,
     complete_model,
@@ -16,9 +17,9 @@ from alexnet_cupy.cli.options import (
     weights_option,
 )
 from alexnet_cupy.cli.terminal import BadFiles, say, say_table
-from alexnet_cupy.console import note, progress
+from alexnet_cupy.console import note
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.files.outputs import PICTURES, is_ours
+from alexnet_cupy.files.outputs import PICTURES
 
 if TYPE_CHECKING:
     from alexnet_cupy.inference.probe import Probe
@@ -44,7 +45,9 @@ def show() -> None:
 @weights_option
 @output_option("--out", PICTURES, "The picture to write.  [default: maps.png, or maps-LAYER.png]")
 @device_options
-def maps(photo: Path, layer: str | None, weights: Path | None, out: Path | None, **devices: Any) -> None:
+def maps(
+    photo: Path, layer: str | None, weights: Path | None, out: Path | None, **devices: Unpack[DeviceOptions]
+) -> None:
     """Follow a photo through every layer, with the columns apart.
 
     \b
@@ -52,14 +55,14 @@ def maps(photo: Path, layer: str | None, weights: Path | None, out: Path | None,
       alexnet-cupy show maps cat.jpg --weights caffe
       alexnet-cupy show maps cat.jpg --layer conv1
     """
-    from alexnet_cupy.figures.drawing import save_picture
-    from alexnet_cupy.pipelines.views.maps import draw_journey, draw_layer, follow
+    from alexnet_cupy.pipelines.views.maps import Activations
 
-    probe = _probe(weights, **devices, usual_batch=1)
-    journey = follow(probe, photo.name, probe.square(photo), layer)
+    probe = _probe(weights, **devices, default_batch_size=1)
+    activations = Activations(probe, photo.name, probe.square(photo))
+    slide = activations.draw_network() if layer is None else activations.draw_layer(layer)
     out = out or default_picture("maps" if layer is None else f"maps-{layer}")
-    save_picture((draw_journey if layer is None else draw_layer)(journey).figure, out)
-    say(f"{out}: {photo} in {layer or 'every layer'}. The guess is {journey.predictions[0][0]}.")
+    slide.save(out)
+    say(f"{out}: {photo} in {layer or 'every layer'}. The prediction is {activations.predictions[0][0]}.")
 
 
 def _ranges(context: click.Context, option: click.Parameter, text: str | None) -> list[range]:
@@ -74,7 +77,6 @@ def _ranges(context: click.Context, option: click.Parameter, text: str | None) -
 @click.argument("layer")
 @click.option(
     "--units",
-    "wish",
     callback=_ranges,
     metavar="LIST",
     help="Such as 0-15,40.  [default: all; of more than 96, 32 evenly spaced]",
@@ -83,41 +85,44 @@ def _ranges(context: click.Context, option: click.Parameter, text: str | None) -
 @data_option
 @output_option("--out", PICTURES, "The picture to write.  [default: units-LAYER.png]")
 @device_options
-def units(layer: str, wish: list[range], weights: Path | None, data: Path, out: Path | None, **devices: Any) -> None:
-    """Find the patches of the training photos that excite each unit most.
+def units(
+    layer: str, units: list[range], weights: Path | None, data: Path, out: Path | None, **devices: Unpack[DeviceOptions]
+) -> None:
+    """Find the patches of the training photos that activate each unit most.
 
     \b
     Example:
       alexnet-cupy show units conv2
       alexnet-cupy show units conv5 --units 0-15 --weights caffe --data photos
     """
-    from alexnet_cupy.figures.drawing import save_picture
     from alexnet_cupy.pipelines.jobs.data import open_to_search
-    from alexnet_cupy.pipelines.views.units import Leaderboard, choose_units, draw_units, find_favourites
+    from alexnet_cupy.pipelines.views.units import choose_units, find_top_patches
 
     probe = _probe(weights, **devices)
-    board = Leaderboard(stage := probe.stage_called(layer), choose_units(stage, wish))
-    out = out or default_picture(f"units-{layer}")
-    split = open_to_search(data, "train", probe)
-    with progress("Looking") as show_progress:
-        (favourites,) = find_favourites(probe, split, [board], show_progress)
-    save_picture(draw_units(favourites).figure, out)
-    say(f"{out}: {favourites.which} units of {layer}, on {favourites.photos:,} photos.")
-    if not wish and len(board.units) < stage.shape.channels:
+    stage = probe.stage_called(layer)
+    chosen, out = choose_units(stage, units), out or default_picture(f"units-{layer}")
+    (images,) = open_to_search(data, ["train"], probe)
+    (patches,) = find_top_patches(probe, images, {stage: chosen})
+    patches.draw().save(out)
+    say(f"{out}: {patches.describe()}, on {patches.photos:,} photos.")
+    if not units and len(chosen) < stage.shape.channels:
         note("--units chooses others.")
 
 
 @show.command(cls=DeviceCommand)
 @click.argument("photos", nargs=-1, required=True, type=_PHOTO, metavar="PHOTO...")
-@click.option("--class", "wish", metavar="NAME", help="The class to explain.  [default: each photo's guess]")
-@click.option(
-    "--layer", metavar="NAME", help="An earlier one is finer, and says less.  [default: the last convolution]"
-)
+@click.option("--class", "target", metavar="NAME", help="The class to explain.  [default: the prediction]")
+@click.option("--layer", metavar="NAME", help="An earlier one is finer, but vaguer.  [default: the last convolution]")
 @weights_option
 @output_option("--out", PICTURES, "The picture to write.", default="focus.png")
 @device_options
 def focus(
-    photos: tuple[Path, ...], wish: str | None, layer: str | None, weights: Path | None, out: Path, **devices: Any
+    photos: tuple[Path, ...],
+    target: str | None,
+    layer: str | None,
+    weights: Path | None,
+    out: Path,
+    **devices: Unpack[DeviceOptions],
 ) -> None:
     """Show where the net looks, by Grad-CAM, in up to 32 photos.
 
@@ -128,30 +133,14 @@ def focus(
       alexnet-cupy show focus cat.jpg holiday/
       alexnet-cupy show focus pets.jpg --class tabby --weights caffe
     """
-    from alexnet_cupy.figures.drawing import save_picture
-    from alexnet_cupy.figures.figure4 import MAX_PHOTOS
-    from alexnet_cupy.files.images import UnreadableImageError
-    from alexnet_cupy.pipelines.jobs.data import find_photos
-    from alexnet_cupy.pipelines.views.focus import Look, draw_focus, find_class, focus_stage, look_at
+    from alexnet_cupy.pipelines.views.focus import choose_stage, draw_grad_cams, explain, find_class
 
-    probe, bad_files, looks = _probe(weights, **devices, usual_batch=1), BadFiles(), list[Look]()
-    stage, label = (
-        focus_stage(probe, layer),
-        None if wish is None else find_class(wish, probe.classes, probe.class_names),
-    )
-    for path in (paths := find_photos(photos, bad_files.report)):
-        if path not in photos and is_ours(path):  # as when `show focus .` is repeated
-            continue
-        if len(looks) == MAX_PHOTOS:
-            note(f"Only the first {MAX_PHOTOS} of {len(paths):,} photos are drawn.")
-            break
-        try:
-            looks.append(look_at(probe, path.name, path, stage, label))
-        except UnreadableImageError as error:
-            bad_files.report(error)
-    if looks:
-        save_picture(draw_focus(looks, probe.title, stage.name, label is not None).figure, out)
-        say(f"{out}: where {stage.name} speaks for {'the guess' if wish is None else wish}, in {len(looks)} photo(s).")
+    probe, bad_files = _probe(weights, **devices, default_batch_size=1), BadFiles()
+    stage = choose_stage(probe, layer)
+    label = None if target is None else find_class(target, probe.classes, probe.class_names)
+    if cams := explain(probe, photos, stage, label, bad_files.report):
+        draw_grad_cams(cams, probe.header.title, stage.name, label is not None).save(out)
+        say(f"{out}: Grad-CAM at {stage.name} for {target or 'the prediction'}, in {len(cams)} photo(s).")
     bad_files.exit_if_any()
 
 
@@ -174,21 +163,21 @@ def batch(weights: Path | None, model: str | None, data: Path, out: Path) -> Non
       alexnet-cupy show batch --model mini --data photos
     """
     from alexnet_cupy.checkpoint.weights_file import read_weights
-    from alexnet_cupy.figures.drawing import save_picture
+    from alexnet_cupy.interchange.pretrained import locate
     from alexnet_cupy.models.reading import read_model
     from alexnet_cupy.pipelines.dataset.split import open_split
     from alexnet_cupy.pipelines.jobs.data import as_prepared
-    from alexnet_cupy.pipelines.views.augmentation import draw_batch, first_photos
+    from alexnet_cupy.pipelines.views.augmentation import draw_batch
 
     if weights and model:
         raise AlexNetError("--weights and --model both say what is trained. Give one of them.")
     if not (weights or model or Path("run").exists()):
         raise AlexNetError("There is no run here yet. Give --model, such as mini, or --weights.")
-    file = None if model else read_weights(_located(weights), with_weights=False)
+    file = None if model else read_weights(locate(weights), with_weights=False)
     spec, settings = (file.model, file.settings) if file else (read_model(str(model)), None)
     with as_prepared(data, spec.input.size) as folder:
-        photos = first_photos(spec, settings, split := open_split(folder, "train"))
-    save_picture(draw_batch(photos, file.title if file else spec.name).figure, out)
+        split = open_split(folder, "train")
+        draw_batch(spec, settings, split, file.title if file else spec.name).save(out)
     is_the_runs = settings and settings.data == split.fingerprint
     say(f"{out}: what {'the run draws' if is_the_runs else 'a new run would draw'} for its first photos.")
 
@@ -201,16 +190,9 @@ def batch(weights: Path | None, model: str | None, data: Path, out: Path) -> Non
 @output_option("--out", PICTURES, "The picture to write.", default="mistakes.png")
 @device_options
 def mistakes(
-    weights: Path | None,
-    data: Path,
-    split: str | None,
-    top: int,
-    out: Path,
-    gpus: list[int],
-    cpu: bool,
-    batch_size: int | None,
+    weights: Path | None, data: Path, split: str | None, top: int, out: Path, **devices: Unpack[DeviceOptions]
 ) -> None:
-    """Draw what is confused with what, and the photos with the highest loss.
+    """Draw the confusion matrix, and the photos with the highest loss.
 
     Those are listed too, with their paths, since they are often wrongly labelled.
 
@@ -219,43 +201,32 @@ def mistakes(
       alexnet-cupy show mistakes
       alexnet-cupy show mistakes --data photos --split train --top 50
     """
-    from alexnet_cupy.backends.devices import choose_test_devices
-    from alexnet_cupy.figures.drawing import save_picture
-    from alexnet_cupy.inference.classifier import Ensemble
     from alexnet_cupy.pipelines.dataset.photos import Photos
-    from alexnet_cupy.pipelines.jobs.data import batches_to_score, open_to_score
+    from alexnet_cupy.pipelines.jobs.data import open_to_score
+    from alexnet_cupy.pipelines.jobs.evaluate import open_ensemble
     from alexnet_cupy.pipelines.views.mistakes import draw_mistakes, find_mistakes
 
-    ensemble = Ensemble([_located(weights)], choose_test_devices(gpus, cpu), batch_size)
-    images, split = open_to_score(data, split, ensemble.members)
-    with progress("Scoring") as show_progress:
-        batches = batches_to_score(images, split, ensemble, show_progress)
-        found = find_mistakes(ensemble.members[0], batches, top)
-    folder = data if isinstance(images, Photos) else Path()
-    rows = [(str(folder / own.path), own.label, own.guess, f"{own.loss:.2f}") for own in found.worst]
-    say_table([("photo", "label", "guess", "loss"), *rows], text_fields=3)
-    which = batches.describe(split, "photos")
-    save_picture(draw_mistakes(found, ensemble.members[0].title, which).figure, out)
+    (net,) = open_ensemble([weights], **devices).members
+    batches = open_to_score(data, split, [net])
+    found = find_mistakes(net, batches, top)
+    folder, which = data if isinstance(batches.images, Photos) else Path(), batches.describe("photos")
+    rows = [(str(folder / worst.path), worst.label, worst.prediction, f"{worst.loss:.2f}") for worst in found.worst]
+    say_table([("photo", "label", "prediction", "loss"), *rows], text_fields=3)
+    draw_mistakes(found, net.header.title, which).save(out)
     note(f"{out}: the error is {found.error:.1%} on {which}, with the centre crop.")
     if batches.seen:
         note(f"{batches.describe_seen()} --split train searches those.")
 
 
-def _located(weights: Path | None) -> Path:
-    from alexnet_cupy.checkpoint.weights_file import default_weights_path
-    from alexnet_cupy.interchange.pretrained import locate
-
-    return locate(weights or default_weights_path())
-
-
 def _probe(
-    weights: Path | None, gpus: list[int], cpu: bool, batch_size: int | None, usual_batch: int | None = None
+    weights: Path | None, gpus: list[int], cpu: bool, batch_size: int | None, default_batch_size: int | None = None
 ) -> "Probe":
     from alexnet_cupy.backends.devices import choose_test_devices
     from alexnet_cupy.checkpoint.weights_file import read_weights
     from alexnet_cupy.inference.probe import Probe
+    from alexnet_cupy.interchange.pretrained import locate
 
-    return Probe(read_weights(_located(weights)), choose_test_devices(gpus, cpu), batch_size or usual_batch)
+    return Probe(read_weights(locate(weights)), choose_test_devices(gpus, cpu), batch_size or default_batch_size)
 
 
 @click.command("dump-filters")

@@ -30,7 +30,6 @@ def info(path: str | None) -> None:
       alexnet-cupy info prepared
       alexnet-cupy info run/best.h5
     """
-    from alexnet_cupy.errors import AlexNetError
     from alexnet_cupy.interchange.pretrained import PRETRAINED, locate
     from alexnet_cupy.models.reading import PRESETS, read_model
 
@@ -38,10 +37,8 @@ def info(path: str | None) -> None:
         say_table([(name, str(file)) for name, file in PRESETS.items()], text_fields=2)
     elif path in PRESETS or path.lower().endswith(".toml"):
         _describe_model(read_model(path), IMAGENET_CLASSES)
-    elif (Path(path) / "last.h5").exists():
-        _describe_weights(Path(path) / "last.h5")
-    elif (Path(path) / "best.h5").exists():
-        _describe_weights(Path(path) / "best.h5")
+    elif in_run := [file for name in ("last.h5", "best.h5") if (file := Path(path, name)).exists()]:
+        _describe_weights(in_run[0])
     elif Path(path).is_dir():
         _describe_set(Path(path))
     elif Path(path).exists() or path in PRETRAINED:
@@ -75,7 +72,7 @@ def _describe_weights(path: Path) -> None:
     say(f"{path}: weights at step {file.step:,}")
     if run := file.settings:
         say(
-            f"run: {run.epochs} epochs of {run.train_images:,} images, batch {run.batch_size}, rate {run.lr:g} "
+            f"run: {run.epochs} epochs of {run.train_images:,} images, batch {run.batch_size}, lr {run.lr:g} "
             f"({run.schedule}), seed {run.seed}, on {run.devices} in {run.precision}"
             + "".join(f", {phrase}" for phrase in run.departures)
         )
@@ -179,7 +176,8 @@ def export(weights: Path | None, out: Path) -> None:
     from alexnet_cupy.interchange.exporting import export_weights
     from alexnet_cupy.interchange.pretrained import locate
 
-    file = read_weights(locate(weights := weights or default_weights_path()))
+    weights = weights or default_weights_path()
+    file = read_weights(locate(weights))
     export_weights(file, out)
     size, crop = file.model.input.size, file.model.input.crop
     say(f"{out}: {weights}, for the central {crop}x{crop} of {size}x{size} images, in {len(file.classes):,} classes.")

@@ -13,7 +13,7 @@ from alexnet_cupy.models.shapes import weighted_layers
 
 
 def draw_filters(file: WeightsFile, name: str, width: int = 1200) -> Image.Image:
-    """Enlarged to about `width` pixels, by a whole factor."""
+    """Returns a mosaic of the filters, enlarged by a whole factor to about `width` pixels."""
     layers = weighted_layers(file.model, len(file.classes))
     convolutions = [layer.name for layer in layers if layer.spec.type == "conv"]
     if name not in convolutions:
@@ -41,7 +41,7 @@ def draw_filters(file: WeightsFile, name: str, width: int = 1200) -> Image.Image
 
 
 def colour_shares(filters: NDArray[np.float32], columns: int) -> list[float]:
-    """For each column, the part of its squared weights that is lost by making every filter grey.
+    """Returns, for each column, the fraction of its squared weights that is lost by making every filter grey.
 
     Section 6.1 finds that one column turns to colour and the other does not.
     """

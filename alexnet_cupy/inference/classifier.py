@@ -1,10 +1,13 @@
-"""A trained network at test time (section 4.1), alone or in an ensemble (section 6)."""
+"""A trained network at test time (section 4.1), alone or in an ensemble (section 6).
+
+A "square" is a photo scaled to the size of the training images, from which the network's crops are taken.
+"""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,87 +25,83 @@ log = logging.getLogger(__name__)
 # A short batch costs as much as a full one, which on a CPU would make one photo slow.
 CPU_BATCH_SIZE, GPU_BATCH_SIZE = 16, 128
 
-Place = tuple[int, int, bool]
+Pixels = NDArray[np.uint8]
+Floats = NDArray[np.float32]
+Crop = tuple[int, int, bool]
 """A crop's top and left, and whether it is mirrored."""
 
 
+def ten_crops(size: int, crop: int) -> list[Crop]:
+    """Returns the centre crop and the four corner crops, each followed by its mirror image."""
+    far, middle = size - crop, (size - crop) // 2
+    corners = [(middle, middle), (0, 0), (0, far), (far, 0), (far, far)]
+    return [(top, left, mirror) for top, left in corners for mirror in (False, True)]
+
+
 class Classifier:
+    _network_options: ClassVar[dict[str, Any]] = {"learning": False}
+
     def __init__(self, file: WeightsFile, devices: Sequence[Device], batch_size: int | None = None) -> None:
-        self.model, self.classes, self.class_names = file.model, file.classes, file.class_names
-        self.title, self.short_names = file.title, short_names(file.classes, file.class_names)
-        self.seed = file.settings.seed if file.settings else None
-        self.trained_on, self.digests, self.sample_ranges = file.trained_on, file.digests, file.sample_ranges
+        self.header, self.model = file.header(), file.model
+        self.classes, self.class_names = file.classes, file.class_names
+        self.short_names = short_names(file.classes, file.class_names)
         self.batch_size = batch_size or (CPU_BATCH_SIZE if devices[0].gpu_id is None else GPU_BATCH_SIZE)
         self.devices = devices[: file.model.columns]  # an ensemble may mix nets of one column and of two
-        self._header = file.header()
-        self._network = self._build(file)
+        self.crops = ten_crops(file.model.input.size, file.model.input.crop)
+        self._network = Network(
+            file.model, len(file.classes), file.mean, self.devices, self.batch_size, **self._network_options
+        )
         self._network.assign(file.weights)
 
-    def _build(self, file: WeightsFile, **options: Any) -> Network:
-        classes = len(file.classes)
-        return Network(file.model, classes, file.mean, self.devices, self.batch_size, learning=False, **options)
-
     def as_file(self) -> WeightsFile:
-        return replace(self._header, weights=self._network.read())
+        return replace(self.header, weights=self._network.read())
 
-    def square(self, photo: Photo, enlarged: int = 1) -> NDArray[np.uint8]:
-        """The photo at the size of the images that the network was trained on, or at a multiple of it."""
-        spec = self.model.input
-        return np.asarray(read_square(photo, spec.size * enlarged, self.sample_ranges, spec.resize == "squash").image)
+    def square(self, photo: Photo, zoom: int = 1) -> Pixels:
+        """Returns the photo at `zoom` times the size of the training images."""
+        spec, ranges = self.model.input, self.header.sample_ranges
+        return np.asarray(read_square(photo, spec.size * zoom, ranges, spec.resize == "squash").image)
 
-    def probabilities(self, squares: NDArray[np.uint8], crops: int) -> NDArray[np.float32]:
-        """The mean of the softmax's outputs over each image's crops."""
-        loss, places = self._network.loss, self.crop_places(crops)
-        outputs = [loss.device.download(loss.probabilities)[:count] for count in self._passes(squares, places)]
-        return np.asarray(np.concatenate(outputs).reshape(len(squares), len(places), -1).mean(axis=1), np.float32)
+    def probabilities(self, squares: Pixels, crop_count: int) -> Floats:
+        """Returns the softmax averaged over 1 or 10 crops. A net trained without mirror images is shown none."""
+        crops = [crop for crop in self.crops[:crop_count] if self.model.training.mirrors or not crop[2]]
+        loss = self._network.loss
+        by_crop = self._outputs(lambda: loss.device.download(loss.probabilities), squares, crops)
+        return np.asarray(by_crop.reshape(len(squares), len(crops), -1).mean(axis=1))
 
-    def logits(self, squares: NDArray[np.uint8]) -> NDArray[np.float32]:
-        """For the centre crop."""
-        outputs = [self._network.read_logits()[:count] for count in self._passes(squares, self.crop_places(1))]
-        return np.concatenate(outputs, dtype=np.float32)
+    def logits(self, squares: Pixels) -> Floats:
+        """Returns the logits of the centre crop."""
+        return self._outputs(self._network.read_logits, squares, self.crops[:1])
 
-    def features(self, squares: NDArray[np.uint8]) -> NDArray[np.float32]:
-        """The last hidden layer's response to the centre crop."""
-        outputs = [self._network.read_hidden()[:count] for count in self._passes(squares, self.crop_places(1))]
-        return np.concatenate(outputs, dtype=np.float32)
+    def features(self, squares: Pixels) -> Floats:
+        """Returns the last hidden layer's activations for the centre crop."""
+        return self._outputs(self._network.read_hidden, squares, self.crops[:1])
 
-    def last_inputs(self, squares: NDArray[np.uint8], places: Sequence[Place]) -> NDArray[np.float32]:
-        """(images, places, units): what the last layer is given for each of these crops."""
-        outputs = [self._network.read_last_input()[:count] for count in self._passes(squares, places)]
-        return np.concatenate(outputs, dtype=np.float32).reshape(len(squares), len(places), -1)
+    def last_inputs(self, squares: Pixels, crops: Sequence[Crop]) -> Floats:
+        """Returns the last layer's input as (images, crops, units)."""
+        return self._outputs(self._network.read_last_input, squares, crops).reshape(len(squares), len(crops), -1)
 
-    def crop_places(self, crops: int) -> list[Place]:
-        """A net that tells left from right is shown no mirror image."""
-        places = crop_places(self.model.input.size, self.model.input.crop, crops)
-        return [place for place in places if self.model.training.mirrors or not place[2]]
+    def _outputs(self, read: Callable[[], NDArray[Any]], squares: Pixels, crops: Sequence[Crop]) -> Floats:
+        return np.concatenate([read()[:count] for count in self._forward(squares, crops)], dtype=np.float32)
 
-    def _passes(self, squares: NDArray[np.uint8], places: Sequence[Place]) -> Iterator[int]:
-        """Run each batch of crops in turn, and yield its length."""
-        crops = len(places)
-        for start in range(0, len(squares) * crops, self.batch_size):
-            rows, turns = np.divmod(np.arange(start, min(start + self.batch_size, len(squares) * crops)), crops)
-            top, left, mirror = np.array(places, np.int32)[turns].T
+    def _forward(self, squares: Pixels, crops: Sequence[Crop]) -> Iterator[int]:
+        """Runs the forward pass on one batch of crops at a time, and yields the batch's length."""
+        total = len(squares) * len(crops)
+        for start in range(0, total, self.batch_size):
+            rows, crop_numbers = np.divmod(np.arange(start, min(start + self.batch_size, total)), len(crops))
+            top, left, mirror = np.array(crops, np.int32)[crop_numbers].T
             views = Augmentations(top, left, mirror == 1, np.zeros((len(rows), 3), np.float32))
             self._network.infer(PixelBatch(np.zeros(len(rows), np.int32), views, squares[rows]))
             self._network.collect(everything=True)
             yield len(rows)
 
 
-def crop_places(size: int, crop: int, crops: int) -> list[Place]:
-    """Of the centre crop; or of the centre, the four corners and the mirror image of each."""
-    far, middle = size - crop, (size - crop) // 2
-    if crops == 1:
-        return [(middle, middle, False)]
-    corners = [(middle, middle), (0, 0), (0, far), (far, 0), (far, far)]
-    return [(top, left, mirror) for top, left in corners for mirror in (False, True)]
-
-
 class Ensemble:
-    """One network or several, whose probabilities are averaged. The classes are in the first one's order."""
+    """One or more networks whose probabilities are averaged. The classes are in the first network's order."""
 
     def __init__(self, paths: Sequence[Path], devices: Sequence[Device], batch_size: int | None) -> None:
         self.members: list[Classifier] = []
         self._orders: list[NDArray[np.int64]] = []
+        path_by_seed: dict[int, Path] = {}
         for path in paths:
             file = read_weights(path)
             classes = self.members[0].classes if self.members else file.classes
@@ -111,26 +110,22 @@ class Ensemble:
                     f"{paths[0]} and {path} have different classes ({describe_difference(classes, file.classes)}), "
                     "so they cannot be averaged. Give weights that were trained on the same classes."
                 )
+            if file.settings and (seed := file.settings.seed) in path_by_seed:
+                log.warning(
+                    f"{path_by_seed[seed]} and {path} were both trained with seed {seed}, so they will tend to make "
+                    "the same mistakes. Train each member with a different --seed."
+                )
+            elif file.settings:
+                path_by_seed[seed] = path
             self.members.append(Classifier(file, devices, batch_size))
             self._orders.append(np.array(order))
         self.classes, self.class_names = self.members[0].classes, self.members[0].class_names
         self.batch_size = self.members[0].batch_size
-        self.digests = np.unique(np.concatenate([member.digests for member in self.members]))
-        self._warn_of_shared_seeds(paths)
 
-    def probabilities(self, squares: Sequence[NDArray[np.uint8]], crops: int) -> NDArray[np.float32]:
-        """`squares` holds the images once for each member, at its own size."""
-        members = zip(self.members, squares, self._orders, strict=True)
-        return np.asarray(np.mean([m.probabilities(own, crops).take(order, 1) for m, own, order in members], axis=0))
-
-    def _warn_of_shared_seeds(self, paths: Sequence[Path]) -> None:
-        seeds = [member.seed for member in self.members]
-        for number, seed in enumerate(seeds):
-            if seed is not None and seed in seeds[:number]:
-                log.warning(
-                    "%s and %s were both trained with seed %d, so they will tend to make the same mistakes. "
-                    "Train each member with a --seed of its own.",
-                    paths[seeds.index(seed)],
-                    paths[number],
-                    seed,
-                )
+    def probabilities(self, squares: Sequence[Pixels], crop_count: int) -> Floats:
+        """`squares` holds the images once for each member, at that member's size."""
+        by_member = [
+            member.probabilities(images, crop_count).take(order, axis=1)
+            for member, images, order in zip(self.members, squares, self._orders, strict=True)
+        ]
+        return np.asarray(np.mean(by_member, axis=0))

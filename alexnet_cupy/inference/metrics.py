@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 Labels = NDArray[np.int32]
 
 UNEVEN_RATIO = 2
-"""Of the largest class to the smallest. ILSVRC-2012's is 1.8."""
+"""Classes are uneven above this ratio of the largest to the smallest. ILSVRC-2012's ratio is 1.8."""
 
 
 def are_uneven(labels: Labels) -> bool:
@@ -25,30 +25,30 @@ def describe_unevenness(labels: Labels, names: Sequence[str]) -> str:
 
 
 def mean_class_error(labels: Labels, missed_labels: Sequence[int]) -> float:
-    """Each class that has images counts the same."""
+    """Returns the mean of the classes' error rates, over the classes that have images."""
     counts = np.bincount(labels)
     misses = np.bincount(np.array(missed_labels, np.int64), minlength=len(counts))
     return float(np.mean(misses[counts > 0] / counts[counts > 0]))
 
 
 def top_predictions(probabilities: NDArray[np.float32], count: int) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
-    """Each image's likeliest classes, and their probabilities. Among equals the first class wins, as in training."""
-    predictions = places_of_smallest(-probabilities, count)
+    """Returns each image's likeliest classes and their probabilities. A tie goes to the first, as in training."""
+    predictions = argsort_smallest(-probabilities, count)
     return predictions, np.take_along_axis(probabilities, predictions, axis=1)
 
 
-def places_of_smallest(rows: NDArray[Any], count: int) -> NDArray[np.int64]:
-    """The start of each row's stable sort, without the work of sorting the rest."""
+def argsort_smallest(rows: NDArray[Any], count: int) -> NDArray[np.int64]:
+    """Returns the first `count` indices of each row's stable argsort, without sorting the rest."""
     count = min(count, rows.shape[1])
-    places = np.empty((len(rows), count), np.int64)
-    for row, own in zip(rows, places, strict=True):
+    indices = np.empty((len(rows), count), np.int64)
+    for number, row in enumerate(rows):
         candidates = np.flatnonzero(~(row > np.partition(row, count - 1)[count - 1]))  # `<=` would drop NaNs
-        own[:] = candidates[np.argsort(row[candidates], kind="stable")[:count]]
-    return places
+        indices[number] = candidates[np.argsort(row[candidates], kind="stable")[:count]]
+    return indices
 
 
 @dataclass(frozen=True)
-class Scorecard:
+class ErrorRates:
     labels: NDArray[Any]
     predictions: NDArray[Any]
     """(images, at most 5), the best first."""
@@ -57,7 +57,7 @@ class Scorecard:
         return float(self._misses(top).mean())
 
     def class_errors(self, top: int, classes: int) -> NDArray[np.float64]:
-        """NaN for a class with no images."""
+        """Returns each class's error rate, which is NaN for a class with no images."""
         with np.errstate(invalid="ignore"):
             return np.bincount(self.labels, self._misses(top), classes) / np.bincount(self.labels, None, classes)
 
@@ -66,7 +66,7 @@ class Scorecard:
         return mean_class_error(self.labels, self.labels[self._misses(1)].tolist())
 
     def interval(self, groups: NDArray[np.int64]) -> tuple[float, float]:
-        """Clopper and Pearson's, of 95%, for the top-1 error. Copies, which share a group, count as one image."""
+        """Returns the top-1 error's 95% Clopper-Pearson interval. A group of duplicates counts as one image."""
         from scipy.special import betaincinv  # slow to import
 
         images = len(groups) ** 2 / np.square(np.unique_counts(groups).counts).sum()

@@ -1,1 +1,1 @@
-"""Other tools' formats: torchvision's weights in; ONNX and safetensors out."""
+"""Other tools' formats: importing and exporting ONNX, safetensors and torchvision's weights."""

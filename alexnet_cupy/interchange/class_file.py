@@ -18,7 +18,7 @@ _NUMBERED = (r"(?P<number>\d{1,9})[\s,:;.)]+(?P<name>.+)", r"(?P<name>.+?)[\s,:;
 
 
 def read_classes(path: Path) -> list[tuple[str, str]]:
-    """(key, readable name) for each output, in order."""
+    """Returns the key and the readable name of each output, in order."""
     if not path.is_file():
         raise AlexNetError(f"There is no list of classes at {path}. Check the path.")
     if path.stat().st_size > MAX_FILE_BYTES:
@@ -45,11 +45,11 @@ def _from_lines(text: str) -> list[str]:
 
 
 def _unnumbered(lines: Sequence[str]) -> list[str] | None:
-    """In the order of their numbers, if each line has one before or after its name."""
+    """Returns the names in the order of their numbers, or None unless every line has a number beside its name."""
     for pattern in _NUMBERED:
         found = [match for line in lines if (match := re.fullmatch(pattern, line))]
         names = {int(match["number"]): match["name"] for match in found}
-        # In "grade 1" or "2 stars" it belongs to the name. A few names may repeat, as ImageNet's "crane" does.
+        # In "grade 1" or "2 stars" the number belongs to the name. A few names may repeat, as ImageNet's "crane" does.
         is_a_count = len(set(names.values())) > 0.9 * len(names) or (pattern is _NUMBERED[0] and 0 in names)
         if len(names) == len(lines) and is_a_count:
             with suppress(ValueError):
@@ -72,7 +72,7 @@ def _from_literal(text: str) -> list[str]:
 
 
 def _parse(text: str) -> Any:
-    """Neither way runs anything."""
+    """Parses JSON or a Python literal. Neither parser runs any code."""
     for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             return parse(text)
@@ -80,7 +80,7 @@ def _parse(text: str) -> Any:
 
 
 def _as_line(entry: Any) -> str:
-    """A name, or a wnid and a name as in `imagenet_class_index.json`."""
+    """Returns an entry as a line. It is a name, or a wnid and a name as in `imagenet_class_index.json`."""
     parts = entry if isinstance(entry, list | tuple) else [entry]
     if not (parts and all(isinstance(part, str) and part.strip() for part in parts)):
         raise ValueError(f"{str(entry)[:50]} is not a name")

@@ -18,12 +18,55 @@ from pydantic import Base64Bytes, BaseModel, FiniteFloat, Json, model_validator
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.atomic import replacing
+from alexnet_cupy.files.outputs import SIGNATURE
 from alexnet_cupy.models.schema import BatchNormSpec, DropoutSpec, LrnSpec, ModelSpec, NamedSpec
 from alexnet_cupy.models.shapes import ShapedLayer, shape_layers
 from alexnet_cupy.models.weights import by_full_name
 
 OPSET, IR_VERSION = 13, 7  # old enough for any runtime
 MAX_PARAMETERS = 500_000_000  # a protocol buffer holds 2 GiB
+
+
+class Metadata(BaseModel):
+    """The metadata that both formats carry, as `import` reads it."""
+
+    model: Json[ModelSpec]
+    classes: Json[list[str]]
+    class_names: Json[list[str]]
+    sample_ranges: Json[dict[str, tuple[FiniteFloat, FiniteFloat]]] = {}
+    digests: Base64Bytes = b""
+
+    @model_validator(mode="after")
+    def _names_every_class(self) -> Self:
+        if len(self.class_names) != len(self.classes):
+            raise ValueError("its classes and their names differ in number")
+        return self
+
+    def applied_to(self, file: WeightsFile) -> WeightsFile:
+        file = replace(file, classes=self.classes, class_names=self.class_names, sample_ranges=self.sample_ranges)
+        return file.with_digests(np.frombuffer(self.digests, "<u8"))
+
+
+def export_weights(file: WeightsFile, path: Path) -> None:
+    metadata = {
+        "producer": SIGNATURE,
+        "model": file.model.model_dump_json(),
+        "classes": json.dumps(file.classes),
+        "class_names": json.dumps(file.class_names),
+    }
+    if file.sample_ranges:
+        metadata["sample_ranges"] = json.dumps(file.sample_ranges)
+    if file.digests.size:
+        metadata["digests"] = b64encode(file.digests.astype("<u8").tobytes()).decode()
+    if path.suffix.lower() == ".onnx":
+        graph, opsets = build_graph(file), [helper.make_opsetid("", OPSET)]
+        proto = helper.make_model(graph, producer_name=SIGNATURE, opset_imports=opsets, ir_version=IR_VERSION)
+        helper.set_model_props(proto, metadata)
+        contents = proto.SerializeToString()
+    else:
+        contents = safetensors.numpy.save(by_full_name(file.weights) | {"mean": file.mean}, metadata)
+    with replacing(path) as stream:
+        stream.write(contents)
 
 
 class _Graph:
@@ -43,17 +86,6 @@ class _Graph:
 
     def integers(self, *values: int) -> str:
         return self.constant(values, dtype=np.int64)
-
-
-def serialise(file: WeightsFile, metadata: dict[str, str]) -> bytes:
-    exported = helper.make_model(
-        build_graph(file),
-        producer_name="alexnet-cupy",
-        opset_imports=[helper.make_opsetid("", OPSET)],
-        ir_version=IR_VERSION,
-    )
-    helper.set_model_props(exported, metadata)
-    return bytes(exported.SerializeToString())
 
 
 def build_graph(file: WeightsFile) -> GraphProto:
@@ -95,64 +127,25 @@ def _add_layer(graph: _Graph, x: str, layer: ShapedLayer, file: WeightsFile) -> 
     if isinstance(spec, DropoutSpec):
         return graph.add("Mul", x, graph.constant(1 - spec.probability)) if spec.rescale == "test" else x
     if isinstance(spec, LrnSpec):
-        return _add_normalisation(
-            graph, x, spec, layer.input.channels, file.model.columns if spec.reads == "own" else 1
-        )
+        return _add_lrn(graph, x, spec, layer.input.channels, file.model.columns if spec.reads == "own" else 1)
     return graph.add("MaxPool" if spec.type == "max_pool" else "AveragePool", x, **_window(layer))
 
 
-def _add_normalisation(graph: _Graph, x: str, spec: LrnSpec, channels: int, columns: int) -> str:
-    """One operator for each column. ONNX divides alpha by n, and its runtime refuses an alpha or beta of 0."""
+def _add_lrn(graph: _Graph, x: str, spec: LrnSpec, channels: int, columns: int) -> str:
+    """Adds an operator for each column. ONNX divides alpha by n, and its runtime refuses an alpha or beta of 0."""
     if not (spec.alpha and spec.beta):
         return graph.add("Mul", x, graph.constant(spec.k**-spec.beta))
     width, halves = channels // columns, []
     for start in range(0, channels, width):
-        own = graph.add("Slice", x, graph.integers(start), graph.integers(start + width), graph.integers(1))
-        halves.append(graph.add("LRN", own, size=spec.n, alpha=spec.alpha * spec.n, beta=spec.beta, bias=spec.k))
+        column = graph.add("Slice", x, graph.integers(start), graph.integers(start + width), graph.integers(1))
+        halves.append(graph.add("LRN", column, size=spec.n, alpha=spec.alpha * spec.n, beta=spec.beta, bias=spec.k))
     return graph.add("Concat", *halves, axis=1)
 
 
 def _window(layer: ShapedLayer) -> dict[str, list[int]]:
-    """Rounding up becomes padding, which every runtime reads alike."""
+    """Returns a window's attributes. Rounding up becomes padding, which every runtime reads alike."""
     window = layer.window
     bottom = max(window.span(window.out_height) - window.top - layer.input.height, 0)
     right = max(window.span(window.out_width) - window.left - layer.input.width, 0)
     pads = [window.top, window.left, bottom, right]
     return {"kernel_shape": [window.size] * 2, "strides": [window.stride] * 2, "pads": pads}
-
-
-class Metadata(BaseModel):
-    """What both formats carry, as `import` reads it."""
-
-    model: Json[ModelSpec]
-    classes: Json[list[str]]
-    class_names: Json[list[str]]
-    sample_ranges: Json[dict[str, tuple[FiniteFloat, FiniteFloat]]] = {}
-    digests: Base64Bytes = b""
-
-    @model_validator(mode="after")
-    def _names_every_class(self) -> Self:
-        if len(self.class_names) != len(self.classes):
-            raise ValueError("its classes and their names differ in number")
-        return self
-
-    def applied_to(self, file: WeightsFile) -> WeightsFile:
-        file = replace(file, classes=self.classes, class_names=self.class_names, sample_ranges=self.sample_ranges)
-        return file.with_digests(np.frombuffer(self.digests, "<u8"))
-
-
-def export_weights(file: WeightsFile, path: Path) -> None:
-    metadata = {
-        "producer": "alexnet-cupy",
-        "model": file.model.model_dump_json(),
-        "classes": json.dumps(file.classes),
-        "class_names": json.dumps(file.class_names),
-    } | ({"sample_ranges": json.dumps(file.sample_ranges)} if file.sample_ranges else {})
-    if file.digests.size:
-        metadata["digests"] = b64encode(file.digests.astype("<u8").tobytes()).decode()
-    if path.suffix.lower() == ".onnx":
-        contents = serialise(file, metadata)
-    else:
-        contents = safetensors.numpy.save(by_full_name(file.weights) | {"mean": file.mean}, metadata)
-    with replacing(path) as draft:
-        draft.write(contents)

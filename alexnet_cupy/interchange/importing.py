@@ -1,4 +1,7 @@
-"""`import`: from ONNX, torchvision's AlexNet or what `export` wrote, to a weights file. Nothing in a file is run."""
+"""`import`: makes a weights file of an ONNX graph, torchvision's AlexNet or an exported file. It runs no code in them.
+
+The readers below raise a ValueError that says what they cannot read, and `_read_file` words the refusal.
+"""
 
 import logging
 import re
@@ -6,41 +9,41 @@ import tarfile
 import warnings
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PosixPath
 from typing import Any
 
 import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)
 import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.files.outputs import SIGNATURE
 from alexnet_cupy.interchange.class_file import read_classes
-from alexnet_cupy.interchange.exporting import Metadata
+from alexnet_cupy.interchange.exporting import Metadata, build_graph
+from alexnet_cupy.interchange.onnx_layers import Chain, read_chain, read_layers
 from alexnet_cupy.models.reading import first_problem, read_model
 from alexnet_cupy.models.schema import ModelSpec
 from alexnet_cupy.models.shapes import declared_arrays
-from alexnet_cupy.models.weights import Weights, mean_to_subtract
+from alexnet_cupy.models.weights import Weights, by_full_name, mean_to_subtract
 
 log = logging.getLogger(__name__)
 
 IMAGENET = Path(__file__).with_name("imagenet_classes.txt")
 """ILSVRC-2012's classes by wnid, which is the order of Caffe's outputs and of torchvision's."""
 
-_TORCHVISION_LAYERS = {
-    "features.0": "conv1",
-    "features.3": "conv2",
-    "features.6": "conv3",
-    "features.8": "conv4",
-    "features.10": "conv5",
-    "classifier.1": "fc6",
-    "classifier.4": "fc7",
-    "classifier.6": "fc8",
-}
-# DataParallel, torch.compile and Lightning each put a word of their own in the names.
+CAFFE_MEAN = (122.7, 116.7, 104.0)
+"""Red, green and blue. Caffe's nets take them in the opposite order, on 0..255."""
+
+_TORCHVISION_LAYERS = [f"features.{n}" for n in (0, 3, 6, 8, 10)] + [f"classifier.{n}" for n in (1, 4, 6)]
+"""torchvision's names for conv1 to conv5, and for fc6 to fc8."""
+# DataParallel, torch.compile and Lightning each add a prefix to the names.
 _WRAPPERS = re.compile(r"\b(module|_orig_mod|model)\.")
 
 MAX_FILE_BYTES = 10_000_000_000
@@ -52,8 +55,7 @@ def import_weights(path: Path, class_file: Path | None, preprocessing: str | Non
     if class_file and str(class_file) == "imagenet" and not class_file.is_file():
         class_file = IMAGENET
     named = read_classes(class_file) if class_file else None
-    require_file(path)
-    file = (_from_onnx if path.suffix.lower() == ".onnx" else _from_tensors)(path, preprocessing)
+    file = _read_file(path, preprocessing)
     outputs = f"{len(file.classes):,} outputs. Give one line for each output, in their order."
     if len(file.classes) == 1:
         log.info("Its one logit makes two classes. The second has the logit's sigmoid as its probability.")
@@ -66,46 +68,141 @@ def import_weights(path: Path, class_file: Path | None, preprocessing: str | Non
 
 
 def _with_two_classes(file: WeightsFile) -> WeightsFile:
-    """The softmax of (0, z) is (1 - sigmoid(z), sigmoid(z))."""
+    """Adds a logit of 0 in front, since the softmax of (0, z) is (1 - sigmoid(z), sigmoid(z))."""
     *_, last = file.weights
     doubled = {name: np.concatenate([np.zeros_like(array), array]) for name, array in file.weights[last].items()}
     return replace(file, classes=["0", "1"], class_names=["0", "1"], weights=file.weights | {last: doubled})
 
 
-def _from_onnx(path: Path, preprocessing: str | None) -> WeightsFile:
-    from alexnet_cupy.interchange.onnx_file import read_onnx  # slow to import
-
+def _read_file(path: Path, preprocessing: str | None) -> WeightsFile:
+    if not path.is_file():
+        raise AlexNetError(f"There is no file {path}. Check the path.")
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise AlexNetError(f"{path} is larger than {MAX_FILE_BYTES / 1e9:.0f} GB, so it is no AlexNet. Check the path.")
+    is_onnx = path.suffix.lower() == ".onnx"
     try:
-        return read_onnx(path, preprocessing)
+        return _read_onnx(path, preprocessing) if is_onnx else _read_tensors(path, preprocessing)
     except ValueError as error:
         cause = first_problem(error) if isinstance(error, ValidationError) else error
-        raise AlexNetError(f"{path} cannot be imported: {cause}. docs/interchange.md lists what can.") from error
+        if is_onnx:
+            raise AlexNetError(f"{path} cannot be imported: {cause}. docs/interchange.md lists what can.") from error
+        raise AlexNetError(f"{path} is not torchvision's AlexNet or a file of `export`: {cause}. Check it.") from error
     except (LookupError, TypeError, AttributeError, ArithmeticError) as error:
-        raise AlexNetError(f"{path} is not a valid ONNX graph ({error!r}). Download or export it again.") from error
+        kind = "ONNX graph" if is_onnx else "file of tensors"
+        raise AlexNetError(f"{path} is not a valid {kind} ({error!r}). Download or export it again.") from error
 
 
-def _from_tensors(path: Path, preprocessing: str | None) -> WeightsFile:
-    tensors, metadata = read_tensors(path)
-    is_exported = metadata.get("producer") == "alexnet-cupy"
+def _read_onnx(path: Path, preprocessing: str | None) -> WeightsFile:
+    try:
+        proto = onnx.load(path, "protobuf")
+        if not proto.graph.node:
+            raise DecodeError("it has no graph")
+    except (DecodeError, onnx.checker.ValidationError) as error:
+        raise AlexNetError(
+            f"{path} is damaged, is not ONNX, or lacks its file of weights ({error}). Download or export it again."
+        ) from error
+    chain = read_chain(proto.graph)
+    if _has_preprocessing(chain) == bool(preprocessing):
+        raise AlexNetError(
+            f"{path} was written by `export`, and prepares its own pixels. Leave out --preprocessing."
+            if preprocessing
+            else f"{path} does not say how it wants its pixels. Give --preprocessing caffe (BGR on 0..255, less the "
+            "mean) or --preprocessing torchvision (RGB on 0..1, normalised)."
+        )
+    file = _from_chain(chain, path.stem[:200], preprocessing)
+    metadata = {entry.key: entry.value for entry in proto.metadata_props}
+    if metadata.get("producer") != SIGNATURE or preprocessing:
+        return file
+    header = Metadata.model_validate(metadata)
+    if len(header.classes) != len(file.classes):
+        return file
+    file = header.applied_to(file)
+    whole_mean = next((tensor for tensor in proto.graph.initializer if tensor.name == "mean"), None)
+    with suppress(ValueError):  # then the graph has been edited since, and it is the graph that counts
+        return _with_exported_model(file, header.model, whole_mean and onnx.numpy_helper.to_array(whole_mean))
+    return file
+
+
+def _has_preprocessing(chain: Chain) -> bool:
+    """Recognises `export`'s preprocessing. Other tools' arithmetic would not tell which range the pixels have."""
+    if chain.input_name != "images" or [op.type for op in chain.operators[:2]] != ["Sub", "Mul"]:
+        return False
+    return [np.asarray(op.operand(0)).shape for op in chain.operators[:2]] == [tuple(chain.input_shape[1:]), (3, 1, 1)]
+
+
+def _from_chain(chain: Chain, name: str, preprocessing: str | None) -> WeightsFile:
+    shape = chain.input_shape
+    if len(shape) != 4 or shape[1] != 3 or shape[2] != shape[3] or shape[2] < 1:
+        shown = ", ".join(str(side or "any") for side in shape)
+        raise ValueError(f"its input is ({shown}), not (images, 3, side, side) with a fixed side")
+    crop = shape[2]
+    # Nets of the paper's size see 224 or 227 pixels of 256. Others get the same margin.
+    size = 256 if 224 <= crop <= 227 else crop + 2 * round(crop / 14)
+    table, weights = read_layers(chain.operators if preprocessing else chain.operators[2:], crop)
+
+    mean = np.empty((size, size, 3), np.float32)
+    if preprocessing == "caffe":
+        pixels: dict[str, Any] = {"mean": CAFFE_MEAN}
+        first = next(iter(weights.values()))
+        by_colour = first["weight"].reshape(len(first["weight"]), 3, -1)
+        first["weight"] = by_colour[:, ::-1].reshape(first["weight"].shape).copy()
+    elif preprocessing:
+        pixels = read_model(preprocessing).input.model_dump(include={"mean", "scale"})
+    else:
+        crop_mean, scale = (np.asarray(op.operand(0), np.float32) for op in chain.operators[:2])
+        mean, pixels = _widened(crop_mean, size), {"scale": scale.ravel().tolist()}
+    model = ModelSpec.model_validate({"name": name, "input": {"size": size, "crop": crop, **pixels}, **table})
+    numbers = [str(number) for number in range(len(list(weights.values())[-1]["weight"]))]
+    declared_arrays(model, len(numbers))  # which checks its size
+    return WeightsFile(model, numbers, numbers, mean_to_subtract(model.input, mean), weights)
+
+
+def _with_exported_model(file: WeightsFile, model: ModelSpec, mean: NDArray[Any] | None) -> WeightsFile:
+    """Restores the metadata's model, with its names and recipe. Raises a ValueError if its graph would differ."""
+    declared = declared_arrays(model, len(file.classes))
+    weights = dict(zip(declared, file.weights.values(), strict=True))
+    shapes = {f"{layer}.{name}": spec.shape for layer, specs in declared.items() for name, spec in specs.items()}
+    if mean is None or shapes != {name: array.shape for name, array in by_full_name(weights).items()}:
+        raise ValueError
+    exported = replace(file, model=model, mean=_widened(mean, model.input.size), weights=weights)
+    again = _from_chain(read_chain(build_graph(exported)), file.model.name, None)
+    if again.model != file.model or not np.array_equal(again.mean, file.mean):
+        raise ValueError
+    return exported
+
+
+def _widened(mean: NDArray[Any], size: int) -> NDArray[np.float32]:
+    """Pads a (3, side, side) mean to `size` with its edge. The first release's graphs hold only the crop's mean."""
+    if not np.isfinite(mean).all():
+        raise ValueError("its mean holds values that are not finite")
+    before = (size - mean.shape[1]) // 2
+    margins = (before, size - mean.shape[1] - before)
+    return np.pad(mean.transpose(1, 2, 0).astype(np.float32), (margins, margins, (0, 0)), "edge")
+
+
+def _read_tensors(path: Path, preprocessing: str | None) -> WeightsFile:
+    if path.suffix.lower() == ".safetensors":
+        tensors, metadata = _read_safetensors(path)
+    elif path.suffix.lower() in (".pth", ".pt", ".bin", ".ckpt", ".tar"):
+        tensors, metadata = _read_pytorch(path), {}
+    else:
+        raise AlexNetError(f"{path} does not end in .onnx, .safetensors or .pth. Give the weights in one of those.")
+    is_exported = metadata.get("producer") == SIGNATURE
     if preprocessing and (is_exported or preprocessing != "torchvision"):
         raise AlexNetError(f"How {path} wants its pixels is known already. Leave out --preprocessing.")
-    try:
-        return _exported(tensors, metadata) if is_exported else _torchvision(tensors)
-    except ValueError as error:
-        cause = first_problem(error) if isinstance(error, ValidationError) else error
-        raise AlexNetError(f"{path} is not torchvision's AlexNet or a file of `export`: {cause}. Check it.") from error
+    return _from_exported(tensors, metadata) if is_exported else _from_torchvision(tensors)
 
 
-def _torchvision(tensors: Tensors) -> WeightsFile:
-    """Its layouts are the weights file's own, so only the names change."""
+def _from_torchvision(tensors: Tensors) -> WeightsFile:
+    """Renames the arrays. Their layouts are already those of a weights file."""
     tensors, model = {_WRAPPERS.sub("", name): array for name, array in tensors.items()}, read_model("torchvision")
     numbers = [str(number) for number in range(np.size(tensors.get("classifier.6.bias", 1)))]
-    weights = _layers(tensors, model, len(numbers), list(_TORCHVISION_LAYERS))
+    weights = _layers(tensors, model, len(numbers), _TORCHVISION_LAYERS)
     size = model.input.size
     return WeightsFile(model, numbers, numbers, mean_to_subtract(model.input, np.empty((size, size, 3), "f")), weights)
 
 
-def _exported(tensors: Tensors, metadata: dict[str, str]) -> WeightsFile:
+def _from_exported(tensors: Tensors, metadata: dict[str, str]) -> WeightsFile:
     header = Metadata.model_validate(metadata)
     model, count, size = header.model, len(header.classes), header.model.input.size
     weights = _layers(tensors, model, count, list(declared_arrays(model, count)))
@@ -135,13 +232,6 @@ def _floats(tensors: Tensors, name: str, shape: tuple[int, ...]) -> NDArray[np.f
     return values
 
 
-def require_file(path: Path) -> None:
-    if not path.is_file():
-        raise AlexNetError(f"There is no file {path}. Check the path.")
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise AlexNetError(f"{path} is larger than {MAX_FILE_BYTES / 1e9:.0f} GB, so it is no AlexNet. Check the path.")
-
-
 def require_pytorch(what: str, otherwise: str) -> None:
     try:
         import torch
@@ -152,15 +242,6 @@ def require_pytorch(what: str, otherwise: str) -> None:
         ) from error
     if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 6):
         raise AlexNetError("Before 2.6, PyTorch can be made to run code from a weights file. Upgrade it.")
-
-
-def read_tensors(path: Path) -> tuple[Tensors, dict[str, str]]:
-    """The arrays, and the file's metadata."""
-    if path.suffix.lower() == ".safetensors":
-        return _read_safetensors(path)
-    if path.suffix.lower() in (".pth", ".pt", ".bin", ".ckpt", ".tar"):
-        return _read_pytorch(path), {}
-    raise AlexNetError(f"{path} does not end in .onnx, .safetensors or .pth. Give the weights in one of those.")
 
 
 def _read_safetensors(path: Path) -> tuple[Tensors, dict[str, str]]:
@@ -198,7 +279,7 @@ def _read_pytorch(path: Path) -> Tensors:
 
 
 def _is_tar(path: Path) -> bool:
-    """`.pth.tar` files are usually no such thing."""
+    """Looks at the content, since a `.pth.tar` file is usually not a tar."""
     try:
         with tarfile.open(path, "r:") as tar:
             return tar.next() is not None

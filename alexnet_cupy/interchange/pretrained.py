@@ -1,11 +1,11 @@
-"""ImageNet's weights by name. Each is downloaded into the user's cache, and imported there, once."""
+"""Pretrained ImageNet weights by name. Each is downloaded and imported once, into the user's cache."""
 
 import logging
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from alexnet_cupy.checkpoint.weights_file import read_weights, write_weights
+from alexnet_cupy.checkpoint.weights_file import default_weights_path, read_weights, write_weights
 from alexnet_cupy.files.download import Remote, cache_folder, fetch
 from alexnet_cupy.files.hdf5 import DamagedFileError
 
@@ -27,20 +27,18 @@ PRETRAINED = {
 }
 
 
-def locate(weights: Path) -> Path:
-    """The weights file that `--weights` or `--init` stands for. A file of a published name wins."""
+def locate(weights: Path | None) -> Path:
+    """Returns the file that `--weights` or `--init` stands for. A local file wins over a pretrained net's name."""
+    if weights is None:
+        return default_weights_path()
     if (name := str(weights)) not in PRETRAINED or weights.is_file():
         return weights
     if (path := cache_folder("weights") / f"{name}.h5").exists():
         with suppress(DamagedFileError):
             read_weights(path, with_weights=False)
             return path
-    _import_into(path, name)
-    return path
 
-
-def _import_into(path: Path, name: str) -> None:
-    from alexnet_cupy.interchange.importing import IMAGENET, import_weights, require_pytorch
+    from alexnet_cupy.interchange.importing import IMAGENET, import_weights, require_pytorch  # slow to import
 
     remote = PRETRAINED[name]
     if not (is_onnx := remote.file_name.endswith(".onnx")):
@@ -49,3 +47,4 @@ def _import_into(path: Path, name: str) -> None:
     log.info("Importing it, once, as %s.", path)
     file = import_weights(source, IMAGENET, name if is_onnx else None)
     write_weights(path, replace(file, model=file.model.model_copy(update={"name": name})))
+    return path

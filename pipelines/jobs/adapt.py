@@ -1,10 +1,9 @@
-"""`adapt`: a trained net with a new last layer, fitted to some photos while the rest stays as it is."""
+"""`adapt`: fits a new last layer of a pretrained net to some photos. The other layers stay frozen."""
 
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import psutil
@@ -14,11 +13,11 @@ from PIL import Image
 from alexnet_cupy.backends.interface import Device
 from alexnet_cupy.checkpoint.state import Adaptation
 from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights, write_weights
-from alexnet_cupy.console import ShowProgress, progress
+from alexnet_cupy.console import progress
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.locking import locked_folder
-from alexnet_cupy.inference.classifier import Classifier, crop_places
-from alexnet_cupy.inference.metrics import Scorecard, places_of_smallest
+from alexnet_cupy.inference.classifier import Classifier, Floats, Pixels
+from alexnet_cupy.inference.metrics import ErrorRates, argsort_smallest
 from alexnet_cupy.interchange.pretrained import locate
 from alexnet_cupy.models.geometry import Shape
 from alexnet_cupy.models.reading import with_mirrors
@@ -26,44 +25,35 @@ from alexnet_cupy.models.shapes import hidden_units, shape_layers
 from alexnet_cupy.pipelines.dataset.duplicates import related
 from alexnet_cupy.pipelines.dataset.similarity import thumbnail
 from alexnet_cupy.pipelines.dataset.split import Split, open_split, require_classes, require_fit
-from alexnet_cupy.pipelines.jobs.data import Batches, as_prepared
+from alexnet_cupy.pipelines.jobs.data import Batches, as_prepared, is_seen
 from alexnet_cupy.text import composed, printable, some
 from alexnet_cupy.training.linear_fit import LinearFit, blurred, bytes_to_fit, fit_last_layer, is_clearly_better
 
 log = logging.getLogger(__name__)
 
-MIRRORED_VIEWS, UNMIRRORED_VIEWS = (0, 1, 2, 9), (0, 2, 8)
-"""Of the paper's ten crops: the centre and two opposite corners, with mirror images or without. More gain nothing."""
+MIRRORED_CROPS, UNMIRRORED_CROPS = (0, 1, 2, 9), (0, 2, 8)
+"""Indices into the ten crops: the centre and two opposite corners, with mirror images or without. More gain nothing."""
 FEW_PHOTOS = 10
 UNSCORED = -1
-"""The guess for a photo that cannot be left out, since its class would then have none."""
+"""The prediction for a photo that cannot be left out, since its class would then have none."""
 
 
 @dataclass(frozen=True)
 class Adapted:
     class_names: list[str]
-    scorecard: Scorecard
-    """Of each photo, by a fit that has not learnt from it or from its group."""
+    scorecard: ErrorRates
+    """Each photo is scored by a fit that has not learnt from it or from its group."""
     groups: NDArray[np.int64]
     is_validation: NDArray[np.bool_]
-    """These are scored by the final fit."""
+    """The validation photos are scored by the final fit."""
 
     def among(self, chosen: NDArray[np.bool_]) -> "Adapted":
-        scorecard = Scorecard(self.scorecard.labels[chosen], self.scorecard.predictions[chosen])
+        scorecard = ErrorRates(self.scorecard.labels[chosen], self.scorecard.predictions[chosen])
         return Adapted(self.class_names, scorecard, self.groups[chosen], self.is_validation[chosen])
 
     @property
     def interval(self) -> tuple[float, float]:
         return self.scorecard.interval(self.groups)
-
-
-class _Features(NamedTuple):
-    """What the last layer is given, as (photos, units)."""
-
-    centre: NDArray[np.float32]
-    means: list[NDArray[np.float32]]
-    """Over each choice of views."""
-    thumbnails: NDArray[np.uint8]
 
 
 def adapt(weights: Path, data: Path, run: Path, devices: Sequence[Device], batch_size: int | None) -> Adapted:
@@ -76,19 +66,22 @@ def adapt(weights: Path, data: Path, run: Path, devices: Sequence[Device], batch
         pretrained = read_weights(locate(weights))
         with as_prepared(data, pretrained.model.input.size) as folder:
             training, validation = open_split(folder, "train"), open_split(folder, "val")
-            _require_a_task(pretrained, training)
+            _require_fittable(pretrained, training)
             if lost := earlier_classes - set(map(composed, training.classes)):
                 raise AlexNetError(
                     f"{run / 'best.h5'} knows classes that these photos lack: {some(sorted(lost))}. "
                     "Delete it, or choose another --run."
                 )
             _warn_of_scarce_classes(training)
-            with progress("Extracting features") as show:
-                fit, mirrors, result = _fit(Classifier(pretrained, devices, batch_size), training, validation, show)
+            fit, mirrors, result = _fit(Classifier(pretrained, devices, batch_size), training, validation)
             digests = pretrained.with_digests(training.digests).digests
-            seen = np.r_[np.isin(training.digests, pretrained.digests), np.isin(validation.digests, digests)]
+            seen = np.r_[is_seen(training.digests, pretrained.digests), is_seen(validation.digests, digests)]
 
-        result = _unseen(result, seen)
+        if not (is_scored := ~seen & (result.scorecard.predictions[:, 0] != UNSCORED)).any():
+            raise AlexNetError("No photo is left to measure the error on: the net has learnt from them. Add others.")
+        if seen.any():
+            log.info("The error leaves out %s photos that the net has learnt from.", f"{seen.sum():,}")
+        result = result.among(is_scored)
         adaptation = Adaptation(
             data=training.fingerprint,
             train_images=len(training),
@@ -105,14 +98,14 @@ def adapt(weights: Path, data: Path, run: Path, devices: Sequence[Device], batch
 
 
 def _earlier_classes(run: Path) -> set[str]:
-    """Only what `adapt` wrote may be replaced, as after adding photos."""
+    """Returns the classes of an earlier `adapt` in this folder. Only its weights may be replaced, not a run's."""
     best = read_weights(run / "best.h5", with_weights=False) if (run / "best.h5").exists() else None
     if (best and not best.adaptation) or any((run / name).exists() for name in ("last.h5", "previous.h5")):
         raise AlexNetError(f"{run} holds trained weights, which `adapt` will not replace. Choose another --run.")
     return set(map(composed, best.classes)) if best else set()
 
 
-def _require_a_task(pretrained: WeightsFile, training: Split) -> None:
+def _require_fittable(pretrained: WeightsFile, training: Split) -> None:
     require_classes(training)
     require_fit(pretrained.model, training)
     images, units, classes = len(training), hidden_units(pretrained.model), len(training.classes)
@@ -131,48 +124,38 @@ def _warn_of_scarce_classes(training: Split) -> None:
         log.warning("Too few training photos to learn well from: %s. Add more.", some(few))
 
 
-def _fit(net: Classifier, training: Split, validation: Split, show: ShowProgress) -> tuple[LinearFit, bool, Adapted]:
-    """The last layer, whether it learnt from mirror images, and its errors."""
+def _fit(net: Classifier, training: Split, validation: Split) -> tuple[LinearFit, bool, Adapted]:
+    """Returns the last layer, whether it learnt from mirror images, and its errors."""
     maps, splits = shape_layers(net.model, classes=1)[-1].input, (training, validation)
-    learnt = _features(net, training, (MIRRORED_VIEWS, UNMIRRORED_VIEWS), maps, show)
-    held_out = _features(net, validation, (), maps, show)
-    show(0, None, "fitting")
+    (centre, *averaged), thumbnails = _features(net, training, [[0], MIRRORED_CROPS, UNMIRRORED_CROPS], maps)
+    (held_out,), held_out_thumbnails = _features(net, validation, [[0]], maps)
     labels = np.concatenate([split.labels for split in splits])
     subjects = np.concatenate([split.column("subjects") for split in splits])
-    groups = related(np.concatenate([learnt.thumbnails, held_out.thumbnails]), labels, subjects)
-
-    task = training.labels, groups[: len(training)]
-    fit, unmirrored = (fit_last_layer(own, learnt.centre, *task, len(training.classes)) for own in learnt.means)
+    with progress("Fitting the last layer") as show:
+        show(0, None, "")
+        groups = related(np.stack(thumbnails + held_out_thumbnails), labels, subjects)
+        task = training.labels, groups[: len(training)]
+        fit, unmirrored = (fit_last_layer(features, centre, *task, len(training.classes)) for features in averaged)
     if not (mirrors := not is_clearly_better(unmirrored, fit, *task)):
         log.info("Mirror images would confuse these classes, so the net is shown none.")
         fit = unmirrored
-    logits = np.concatenate([fit.left_out, held_out.centre @ fit.weight.T + fit.bias])
-    predictions = np.where(np.isnan(logits[:, :1]), UNSCORED, places_of_smallest(-logits, 5))
-    result = Adapted(
-        training.class_names, Scorecard(labels, predictions), groups, np.arange(len(labels)) >= len(training)
-    )
+    logits = np.concatenate([fit.left_out, held_out @ fit.weight.T + fit.bias])
+    errors = ErrorRates(labels, np.where(np.isnan(logits[:, :1]), UNSCORED, argsort_smallest(-logits, 5)))
+    result = Adapted(training.class_names, errors, groups, np.arange(len(labels)) >= len(training))
     return fit._replace(weight=blurred(fit.weight, maps).astype(np.float32)), mirrors, result
 
 
 def _features(
-    net: Classifier, split: Split, choices: Sequence[Sequence[int]], maps: Shape, show: ShowProgress
-) -> _Features:
-    crops, views = crop_places(split.size, net.model.input.crop, 10), sorted({0}.union(*choices))
-    centre, *means = np.empty((1 + len(choices), len(split), maps.units), np.float32)
-    thumbnails = []
-    for rows, squares in Batches(split, net.batch_size, show):
-        found = net.last_inputs(squares, [crops[view] for view in views])
-        if not np.isfinite(found).all():
+    net: Classifier, split: Split, crop_sets: Sequence[Sequence[int]], maps: Shape
+) -> tuple[Floats, list[Pixels]]:
+    """Returns the last layer's input averaged over each set of crops, as (sets, photos, units), and the thumbnails."""
+    crops, thumbnails = sorted(set().union(*crop_sets)), []
+    features = np.empty((len(crop_sets), len(split), maps.units), np.float32)
+    for rows, squares in Batches(split, net.batch_size, "Extracting features"):
+        by_crop = net.last_inputs(squares, [net.crops[number] for number in crops])
+        if not np.isfinite(by_crop).all():
             raise AlexNetError("The net's features are not finite. Choose other --weights.")
-        for features, chosen in zip((centre, *means), ([0], *choices), strict=True):
-            features[rows] = blurred(found[:, np.isin(views, chosen)].mean(axis=1, dtype=np.float64), maps)
+        for averaged, chosen in zip(features, crop_sets, strict=True):
+            averaged[rows] = blurred(by_crop[:, np.isin(crops, chosen)].mean(axis=1, dtype=np.float64), maps)
         thumbnails += [thumbnail(Image.fromarray(square)) for square in squares]
-    return _Features(centre, means, np.stack(thumbnails))
-
-
-def _unseen(result: Adapted, seen: NDArray[np.bool_]) -> Adapted:
-    if not (is_scored := ~seen & (result.scorecard.predictions[:, 0] != UNSCORED)).any():
-        raise AlexNetError("No photo is left to measure the error on: the net has learnt from them. Add other photos.")
-    if seen.any():
-        log.info("The error leaves out %s photos that the net has learnt from.", f"{seen.sum():,}")
-    return result.among(is_scored)
+    return features, thumbnails

@@ -1,7 +1,7 @@
-"""`compare`: several runs side by side, with a warning if their errors are not about the same images."""
+"""`compare`: reads several runs and tabulates their errors, with a warning if they were trained on different data."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,47 +14,41 @@ from alexnet_cupy.training.checkpointer import read_history
 
 log = logging.getLogger(__name__)
 
+_COLUMNS = ("run", "epochs", "last train top-1", "last val top-1", "best epoch", "val top-1")
+_OPTIONAL_COLUMNS = ("val top-5", "val per class")
+
 
 @dataclass
 class Run:
     folder: Path
-    history: list[Epoch]
+    name: str
+    """The name in pictures and reports. These get shared, so it is never an absolute path."""
     header: WeightsFile | None
-    name: str = ""
-    """What pictures and reports call it. These get shared, so it is no absolute path."""
+    history: list[Epoch]
     set_name: str = ""
-    """A number for its prepared set, if the runs have more than one."""
-
-    @property
-    def best(self) -> Epoch:
-        balance = bool(self.header and self.header.settings and self.header.settings.balance)
-        start = [self.header.state.start] if self.header and self.header.state and self.header.state.start else []
-        return min([*start, *reversed(self.history)], key=lambda epoch: epoch.deciding_error(balance))
-
-    @property
-    def has_top5(self) -> bool:
-        if self.header:
-            return has_top5(len(self.header.classes))
-        return any(epoch.train_top5_error for epoch in self.history)
+    """A number for the run's prepared set, if the runs have more than one."""
 
 
-def with_epochs(folder: Path) -> Run:
-    if (header := read_header(folder)) and header.adaptation:
-        raise AlexNetError(f"{folder} is from `adapt`, so it has no epochs to compare. `report` gives its error.")
-    return Run(folder, read_history(folder), header)
+def read_header(folder: Path) -> WeightsFile | None:
+    for name in ("last.h5", "best.h5", "previous.h5"):
+        with suppress(AlexNetError):
+            return read_weights(folder / name, with_weights=False)
+    return None
 
 
-def of_any_kind(folder: Path) -> Run:
-    """Also one from `adapt`, or one that has not finished an epoch."""
-    if header := read_header(folder):
-        return Run(folder, header.state.history if header.state else [], header)
-    return with_epochs(folder)
+def read_runs(folders: Sequence[Path], require_epochs: bool) -> list[Run]:
+    """Without `require_epochs`, a run may also come from `adapt` or be in its first epoch."""
+    runs = []
+    for folder in dict.fromkeys(folders):
+        header = read_header(folder)
+        if header and not require_epochs:
+            history = header.state.history if header.state else []
+        elif header and header.adaptation:
+            raise AlexNetError(f"{folder} is from `adapt`, so it has no epochs to compare. `report` gives its error.")
+        else:
+            history = read_history(folder)
+        runs.append(Run(folder, _name(folder, [other for other in folders if other != folder]), header, history))
 
-
-def read_runs(folders: Sequence[Path], read: Callable[[Path], Run] = with_epochs) -> list[Run]:
-    runs = [read(folder) for folder in dict.fromkeys(folders)]
-    for run in runs:
-        run.name = _name(run.folder, [other.folder for other in runs if other is not run])
     by_data: dict[str, list[Run]] = {}
     for run in runs:
         if run.header and run.header.trained_on:
@@ -71,7 +65,7 @@ def read_runs(folders: Sequence[Path], read: Callable[[Path], Run] = with_epochs
 
 
 def _name(folder: Path, others: Sequence[Path]) -> str:
-    """A path below the current folder stays as it is. Of any other, the shortest end that tells it from the rest."""
+    """Keeps a path below the current folder. Any other is cut to the shortest end that tells it from the others."""
     if not folder.is_absolute() and ".." not in folder.parts:
         return str(folder)
     ends = (folder.parts[-count:] for count in range(1, len(folder.parts)))
@@ -79,28 +73,28 @@ def _name(folder: Path, others: Sequence[Path]) -> str:
     return str(Path(*next(unique, [folder.name or "."])))
 
 
-def table(runs: Sequence[Run]) -> list[Sequence[str]]:
-    header = ("run", "epochs", "last train top-1", "last val top-1", "best epoch", "val top-1", "val top-5")
-    rows: list[Sequence[str]] = [header]
-    for run in runs:
-        if not run.history:
-            adapted = run.header and run.header.adaptation
-            rows.append((run.name, "0", "-", "-", "-", f"{adapted.val_top1_error:.1%}" if adapted else "-", "-"))
-            continue
-        last, best = run.history[-1], run.best
-        errors = (last.train_top1_error, last.val_top1_error, best.val_top1_error, best.val_top5_error)
-        train, val, top1, top5 = (f"{error:.1%}" for error in errors)
-        rows.append((run.name, str(last.epoch), train, val, str(best.epoch), top1, top5 if run.has_top5 else "-"))
-    rows = [row if any(run.has_top5 for run in runs) else row[:-1] for row in rows]
-    means = [run.best.val_mean_class_error if run.history else None for run in runs]
-    if all(mean is None for mean in means):
-        return rows
-    cells = ["val per class", *("-" if mean is None else f"{mean:.1%}" for mean in means)]
-    return [(*row, cell) for row, cell in zip(rows, cells, strict=True)]
+def error_table(runs: Sequence[Run]) -> list[Sequence[str]]:
+    """Returns a header, and a row for each run. An optional column is left out if it applies to no run."""
+    rows = [_cells(run) for run in runs]
+    columns = [*_COLUMNS, *(column for column in _OPTIONAL_COLUMNS if any(column in row for row in rows))]
+    return [columns, *([row.get(column, "-") for column in columns] for row in rows)]
 
 
-def read_header(folder: Path) -> WeightsFile | None:
-    for name in ("last.h5", "best.h5", "previous.h5"):
-        with suppress(AlexNetError):
-            return read_weights(folder / name, with_weights=False)
-    return None
+def _cells(run: Run) -> dict[str, str]:
+    header, cells = run.header, {"run": run.name, "epochs": "0"}
+    is_top5 = has_top5(len(header.classes)) if header else any(epoch.train_top5_error for epoch in run.history)
+    if not run.history:
+        error = f"{header.adaptation.val_top1_error:.1%}" if header and header.adaptation else "-"
+        return cells | {"val top-1": error} | ({"val top-5": "-"} if is_top5 else {})
+    balance = bool(header and header.settings and header.settings.balance)
+    start = [header.state.start] if header and header.state and header.state.start else []
+    last, best = run.history[-1], min([*start, *reversed(run.history)], key=lambda epoch: epoch.deciding_error(balance))
+    errors = {
+        "last train top-1": last.train_top1_error,
+        "last val top-1": last.val_top1_error,
+        "val top-1": best.val_top1_error,
+        "val top-5": best.val_top5_error if is_top5 else None,
+        "val per class": best.val_mean_class_error,
+    }
+    cells |= {"epochs": str(last.epoch), "best epoch": str(best.epoch)}
+    return cells | {column: f"{error:.1%}" for column, error in errors.items() if error is not None}

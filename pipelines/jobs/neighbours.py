@@ -1,23 +1,29 @@
-"""`neighbours`: makes the indexes of a training set, unless those on disk are of the same weights and data."""
+"""`neighbours`: finds the training images nearest to some photos, in an index that is kept for later searches."""
 
 import hashlib
 import logging
 import time
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from alexnet_cupy.backends.interface import Device
-from alexnet_cupy.checkpoint.weights_file import WeightsFile
-from alexnet_cupy.console import ShowProgress
+from alexnet_cupy.backends.devices import choose_test_devices
+from alexnet_cupy.checkpoint.weights_file import read_weights
 from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.figures.drawing import save_picture
+from alexnet_cupy.figures.figure4 import MAX_NEIGHBOURS, MAX_PHOTOS, Titled, draw_neighbours
 from alexnet_cupy.inference import retrieval
-from alexnet_cupy.inference.classifier import Classifier
+from alexnet_cupy.inference.classifier import Classifier, Floats
 from alexnet_cupy.inference.retrieval import CodeIndex, FeatureIndex, train_encoder
+from alexnet_cupy.interchange.pretrained import locate
 from alexnet_cupy.models.shapes import hidden_units
 from alexnet_cupy.models.weights import by_full_name
-from alexnet_cupy.pipelines.jobs.data import Batches, Images, each_image
+from alexnet_cupy.pipelines.dataset.split import require_fit
+from alexnet_cupy.pipelines.jobs.data import Batches, OnError, each_image, find_photos, open_to_search, read_photos
 
 log = logging.getLogger(__name__)
 
@@ -25,61 +31,108 @@ SAMPLE_VALUES = 1 << 26
 """The autoencoder learns from this much of the index: 16,384 of AlexNet's vectors."""
 TRIAL_QUERIES, TRIAL_NEIGHBOURS, SHORTLIST = 200, 10, 100
 SPOT_CHECKS = 64
+QUERIES_PER_SEARCH = 256
+"""Each search reads the whole index, so many photos share one."""
 
 
-class Indexer:
+class NeighbourSearch:
+    """Searches the features exactly or, if `bits` is given, an autoencoder's binary codes of that length."""
+
     def __init__(
-        self, file: WeightsFile, classifier: Classifier, split: Images, path: Path, show: ShowProgress
+        self,
+        weights: Path | None,
+        data: Path,
+        index: Path | None,
+        bits: int | None,
+        gpus: list[int],
+        cpu: bool,
+        batch_size: int | None,
     ) -> None:
-        self._classifier, self._split, self._show = classifier, split, show
-        self._path, self._shape = path, (len(split), hidden_units(file.model))
+        file = read_weights(weights := locate(weights))
+        self._net = Classifier(file, choose_test_devices(gpus, cpu), batch_size)
+        split, *self._validation = open_to_search(data, ["train", "val"] if bits else ["train"], self._net)
+        require_fit(file.model, split)
+        self._split, self._bits, self._shape = split, bits, (len(split), hidden_units(file.model))
+        self._path = index or weights.with_suffix(".features.h5")
         digest = hashlib.sha256(f"{split.fingerprint} {file.model.model_dump_json()}".encode())
         for array in (file.mean, *by_full_name(file.weights).values()):
             digest.update(array.data)
         self._made_from = digest.hexdigest()
 
-    def features(self) -> FeatureIndex:
-        """A file of another kind is refused on opening, and so never replaced."""
+    def find(
+        self, places: Sequence[Path], top: int, figure: Path | None, on_error: OnError
+    ) -> Iterator[dict[str, Any]]:
+        """Yields each photo's result, as `--json` prints it."""
+        # The photos are read first, so that a mistyped name is reported before the indexing.
+        batches = read_photos(find_photos(places, on_error), [self._net], on_error, QUERIES_PER_SEARCH)
+        if (first := next(batches, None)) is None:
+            return
+        split, index = self._split, self._code_index(self._bits) if self._bits else self._feature_index()
+        if skipped := index.skipped:
+            log.info(f"{len(skipped):,} unreadable file(s) are not searched, such as {split.paths[skipped[0]]}.")
+
+        drawn, split_rows = list[list[Titled]](), self._split_rows(index)
+        for paths, (squares,) in chain([first], batches):
+            found, distances = index.nearest(self._net.features(squares), top)
+            for path, square, rows, apart in zip(paths, squares, split_rows[found], distances.tolist(), strict=True):
+                yield {"file": str(path), "neighbours": list(map(self._describe, rows.tolist(), apart))}
+                if figure and len(drawn) < MAX_PHOTOS:
+                    nearest = [
+                        (split.image(row), split.short_names[split.labels[row]]) for row in rows[:MAX_NEIGHBOURS]
+                    ]
+                    drawn.append([(square, path.name), *nearest])
+        if figure:
+            save_picture(draw_neighbours(drawn), figure)
+            log.info("%s: the first %d photo(s).", figure, len(drawn))
+
+    def _describe(self, row: int, distance: float) -> dict[str, str | float]:
+        split, label = self._split, self._split.labels[row]
+        key, name = split.classes[label], split.class_names[label]
+        return {"index": row, "file": split.names[row], "class": key, "name": name, "distance": distance}
+
+    def _feature_index(self) -> FeatureIndex:
+        """Opens the index, or makes it. A file of another kind is refused on opening, and so is never replaced."""
         path, shape = self._path, self._shape
         if path.exists() and self._is_current(index := FeatureIndex(path, shape)):
             return index
         log.info("Indexing %s training images into %s, which later searches will use.", f"{shape[0]:,}", path)
-        batches = Batches(self._split, self._classifier.batch_size, self._show)
-        retrieval.write_features(path, self._made_from, shape, ((r, self._classifier.features(s)) for r, s in batches))
+        batches = Batches(self._split, self._net.batch_size, "Indexing")
+        retrieval.write_features(path, self._made_from, shape, ((r, self._net.features(s)) for r, s in batches))
         if (index := FeatureIndex(path, shape)).made_from != self._made_from:
             raise AlexNetError(f"A search with other weights or data has just replaced {path}. Choose another --index.")
         return index
 
-    def codes(self, bits: int, device: Device, held_out: Images) -> CodeIndex:
+    def _code_index(self, bits: int) -> CodeIndex:
         path = self._path.with_suffix(f".{bits}-bit.h5")
         if path.exists() and (earlier := retrieval.read_codes(path, self._made_from, self._shape, bits)):
             return earlier
-        images, width = (exact := self.features()).shape
+        images, width = (exact := self._feature_index()).shape
         log.info("Training an autoencoder for the %d-bit codes in %s.", bits, path)
-        sample = exact.rows(_some_rows(images, max(1, SAMPLE_VALUES // width)))
-        encoder = train_encoder(sample, bits, device, lambda step, steps: self._show(step, steps, "steps"))
+        sample = exact.rows(_sample_rows(images, max(1, SAMPLE_VALUES // width)))
+        encoder = train_encoder(sample, bits, self._net.devices[0])
         index = CodeIndex(encoder, np.concatenate([encoder(block) for block in exact.blocks()]), exact.skipped)
         retrieval.write_codes(path, self._made_from, index)
 
-        squares = np.stack([own for _, own, _ in each_image(held_out, _some_rows(len(held_out), TRIAL_QUERIES))])
-        log.info("%s", _compare_searches(exact, index, self._classifier.features(squares)))
+        (validation,) = self._validation
+        queries = [square for _, square, _ in each_image(validation, _sample_rows(len(validation), TRIAL_QUERIES))]
+        log.info("%s", _compare_searches(exact, index, self._net.features(np.stack(queries))))
         return index
 
-    def places(self, index: FeatureIndex | CodeIndex) -> NDArray[np.int64]:
-        """Where each of its rows stands in the split."""
+    def _split_rows(self, index: FeatureIndex | CodeIndex) -> NDArray[np.int64]:
+        """Returns the split's row for each row of the index, which lacks the unreadable images."""
         return np.delete(np.arange(len(self._split)), list(index.skipped))
 
     def _is_current(self, index: FeatureIndex) -> bool:
-        """In early releases, two writers could leave rows of zeros, which pass HDF5's checksum."""
+        """Also looks for lost rows. In early releases two writers could leave zeros, which pass HDF5's checksum."""
         if index.made_from != self._made_from:
             return False
-        rows = _some_rows(index.shape[0], SPOT_CHECKS)
-        blank = list(map(self._split.image, self.places(index)[rows][~index.rows(rows).any(axis=1)]))
-        return not blank or bool(np.abs(self._classifier.features(np.stack(blank))).max() < 1e-3)
+        rows = _sample_rows(index.shape[0], SPOT_CHECKS)
+        blank = list(map(self._split.image, self._split_rows(index)[rows][~index.rows(rows).any(axis=1)]))
+        return not blank or bool(np.abs(self._net.features(np.stack(blank))).max() < 1e-3)
 
 
-def _compare_searches(exact: FeatureIndex, short: CodeIndex, queries: NDArray[np.float32]) -> str:
-    truth, found = exact.nearest(queries, TRIAL_NEIGHBOURS)[0], short.nearest(queries, SHORTLIST)[0]
+def _compare_searches(exact: FeatureIndex, codes: CodeIndex, queries: Floats) -> str:
+    truth, found = exact.nearest(queries, TRIAL_NEIGHBOURS)[0], codes.nearest(queries, SHORTLIST)[0]
     strict, lenient = (
         (truth[:, :, None] == found[:, None, :count]).any(axis=2).mean() for count in (TRIAL_NEIGHBOURS, SHORTLIST)
     )
@@ -92,10 +145,10 @@ def _compare_searches(exact: FeatureIndex, short: CodeIndex, queries: NDArray[np
     return (
         f"Of the exact {truth.shape[1]} nearest to each of {len(truth)} validation images, the codes put {strict:.0%} "
         f"in their first {truth.shape[1]} and {lenient:.0%} in their first {found.shape[1]}. They take "
-        f"{short.codes.shape[1]:,} bytes an image against {2 * exact.shape[1]:,}, and {milliseconds(short):,.1f} ms "
+        f"{codes.codes.shape[1]:,} bytes an image against {2 * exact.shape[1]:,}, and {milliseconds(codes):,.1f} ms "
         f"a search against {milliseconds(exact):,.1f}."
     )
 
 
-def _some_rows(total: int, most: int) -> list[int]:
+def _sample_rows(total: int, most: int) -> list[int]:
     return sorted(np.random.default_rng(0).choice(total, min(total, most), replace=False).tolist())

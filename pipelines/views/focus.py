@@ -1,8 +1,9 @@
-"""`show focus`: Grad-CAM, laid over the photos."""
+"""`show focus`: Grad-CAM heat maps, laid over the photos."""
 
+import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
 from difflib import get_close_matches
+from pathlib import Path
 
 import numpy as np
 from matplotlib import colormaps
@@ -11,89 +12,103 @@ from PIL import Image
 
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.figures.drawing import FAINT, LARGE, MARGIN, SMALL, TOP, WIDTH, Slide, caption, letters_in
-from alexnet_cupy.files.images import Photo, opened
+from alexnet_cupy.figures.figure4 import MAX_PHOTOS
+from alexnet_cupy.files.images import Photo, UnreadableImageError, opened
+from alexnet_cupy.files.outputs import is_ours
 from alexnet_cupy.inference.probe import Probe
 from alexnet_cupy.models.geometry import ceil_div
 from alexnet_cupy.models.shapes import Stage
+from alexnet_cupy.pipelines.jobs.data import OnError, find_photos
 from alexnet_cupy.text import composed, some, storable
 
+log = logging.getLogger(__name__)
+
 CAPTIONS = 84
-
 SHARP_PIXELS = 640
-"""A small net's own input would be a blur on a slide."""
+"""Photos are drawn at least this large, since a small net's input would be a blur on a slide."""
 
 
-@dataclass(frozen=True)
-class Look:
-    name: str
-    photo: NDArray[np.uint8]
-    """The crop that the net saw, at any size."""
-    heat: NDArray[np.float32]
-    class_name: str
-    probability: float
+class GradCam:
+    """One photo's heat map, for the target class or else for the net's prediction."""
+
+    def __init__(self, probe: Probe, name: str, photo: Photo, stage: Stage, target: int | None = None) -> None:
+        with opened(photo) as read:
+            square, sharp = probe.square(read), probe.square(read, zoom=ceil_div(SHARP_PIXELS, probe.model.input.size))
+        ((label, self.probability, self.heat),) = probe.grad_cam(square[None], stage, target)
+        self.name, self.photo, self.class_name = name, probe.centre_crop(sharp), probe.short_names[label]
 
     def overlay(self) -> NDArray[np.uint8]:
-        """On a grey photo, so that every colour is the heat's."""
+        """Blends the heat map with a grey copy of the photo, so that all colour comes from the heat map."""
         heat = Image.fromarray(self.heat).resize(self.photo.shape[:2], Image.Resampling.BILINEAR)
         colours = np.asarray(colormaps["turbo"](np.asarray(heat), bytes=True))[..., :3]
         return np.asarray(0.5 * self.photo.mean(axis=2, keepdims=True) + 0.5 * colours, np.uint8)
 
 
-def draw_focus(looks: Sequence[Look], model: str, layer: str, is_asked: bool) -> Slide:
-    """Each photo stands beside its overlay. `is_asked` says that the class is the user's choice, not the net's."""
-    across = next((across for most, across in ((1, 1), (4, 2), (9, 3)) if len(looks) <= most), 4)
-    down, pitch = ceil_div(len(looks), across), (WIDTH - 2 * MARGIN + 24) // across
+def explain(probe: Probe, places: Sequence[Path], stage: Stage, target: int | None, on_error: OnError) -> list[GradCam]:
+    """Returns the heat maps of as many of the photos as one slide holds."""
+    cams, paths = list[GradCam](), find_photos(places, on_error)
+    for path in paths:
+        if path not in places and is_ours(path):  # as when `show focus .` is repeated
+            continue
+        if len(cams) == MAX_PHOTOS:
+            log.info("Only the first %d of %s photos are drawn.", MAX_PHOTOS, f"{len(paths):,}")
+            break
+        try:
+            cams.append(GradCam(probe, path.name, path, stage, target))
+        except UnreadableImageError as error:
+            on_error(error)
+    return cams
+
+
+def draw_grad_cams(cams: Sequence[GradCam], model: str, layer: str, has_target: bool) -> Slide:
+    """Draws each photo beside its overlay."""
+    across = next((across for most, across in ((1, 1), (4, 2), (9, 3)) if len(cams) <= most), 4)
+    down, pitch = ceil_div(len(cams), across), (WIDTH - 2 * MARGIN + 24) // across
     side = min((pitch - 28) // 2, 820)
-    what = f"'{caption(looks[0].class_name, 30)}'" if is_asked else "its guess"
+    what = f"'{caption(cams[0].class_name, 30)}'" if has_target else "its prediction"
     slide = Slide(
         f"Where {caption(model, 60)} looks for {what}",
-        f"Grad-CAM at {layer}, on the centre crop. Red speaks most for the class, and dark blue not at all.",
+        f"Grad-CAM at {layer}, on the centre crop. Red is the strongest evidence for the class, and dark blue is none.",
         TOP + down * (side + CAPTIONS),
     )
-    for place, look in enumerate(looks):
+    for place, cam in enumerate(cams):
         x, y = MARGIN + place % across * pitch, TOP + place // across * (side + CAPTIONS)
-        slide.picture(look.photo, x, y, side)
-        slide.picture(look.overlay(), x + side + 4, y, side)
-        name = caption(look.class_name, letters_in(2 * side, LARGE) - 8)
-        slide.text(x, y + side + 8, f"{name}  {look.probability:.0%}", weight="bold")
-        slide.text(x, y + side + 40, caption(look.name, letters_in(2 * side, SMALL)), SMALL, color=FAINT)
-        if not look.heat.any():
-            slide.text(x + 1.5 * side, y + side / 2, "no place\nspeaks for it", ha="center", va="center", color="white")
+        slide.picture(cam.photo, x, y, side)
+        slide.picture(cam.overlay(), x + side + 4, y, side)
+        name = caption(cam.class_name, letters_in(2 * side, LARGE) - 8)
+        slide.text(x, y + side + 8, f"{name}  {cam.probability:.0%}", weight="bold")
+        slide.text(x, y + side + 40, caption(cam.name, letters_in(2 * side, SMALL)), SMALL, color=FAINT)
+        if not cam.heat.any():
+            slide.text(x + 1.5 * side, y + side / 2, "no evidence\nfor it", ha="center", va="center", color="white")
     return slide
 
 
-def look_at(probe: Probe, name: str, photo: Photo, stage: Stage, label: int | None) -> Look:
-    with opened(photo) as read:
-        square, sharp = probe.square(read), probe.square(read, enlarged=ceil_div(SHARP_PIXELS, probe.model.input.size))
-    (focus,) = probe.focus(square[None], stage, label)
-    return Look(name, probe.centre(sharp), focus.heat, probe.short_names[focus.label], focus.probability)
-
-
-def focus_stage(probe: Probe, name: str | None) -> Stage:
-    """By default the last convolution, which knows most about the class and still something about the place."""
+def choose_stage(probe: Probe, name: str | None) -> Stage:
+    """The default is the last convolution, which knows most about the class and still something about the position."""
     if not probe.convolutions:
-        raise AlexNetError(f"{probe.model.name} has no maps, so it has no place to look at. Choose another model.")
+        raise AlexNetError(f"{probe.model.name} has no maps, which Grad-CAM needs. Choose another model.")
     stage = probe.convolutions[-1] if name is None else probe.stage_called(name)
     if stage not in probe.convolutions:
-        choices = ", ".join(own.name for own in probe.convolutions)
-        raise AlexNetError(f"{name} has no maps, so it has no place to look at. Choose from: {choices}.")
+        choices = ", ".join(convolution.name for convolution in probe.convolutions)
+        raise AlexNetError(f"{name} has no maps, which Grad-CAM needs. Choose from: {choices}.")
     return stage
 
 
-def find_class(wish: str, keys: Sequence[str], names: Sequence[str]) -> int:
-    """By its key, its name or one of its synonyms, in any case."""
-    if storable(wish) in keys:
-        return keys.index(storable(wish))
-    spellings = [{_plain(own) for own in (key, name, *name.split(", "))} for key, name in zip(keys, names, strict=True)]
-    labels = [label for label, own in enumerate(spellings) if _plain(wish) in own]
+def find_class(requested: str, keys: Sequence[str], names: Sequence[str]) -> int:
+    """Finds a class by its key, its name or one of its synonyms, ignoring case."""
+    if storable(requested) in keys:
+        return keys.index(storable(requested))
+    wanted = _plain(requested)
+    spellings = [set(map(_plain, (key, name, *name.split(", ")))) for key, name in zip(keys, names, strict=True)]
+    labels = [label for label, of_class in enumerate(spellings) if wanted in of_class]
     if len(labels) > 1:
         choices = some(f"{keys[label]} ({names[label]})" for label in labels)
-        raise AlexNetError(f"Several classes are called '{wish}'. Give one's key: {choices}.")
+        raise AlexNetError(f"Several classes are called '{requested}'. Give one's key: {choices}.")
     if not labels:
         known = sorted(set().union(*spellings))
-        near = [own for own in known if _plain(wish) in own.split()] or get_close_matches(_plain(wish), known)
+        near = [spelling for spelling in known if wanted in spelling.split()] or get_close_matches(wanted, known)
         remedy = f"The nearest are: {some(near)}" if near else f"It has: {some(names, 10)}"
-        raise AlexNetError(f"The net has no class '{wish}'. {remedy}.")
+        raise AlexNetError(f"The net has no class '{requested}'. {remedy}.")
     return labels[0]
 
 

@@ -15,7 +15,7 @@ from alexnet_cupy.figures.drawing import FAINT, MARGIN, POINTS_PER_PIXEL, SMALL,
 from alexnet_cupy.inference.classifier import Classifier
 from alexnet_cupy.pipelines.dataset.split import require_fit
 from alexnet_cupy.pipelines.jobs.data import Batches
-from alexnet_cupy.pipelines.jobs.evaluate import own_classes_first
+from alexnet_cupy.pipelines.jobs.evaluate import data_classes_first
 
 MAX_MATRIX, PAIRS, PHOTOS = 20, 15, 12
 ANOTHER = "(another)"
@@ -24,9 +24,9 @@ ANOTHER = "(another)"
 class Mistake(NamedTuple):
     path: str
     label: str
-    guess: str
+    prediction: str
     probability: float
-    """The guess's."""
+    """The probability of the prediction."""
     loss: float
     photo: NDArray[np.uint8] | None
 
@@ -34,11 +34,11 @@ class Mistake(NamedTuple):
 @dataclass(frozen=True)
 class Mistakes:
     names: Sequence[str]
-    """The data's classes, and then the net's others."""
+    """The data's classes, and then the net's other classes."""
     classes: int
-    """How many are the data's."""
+    """The number of classes in the data."""
     counts: Counter[tuple[int, int]]
-    """By label and guess."""
+    """The number of photos for each (label, prediction)."""
     worst: Sequence[Mistake]
 
     @property
@@ -47,34 +47,56 @@ class Mistakes:
 
     @property
     def error(self) -> float:
-        return sum(count for (label, guess), count in self.counts.items() if label != guess) / self.images
+        return sum(count for (a, b), count in self.counts.items() if a != b) / self.images
 
     def matrix(self) -> tuple[NDArray[np.int64], list[str]]:
-        """By label and guess, and the predictions' names. Those outside the data's classes share a last column."""
+        """Returns the confusion matrix and its columns' names. Classes that the data lacks share a last column."""
         counts = np.zeros((self.classes, self.classes + 1), np.int64)
-        for (label, guess), count in self.counts.items():
-            counts[label, min(guess, self.classes)] += count
+        for (label, prediction), count in self.counts.items():
+            counts[label, min(prediction, self.classes)] += count
         names = [*self.names[: self.classes], *[ANOTHER] * bool(counts[:, -1].any())]
         return counts[:, : len(names)], names
 
     def class_errors(self) -> list[tuple[int, float]]:
-        """For each of the data's classes, its photos and the share of them that is wrong."""
+        """Returns the number of photos and the error rate of each of the data's classes."""
         photos = Counter[int]()
         for (label, _), count in self.counts.items():
             photos[label] += count
-        return [(photos[own], 1 - self.counts[own, own] / (photos[own] or 1)) for own in range(self.classes)]
+        return [(photos[label], 1 - self.counts[label, label] / (photos[label] or 1)) for label in range(self.classes)]
 
     def confused_pairs(self) -> list[tuple[str, str, int]]:
-        pairs = sorted((-count, label, guess) for (label, guess), count in self.counts.items() if label != guess)
-        return [(self.names[label], self.names[guess], -count) for count, label, guess in pairs[:PAIRS]]
+        pairs = sorted((-count, a, b) for (a, b), count in self.counts.items() if a != b)
+        return [(self.names[a], self.names[b], -count) for count, a, b in pairs[:PAIRS]]
+
+
+def find_mistakes(classifier: Classifier, batches: Batches, top: int = PHOTOS) -> Mistakes:
+    """Scores the images, and keeps the `top` with the highest loss. Their paths are relative to the data."""
+    split = batches.images
+    order = data_classes_first(classifier.classes, split.classes)
+    require_fit(classifier.model, split)
+    results = []
+    for rows, squares in batches:
+        # From the logits, since the worst photos' probabilities may all round to zero.
+        logs = log_softmax(classifier.logits(squares), axis=1).take(order, axis=1)
+        losses = 0 - logs[np.arange(len(logs)), split.labels[rows]]
+        results.append((losses, logs.argmax(axis=1), np.exp(logs.max(axis=1))))
+    losses, predictions, probabilities = map(np.concatenate, zip(*results, strict=True))
+    rows, labels = batches.rows, split.labels[batches.rows]
+
+    names = [*split.short_names, *(classifier.short_names[place] for place in order[len(split.classes) :])]
+    worst = []
+    for rank, i in enumerate(np.argsort(-losses, kind="stable")[:top]):
+        path, photo = split.paths[rows[i]], split.image(rows[i]) if rank < PHOTOS else None
+        worst.append(Mistake(path, names[labels[i]], names[predictions[i]], probabilities[i], losses[i], photo))
+    return Mistakes(names, len(split.classes), Counter(zip(labels.tolist(), predictions.tolist(), strict=True)), worst)
 
 
 def draw_mistakes(mistakes: Mistakes, model: str, which: str) -> Slide:
     has_matrix = mistakes.classes <= MAX_MATRIX
     slide = Slide(
         f"{caption(model, 60)} gets {mistakes.error:.1%} of {which} wrong",
-        f"Left: {'how often each label got each guess' if has_matrix else 'the pairs most often confused'}. "
-        "Right: the photos with the highest loss, with label → guess. They are often wrongly labelled.",
+        f"Left: {'how often each label got each prediction' if has_matrix else 'the pairs most often confused'}. "
+        "Right: the photos with the highest loss, with label → prediction. They are often wrongly labelled.",
         1080,
     )
     (_draw_matrix if has_matrix else _draw_pairs)(slide, mistakes)
@@ -83,28 +105,28 @@ def draw_mistakes(mistakes: Mistakes, model: str, which: str) -> Slide:
         assert mistake.photo is not None
         slide.picture(mistake.photo, x, y, 200)
         slide.text(x, y + 206, caption(mistake.label, 19), SMALL, weight="bold")
-        guess = f"→ {caption(mistake.guess, 18)} ({mistake.probability:.0%})"
-        slide.text(x, y + 230, guess, 17, color=FAINT if mistake.guess == mistake.label else "firebrick")
+        predicted = f"→ {caption(mistake.prediction, 18)} ({mistake.probability:.0%})"
+        slide.text(x, y + 230, predicted, 17, color=FAINT if mistake.prediction == mistake.label else "firebrick")
         slide.text(x, y + 254, _path_caption(mistake.path), 14, color=FAINT)
     return slide
 
 
 def _draw_matrix(slide: Slide, mistakes: Mistakes) -> None:
-    counts, predictions = mistakes.matrix()
-    axes, size = slide.chart(MARGIN + 210, TOP, 620, 680), min(24, 1000 / len(predictions) / len(str(counts.max())))
+    counts, names = mistakes.matrix()
+    axes, size = slide.chart(MARGIN + 210, TOP, 620, 680), min(24, 1000 / len(names) / len(str(counts.max())))
     shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto")
-    for label, guess in np.argwhere(counts):
-        colour = "white" if shares[label, guess] > 0.55 else "black"
+    for label, prediction in np.argwhere(counts):
+        colour = "white" if shares[label, prediction] > 0.55 else "black"
         style = {"ha": "center", "va": "center", "color": colour, "size": 0.9 * size * POINTS_PER_PIXEL}
-        axes.text(guess, label, str(counts[label, guess]), style)
-    names = [caption(name, 18) for name in predictions]
+        axes.text(prediction, label, str(counts[label, prediction]), style)
+    names = [caption(name, 18) for name in names]
     _name_rows(axes, names[: mistakes.classes])
     axes.set_xticks([])
-    for guess, name in enumerate(names):
+    for prediction, name in enumerate(names):
         place = {"transform": axes.get_xaxis_transform(), "rotation": 50, "rotation_mode": "anchor"}
-        axes.text(guess, -0.01, name, place, ha="right", va="top", size=SMALL * POINTS_PER_PIXEL)
-    slide.text(MARGIN + 520, TOP + 880, "A row is a label, and a column a guess.", 22, ha="center", color=FAINT)
+        axes.text(prediction, -0.01, name, place, ha="right", va="top", size=SMALL * POINTS_PER_PIXEL)
+    slide.text(MARGIN + 520, TOP + 880, "A row is a label, and a column a prediction.", 22, ha="center", color=FAINT)
 
 
 def _draw_pairs(slide: Slide, mistakes: Mistakes) -> None:
@@ -112,13 +134,13 @@ def _draw_pairs(slide: Slide, mistakes: Mistakes) -> None:
     axes.bar_label(axes.barh(range(len(pairs)), [count for _, _, count in pairs]), size=14, padding=4)
     _name_rows(axes, [f"{caption(a, 18)} → {caption(b, 18)}" for a, b, _ in pairs])
     axes.set_ylim(PAIRS - 0.5, -0.5)
-    axes.set_xlabel("photos with that label → guess", size=16, color=FAINT)
+    axes.set_xlabel("photos with that label → prediction", size=16, color=FAINT)
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.spines[["top", "right"]].set_visible(False)
 
 
 def _name_rows(axes: Axes, names: Sequence[str]) -> None:
-    """Not as ticks' labels, which are written anew at each drawing, over the letters that `fonts.py` has found."""
+    """Uses plain text, since matplotlib rewrites tick labels at each drawing and would undo the font fallback."""
     axes.set_yticks([])
     for row, name in enumerate(names):
         place = axes.get_yaxis_transform()
@@ -126,7 +148,7 @@ def _name_rows(axes: Axes, names: Sequence[str]) -> None:
 
 
 def _path_caption(path: str, letters: int = 28) -> str:
-    """Its end, in two lines: the file's name matters most."""
+    """Returns the end of a path in two lines, since the file's name matters most."""
     folder, _, name = path.rpartition("/")
     if len(name) > letters:
         folder, name = f"{folder}/{name[:-letters]}".lstrip("/"), name[-letters:]
@@ -134,32 +156,3 @@ def _path_caption(path: str, letters: int = 28) -> str:
         folder += "/"
     lines = [folder if len(folder) <= letters else f"…{folder[1 - letters :]}", name]
     return "\n".join(caption(line, 2 * letters) for line in lines if line)
-
-
-def find_mistakes(classifier: Classifier, batches: Batches, top: int = PHOTOS) -> Mistakes:
-    """The paths are within the data."""
-    split = batches.images
-    order = own_classes_first(classifier.classes, split.classes)
-    require_fit(classifier.model, split)
-    results = []
-    for rows, squares in batches:
-        # From the logits, since the worst photos' probabilities may all round to zero.
-        logs = log_softmax(classifier.logits(squares), axis=1).take(order, axis=1)
-        own = logs[np.arange(len(logs)), split.labels[rows]]
-        results.append((0 - own, logs.argmax(axis=1), np.exp(logs.max(axis=1))))
-    losses, predictions, probabilities = map(np.concatenate, zip(*results, strict=True))
-    rows, labels = batches.rows, split.labels[batches.rows]
-
-    names = [*split.short_names, *(classifier.short_names[place] for place in order[len(split.classes) :])]
-    worst = [
-        Mistake(
-            split.paths[rows[place]],
-            names[labels[place]],
-            names[predictions[place]],
-            float(probabilities[place]),
-            float(losses[place]),
-            split.image(rows[place]) if rank < PHOTOS else None,
-        )
-        for rank, place in enumerate(np.argsort(-losses, kind="stable")[:top])
-    ]
-    return Mistakes(names, len(split.classes), Counter(zip(labels.tolist(), predictions.tolist(), strict=True)), worst)

@@ -46,7 +46,7 @@ def test_an_ensemble_averages_probabilities(tiny_set, tiny_run, tmp_path):
     assert "Warning" not in result.stderr
     rows = table(tmp_path / "images.csv")
     assert [(row["file"], row["guess1"]) for row in rows] == [
-        (name, split.classes[guess]) for name, guess in zip(split.names, expected.argmax(axis=1), strict=True)
+        (name, split.classes[label]) for name, label in zip(split.names, expected.argmax(axis=1), strict=True)
     ]
     assert [float(row["probability2"]) for row in rows] == pytest.approx(np.sort(expected)[:, -2], abs=2e-6)
     assert [float(row["top1_error"]) for row in table(tmp_path / "classes.csv")] == [

@@ -10,6 +10,7 @@ from matplotlib import font_manager
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
+from alexnet_cupy.figures import drawing
 from tests.commands import succeed, train_words
 
 DRAWS_CURVES = True
@@ -71,13 +72,10 @@ def make_font(path, letters):
 
 
 def test_a_font_that_has_the_letters_is_used_and_otherwise_they_are_spelt_out(tiny_run, tmp_path, drawn, monkeypatch):
-    from alexnet_cupy.figures import drawing
-
-    monkeypatch.setattr(font_manager, "findSystemFonts", lambda: [make_font(tmp_path / "peaks.ttf", "猫")])
-    for cached in (drawing._installed, drawing._family_with):
-        monkeypatch.setattr(drawing, cached.__name__, cached.__wrapped__)
+    monkeypatch.setattr(font_manager, "findSystemFonts", lambda: [make_font(tmp_path / "peaks.ttf", "猫汉한")])
+    monkeypatch.setattr(drawing, "_installed_fonts", drawing._installed_fonts.__wrapped__)
     monkeypatch.setattr(font_manager.fontManager, "ttflist", list(font_manager.fontManager.ttflist))
-    for name, shown, warned in [("é猫", "é猫", 0), ("猫犬", "猫\\u72ac", 1)]:
+    for name, shown, warned in [("é猫汉한", "é猫汉한", 0), ("猫犬", "猫\\u72ac", 1)]:
         (tmp_path / name).symlink_to(tiny_run)
         assert succeed("compare", name).stderr.count("The font lacks") == warned
         assert shown in drawn

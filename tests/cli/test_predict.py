@@ -1,19 +1,17 @@
 import json
 import os
 import shutil
-from pathlib import Path
 
-import numpy as np
 import pytest
+from matplotlib.figure import Figure
 from PIL import Image
 
 from alexnet_cupy import AlexNetError, load
 from alexnet_cupy.cli.options import PICTURES
-from alexnet_cupy.figures.figure4 import Verdict, draw_verdicts
 from alexnet_cupy.models.reading import read_model
-from alexnet_cupy.pipelines.jobs.data import label_from_path
 from tests.commands import refusal, run, succeed
 from tests.nets import TINY, save_random_weights
+from tests.pipelines.photos import write_tree
 
 
 @pytest.fixture
@@ -29,7 +27,7 @@ def test_files_and_folders(photos, tiny_run, tmp_path, gpus):
     results = json.loads(succeed(*words, "--json", "--top", 2, "--figure", tmp_path / "figure.png").stdout)
     assert [result["file"] for result in results] == list(map(str, paths))
     for result, expected in zip(results, model.predict(paths), strict=True):
-        assert [guess["class"] for guess in result["predictions"]] == [
+        assert [entry["class"] for entry in result["predictions"]] == [
             model.classes[i] for i in (-expected).argsort()[:2]
         ]
         assert result["predictions"][0]["probability"] == pytest.approx(expected.max(), abs=1e-5)
@@ -72,14 +70,21 @@ def test_members_of_different_sizes_and_names_that_stay_text(photos, tmp_path):
     assert ("\\x1b[2J$\\frac{$" in listing, "\x1b" in listing) == (True, False)
 
 
-def test_the_true_label_is_marked_where_it_is_known():
-    classes = ["cat", "n01440764", "7"]
-    labels = {"a/cat/1.jpg": 0, "a/n01440764_18.JPEG": 1, "a/dog/cat.jpg": None, "a/7_of_9.jpg": None}
-    labels |= {"a/cat/n02123045_1.jpg": 0, "a/cat/n01440764_1.jpg": 0}
-    assert {name: label_from_path(Path(name), classes) for name in labels} == labels
+def test_the_true_label_is_marked_where_it_is_known(photos, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: axes.extend(figure.axes))
+    save_random_weights(tmp_path / "w.h5", TINY, ["cat", "n01440764", "7"])
+    labels = {"a/cat/1.jpg": "cat", "a/n01440764_18.JPEG": "n01440764", "a/dog/cat.jpg": "", "a/7_of_9.jpg": ""}
+    labels |= {"a/cat/n02123045_1.jpg": "cat", "a/cat/n01440764_1.jpg": "cat"}
+    write_tree(tmp_path, dict.fromkeys(labels, (photos / "ring/0001.jpg").read_bytes()))
+    axes = []
+    results = json.loads(
+        succeed("predict", "--cpu", "--weights", "w.h5", *labels, "--json", "--figure", "f.png").stdout
+    )
 
-    verdict = Verdict(np.zeros((8, 8, 3), np.uint8), 0, np.array([2, 0, 1]), np.array([0.5, 0.3, 0.2]))
-    photo, bars = draw_verdicts([verdict], classes).axes
-    assert (photo.get_xlabel(), [text.get_text() for text in bars.texts]) == ("cat", ["7", "cat", "n01440764"])
-    assert [bar.get_width() for bar in bars.patches] == [0.5, 0.3, 0.2]
-    assert [bar.get_facecolor()[0] > bar.get_facecolor()[2] for bar in bars.patches] == [False, True, False]
+    for label, result, photo, bars in zip(labels.values(), results, axes[::2], axes[1::2], strict=True):
+        names = [entry["name"] for entry in result["predictions"]]
+        assert (photo.get_xlabel(), [text.get_text() for text in bars.texts]) == (label, names)
+        assert [bar.get_width() for bar in bars.patches] == [entry["probability"] for entry in result["predictions"]]
+        is_red = [bar.get_facecolor()[0] > bar.get_facecolor()[2] for bar in bars.patches]
+        assert is_red == [name == label for name in names]

@@ -22,7 +22,7 @@ class Page(HTMLParser):
         super().__init__()
         self.tags, self.text, self.tables, self._cell = [], "", [], None
         self.feed(Path(path).read_text("utf-8"))
-        self.pictures = [own["src"] for tag, own in self.tags if tag == "img"]
+        self.pictures = [attributes["src"] for tag, attributes in self.tags if tag == "img"]
 
     def handle_starttag(self, tag, attributes):
         self.tags.append((tag, dict(attributes)))
@@ -55,9 +55,8 @@ def opened(source):
 def _elsewhere_and_without_the_slides(tmp_path, monkeypatch):
     """They take most of the time, and test_show.py and the demo's test draw them."""
     monkeypatch.chdir(tmp_path)
-    for name in ("draw_batch", "draw_journey", "draw_units"):
-        (blank := lambda *_: Slide("", "", 140, 10)).__name__ = name
-        monkeypatch.setattr(f"alexnet_cupy.pipelines.views.page.{name}", blank)
+    monkeypatch.setattr(Slide, "picture", lambda *_: None)
+    monkeypatch.setattr(Slide, "without_heading", lambda _: Image.new("RGB", (8, 8)))
 
 
 def test_two_runs(tiny_set, tiny_run):
@@ -86,7 +85,7 @@ def test_two_runs(tiny_set, tiny_run):
         assert page.text.count(heading) == 2
 
     assert all(opened(source).load() for source in page.pictures)
-    links = [value for _, own in page.tags for key, value in own.items() if key in ("src", "href")]
+    links = [value for _, attributes in page.tags for key, value in attributes.items() if key in ("src", "href")]
     assert all(link.startswith(("data:", "#")) for link in links)
     assert not re.search(r"url\(|@import|<script", Path("report.html").read_text())
 
@@ -136,7 +135,7 @@ def test_a_damaged_best_gives_way_to_the_checkpoint(tiny_run):
     Path("run/best.h5").write_bytes(b"")
     succeed("report", "run", "--cpu")
     assert all(words in Page().text for words in ("best.h5 is damaged", "those of last.h5, at step 50"))
-    assert re.search(r"rate divided at steps\s*25, 38", Page().text)
+    assert re.search(r"lr divided at steps\s*25, 38", Page().text)
 
 
 def test_data_need_only_fit_one_run(tiny_set, tiny_run):

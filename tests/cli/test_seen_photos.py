@@ -47,9 +47,9 @@ def counts(*words):
 
 
 def test_eval_leaves_them_out_and_says_how_many(mixed, tiny_run, tiny_set):
-    report = scored(tiny_run / "last.h5", mixed, "--predictions", "guesses.csv", "--per-class", "classes.csv")
+    report = scored(tiny_run / "last.h5", mixed, "--predictions", "predictions.csv", "--per-class", "classes.csv")
     assert report == scored(tiny_run / "last.h5", tiny_set.parent / "photos/val") | {"seen": 40}
-    with open("guesses.csv") as predictions, open("classes.csv") as classes:  # noqa: PTH123
+    with open("predictions.csv") as predictions, open("classes.csv") as classes:  # noqa: PTH123
         assert sorted(line.split(",")[0][-8:] for line in [*predictions][1:]) == ["0000.jpg"] * 8 + ["0001.jpg"] * 8
         assert [line.split(",")[2] for line in classes][1:] == ["2"] * 8
     said = succeed("eval", "--cpu", "--weights", tiny_run / "last.h5", "--data", mixed).stdout

@@ -86,9 +86,11 @@ def test_grad_cam_matches_pytorch(place, label, tmp_path, request):
     assert cams.any()
     middles = slice(4, 4 + 4 * 5, 4)  # of conv3's fields: 25 pixels, 4 apart, from -8
     shares = reference.outputs[-1].flatten(1).softmax(1).detach().numpy()
-    for found, cam, own in zip(probe.focus(images, stage, label), cams, shares, strict=True):
-        np.testing.assert_allclose(found.heat[middles, middles], cam / (cam.max() or 1), atol=1e-4)
-        assert (found.label, found.probability) == (label or own.argmax(), pytest.approx(own[found.label], rel=1e-4))
+    for (found, probability, heat), cam, softmax in zip(
+        probe.grad_cam(images, stage, label), cams, shares, strict=True
+    ):
+        np.testing.assert_allclose(heat[middles, middles], cam / (cam.max() or 1), atol=1e-4)
+        assert (found, probability) == (label or softmax.argmax(), pytest.approx(softmax[found], rel=1e-4))
 
 
 def test_a_receptive_field_is_the_pixels_that_a_unit_depends_on(tmp_path):

@@ -41,7 +41,7 @@ def test_trained_codes_restore_more_than_untrained_ones(monkeypatch):
 
     def unexplained(steps):
         monkeypatch.setattr(retrieval, "STEPS", steps)
-        bits = np.unpackbits(train_encoder(vectors, 16, CpuDevice(), lambda *_: None)(vectors), axis=1)
+        bits = np.unpackbits(train_encoder(vectors, 16, CpuDevice())(vectors), axis=1)
         residuals = np.linalg.lstsq(np.c_[bits, np.ones(2000)], vectors)[1]
         return residuals.sum() / 2000 / vectors.var(axis=0).sum()
 
@@ -51,6 +51,6 @@ def test_trained_codes_restore_more_than_untrained_ones(monkeypatch):
 def test_a_gpu_trains_the_same_encoder(gpus, request, monkeypatch):
     monkeypatch.setattr(retrieval, "STEPS", 4)
     vectors = np.random.default_rng(0).standard_normal((50, 21), np.float32)
-    ours, reference = (train_encoder(vectors, 8, devices_for(p, request)[0], lambda *_: None) for p in ("gpu", "cpu"))
+    ours, reference = (train_encoder(vectors, 8, devices_for(p, request)[0]) for p in ("gpu", "cpu"))
     assert_close(ours.weight, reference.weight, 1e-5)
     assert_close(ours.bias, reference.bias, 1e-4)

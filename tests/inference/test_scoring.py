@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from alexnet_cupy.inference.metrics import Scorecard, top_predictions
+from alexnet_cupy.inference.metrics import ErrorRates, top_predictions
 from tests.outside_data import unpack_outside
 
 
@@ -11,20 +11,20 @@ from tests.outside_data import unpack_outside
 def test_the_devkits_published_errors(devkit, published, tmp_path):
     folder = unpack_outside("ilsvrc-labels.tar.xz", tmp_path) / "ilsvrc-labels" / devkit
     labels = np.loadtxt(next(folder.glob("data/*validation_ground_truth.txt")), int) - 1
-    scorecard = Scorecard(labels, np.loadtxt(folder / "evaluation/demo.val.pred.txt", int) - 1)
-    assert [round(scorecard.error(top), 4) for top in (1, 5)] == published
+    errors = ErrorRates(labels, np.loadtxt(folder / "evaluation/demo.val.pred.txt", int) - 1)
+    assert [round(errors.error(top), 4) for top in (1, 5)] == published
 
 
 def test_errors_by_class_and_ties():
     predictions, probabilities = top_predictions(np.array([[0.2, 0.4, 0.4], [0.5, 0.2, 0.3], [0.1, 0.2, 0.7]]), 5)
     assert (predictions.tolist(), probabilities[1].tolist()) == ([[1, 2, 0], [0, 2, 1], [2, 1, 0]], [0.5, 0.3, 0.2])
-    scorecard = Scorecard(np.array([2, 0, 2]), predictions)
-    assert (scorecard.error(1), scorecard.error(5)) == (pytest.approx(1 / 3), 0)
-    np.testing.assert_equal(scorecard.class_errors(1, 3), [0, np.nan, 0.5])
+    errors = ErrorRates(np.array([2, 0, 2]), predictions)
+    assert (errors.error(1), errors.error(5)) == (pytest.approx(1 / 3), 0)
+    np.testing.assert_equal(errors.class_errors(1, 3), [0, np.nan, 0.5])
 
 
 @pytest.mark.parametrize("count", [1, 5, 40, 41])
-def test_the_guesses_are_those_of_a_stable_sort(count):
+def test_the_predictions_are_those_of_a_stable_sort(count):
     probabilities = np.random.default_rng(0).choice([0, 0, 0.1, 0.2, 0.3, np.nan], (200, 40))
     probabilities[0] = np.nan
     assert (

@@ -45,7 +45,7 @@ def test_the_left_out_scores_are_those_of_real_fits_without_each_group(units, gr
     assert_close(fit.weight, sharpness * ridge(shares)[:-1].T, 1e-6)
 
 
-def test_copies_change_neither_the_penalty_nor_the_guesses():
+def test_duplicates_change_neither_the_penalty_nor_the_predictions():
     x, labels = clouds([20, 20, 20], 100, 0)
     once, thrice = fitted(x, labels, 3), fitted(np.tile(x, (3, 1)), np.tile(labels, 3), 3, np.arange(180) % 60)
     assert thrice.penalty == once.penalty
@@ -60,7 +60,7 @@ def test_a_class_that_is_one_group_has_no_left_out_score():
 @pytest.mark.parametrize("scale", [1e-12, 1e12])
 def test_the_scale_of_the_features_does_not_matter(scale):
     x, labels = clouds([10, 10, 10], 50, 0)
-    found, expected = (probabilities(fitted(own * x, labels, 3), own * x) for own in (scale, 1))
+    found, expected = (probabilities(fitted(factor * x, labels, 3), factor * x) for factor in (scale, 1))
     assert_close(found, expected, 1e-4)
 
 

@@ -1,0 +1,66 @@
+"""`predict`: classifies loose photos, and writes the table and the figure that were requested."""
+
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from alexnet_cupy.console import progress
+from alexnet_cupy.figures.drawing import save_picture
+from alexnet_cupy.figures.figure4 import BARS, MAX_PHOTOS, ClassifiedPhoto, draw_predictions
+from alexnet_cupy.files.outputs import Row, growing_csv
+from alexnet_cupy.inference.classifier import Ensemble
+from alexnet_cupy.inference.metrics import top_predictions
+from alexnet_cupy.pipelines.jobs.data import OnError, find_photos, read_photos
+from alexnet_cupy.text import composed, storable
+
+log = logging.getLogger(__name__)
+
+
+def predict(
+    ensemble: Ensemble,
+    places: Sequence[Path],
+    crops: int,
+    top: int,
+    csv: Path | None,
+    figure: Path | None,
+    on_error: OnError,
+) -> Iterator[dict[str, Any]]:
+    """Yields each photo's result, as `--json` prints it."""
+    keys, names, paths = ensemble.classes, ensemble.class_names, find_photos(places, on_error)
+    ranks, drawn, done = range(1, min(top, len(keys)) + 1), list[ClassifiedPhoto](), 0
+    header = ["file", *(f"{what}{rank}" for rank in ranks for what in ("guess", "name", "probability"))]
+    with progress("Classifying") as show, growing_csv(csv, header) if csv else nullcontext() as add_rows:
+        for readable, squares in read_photos(paths, ensemble.members, on_error, ensemble.batch_size):
+            best, results = top_predictions(ensemble.probabilities(squares, crops), max(top, BARS)), []
+            for path, square, predictions, probabilities in zip(readable, squares[0], *best, strict=True):
+                listed = zip(predictions[:top], probabilities[:top].tolist(), strict=True)
+                ranking = [{"class": keys[label], "name": names[label], "probability": p} for label, p in listed]
+                results.append({"file": str(path), "predictions": ranking})
+                if figure and len(drawn) < MAX_PHOTOS:
+                    drawn.append(ClassifiedPhoto(square, label_from_path(path, keys), predictions, probabilities))
+            if add_rows:
+                add_rows(map(_as_row, results))
+            yield from results
+            done += len(results)
+            show(done, len(paths), "")
+    if figure and drawn:
+        save_picture(draw_predictions(drawn, ensemble.members[0].short_names), figure)
+        log.info("%s: the first %d photo(s).", figure, len(drawn))
+
+
+def _as_row(result: dict[str, Any]) -> Row:
+    cells = [result["file"]]
+    for prediction in result["predictions"]:
+        cells += [prediction["class"], prediction["name"], round(prediction["probability"], 6)]
+    return cells
+
+
+def label_from_path(path: Path, classes: Sequence[str]) -> int | None:
+    """Returns the label if the photo is in its class's folder, or else is named like ImageNet's n01440764_18.JPEG."""
+    wnid = re.match(r"n\d{8}(?=_)", path.name)
+    keys = (storable(path.absolute().parent.name), wnid and wnid[0])
+    spelt = [composed(key) for key in classes]
+    return next((spelt.index(composed(key)) for key in keys if key and composed(key) in spelt), None)

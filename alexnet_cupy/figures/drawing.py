@@ -27,6 +27,8 @@ WIDTH, MARGIN, TOP = 1920, 30, 130
 LARGE, SMALL = 24, 19
 FAINT = "#555555"
 POINTS_PER_PIXEL = 0.72
+MAX_PHOTOS = 32
+"""The most photos of the user's that one picture shows."""
 
 
 def save_picture(picture: Image.Image | Figure, path: Path, lock: FolderLock | None = None, warn: bool = True) -> None:

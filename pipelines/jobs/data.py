@@ -78,11 +78,8 @@ def open_to_score(data: Path, split: str | None, nets: Sequence[Classifier]) -> 
 
 
 def _photos_to_score(data: Path, split: str | None, nets: Sequence[Classifier]) -> tuple[Photos, str]:
-    photos, spec, ranges = (
-        PhotoFolder(data, only_to_score=split is None),
-        nets[0].model.input,
-        nets[0].header.sample_ranges,
-    )
+    spec, ranges = nets[0].model.input, nets[0].header.sample_ranges
+    photos = PhotoFolder(data, only_to_score=split is None)
     source, fingerprint = photos.source, None
     name = split or next((name for name in ("val", "test") if name in source.splits), WHOLE)
     if split and split not in source.splits:
@@ -93,13 +90,11 @@ def _photos_to_score(data: Path, split: str | None, nets: Sequence[Classifier]) 
     else:
         images = photos.split("train" if name == WHOLE else name, spec, ranges)
     may_be_seen = name == WHOLE or (name == "val" and source.held_out)
-    if may_be_seen and any(
-        net.header.trained_on not in (None, fingerprint) and not net.header.digests.size for net in nets
-    ):
-        log.warning(
-            "The weights do not record the photos that they learnt from, so any of those in %s are scored too.%s",
-            *(data, " If they were trained on it, --split val scores what they held out." * (name == WHOLE)),
-        )
+    without_digests = [net.header for net in nets if not net.header.digests.size]
+    if may_be_seen and any(header.trained_on not in (None, fingerprint) for header in without_digests):
+        hint = " If they were trained on it, --split val scores what they held out." if name == WHOLE else ""
+        message = "The weights do not record the photos that they learnt from, so any of those in %s are scored too.%s"
+        log.warning(message, data, hint)
     return images, name
 
 

@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from alexnet_cupy.backends.devices import choose_test_devices
 from alexnet_cupy.checkpoint.weights_file import read_weights
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.figures.drawing import save_picture
-from alexnet_cupy.figures.figure4 import MAX_NEIGHBOURS, MAX_PHOTOS, Titled, draw_neighbours
+from alexnet_cupy.figures.drawing import MAX_PHOTOS, caption, save_picture
 from alexnet_cupy.inference import retrieval
-from alexnet_cupy.inference.classifier import Classifier, Floats
+from alexnet_cupy.inference.classifier import Classifier, Floats, Pixels
 from alexnet_cupy.inference.retrieval import CodeIndex, FeatureIndex, train_encoder
 from alexnet_cupy.interchange.pretrained import locate
 from alexnet_cupy.models.shapes import hidden_units
@@ -31,8 +31,11 @@ SAMPLE_VALUES = 1 << 26
 """The autoencoder learns from this much of the index: 16,384 of AlexNet's vectors."""
 TRIAL_QUERIES, TRIAL_NEIGHBOURS, SHORTLIST = 200, 10, 100
 SPOT_CHECKS = 64
+MAX_NEIGHBOURS = 12
 QUERIES_PER_SEARCH = 256
 """Each search reads the whole index, so many photos share one."""
+
+_Titled = tuple[Pixels, str]
 
 
 class NeighbourSearch:
@@ -48,7 +51,8 @@ class NeighbourSearch:
         cpu: bool,
         batch_size: int | None,
     ) -> None:
-        file = read_weights(weights := locate(weights))
+        weights = locate(weights)
+        file = read_weights(weights)
         self._net = Classifier(file, choose_test_devices(gpus, cpu), batch_size)
         split, *self._validation = open_to_search(data, ["train", "val"] if bits else ["train"], self._net)
         require_fit(file.model, split)
@@ -67,11 +71,12 @@ class NeighbourSearch:
         batches = read_photos(find_photos(places, on_error), [self._net], on_error, QUERIES_PER_SEARCH)
         if (first := next(batches, None)) is None:
             return
-        split, index = self._split, self._code_index(self._bits) if self._bits else self._feature_index()
+        split = self._split
+        index = self._code_index(self._bits) if self._bits else self._feature_index()
         if skipped := index.skipped:
             log.info(f"{len(skipped):,} unreadable file(s) are not searched, such as {split.paths[skipped[0]]}.")
 
-        drawn, split_rows = list[list[Titled]](), self._split_rows(index)
+        drawn, split_rows = list[list[_Titled]](), self._split_rows(index)
         for paths, (squares,) in chain([first], batches):
             found, distances = index.nearest(self._net.features(squares), top)
             for path, square, rows, apart in zip(paths, squares, split_rows[found], distances.tolist(), strict=True):
@@ -82,7 +87,7 @@ class NeighbourSearch:
                     ]
                     drawn.append([(square, path.name), *nearest])
         if figure:
-            save_picture(draw_neighbours(drawn), figure)
+            save_picture(_draw_neighbours(drawn), figure)
             log.info("%s: the first %d photo(s).", figure, len(drawn))
 
     def _describe(self, row: int, distance: float) -> dict[str, str | float]:
@@ -129,6 +134,21 @@ class NeighbourSearch:
         rows = _sample_rows(index.shape[0], SPOT_CHECKS)
         blank = list(map(self._split.image, self._split_rows(index)[rows][~index.rows(rows).any(axis=1)]))
         return not blank or bool(np.abs(self._net.features(np.stack(blank))).max() < 1e-3)
+
+
+def _draw_neighbours(rows: Sequence[Sequence[_Titled]]) -> Figure:
+    """Draws the right of Figure 4. Each row is a query and then its neighbours."""
+    across, down = len(rows[0]), len(rows)
+    figure = Figure(figsize=(1.4 * across + 0.2, 1.6 * down), dpi=100)
+    width = 1.4 / figure.get_figwidth()
+    for row, images in enumerate(rows):
+        for place, (square, title) in enumerate(images):
+            left = 1 - (across - place) * width if place else 0  # the spare width sets the query apart
+            axes = figure.add_axes((left + 0.02 * width, 1 - (row + 0.98) / down, 0.96 * width, 0.84 / down))
+            axes.imshow(square)
+            axes.set_title(caption(title, 20), size=8, pad=3)
+            axes.set_axis_off()
+    return figure
 
 
 def _compare_searches(exact: FeatureIndex, codes: CodeIndex, queries: Floats) -> str:

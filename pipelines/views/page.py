@@ -45,6 +45,7 @@ def write_page(path: Path, chapters: Sequence[Chapter]) -> None:
         version=version("alexnet-cupy"),
         chapters=chapters,
         runs=runs,
+        names=[run.name for run in runs],
         results=error_table(runs),
         settings=_compare_settings(runs),
         class_rows=_class_rows([chapter.mistakes for chapter in chapters if chapter.mistakes]),

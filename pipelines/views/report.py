@@ -117,7 +117,7 @@ def gather_chapters(
     runs: Sequence[Run], requested_data: Path | None, devices: Sequence[Device], batch_size: int | None
 ) -> list[Chapter]:
     """Runs on different data may share a report, so `--data` need only fit one of them. By default it is `prepared`."""
-    data = requested_data or Path("prepared")
+    data, stack = requested_data or Path("prepared"), ExitStack()
 
     @cache  # photos are prepared once for all the runs that are alike
     def open_data(spec: InputSpec, *ranges: tuple[str, tuple[float, float]]) -> tuple[Split, Images]:
@@ -148,7 +148,7 @@ def gather_chapters(
         return None
 
     chapters, misfits = [Chapter(run) for run in runs], []
-    with ExitStack() as stack:
+    with stack:
         for chapter in chapters:
             if file := chapter.read_best_weights():
                 chapter.add_filters(file)

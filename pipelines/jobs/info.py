@@ -1,0 +1,99 @@
+"""`info`: describes a prepared set, a weights file, a run or a model."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from alexnet_cupy.batch import with_top5
+from alexnet_cupy.checkpoint.state import file_name
+from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights
+from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.interchange.pretrained import PRETRAINED, locate
+from alexnet_cupy.models.reading import PRESETS, read_model
+from alexnet_cupy.models.schema import DropoutSpec, LrnSpec, ModelSpec, NamedSpec, SlidingSpec
+from alexnet_cupy.models.shapes import ShapedLayer, shape_layers
+from alexnet_cupy.pipelines.dataset.split import open_split, split_names
+
+IMAGENET_CLASSES = 1000
+
+Description = tuple[list[str], list[Sequence[str]]]
+"""Lines of text, and the table that follows them."""
+
+
+def describe(name: str | None) -> Description:
+    if name is None:
+        return [], [(preset, str(file)) for preset, file in PRESETS.items()]
+    if name in PRESETS or name.lower().endswith(".toml"):
+        return _describe_model(read_model(name), IMAGENET_CLASSES)
+    path = next(filter(Path.exists, (Path(name, "last.h5"), Path(name, "best.h5"))), Path(name))
+    if path.is_dir():
+        return list(_describe_set(path)), []
+    if not (path.exists() or name in PRETRAINED):
+        raise AlexNetError(f"There is no file, folder or preset called {name}. The presets are {', '.join(PRESETS)}.")
+    path = locate(path)
+    file = read_weights(path)
+    lines, table = _describe_model(file.model, len(file.classes))
+    return [f"{path}: weights at step {file.step:,}", *_describe_training(file), *lines], table
+
+
+def _describe_set(folder: Path) -> Iterator[str]:
+    splits = {name: open_split(folder, name) for name in split_names(folder)}
+    train = splits["train"]
+    yield f"{folder}: a prepared set of {train.size}x{train.size} images in {len(train.classes):,} classes"
+    for name, split in splits.items():
+        counts = np.bincount(split.labels, minlength=len(split.classes))
+        yield f"{name}: {len(split):,} images, {counts.min():,} to {counts.max():,} per class"
+    yield _describe_classes(train.class_names)
+    yield "mean colour: " + " ".join(f"{value:.1f}" for value in train.mean.mean(axis=(0, 1), dtype=float))
+    yield "deviations along the colours' principal components: " + " ".join(f"{v**0.5:.1f}" for v in train.eigenvalues)
+
+
+def _describe_training(file: WeightsFile) -> Iterator[str]:
+    if run := file.settings:
+        recipe = f"{run.epochs} epochs of {run.train_images:,} images, batch {run.batch_size}, lr {run.lr:g}"
+        where = f"on {run.devices} in {run.precision}"
+        yield ", ".join([f"run: {recipe} ({run.schedule})", f"seed {run.seed}", where, *run.departures])
+    if made := file.adaptation:
+        error = f"validation error {made.val_top1_error:.1%}"
+        yield f"adapted from {file_name(made.origin)} to {made.train_images:,} images; {error}"
+    if file.state and file.state.history:
+        last = file.state.history[-1]
+        errors = f"{last.val_top1_error:.1%}{with_top5(last.val_top5_error, len(file.classes))}"
+        yield f"validation error after epoch {last.epoch}: {errors}"
+    yield _describe_classes(file.class_names)
+
+
+def _describe_classes(names: list[str], shown: int = 10) -> str:
+    return "classes: " + "; ".join(names[:shown]) + (f"; and {len(names) - shown:,} more" if names[shown:] else "")
+
+
+def _describe_model(model: ModelSpec, classes: int) -> Description:
+    layers, size, crop = shape_layers(model, classes), model.input.size, model.input.crop
+    columns = "two columns" if model.columns == 2 else "one column"
+    heading = f"{model.name}: {columns}, {crop}x{crop} crops of {size}x{size} images, {classes:,} classes"
+    rows = [
+        (layer.name, _settings(layer), str(layer.output), layer.parameters, layer.multiply_adds) for layer in layers
+    ]
+    rows.append(("total", "", "", sum(row[3] for row in rows), sum(row[4] for row in rows)))
+    cells = [(*row[:3], *(f"{count:,}" if count else "" for count in row[3:])) for row in rows]
+    return [heading, ""], [("layer", "", "output", "parameters", "multiply-adds"), *cells]
+
+
+def _settings(layer: ShapedLayer) -> str:
+    spec, parts = layer.spec, []
+    if isinstance(spec, SlidingSpec):
+        parts.append(f"{spec.kernel}x{spec.kernel}/{spec.stride}")
+    if spec.type == "local":
+        parts.append("unshared")
+    if spec.type == "batch_norm":
+        parts.append("by batch")
+    if layer.groups > 1:
+        parts.append("own column")
+    if isinstance(spec, NamedSpec) and spec.activation != "none":
+        parts.append(spec.activation)
+    if isinstance(spec, LrnSpec):
+        parts.append(f"k {spec.k:g}, n {spec.n}, alpha {spec.alpha:g}" + ", both columns" * (spec.reads == "all"))
+    if isinstance(spec, DropoutSpec):
+        parts.append(f"{spec.probability:g}")
+    return ", ".join(parts)

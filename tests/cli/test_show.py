@@ -253,9 +253,9 @@ def test_batch_shows_what_the_network_was_given(flags, tiny_set, tmp_path, monke
     succeed(*train_words(tiny_set, tmp_path, "--epochs", 6, *flags))
     file, split = read_weights(tmp_path / "last.h5"), open_split(tiny_set, "train")
     succeed("show", "batch", "--weights", tmp_path / "last.h5", "--data", tiny_set, "--out", tmp_path / "batch.png")
-    epochs = [text.partition(",")[0] for text in texts(slides[0]) if text.startswith("epoch")]
+    epochs = [text.partition(",")[0] for text in texts(slides[-1]) if text.startswith("epoch")]
     assert epochs == [f"epoch {epoch}" for epoch in range(1, 7)] * 3
-    drawn = iter(pictures(slides[0]))
+    drawn = iter(pictures(slides[-1]))
     for row, *_ in given[:3]:
         np.testing.assert_array_equal(next(drawn), split.image(row))
         turns = [turn for number, *turn in given if number == row][:6]
@@ -341,9 +341,9 @@ def test_mistakes_in_the_command(spotter, tiny_set):
         ("focus photo.png --class gren", "The nearest are: green."),
         ("focus photo.png --layer last", "no maps"),
         (f"mistakes --data {tiny_set}", "different classes"),
-        ("batch --model mini --weights run/best.h5", "Give one of them"),
     ]:
-        assert cause in refusal("show", *words.split())
+        assert cause in refusal("show", *words.split(), "--cpu")
+    assert "Give one of them" in refusal("show", "batch", "--model", "mini", "--weights", "run/best.h5")
     assert Path("units-conv1.png").read_bytes() == Path("photo.png").read_bytes()
 
 

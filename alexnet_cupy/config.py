@@ -72,9 +72,7 @@ class DeviceOptions:
     gpus_per_replica: int | None = flag(
         None, "More GPUs than this make replicas.  [default: the model's columns]", "1|2", ge=1, le=2
     )
-    precision: GpuPrecision | None = flag(
-        None, "[default: bf16; fp16 on older GPUs; fp32 on the CPU]"
-    )
+    precision: GpuPrecision | None = flag(None, "[default: bf16; fp16 on older GPUs; fp32 on the CPU]")
 
     @property
     def gpu_ids(self) -> list[int]:

@@ -36,7 +36,7 @@ def milliseconds(clock, work, repeats: int) -> float:
 
 def draws(split):
     whole_batches = len(split) // BATCH_SIZE * BATCH_SIZE
-    return TrainingPlan(MODEL, whole_batches, BATCH_SIZE, 0, split.eigenvalues, split.eigenvectors).draws()
+    return TrainingPlan(MODEL, whole_batches, BATCH_SIZE, 0, split.eigenvalues, split.eigenvectors).batch_plans()
 
 
 class InputsOnly(dali.Pipeline):

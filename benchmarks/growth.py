@@ -74,7 +74,7 @@ def ranking(counts: list[int], scratch: Path) -> None:
         prepare(photos, data, 28, val_fraction=1e-6)
         train(data, run=run, steps=0)
         ensemble, split = Ensemble([run / "last.h5"], choose_devices(cpu=True), None), open_split(data, "train")
-        batches = Batches(split, ensemble.batch_size, lambda *_: None)
+        batches = Batches(split, ensemble.batch_size, "Scoring")
         report(f"ranking, {len(split):,} images", evaluate.score_split, ensemble, batches, 1)
 
 

@@ -3,12 +3,13 @@
 import json
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import Any, Unpack
 
 import click
 
 from alexnet_cupy.cli.options import (
     DeviceCommand,
+    DeviceFlags,
     data_option,
     device_options,
     ensemble_options,
@@ -20,14 +21,6 @@ from alexnet_cupy.cli.terminal import BadFiles, say
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.locking import is_same_place
 from alexnet_cupy.files.outputs import PICTURES
-
-
-class DeviceOptions(TypedDict):
-    """The keywords that `device_options` gives a command."""
-
-    gpus: list[int]
-    cpu: bool
-    batch_size: int | None
 
 
 @click.command("eval", cls=DeviceCommand)
@@ -46,7 +39,7 @@ def evaluate(
     per_class: Path | None,
     predictions: Path | None,
     as_json: bool,
-    **devices: Unpack[DeviceOptions],
+    **devices: Unpack[DeviceFlags],
 ) -> None:
     """Measure the top-1 and top-5 error, as in the paper's tables.
 
@@ -94,7 +87,7 @@ def predict(
     figure: Path | None,
     csv: Path | None,
     as_json: bool,
-    **devices: Unpack[DeviceOptions],
+    **devices: Unpack[DeviceFlags],
 ) -> None:
     """Classify photos, given as files or folders.
 
@@ -156,7 +149,7 @@ def neighbours(
     index: Path | None,
     figure: Path | None,
     as_json: bool,
-    **devices: Unpack[DeviceOptions],
+    **devices: Unpack[DeviceFlags],
 ) -> None:
     """Find the training images that look most like some photos.
 

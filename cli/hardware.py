@@ -5,14 +5,13 @@ import platform
 from collections import Counter
 from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from alexnet_cupy.cli.options import PATH, DeviceCommand, device_options, feed_options, model_option, precision_option
 from alexnet_cupy.cli.terminal import say, say_table
-
-from alexnet_cupy.config import GpuPrecision, Decoder, LoaderOptions
+from alexnet_cupy.config import Decoder, GpuPrecision, LoaderOptions
 
 
 @click.command(cls=DeviceCommand)

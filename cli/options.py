@@ -7,7 +7,7 @@ from dataclasses import fields
 from functools import wraps
 from math import isfinite
 from pathlib import Path
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from typing import Any, Literal, TypedDict, TypeVar, get_args, get_origin
 
 import click
 from click.shell_completion import CompletionItem
@@ -23,6 +23,14 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 PATH = click.Path(path_type=Path)
 
 _IDS = re.compile(r"[0-9,]+")
+
+
+class DeviceFlags(TypedDict):
+    """The keywords that `device_options` gives a command."""
+
+    gpus: list[int]
+    cpu: bool
+    batch_size: int | None
 
 
 class DeviceCommand(click.Command):

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Unpack
 
 import click
 
-from alexnet_cupy.cli.classify import DeviceOptions
 from alexnet_cupy.cli.options import (
     DeviceCommand,
+    DeviceFlags,
     complete_model,
     data_option,
     default_picture,
@@ -46,7 +46,7 @@ def show() -> None:
 @output_option("--out", PICTURES, "The picture to write.  [default: maps.png, or maps-LAYER.png]")
 @device_options
 def maps(
-    photo: Path, layer: str | None, weights: Path | None, out: Path | None, **devices: Unpack[DeviceOptions]
+    photo: Path, layer: str | None, weights: Path | None, out: Path | None, **devices: Unpack[DeviceFlags]
 ) -> None:
     """Follow a photo through every layer, with the columns apart.
 
@@ -86,7 +86,7 @@ def _ranges(context: click.Context, option: click.Parameter, text: str | None) -
 @output_option("--out", PICTURES, "The picture to write.  [default: units-LAYER.png]")
 @device_options
 def units(
-    layer: str, units: list[range], weights: Path | None, data: Path, out: Path | None, **devices: Unpack[DeviceOptions]
+    layer: str, units: list[range], weights: Path | None, data: Path, out: Path | None, **devices: Unpack[DeviceFlags]
 ) -> None:
     """Find the patches of the training photos that activate each unit most.
 
@@ -122,7 +122,7 @@ def focus(
     layer: str | None,
     weights: Path | None,
     out: Path,
-    **devices: Unpack[DeviceOptions],
+    **devices: Unpack[DeviceFlags],
 ) -> None:
     """Show where the net looks, by Grad-CAM, in up to 32 photos.
 
@@ -190,7 +190,7 @@ def batch(weights: Path | None, model: str | None, data: Path, out: Path) -> Non
 @output_option("--out", PICTURES, "The picture to write.", default="mistakes.png")
 @device_options
 def mistakes(
-    weights: Path | None, data: Path, split: str | None, top: int, out: Path, **devices: Unpack[DeviceOptions]
+    weights: Path | None, data: Path, split: str | None, top: int, out: Path, **devices: Unpack[DeviceFlags]
 ) -> None:
     """Draw the confusion matrix, and the photos with the highest loss.
 

@@ -6,13 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from alexnet_cupy.cli.options import (
-    PATH,
-    DeviceCommand,
-    data_option,
-    device_options,
-    with_train_config,
-)
+from alexnet_cupy.cli.options import PATH, DeviceCommand, data_option, device_options, with_train_config
 from alexnet_cupy.cli.terminal import say, say_table
 from alexnet_cupy.config import TrainConfig
 from alexnet_cupy.console import note
@@ -20,8 +14,6 @@ from alexnet_cupy.training.signals import FROM_THE_START, Interruption
 
 if TYPE_CHECKING:
     from alexnet_cupy.pipelines.jobs.adapt import Adapted
-
-if TYPE_CHECKING:
     from alexnet_cupy.pipelines.jobs.train import Outcome
 
 ROUGH_BELOW = 100
@@ -36,8 +28,6 @@ def train(config: TrainConfig) -> None:
     The batch size, epochs, learning rate, schedule and warm-up default to the model's own; for alexnet, 128, 90,
     0.01, steps and none. With --init the learning rate follows a cosine, and starts at a tenth of the model's or less.
     You can stop it at any time: the same command continues.
-
-    Stop it at any time: the same command continues.
 
     \b
     Example:
@@ -92,21 +82,21 @@ def adapt(data: Path, weights: Path, run: Path, gpus: list[int], cpu: bool, batc
     from alexnet_cupy.pipelines.jobs.adapt import adapt
 
     result = adapt(weights, data, run, choose_test_devices(gpus, cpu), batch_size)
-    card, names, (low, high) = result.scorecard, result.class_names, result.interval
-    errors = f"{card.error(1):.1%}{with_top5(card.error(5), len(names))}"
-    say(f"{run / 'best.h5'}: cross-validation error {errors} on {len(card.labels):,} photos, with the centre crop.")
+    rates, names, (low, high) = result.rates, result.class_names, result.interval
+    errors = f"{rates.error(1):.1%}{with_top5(rates.error(5), len(names))}"
+    say(f"{run / 'best.h5'}: cross-validation error {errors} on {len(rates.labels):,} photos, with the centre crop.")
     say(f"Each was scored by a fit without it. The true error may be {low:.0%} to {high:.0%} (a 95% interval).")
-    if ROUGH_BELOW <= (count := result.is_validation.sum()) < len(card.labels):
-        held_out = result.among(result.is_validation).scorecard
+    if ROUGH_BELOW <= (count := result.is_validation.sum()) < len(rates.labels):
+        held_out = result.among(result.is_validation).rates
         say(f"On the {count:,} validation photos alone it is {held_out.error(1):.1%}.")
-    if are_uneven(card.labels):
-        say(f"The classes are uneven. The mean error per class is {card.mean_class_error:.1%}.")
-    rows = [_row(name, result.among(card.labels == label)) for label, name in enumerate(names)]
+    if are_uneven(rates.labels):
+        say(f"The classes are uneven. The mean error per class is {rates.mean_class_error:.1%}.")
+    rows = [_row(name, result.among(rates.labels == label)) for label, name in enumerate(names)]
     say_table([("class", "photos", "wrong", "error", "95% interval"), *rows])
 
 
 def _row(name: str, result: "Adapted") -> tuple[str, ...]:
     if not (photos := len(result.groups)):
         return name, "0", "-", "-", "-"
-    error, (low, high) = result.scorecard.error(1), result.interval
+    error, (low, high) = result.rates.error(1), result.interval
     return name, f"{photos:,}", f"{error * photos:,.0f}", f"{error:.1%}", f"{low:.0%} to {high:.0%}"

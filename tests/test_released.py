@@ -4,8 +4,10 @@ import hashlib
 import shutil
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
+from PIL import Image
 
 import alexnet_cupy
 import alexnet_cupy.pipelines
@@ -103,6 +105,22 @@ def test_an_adapted_net_opens_whole():
     assert (made.train_images, made.origin, made.penalty, made.val_top1_error) == (6, "run/last.h5", 0.01, 0)
     assert digest(file.weights) == "b3a4f2279469661b354cc5f2f64313299571df2702cbb9eca7c621eadda3802c"
     assert first_prediction(VERSION_1 / "adapted.h5") == pytest.approx([0.0637107, 0.8853479, 0.0509415], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("weights", "made_from"),
+    [
+        ("weights.h5", b"f1e576feee7fc27cb2af1e1262be7b8d517437446ef10ad4c1f892745afdc8a3"),
+        ("batch-norm/last.h5", b"e7121c48ba3ed0209684edd6f1ea0e2eb1532a5f2b02a46f4e41997853bcd597"),
+    ],
+)
+def test_a_released_search_index_stays_valid(weights, made_from, tmp_path):
+    """With another digest, every stored index would be built again."""
+    Image.new("RGB", (16, 16)).save(photo := tmp_path / "a.png")
+    files = ("--weights", VERSION_1 / weights, "--data", VERSION_1 / "prepared", "--index", tmp_path / "index.h5")
+    succeed("neighbours", photo, "--cpu", *files)
+    with h5py.File(tmp_path / "index.h5") as index:
+        assert index.attrs["made_from"] == made_from
 
 
 @pytest.mark.parametrize("command", FLAGS)

@@ -22,7 +22,7 @@ Precision = Literal["fp64", "fp32", "tf32", "bf16", "fp16"]
 
 
 @dataclass(frozen=True)
-class ResponseRule:
+class ActivationRule:
     """The settings of a fused activation: the nonlinearity, then LRN, then pooling."""
 
     window: Window
@@ -154,13 +154,19 @@ class Stream(Protocol):
         """total[g, 0] = the sum over p of parts[g, p], in a fixed order."""
 
     def fused_activation(
-        self, rule: ResponseRule, x: Array, bias: Array | None, y: Array, argmax: Array | None, patches: Patches | None
+        self,
+        rule: ActivationRule,
+        x: Array,
+        bias: Array | None,
+        y: Array,
+        argmax: Array | None,
+        patches: Patches | None,
     ) -> None:
         """y = pool(lrn(activation(x + bias))). Max pooling also stores where each window's maximum was, in `argmax`."""
 
     def fused_activation_backward(
         self,
-        rule: ResponseRule,
+        rule: ActivationRule,
         x: Array,
         bias: Array | None,
         argmax: Array | None,

@@ -71,7 +71,7 @@ class Probe(Classifier):
         for count in self._forward(squares, self.crops[:1]):
             logits = self._network.read_logits()[:count]
             labels = logits.argmax(axis=1) if target is None else np.full(count, target)
-            self._network.trace_back(labels[:, None] == np.arange(len(self.classes)))
+            self._network.backpropagate(labels[:, None] == np.arange(len(self.classes)))
             yield labels, softmax(logits, axis=1)
 
     def _upsample(self, cells: NDArray[Any], stage: Stage) -> Floats:

@@ -16,7 +16,7 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from alexnet_cupy.backends.interface import Device, ResponseRule
+from alexnet_cupy.backends.interface import ActivationRule, Device
 from alexnet_cupy.console import progress
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files import hdf5
@@ -126,7 +126,7 @@ def train_encoder(sample: Floats, bits: int, device: Device) -> Encoder:
     """Trains the autoencoder. Its layers run on `device`, in fp32. The rounding and the loss run on the host."""
 
     def dense(name: str, input: Maps, units: int, activation: Activation) -> Dense:
-        rule = ResponseRule(Window(1, 1, 0, 0, 1, 1), activation)
+        rule = ActivationRule(Window(1, 1, 0, 0, 1, 1), activation)
         return Dense(name, input, units, rule, learning=True, is_last=False)
 
     width, random = sample.shape[1], np.random.default_rng(0)

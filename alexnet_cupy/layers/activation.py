@@ -8,7 +8,7 @@ from abc import abstractmethod
 
 import numpy as np
 
-from alexnet_cupy.backends.interface import Patches, ResponseRule, Stream
+from alexnet_cupy.backends.interface import ActivationRule, Patches, Stream
 from alexnet_cupy.layers.base import WHOLE_BATCH, Layer, LayerArray, Maps, MicroBatch
 from alexnet_cupy.models.geometry import Shape, ceil_div
 
@@ -21,7 +21,7 @@ def bias_parts(maps: Maps) -> int:
 
 
 class FusedActivation(Layer):
-    def __init__(self, name: str, rule: ResponseRule, input: Maps, bias: LayerArray | None = None) -> None:
+    def __init__(self, name: str, rule: ActivationRule, input: Maps, bias: LayerArray | None = None) -> None:
         self.name, self.device, self.rule, self.input = name, input.device, rule, input
         self._bias = bias and bias.value
         self._bias_parts = bias.parts[0] if bias and bias.parts is not None else None
@@ -46,7 +46,7 @@ class FusedActivation(Layer):
 class WeightedLayer(Layer):
     """A matrix product and its fused activation. It holds one device's filters or units: one column's, or both."""
 
-    def __init__(self, name: str, input: Maps, weight: LayerArray, product: Maps, rule: ResponseRule | None) -> None:
+    def __init__(self, name: str, input: Maps, weight: LayerArray, product: Maps, rule: ActivationRule | None) -> None:
         """With no `rule`, the product is the output, and the batch normalisation that follows applies the bias."""
         self.name, self.device, self.input, self.weight, self.product = name, input.device, input, weight, product
         self.arrays, self.output = {"weight": weight}, product

@@ -9,7 +9,7 @@ and still train exactly like one process. The arithmetic is in `backends/cpu/bat
 
 from dataclasses import replace
 
-from alexnet_cupy.backends.interface import Array, BatchNormRule, ResponseRule
+from alexnet_cupy.backends.interface import ActivationRule, Array, BatchNormRule
 from alexnet_cupy.layers.activation import FusedActivation, bias_parts
 from alexnet_cupy.layers.base import Layer, LayerArray, Maps
 from alexnet_cupy.models.geometry import ceil_div
@@ -18,7 +18,7 @@ from alexnet_cupy.models.schema import BatchNormSpec
 
 class BatchNorm(Layer):
     def __init__(
-        self, spec: BatchNormSpec, input: Maps, group: int, count: Array, rule: ResponseRule, learning: bool
+        self, spec: BatchNormSpec, input: Maps, group: int, count: Array, rule: ActivationRule, learning: bool
     ) -> None:
         device, images, (height, width, channels) = input.device, input.images, input.shape
         self.name, self.device, self.input, self._count = spec.name, device, input, count

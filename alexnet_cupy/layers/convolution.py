@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from alexnet_cupy.backends.interface import Array, Patches, ResponseRule, Stream
+from alexnet_cupy.backends.interface import ActivationRule, Array, Patches, Stream
 from alexnet_cupy.backends.patches import PatchLayout
 from alexnet_cupy.layers.activation import WeightedLayer
 from alexnet_cupy.layers.base import WHOLE_BATCH, LayerArray, Maps, MicroBatch
@@ -20,7 +20,7 @@ class Convolution(WeightedLayer):
     """A convolution by plain im2col, with one row per output pixel. Weights are (group, value in the patch, filter)."""
 
     def __init__(
-        self, name: str, input: Maps, layout: PatchLayout, filters: int, rule: ResponseRule | None, learning: bool
+        self, name: str, input: Maps, layout: PatchLayout, filters: int, rule: ActivationRule | None, learning: bool
     ) -> None:
         device, images, groups, window = input.device, input.images, layout.groups, layout.window
         self.input, self.layout, self.group_filters = input, layout, filters // groups
@@ -103,7 +103,7 @@ class RowWiseConvolution(Convolution):
     """A convolution by row-wise im2col: one product for each x of the output, all with the same weights."""
 
     def __init__(
-        self, name: str, input: Maps, layout: PatchLayout, filters: int, rule: ResponseRule | None, learning: bool
+        self, name: str, input: Maps, layout: PatchLayout, filters: int, rule: ActivationRule | None, learning: bool
     ) -> None:
         super().__init__(name, input, layout, filters, rule, learning)
         if input.gradient is not None:
@@ -168,7 +168,7 @@ class LocallyConnected(WeightedLayer):
     """A convolution without weight sharing. Weights are (position, group, value in the patch, filter)."""
 
     def __init__(
-        self, name: str, input: Maps, layout: PatchLayout, filters: int, rule: ResponseRule | None, learning: bool
+        self, name: str, input: Maps, layout: PatchLayout, filters: int, rule: ActivationRule | None, learning: bool
     ) -> None:
         device, images, window = input.device, input.images, layout.window
         self.layout, self.shape = layout, Shape(window.out_height, window.out_width, filters)

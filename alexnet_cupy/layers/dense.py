@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from alexnet_cupy.backends.interface import Array, ResponseRule, Stream
+from alexnet_cupy.backends.interface import ActivationRule, Array, Stream
 from alexnet_cupy.backends.patches import ALIGNMENT
 from alexnet_cupy.layers.activation import WeightedLayer
 from alexnet_cupy.layers.base import LayerArray, Maps
@@ -12,7 +12,7 @@ from alexnet_cupy.models.weights import Arrays
 
 class Dense(WeightedLayer):
     def __init__(
-        self, name: str, input: Maps, units: int, rule: ResponseRule | None, learning: bool, is_last: bool
+        self, name: str, input: Maps, units: int, rule: ActivationRule | None, learning: bool, is_last: bool
     ) -> None:
         """The last layer's logits keep full precision, and are padded so that any number of classes is aligned."""
         device, self.units = input.device, units

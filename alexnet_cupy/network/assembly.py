@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from alexnet_cupy.backends.interface import Array, Device, ResponseRule, UnsupportedMatmulError, relative_error
+from alexnet_cupy.backends.interface import ActivationRule, Array, Device, UnsupportedMatmulError, relative_error
 from alexnet_cupy.backends.patches import PatchLayout
 from alexnet_cupy.backends.peer_copy import PeerCopy
 from alexnet_cupy.layers.activation import FusedActivation, WeightedLayer
@@ -110,10 +110,10 @@ def _passes(layers: Sequence[ShapedLayer], is_split: bool) -> list[list[ShapedLa
     return passes
 
 
-def _activation_rule(together: Sequence[ShapedLayer], columns: int) -> ResponseRule:
+def _activation_rule(together: Sequence[ShapedLayer], columns: int) -> ActivationRule:
     head = together[0]
     height, width = (1, 1) if head.spec.type == "local" else head.output[:2]
-    rule = ResponseRule(Window(1, 1, 0, 0, height, width))
+    rule = ActivationRule(Window(1, 1, 0, 0, height, width))
     for layer in together:
         if isinstance(layer.spec, NamedSpec):
             rule = replace(rule, activation=layer.spec.activation)
@@ -125,7 +125,7 @@ def _activation_rule(together: Sequence[ShapedLayer], columns: int) -> ResponseR
 
 
 def _weighted(
-    layer: ShapedLayer, input: Maps, devices: int, rule: ResponseRule | None, options: BuildOptions, is_last: bool
+    layer: ShapedLayer, input: Maps, devices: int, rule: ActivationRule | None, options: BuildOptions, is_last: bool
 ) -> WeightedLayer:
     outputs, learning = layer.output.channels // devices, layer.name in options.trainable
     if isinstance(layer.spec, DenseSpec):

@@ -46,7 +46,7 @@ class Network:
     ) -> None:
         """The weights start at zero, so call `assign` next. This replica handles `places` of each batch.
 
-        With `fused=False`, every layer of the model writes its output. `input_gradient` allows `trace_back`.
+        With `fused=False`, every layer of the model writes its output. `input_gradient` allows `backpropagate`.
         `set_size` is the number of training images, which matters if they do not fill one batch.
         """
         if len(devices) > model.columns:
@@ -93,7 +93,7 @@ class Network:
         images = images or len(batch.labels)
         self._queue(self._inference, batch, 0, 0, images, divisor=images)
 
-    def trace_back(self, logit_gradient: NDArray[Any]) -> None:
+    def backpropagate(self, logit_gradient: NDArray[Any]) -> None:
         """Backpropagates a gradient of shape (images, classes) from the logits to the input. Call it after `infer`."""
         logits, (images, classes) = self.loss.logits, logit_gradient.shape
         padded = np.zeros(logits.value.shape)
@@ -135,7 +135,7 @@ class Network:
         return _join(self._outputs[number], what)
 
     def read_input_gradient(self) -> NDArray[Any]:
-        """Returns the result of `trace_back`. Both columns read the image, so their gradients are added."""
+        """Returns the result of `backpropagate`. Both columns read the image, so their gradients are added."""
         shares = [maps.device.download(maps.gradient) for maps in self.input_stage.images]
         return np.asarray(np.array(shares, self.devices[0].master_dtype).sum(axis=0))
 

@@ -62,9 +62,9 @@ class MpiProcessGroup(ProcessGroup):
     def collectives(self, device: Device) -> Collectives:
         if device.gpu_id is None:
             return MpiCollectives()
-        from alexnet_cupy.backends.cuda.collectives import NcclCollectives, new_meeting_point
+        from alexnet_cupy.backends.cuda.collectives import NcclCollectives, new_unique_id
 
-        collectives = NcclCollectives(device.gpu_id, self.from_rank_0(new_meeting_point), self.rank, self.size)
+        collectives = NcclCollectives(device.gpu_id, self.from_rank_0(new_unique_id), self.rank, self.size)
         self._opened.append(collectives)
         collectives.require_clean_copies(device)
         return collectives

@@ -80,7 +80,7 @@ def describe_leaks(groups: list[Group]) -> Iterator[str]:
         yield f"{count:,} image(s) have duplicates in another class"
 
 
-def related(thumbnails: Thumbnails, labels: NDArray[Any], subjects: NDArray[Any]) -> Numbers:
+def group_related(thumbnails: Thumbnails, labels: NDArray[Any], subjects: NDArray[Any]) -> Numbers:
     """Returns a group number for each image. Duplicates share a group, and so do the images of one subject."""
     keys = np.unique(thumbnails.reshape(len(labels), -1), axis=0, return_inverse=True)[1]
     group, _ = _add_near_duplicates(_first_equal(keys), signatures(thumbnails), thumbnails.__getitem__, labels)

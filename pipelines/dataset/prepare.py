@@ -25,7 +25,7 @@ from alexnet_cupy.pipelines.dataset.raw import RAW_SPLITS, require_room, write_r
 from alexnet_cupy.pipelines.dataset.splitting import Source, into_splits
 from alexnet_cupy.pipelines.sources.read import read_source
 from alexnet_cupy.pipelines.sources.table import Flags
-from alexnet_cupy.pipelines.sources.tree import Listener
+from alexnet_cupy.pipelines.sources.tree import ScanCallbacks
 from alexnet_cupy.text import some
 
 log = logging.getLogger(__name__)
@@ -86,8 +86,8 @@ def open_source(
     """Lists the photos, and gives each a class and a split. No photo is decoded yet."""
     left_out = SkippedFiles()
     with checked_progress(on_progress) as show_progress:
-        listener = Listener(lambda path: show_progress(0, None, path), left_out.add)
-        source = into_splits(read_source(photos, flags, only_to_score, listener), flags, only_to_score)
+        callbacks = ScanCallbacks(lambda path: show_progress(0, None, path), left_out.add)
+        source = into_splits(read_source(photos, flags, only_to_score, callbacks), flags, only_to_score)
     for line in (f"Layout: {source.table.layout}.", *source.table.remarks):
         announce(line)
     for warning in source.table.warnings:

@@ -90,7 +90,7 @@ def into_splits(table: ImageTable, flags: Flags, only_to_score: bool = False) ->
     """With `only_to_score`, no validation images are held out of a source that has test images or no splits."""
     rows = {split: table.rows_in(split) for split in SPLIT_NAMES}
     splits = {split: [Sample(row.file, str(row.label)) for row in rows[split]] for split in rows if rows[split]}
-    for split in splits.keys() - {"train"} if table.ways else ():
+    for split in splits.keys() - {"train"} if table.chains else ():
         splits[split].sort(key=lambda sample: (sample.file.name, sample.file.folder))
     groups = defaultdict(list)
     for index, row in enumerate(rows["train"]):

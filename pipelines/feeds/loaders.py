@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
 from importlib.util import find_spec
 from itertools import accumulate, chain, takewhile
 from typing import Literal, Protocol
@@ -65,7 +64,7 @@ def choose_loader(requested: Loader | None, device: Device, splits: Sequence[Spl
 
 @contextmanager
 def open_feeds(
-    options: FeedOptions,
+    options: LoaderOptions,
     consumer: BatchConsumer,
     samplings: Sequence[Sampling],
     announce: Callable[[str], None] = lambda _: None,
@@ -116,7 +115,7 @@ def _cached_feeds(
 
 
 def _dali_feed(
-    options: FeedOptions, consumer: BatchConsumer, sampling: Sampling, threads: Executor, stack: ExitStack
+    options: LoaderOptions, consumer: BatchConsumer, sampling: Sampling, threads: Executor, stack: ExitStack
 ) -> Iterator[Batch]:
     """Starts DALI and compares its first batch with Pillow's, because wrong images would train without any error."""
     from alexnet_cupy.pipelines.feeds import dali_feed

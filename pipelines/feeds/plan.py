@@ -45,7 +45,7 @@ class TrainingPlan:
     """The principal components of the training set's colours, on the 0..255 scale. The i-th is `[:, i]`."""
     labels_to_balance: NDArray[np.int32] | None = None
 
-    def draws(self, first_step: int = 0) -> Iterator[BatchPlan]:
+    def batch_plans(self, first_step: int = 0) -> Iterator[BatchPlan]:
         """Yields the plan of every step from `first_step` on, without end. An epoch's last batch may be short."""
         steps = ceil_div(self.images, self.batch_size)
         for epoch in count(first_step // steps):
@@ -103,7 +103,7 @@ class TrainingPlan:
         return np.asarray(np.einsum("ck,nk->nc", self.eigenvectors, amounts * magnitudes), np.float32)
 
 
-def validation_draws(model: ModelSpec, images: NDArray[np.int64], batch_size: int) -> list[BatchPlan]:
+def validation_plans(model: ModelSpec, images: NDArray[np.int64], batch_size: int) -> list[BatchPlan]:
     """Returns plans that show the centre crop of each of these rows exactly once."""
     batches = np.split(images, range(batch_size, len(images), batch_size))
     return [BatchPlan(rows, Augmentations.central(len(rows), model.input.size, model.input.crop)) for rows in batches]

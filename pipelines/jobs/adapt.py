@@ -22,7 +22,7 @@ from alexnet_cupy.interchange.pretrained import locate
 from alexnet_cupy.models.geometry import Shape
 from alexnet_cupy.models.reading import with_mirrors
 from alexnet_cupy.models.shapes import hidden_units, shape_layers
-from alexnet_cupy.pipelines.dataset.duplicates import related
+from alexnet_cupy.pipelines.dataset.duplicates import group_related
 from alexnet_cupy.pipelines.dataset.similarity import thumbnail
 from alexnet_cupy.pipelines.dataset.split import Split, open_split, require_classes, require_fit
 from alexnet_cupy.pipelines.jobs.data import Batches, as_prepared, is_seen
@@ -41,19 +41,19 @@ UNSCORED = -1
 @dataclass(frozen=True)
 class Adapted:
     class_names: list[str]
-    scorecard: ErrorRates
+    rates: ErrorRates
     """Each photo is scored by a fit that has not learnt from it or from its group."""
     groups: NDArray[np.int64]
     is_validation: NDArray[np.bool_]
     """The validation photos are scored by the final fit."""
 
     def among(self, chosen: NDArray[np.bool_]) -> "Adapted":
-        scorecard = ErrorRates(self.scorecard.labels[chosen], self.scorecard.predictions[chosen])
-        return Adapted(self.class_names, scorecard, self.groups[chosen], self.is_validation[chosen])
+        rates = ErrorRates(self.rates.labels[chosen], self.rates.predictions[chosen])
+        return Adapted(self.class_names, rates, self.groups[chosen], self.is_validation[chosen])
 
     @property
     def interval(self) -> tuple[float, float]:
-        return self.scorecard.interval(self.groups)
+        return self.rates.interval(self.groups)
 
 
 def adapt(weights: Path, data: Path, run: Path, devices: Sequence[Device], batch_size: int | None) -> Adapted:
@@ -77,7 +77,7 @@ def adapt(weights: Path, data: Path, run: Path, devices: Sequence[Device], batch
             digests = pretrained.with_digests(training.digests).digests
             seen = np.r_[is_seen(training.digests, pretrained.digests), is_seen(validation.digests, digests)]
 
-        if not (is_scored := ~seen & (result.scorecard.predictions[:, 0] != UNSCORED)).any():
+        if not (is_scored := ~seen & (result.rates.predictions[:, 0] != UNSCORED)).any():
             raise AlexNetError("No photo is left to measure the error on: the net has learnt from them. Add others.")
         if seen.any():
             log.info("The error leaves out %s photos that the net has learnt from.", f"{seen.sum():,}")
@@ -87,7 +87,7 @@ def adapt(weights: Path, data: Path, run: Path, devices: Sequence[Device], batch
             train_images=len(training),
             origin=printable(weights.name),
             penalty=fit.penalty,
-            val_top1_error=result.scorecard.error(1),
+            val_top1_error=result.rates.error(1),
         )
         layers = pretrained.weights | {list(pretrained.weights)[-1]: {"weight": fit.weight, "bias": fit.bias}}
         model = with_mirrors(pretrained.model, mirrors)
@@ -133,7 +133,7 @@ def _fit(net: Classifier, training: Split, validation: Split) -> tuple[LinearFit
     subjects = np.concatenate([split.column("subjects") for split in splits])
     with progress("Fitting the last layer") as show:
         show(0, None, "")
-        groups = related(np.stack(thumbnails + held_out_thumbnails), labels, subjects)
+        groups = group_related(np.stack(thumbnails + held_out_thumbnails), labels, subjects)
         task = training.labels, groups[: len(training)]
         fit, unmirrored = (fit_last_layer(features, centre, *task, len(training.classes)) for features in averaged)
     if not (mirrors := not is_clearly_better(unmirrored, fit, *task)):

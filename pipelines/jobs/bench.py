@@ -15,8 +15,8 @@ from alexnet_cupy.backends.devices import describe
 from alexnet_cupy.backends.interface import Device, synchronize
 from alexnet_cupy.batch import Batch
 from alexnet_cupy.checks import speed
-from alexnet_cupy.layers.convolution import Convolution
 from alexnet_cupy.config import LoaderOptions
+from alexnet_cupy.layers.convolution import Convolution
 from alexnet_cupy.models.schema import ModelSpec
 from alexnet_cupy.network.network import Network
 from alexnet_cupy.pipelines.dataset.examples import synthetic_set
@@ -32,7 +32,7 @@ DECODER_LOADS = (0.0, 0.25, 0.5, 0.65, 0.8, 1.0)
 
 
 def bench(
-    model: ModelSpec, devices: Sequence[Device], batch_size: int | None, data: Path | None, feed: FeedOptions
+    model: ModelSpec, devices: Sequence[Device], batch_size: int | None, data: Path | None, feed: LoaderOptions
 ) -> dict[str, Any]:
     batch_size = batch_size or model.training.batch_size
     with TemporaryDirectory() as scratch:
@@ -45,7 +45,7 @@ def bench(
 
 
 def _measure(
-    model: ModelSpec, devices: Sequence[Device], batch_size: int, split: Split, feed: FeedOptions
+    model: ModelSpec, devices: Sequence[Device], batch_size: int, split: Split, feed: LoaderOptions
 ) -> dict[str, Any]:
     flops, bandwidth = speed.matmul_ceiling(devices[0]), speed.bandwidth_ceiling(devices[0])
     gpu_count, classes = len({device.gpu_id for device in devices}), max(speed.CLASSES, len(split.classes))
@@ -83,11 +83,11 @@ def _measure(
 
 
 @contextmanager
-def _full_batches(network: Network, split: Split, options: FeedOptions) -> Iterator[Iterator[Batch]]:
+def _full_batches(network: Network, split: Split, options: LoaderOptions) -> Iterator[Iterator[Batch]]:
     size = network.batch_size
     whole_batches = max(len(split) // size * size, size)
     plan = TrainingPlan(network.model, whole_batches, size, 0, split.eigenvalues, split.eigenvectors)
-    plans = (BatchPlan(batch_plan.rows % len(split), batch_plan.views) for batch_plan in plan.draws())
+    plans = (BatchPlan(batch_plan.rows % len(split), batch_plan.views) for batch_plan in plan.batch_plans())
     with open_feeds(options, network.input_stage, [(split, plans)]) as (batches,):
         yield batches
 

@@ -13,7 +13,6 @@ from alexnet_cupy.checks.findings import Finding, check_jpeg_engine, check_one_c
 from alexnet_cupy.checks.whole_step import check_steps, without_idle_biases
 from alexnet_cupy.config import LoaderOptions
 from alexnet_cupy.models.reading import read_model
-from alexnet_cupy.config import LoaderOptions
 from alexnet_cupy.models.schema import ModelSpec
 from alexnet_cupy.pipelines.dataset.examples import synthetic_set
 from alexnet_cupy.pipelines.dataset.split import open_split
@@ -64,12 +63,12 @@ def _check_dali_feed(model: ModelSpec, device: Device) -> Finding:
     with TemporaryDirectory() as folder, ThreadPoolExecutor(2) as threads:
         split, spec = (open_split(synthetic_set(Path(folder), model.input.size, train=3, val=1), "train"), model.input)
         plan = TrainingPlan(model, len(split), BATCH_SIZE, 0, split.eigenvalues, split.eigenvectors)
-        jpegs = jpeg_batches(split, plan.draws(), spec, threads)
-        with closing(crop_batches(jpegs, spec.crop, device, BATCH_SIZE, 2, FeedOptions.hw_decoder_load)) as feed:
+        jpegs = jpeg_batches(split, plan.batch_plans(), spec, threads)
+        with closing(crop_batches(jpegs, spec.crop, device, BATCH_SIZE, 2, LoaderOptions.hw_decoder_load)) as feed:
             # All batches are fetched before any is read, as in training, to test that DALI does not overwrite them.
             batches = list(islice(feed, BATCHES))
             apart = max(
                 grey_levels_apart(batch, batch_plan, split, spec.crop, device, threads)
-                for batch, batch_plan in zip(batches, plan.draws(), strict=False)
+                for batch, batch_plan in zip(batches, plan.batch_plans(), strict=False)
             )
     return Finding.within(PARTS[-1], apart, MAX_GREY_LEVELS, "grey levels from Pillow's")

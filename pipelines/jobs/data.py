@@ -21,7 +21,7 @@ from alexnet_cupy.pipelines.dataset.decoding import DEFAULT_THREADS, in_order
 from alexnet_cupy.pipelines.dataset.manifest import read_manifest
 from alexnet_cupy.pipelines.dataset.photos import PhotoFolder, Photos, is_photos
 from alexnet_cupy.pipelines.dataset.split import Split, open_split
-from alexnet_cupy.pipelines.sources.tree import Listener, open_folder
+from alexnet_cupy.pipelines.sources.tree import ScanCallbacks, open_folder
 
 log = logging.getLogger(__name__)
 
@@ -161,11 +161,11 @@ class Batches:
 
 def find_photos(places: Sequence[Path], on_error: OnError) -> list[Path]:
     """Returns the files as given, with each folder replaced by its images at any depth, sorted by name."""
-    found, listener = [], Listener(on_fault=lambda path, reason: on_error(UnreadableImageError(path, reason)))
+    found, callbacks = [], ScanCallbacks(on_fault=lambda path, reason: on_error(UnreadableImageError(path, reason)))
     for place in places:
         try:
             is_folder = os.path.isdir(place)  # noqa: PTH112 (Path's own raises on a name that is too long)
-            paths = sorted(Path(str(f)) for f in open_folder(place, listener).all_images()) if is_folder else [place]
+            paths = sorted(Path(str(f)) for f in open_folder(place, callbacks).all_images()) if is_folder else [place]
             if not paths:
                 raise AlexNetError(f"There are no images in {place}. Check the path.")
             found += paths

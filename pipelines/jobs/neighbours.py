@@ -15,15 +15,17 @@ from numpy.typing import NDArray
 from alexnet_cupy.backends.devices import choose_test_devices
 from alexnet_cupy.checkpoint.weights_file import read_weights
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.figures.drawing import MAX_PHOTOS, caption, save_picture
+from alexnet_cupy.figures.drawing import MAX_PHOTOS, caption
 from alexnet_cupy.inference import retrieval
 from alexnet_cupy.inference.classifier import Classifier, Floats, Pixels
 from alexnet_cupy.inference.retrieval import CodeIndex, FeatureIndex, train_encoder
 from alexnet_cupy.interchange.pretrained import locate
+from alexnet_cupy.models.schema import ModelSpec
 from alexnet_cupy.models.shapes import hidden_units
 from alexnet_cupy.models.weights import by_full_name
 from alexnet_cupy.pipelines.dataset.split import require_fit
 from alexnet_cupy.pipelines.jobs.data import Batches, OnError, each_image, find_photos, open_to_search, read_photos
+from alexnet_cupy.pipelines.jobs.predict import save_figure
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +60,7 @@ class NeighbourSearch:
         require_fit(file.model, split)
         self._split, self._bits, self._shape = split, bits, (len(split), hidden_units(file.model))
         self._path = index or weights.with_suffix(".features.h5")
-        digest = hashlib.sha256(f"{split.fingerprint} {file.model.model_dump_json()}".encode())
+        digest = hashlib.sha256(f"{split.fingerprint} {_hashed_text(file.model)}".encode())
         for array in (file.mean, *by_full_name(file.weights).values()):
             digest.update(array.data)
         self._made_from = digest.hexdigest()
@@ -87,8 +89,7 @@ class NeighbourSearch:
                     ]
                     drawn.append([(square, path.name), *nearest])
         if figure:
-            save_picture(_draw_neighbours(drawn), figure)
-            log.info("%s: the first %d photo(s).", figure, len(drawn))
+            save_figure(_draw_neighbours(drawn), len(drawn), figure, on_error)
 
     def _describe(self, row: int, distance: float) -> dict[str, str | float]:
         split, label = self._split, self._split.labels[row]
@@ -134,6 +135,14 @@ class NeighbourSearch:
         rows = _sample_rows(index.shape[0], SPOT_CHECKS)
         blank = list(map(self._split.image, self._split_rows(index)[rows][~index.rows(rows).any(axis=1)]))
         return not blank or bool(np.abs(self._net.features(np.stack(blank))).max() < 1e-3)
+
+
+def _hashed_text(model: ModelSpec) -> str:
+    """Returns the model as the stored indexes hashed it. Newer keys count only if they differ from their defaults."""
+    changed = model.training.model_dump(exclude_defaults=True).keys()
+    training = {"warmup", "label_smoothing", "batch_norm_group", "mirrors"} - changed
+    layers = {n: {"reads"} for n, layer in enumerate(model.layers) if layer.type == "lrn" and layer.reads == "own"}
+    return model.model_dump_json(exclude={"training": training, "layers": layers})
 
 
 def _draw_neighbours(rows: Sequence[Sequence[_Titled]]) -> Figure:

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from alexnet_cupy.console import progress
+from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.figures.drawing import MAX_PHOTOS, caption, save_picture
 from alexnet_cupy.files.outputs import Row, growing_csv
 from alexnet_cupy.inference.classifier import Ensemble, Floats, Pixels
@@ -56,8 +57,16 @@ def predict(
             done += len(results)
             show(done, len(paths), "")
     if figure and drawn:
-        save_picture(_draw_predictions(drawn, ensemble.members[0].short_names), figure)
-        log.info("%s: the first %d photo(s).", figure, len(drawn))
+        save_figure(_draw_predictions(drawn, ensemble.members[0].short_names), len(drawn), figure, on_error)
+
+
+def save_figure(figure: Figure, photos: int, path: Path, on_error: OnError) -> None:
+    """A failure is reported but not raised, so that the results are still printed."""
+    try:
+        save_picture(figure, path)
+        log.info("%s: the first %d photo(s).", path, photos)
+    except AlexNetError as error:
+        on_error(error)
 
 
 def _as_row(result: dict[str, Any]) -> Row:

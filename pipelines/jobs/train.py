@@ -24,7 +24,7 @@ from alexnet_cupy.network.network import Network
 from alexnet_cupy.pipelines.dataset.photos import PhotoFolder, is_photos
 from alexnet_cupy.pipelines.dataset.split import Split, open_split
 from alexnet_cupy.pipelines.feeds.loaders import Sampling, choose_loader, open_feeds
-from alexnet_cupy.pipelines.feeds.plan import TrainingPlan, validation_draws
+from alexnet_cupy.pipelines.feeds.plan import TrainingPlan, validation_plans
 from alexnet_cupy.pipelines.jobs.starting_point import peek_model, starting_point
 from alexnet_cupy.training.checkpointer import Checkpointer, open_run_folder
 from alexnet_cupy.training.fine_tuning import frozen_layers
@@ -211,8 +211,8 @@ def _samplings(
     settings = start.run_settings
     colours, labels = (training.eigenvalues, training.eigenvectors), training.labels if settings.balance else None
     plan = TrainingPlan(start.model, len(training), settings.batch_size, settings.seed, *colours, labels)
-    centres = validation_draws(start.model, rows, settings.batch_size)
+    centres = validation_plans(start.model, rows, settings.batch_size)
     return [
-        (training, (draw.share(network.places) for draw in plan.draws(start.step))),
-        (validation, cycle([draw.share(network.places) for draw in centres])),
+        (training, (batch.share(network.places) for batch in plan.batch_plans(start.step))),
+        (validation, cycle([batch.share(network.places) for batch in centres])),
     ]

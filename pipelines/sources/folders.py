@@ -27,17 +27,17 @@ def read_folders(layout: str, splits: dict[str, Folder], flags: Flags, top: Fold
     split_at = {folder.path: split for split, folder in splits.items()}
     replaced = splits.pop("val", None) if flags.val_fraction else None
     for split, folder in splits.items():
-        table.ways[split] = _through_wrappers(folder, known)
-        classes = table.ways[split][-1:]
+        table.chains[split] = _through_wrappers(folder, known)
+        classes = table.chains[split][-1:]
         for _ in range(flags.class_depth or 1):
             classes = [inner for parent in classes for inner in with_photos(parent)]
         classes = [f for f in classes if flags.class_depth or not names.is_unlikely_class(f.name)]
         class_at |= {f.path: f.name for f in classes}
         if split == "train":
             known = {folded(f.name) for f in classes}
-            table.ambiguity = None if flags.class_depth else _ambiguity(table.ways[split][-1], classes)
+            table.ambiguity = None if flags.class_depth else _ambiguity(table.chains[split][-1], classes)
 
-    above_classes = {folder.path for chain in table.ways.values() for folder in chain}
+    above_classes = {folder.path for chain in table.chains.values() for folder in chain}
     left_out = defaultdict[str, list[str]](list)
     stack: list[tuple[Folder, str | None, str | None]]
     stack = [(folder, None, None) for folder in ([top] if top else splits.values())]

@@ -56,7 +56,7 @@ def read_proposals(
 ) -> list[Proposal]:
     """Parses each label file once. `named` is the file given as --labels, and the others were `found` nearby."""
     priorities = {file: COMPANION if named and label_files.are_companions(file, named) else FOUND for file in found}
-    splits, classes = list(table.ways), table.classes()
+    splits, classes = list(table.chains), table.classes()
     if table.is_split and classes and all(re.fullmatch(WNID, key) for key in classes):
         # ImageNet's folders are its classes, and reading its lists of training images would take a gigabyte.
         table.is_published = True
@@ -79,7 +79,7 @@ class _ProposalReader:
     def __init__(self, table: ImageTable, splits: list[str], files: list[File], nearby: Nearby, flags: Flags) -> None:
         """The label `files` can name only the images of these `splits`."""
         self._table, self._files, self._nearby, self._flags = table, files, nearby, flags
-        self._split_folders = {split: chain[0] for split, chain in table.ways.items()}
+        self._split_folders = {split: chain[0] for split, chain in table.chains.items()}
         self._indexes = {split: _ImageIndex(rows) for split in splits if (rows := table.rows_in(split))}
         self._classes, self._training_headers = set(table.classes()), set[str]()
         lines = [line.split(maxsplit=1) for file in nearby.files(r"images\.txt") for line in file.text().splitlines()]

@@ -14,7 +14,7 @@ from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES, SPLIT_TITLES, WNID
 from alexnet_cupy.pipelines.sources.proposals import Proposal, read_proposals
 from alexnet_cupy.pipelines.sources.stores import File
 from alexnet_cupy.pipelines.sources.table import Flags, ImageTable, Row
-from alexnet_cupy.pipelines.sources.tree import Folder, Listener, open_folder
+from alexnet_cupy.pipelines.sources.tree import Folder, ScanCallbacks, open_folder
 from alexnet_cupy.text import some
 
 # Each takes (root, nearby, flags) and returns the table, or None if `root` is not in its format. The first table wins.
@@ -31,19 +31,21 @@ _PIXELS = re.compile(rb"(\d+(\.\d+)?[ ,;\t]){60}")
 _FEW_IMAGES, _FEW_FRACTION = 5, 0.01
 
 
-def read_source(path: Path, flags: Flags, only_to_score: bool = False, listener: Listener | None = None) -> ImageTable:
+def read_source(
+    path: Path, flags: Flags, only_to_score: bool = False, callbacks: ScanCallbacks | None = None
+) -> ImageTable:
     """Returns a table in which every row has a split and a class."""
     if flags.val_fraction is not None and not 0 < flags.val_fraction < 1:
         raise AlexNetError(f"--val-fraction is {flags.val_fraction}. Give a number between 0 and 1, such as 0.1.")
     named, near_labels = imagenet.open_labels(flags.label_file) if flags.label_file else (None, [])
-    top = open_folder(imagenet.top_of_kaggles_tree(path), listener)
+    top = open_folder(imagenet.top_of_kaggles_tree(path), callbacks)
     table, chain = _scan(top, near_labels, flags, only_to_score)
     table.root = top.path
-    places = chain + [folder for split_chain in table.ways.values() for folder in split_chain]
+    places = chain + [folder for split_chain in table.chains.values() for folder in split_chain]
     nearby = imagenet.Nearby(near_labels + places)
 
     found = [] if table.is_published else find_label_files(places, named)
-    proposals = read_proposals(table, named, found, nearby, flags) if table.ways else []
+    proposals = read_proposals(table, named, found, nearby, flags) if table.chains else []
     _require_flags_used(table, proposals, named, flags)
     settle.labels(table, proposals, flags, nearby)
     settle.splits(table, proposals, flags)
@@ -100,7 +102,7 @@ def _validate(table: ImageTable, proposals: list[Proposal], flags: Flags) -> Non
         raise (label_error if table.rows else None) or AlexNetError(_why_no_classes(table, flags))
     if table.ambiguity:
         raise AlexNetError(table.ambiguity)
-    table.unused += [chain[0].path for split, chain in table.ways.items() if not table.rows_in(split)]
+    table.unused += [chain[0].path for split, chain in table.chains.items() if not table.rows_in(split)]
     _leave_out(table, [row for row in table.rows if row.label == ""], "which are marked as having no label")
     for split in ("val", "test"):
         _check_held_out(table, split, classes, label_error)
@@ -132,7 +134,7 @@ def _label_error(proposals: list[Proposal]) -> AlexNetError | None:
 
 def _check_held_out(table: ImageTable, split: str, classes: set[str], label_error: AlexNetError | None) -> None:
     """Checks a validation or test split's labels. Only a folder that is plainly called `val` must have them."""
-    rows, folder = table.rows_in(split), table.ways[split][0] if split in table.ways else None
+    rows, folder = table.rows_in(split), table.chains[split][0] if split in table.chains else None
     is_required = split == "val" and folder and re.fullmatch(f"{SPLIT_NAMES[split]}|ilsvrc.*", folder.name.lower())
     if is_required and not rows:
         raise AlexNetError(f"{folder} holds no images. Fill it, or validate with --val-fraction 0.1.")
@@ -177,7 +179,7 @@ def _missing_labels_error(rows: list[Row], file: File, total: int) -> AlexNetErr
 
 
 def _why_no_classes(table: ImageTable, flags: Flags) -> str:
-    if not (chain := table.ways.get("train")):
+    if not (chain := table.chains.get("train")):
         return f"The {table.layout} have no training images. Add them."
     if flags.class_depth and table.rows:
         return f"No folder with images lies {flags.class_depth} level(s) below {chain[-1]}. Give a lower --class-depth."

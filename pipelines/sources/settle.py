@@ -44,7 +44,7 @@ def labels(table: ImageTable, proposals: list[Proposal], flags: Flags, nearby: N
             _check_labels(proposal, labelled, flags)
             if split != "train" and classes and not any(map(str.isdecimal, classes)):
                 _numbers_to_classes(proposal, labelled, classes, nearby)
-            elif proposal.lines_without_image and len(table.ways) == 1:
+            elif proposal.lines_without_image and len(table.chains) == 1:
                 table.warnings.append(f"{proposal.lines_without_image:,} row(s) of {file} name no image that is here.")
     _respell_and_sort(table, set(folders))
 
@@ -204,7 +204,7 @@ def _respell_and_sort(table: ImageTable, folders: set[str]) -> None:
     # Fingerprints depend on this order. It is the same for flat and for sorted folders. Shards keep their own order.
     class_index = {key: index for index, key in enumerate(in_class_order(spelling.values()))}
     order = {key: 2 * class_index[spelling[folded(key)]] + (key == composed(key)) for key in counts}
-    if table.ways:
+    if table.chains:
         table.rows.sort(key=lambda row: (order.get(row.label or "", 0), row.file.name, row.file.folder))
     respell = cache(lambda label: label and spelling.get(folded(label), label))
     for row in table.rows:
@@ -224,9 +224,9 @@ def splits(table: ImageTable, proposals: list[Proposal], flags: Flags) -> None:
         str(p.errors["splits"])
         for p in proposals
         if "splits" in p.errors and (p.labels or len(listed) < len(training))
-        if len(table.ways) == 1 or split_of_file(p.file) not in (None, *table.ways)
+        if len(table.chains) == 1 or split_of_file(p.file) not in (None, *table.chains)
     ]
-    wanted = [split for split in (["test"] if flags.val_fraction else ["val", "test"]) if split not in table.ways]
+    wanted = [split for split in (["test"] if flags.val_fraction else ["val", "test"]) if split not in table.chains]
     moves = {row: (split, files[split]) for row, files in listed.items() for split in wanted if split in files}
     classes_left = {row.label for row in training if row.label and row not in moves}
 

@@ -43,7 +43,7 @@ class ImageTable:
     rows: list[Row] = field(default_factory=list)
     root: str = ""
     # For each split, the chain of folders from the split's folder down to the parent of its classes. Shards have none.
-    ways: dict[str, list[Folder]] = field(default_factory=dict)
+    chains: dict[str, list[Folder]] = field(default_factory=dict)
     ambiguity: str | None = None  # why the class folders may not be the classes
     unused: list[str] = field(default_factory=list)  # the folders and archives that were not read
     remarks: list[str] = field(default_factory=list)

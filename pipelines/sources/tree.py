@@ -22,7 +22,7 @@ _MAX_DEPTH = 64  # an archive's deeper members count as lying at this depth
 _ENTRY_ERRORS = (errno.ELOOP, errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.EPERM, errno.ENAMETOOLONG)
 
 
-class Listener(NamedTuple):
+class ScanCallbacks(NamedTuple):
     on_listing: Callable[[str], None] = lambda path: None
     on_fault: Callable[[str, str], None] = lambda path, reason: None
     """Called when an entry that may have held photos is left out."""
@@ -99,16 +99,16 @@ class Folder:
             vars(self).pop(name, None)
 
 
-def open_folder(path: Path, listener: Listener | None = None) -> Folder:
+def open_folder(path: Path, callbacks: ScanCallbacks | None = None) -> Folder:
     """Returns the folder or archive at `path`."""
-    listener = listener or Listener()
+    callbacks = callbacks or ScanCallbacks()
     if path.is_dir():
-        return Folder(str(path), partial(_list_directory, path, listener, is_root=True))
+        return Folder(str(path), partial(_list_directory, path, callbacks, is_root=True))
     if not path.exists():
         raise AlexNetError(f"There is no folder {path}. Check the path.")
     if not SUFFIX.search(path.name):
         raise AlexNetError(f"{path} is not a folder, a tar or a zip. Give the folder that holds the images.")
-    return Folder(str(path), partial(_list_archive, file_at(path), listener), is_archive=True)
+    return Folder(str(path), partial(_list_archive, file_at(path), callbacks), is_archive=True)
 
 
 def file_at(path: Path) -> File:
@@ -127,29 +127,29 @@ def _is_image(file: File) -> bool:
         return False
 
 
-def _add_file(listing: _Listing, file: File, listener: Listener) -> None:
+def _add_file(listing: _Listing, file: File, callbacks: ScanCallbacks) -> None:
     if can_open(file):
-        listing.folders[file.name] = Folder(str(file), partial(_list_archive, file, listener), is_archive=True)
+        listing.folders[file.name] = Folder(str(file), partial(_list_archive, file, callbacks), is_archive=True)
     else:
         listing.files.append(file)
 
 
-def _list_directory(path: Path, listener: Listener, is_root: bool = False) -> _Listing:
-    listener.on_listing(str(path))
+def _list_directory(path: Path, callbacks: ScanCallbacks, is_root: bool = False) -> _Listing:
+    callbacks.on_listing(str(path))
     listing, store = _Listing({}, []), Store(str(path))
     try:
         with os.scandir(path) as entries:
             for entry in entries:
                 try:
-                    _add_entry(listing, entry, store, listener)
+                    _add_entry(listing, entry, store, callbacks)
                 except OSError as error:
-                    _leave_out(entry.path, error, listener)
+                    _leave_out(entry.path, error, callbacks)
     except OSError as error:
-        _leave_out(str(path), error, None if is_root else listener)
+        _leave_out(str(path), error, None if is_root else callbacks)
     return listing
 
 
-def _add_entry(listing: _Listing, entry: os.DirEntry[str], store: Store, listener: Listener) -> None:
+def _add_entry(listing: _Listing, entry: os.DirEntry[str], store: Store, callbacks: ScanCallbacks) -> None:
     if _HIDDEN.fullmatch(entry.name):
         return
     try:
@@ -163,19 +163,19 @@ def _add_entry(listing: _Listing, entry: os.DirEntry[str], store: Store, listene
         inner = Path(entry.path)
         above = inner.parents if entry.is_symlink() else ()
         if not any(parent.resolve().is_relative_to(inner.resolve()) for parent in above):  # or it leads in a circle
-            listing.folders[entry.name] = Folder(str(inner), partial(_list_directory, inner, listener))
+            listing.folders[entry.name] = Folder(str(inner), partial(_list_directory, inner, callbacks))
     elif S_ISREG(status.st_mode) or S_ISLNK(status.st_mode):
-        _add_file(listing, File(store, store.path, entry.name, status.st_size, status.st_mtime_ns), listener)
+        _add_file(listing, File(store, store.path, entry.name, status.st_size, status.st_mtime_ns), callbacks)
 
 
-def _leave_out(path: str, error: OSError, listener: Listener | None) -> None:
-    if not listener or error.errno not in _ENTRY_ERRORS:
+def _leave_out(path: str, error: OSError, callbacks: ScanCallbacks | None) -> None:
+    if not callbacks or error.errno not in _ENTRY_ERRORS:
         raise AlexNetError(f"Cannot list {path}: {error.strerror}. Check the folder.") from error
-    listener.on_fault(path, os.strerror(error.errno))
+    callbacks.on_fault(path, os.strerror(error.errno))
 
 
-def _list_archive(archive: File, listener: Listener) -> _Listing:
-    listener.on_listing(str(archive))
+def _list_archive(archive: File, callbacks: ScanCallbacks) -> _Listing:
+    callbacks.on_listing(str(archive))
     listings: dict[tuple[str, ...], tuple[str, _Listing]] = {(): (str(archive), _Listing({}, []))}
 
     def listing_at(parts: tuple[str, ...]) -> tuple[str, _Listing]:
@@ -190,5 +190,5 @@ def _list_archive(archive: File, listener: Listener) -> _Listing:
         parts = tuple(part for part in member.split("/") if part not in ("", ".", ".."))
         if parts and not any(map(_HIDDEN.fullmatch, parts)):
             path, listing = listing_at(parts[:-1][:_MAX_DEPTH])
-            _add_file(listing, File(store, path, parts[-1], size, archive.modified, position), listener)
+            _add_file(listing, File(store, path, parts[-1], size, archive.modified, position), callbacks)
     return listings[()][1]

@@ -28,7 +28,7 @@ def draw_batch(model: ModelSpec, settings: Settings | None, split: Split, title:
     recipe, seed = settings or model.training, settings.seed if settings else 0
     labels = split.labels if (settings.balance if settings else are_uneven(split.labels)) else None
     plan = TrainingPlan(model, len(split), recipe.batch_size, seed, split.eigenvalues, split.eigenvectors, labels)
-    rows = list(dict.fromkeys(next(plan.draws()).rows.tolist()))[:PHOTOS]
+    rows = list(dict.fromkeys(next(plan.batch_plans()).rows.tolist()))[:PHOTOS]
     draws = [list(islice(plan.showings(row, MAX_EPOCHS), DRAWS)) for row in rows]
 
     size, crop = model.input.size, model.input.crop

@@ -97,6 +97,7 @@ def _settings_of(run: Run) -> dict[str, str]:
     if file.state:
         schedule = file.state.schedule
         unused = set() if schedule.kind == "plateau" else {"plateau_patience", "plateau_drops"}
+        unused |= {"batch_norm_group"} if file.model.images_together == 1 else set()
         values["lr divided at steps"] = [step for step in schedule.milestones if step < schedule.end]
         values |= file.model.training.model_dump(exclude=_SET_BY_FLAGS | unused)
     values["mirrors"] = file.model.training.mirrors  # `adapt` chooses this too

@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import shutil
@@ -43,6 +44,17 @@ def test_a_figure_replaces_an_earlier_one_but_never_a_photo(ending, photos, tiny
     succeed(*words, figure := tmp_path / f"figure{ending}")
     succeed("dump-filters", "conv1", "--weights", tiny_run / "best.h5", "--out", figure)
     succeed(*words, figure)
+
+
+def test_a_figure_that_cannot_be_written_loses_no_result(photos, tiny_run, tmp_path, monkeypatch):
+    def fail(*_, **__):
+        raise OSError(errno.ENOSPC, "full")
+
+    monkeypatch.setattr(Figure, "savefig", fail)
+    result = run(
+        "predict", photos, "--cpu", "--weights", tiny_run / "best.h5", "--json", "--figure", tmp_path / "a.png"
+    )
+    assert (result.exit_code, len(json.loads(result.stdout)), "No space left" in result.stderr) == (1, 16, True)
 
 
 def test_a_bad_file_is_reported_and_the_rest_are_classified(photos, tiny_run, tmp_path):

@@ -49,7 +49,7 @@ def test_at_test_time_the_running_averages_stand_in(place, request, tmp_path):
     dy = np.random.default_rng(0).normal(size=(4, CLASSES))
     (expected := reference.logits(batch)).backward(torch.tensor(dy))
     assert_close(logits(network, batch), expected.detach().numpy(), 1e-5)
-    network.trace_back(dy)
+    network.backpropagate(dy)
     assert_close(network.read_input_gradient(), reference.crops.grad.numpy(), 1e-4)
     assert_close(network.read(), file.weights, 0)
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from alexnet_cupy.backends.interface import ResponseRule
+from alexnet_cupy.backends.interface import ActivationRule
 from alexnet_cupy.checkpoint.weights_file import read_weights, write_weights
 from alexnet_cupy.layers.activation import FusedActivation
 from alexnet_cupy.layers.base import LayerArray, Maps
@@ -71,7 +71,7 @@ def test_a_third_parameter_learns_and_a_buffer_is_only_saved(place, extended, re
 def test_an_activation_needs_no_bias(activation, place, request):
     (device,), (x, dy) = devices_for(place, request), np.random.default_rng(0).standard_normal((2, 4, 3, 3, 16))
     input = Maps.new(device, 4, Shape(3, 3, 16), has_gradient=True)
-    layer = FusedActivation("alone", ResponseRule(Window(1, 1, 0, 0, 3, 3), activation), input)
+    layer = FusedActivation("alone", ActivationRule(Window(1, 1, 0, 0, 3, 3), activation), input)
     device.upload(x, input.value)
     device.upload(dy, layer.output.gradient)
     layer.forward(training=True)

@@ -81,7 +81,7 @@ def test_the_gradient_by_the_input_though_nothing_learns(fused, place, request):
     reference.logits(batch).backward(torch.tensor(dy := np.random.default_rng(0).normal(size=(4, CLASSES))))
     for _ in range(2):  # the second pass must not race with the first, or add to it
         network.infer(batch)
-        network.trace_back(dy)
+        network.backpropagate(dy)
         network.collect()
     network.collect(everything=True)
     assert_close(network.read_input_gradient(), reference.crops.grad.numpy(), 1e-4)

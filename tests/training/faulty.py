@@ -25,7 +25,7 @@ from tests import gpusim
 
 
 def on_arrival(place, arrival, action):
-    from alexnet_cupy.files import atomic, hdf5
+    from alexnet_cupy.files import hdf5
     from alexnet_cupy.network.network import Network
 
     places = {

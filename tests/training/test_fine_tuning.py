@@ -82,7 +82,7 @@ def test_frozen_layers_do_no_backward_work(machine):
     network = build(TINY, choose_devices([0]), frozen=LAYERS[:3])
     machine.reset_counts()
     train(network, random_batch(TINY, CLASSES, 4), 0)
-    assert (machine.launches["respond_backward"], machine.launches["update"]) == (2, 2)
+    assert (machine.launches["fused_activation_backward"], machine.launches["update"]) == (2, 2)
     assert not any("col2im" in name for name in +machine.launches)
 
 

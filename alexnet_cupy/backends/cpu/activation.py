@@ -8,7 +8,7 @@ import numpy as np
 
 from alexnet_cupy.backends.cpu.cores import in_cached_pieces
 from alexnet_cupy.backends.cpu.matmul import col2im, im2col, pad, unpad, without_groups
-from alexnet_cupy.backends.interface import Array, Patches, ResponseRule
+from alexnet_cupy.backends.interface import ActivationRule, Array, Patches
 from alexnet_cupy.models.geometry import Window
 from alexnet_cupy.models.schema import LrnSpec
 
@@ -21,7 +21,7 @@ _DERIVATIVES: dict[str, Callable[[Array], Array]] = {
 
 
 def fused_activation(
-    rule: ResponseRule, x: Array, bias: Array | None, y: Array, argmax: Array | None, patches: Patches | None
+    rule: ActivationRule, x: Array, bias: Array | None, y: Array, argmax: Array | None, patches: Patches | None
 ) -> None:
     def activate_images(piece: slice) -> None:
         a = _activate(rule, x[piece], bias)
@@ -40,7 +40,7 @@ def fused_activation(
 
 
 def fused_activation_backward(
-    rule: ResponseRule,
+    rule: ActivationRule,
     x: Array,
     bias: Array | None,
     argmax: Array | None,
@@ -73,7 +73,7 @@ def fused_activation_backward(
         bias_parts[0], bias_parts[1:] = bias_gradients.sum(axis=0), 0
 
 
-def _activate(rule: ResponseRule, x: Array, bias: Array | None) -> Array:
+def _activate(rule: ActivationRule, x: Array, bias: Array | None) -> Array:
     z = x.copy() if bias is None else x + bias
     if rule.activation == "relu":
         return np.maximum(z, 0, out=z)

@@ -34,7 +34,7 @@ def _reporting() -> Iterator[None]:
         raise AlexNetError(f"NCCL failed ({error}). Run again with NCCL_DEBUG=WARN to see why.") from error
 
 
-def new_meeting_point() -> Any:
+def new_unique_id() -> Any:
     with _reporting():
         return nccl.get_unique_id()
 

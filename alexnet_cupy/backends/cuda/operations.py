@@ -10,11 +10,11 @@ from alexnet_cupy.backends.cuda import tiling
 from alexnet_cupy.backends.cuda.launcher import THREADS, Constants
 from alexnet_cupy.backends.cuda.stream import BaseCudaStream
 from alexnet_cupy.backends.interface import (
+    ActivationRule,
     Array,
     BatchNormRule,
     DropoutRule,
     Patches,
-    ResponseRule,
     SgdParameter,
     UpdateRule,
 )
@@ -84,7 +84,13 @@ class CudaStream(BaseCudaStream):
         self.launch("sum_parts.cu:sum_parts", constants, grid, (width, lanes), count, pitch, parts, total)
 
     def fused_activation(
-        self, rule: ResponseRule, x: Array, bias: Array | None, y: Array, argmax: Array | None, patches: Patches | None
+        self,
+        rule: ActivationRule,
+        x: Array,
+        bias: Array | None,
+        y: Array,
+        argmax: Array | None,
+        patches: Patches | None,
     ) -> None:
         may_fuse = patches and self.uses_specialised_kernels and tiling.activation_writes_patches(patches.layout)
         fused = patches if may_fuse else None
@@ -104,7 +110,7 @@ class CudaStream(BaseCudaStream):
 
     def fused_activation_backward(
         self,
-        rule: ResponseRule,
+        rule: ActivationRule,
         x: Array,
         bias: Array | None,
         argmax: Array | None,
@@ -265,7 +271,7 @@ def _patch_constants(layout: PatchLayout, maps: Array) -> Constants:
     return _map_constants(maps) | _window_constants(layout.window) | sizes | {"PACK": _pack_for(layout.group_channels)}
 
 
-def _activation_constants(rule: ResponseRule, x: Array, bias: Array | None) -> dict[str, Any]:
+def _activation_constants(rule: ActivationRule, x: Array, bias: Array | None) -> dict[str, Any]:
     return {
         **_map_constants(x),
         **_window_constants(rule.window),
@@ -287,5 +293,5 @@ def _next_layer_constants(layout: PatchLayout | None) -> Constants:
     return dict(zip(names, values, strict=True))
 
 
-def _lrn_arguments(rule: ResponseRule) -> tuple[float, float, float]:
+def _lrn_arguments(rule: ActivationRule) -> tuple[float, float, float]:
     return (rule.lrn.k, rule.lrn.alpha, rule.lrn.beta) if rule.lrn else (1, 0, 0)

@@ -7,7 +7,7 @@ from itertools import product
 from math import gcd
 
 from alexnet_cupy.backends.cuda.launcher import THREADS
-from alexnet_cupy.backends.interface import ResponseRule
+from alexnet_cupy.backends.interface import ActivationRule
 from alexnet_cupy.backends.patches import PatchLayout
 from alexnet_cupy.models.geometry import Shape, ceil_div, round_up
 
@@ -35,7 +35,7 @@ def activation_writes_patches(layout: PatchLayout) -> bool:
     return layout.row_wise and layout.window.stride == 1
 
 
-def activation_tile(rule: ResponseRule, input: Shape, pack: int) -> dict[str, int] | None:
+def activation_tile(rule: ActivationRule, input: Shape, pack: int) -> dict[str, int] | None:
     """Returns the constants of `fused_activation_tiled`, for the tile size that needs the fewest loop iterations."""
     window = rule.window
     overhangs = window.span(window.out_height) > input.height or window.span(window.out_width) > input.width
@@ -59,7 +59,7 @@ def activation_tile(rule: ResponseRule, input: Shape, pack: int) -> dict[str, in
     return {"WINDOWS_DOWN": down, "WINDOWS_ACROSS": across, "BLOCK_PACKS": packs, "LANES": lanes}
 
 
-def backward_quads(rule: ResponseRule, channels: int, pack: int) -> dict[str, int] | None:
+def backward_quads(rule: ActivationRule, channels: int, pack: int) -> dict[str, int] | None:
     """Returns the constants of the quad backward kernel. A block holds whole pixels; a warp, whole columns."""
     window, packs = rule.window, channels // pack
     if (rule.pool, window.size, window.stride, window.top, window.left) != ("max_pool", 3, 2, 0, 0):

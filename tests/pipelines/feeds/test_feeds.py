@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 
 from alexnet_cupy.backends.devices import choose_devices
+from alexnet_cupy.config import LoaderOptions
 from alexnet_cupy.pipelines import open_split
 from alexnet_cupy.pipelines.dataset.decoding import BATCHES_AHEAD, decoder
 from alexnet_cupy.pipelines.dataset.examples import synthetic_set
 from alexnet_cupy.pipelines.feeds import loaders
 from alexnet_cupy.pipelines.feeds.loaders import pixel_batches
 from alexnet_cupy.pipelines.feeds.plan import TrainingPlan
-from alexnet_cupy.config import LoaderOptions
 from tests.commands import refusal, succeed, train_words
 from tests.conftest import SIMULATED
 from tests.nets import TINY, build, devices_for
@@ -21,7 +21,7 @@ STREAM_BY_DALI = ("--loader", "dali", "--no-cache")
 
 
 def plan_for(split, model=TINY):
-    return TrainingPlan(model, len(split), 16, 0, split.eigenvalues, split.eigenvectors).draws()
+    return TrainingPlan(model, len(split), 16, 0, split.eigenvalues, split.eigenvectors).batch_plans()
 
 
 def inputs_seen(options, devices, split, model=TINY):

@@ -24,6 +24,7 @@ from alexnet_cupy.pipelines.dataset.examples import synthetic_set
 from alexnet_cupy.pipelines.dataset.prepare import prepare
 from alexnet_cupy.pipelines.jobs import evaluate
 from alexnet_cupy.pipelines.jobs.data import Batches
+from alexnet_cupy.pipelines.sources.table import Flags
 from alexnet_cupy.training.checkpointer import Checkpointer
 
 MODEL = str(Path(__file__).parents[1] / "tests" / "tiny.toml")
@@ -71,7 +72,7 @@ def ranking(counts: list[int], scratch: Path) -> None:
             Image.new("RGB", (8, 8), number * 701).save(folder / "val.jpg")
             for copy in range(images // CLASSES):
                 (folder / f"{copy}.jpg").hardlink_to(folder / "val.jpg")
-        prepare(photos, data, 28, val_fraction=1e-6)
+        prepare(photos, data, 28, Flags(val_fraction=1e-6))
         train(data, run=run, steps=0)
         ensemble, split = Ensemble([run / "last.h5"], choose_devices(cpu=True), None), open_split(data, "train")
         batches = Batches(split, ensemble.batch_size, "Scoring")

@@ -68,36 +68,18 @@ def prepare(
       alexnet-cupy prepare --download imagenette
       alexnet-cupy prepare --raw
     """
-    if raw and imagenet is None and download is None:
-        _add_raw(out, workers)
-        return
-    if (imagenet is None) == (download is None):
-        raise click.UsageError("Give either --imagenet DIR or --download NAME.")
-
     from alexnet_cupy.pipelines.dataset import examples, prepare
+    from alexnet_cupy.pipelines.sources.table import Flags
 
-    prepare.prepare(
-        imagenet or examples.download(str(download)),
-        out,
-        size,
-        labels=labels,
-        file_column=file_column,
-        label_column=label_column,
-        class_depth=class_depth,
-        group_by=group_by,
-        val_fraction=val_fraction,
-        raw=raw,
-        workers=workers,
-        announce=say,
-    )
-
-
-def _add_raw(out: Path, workers: int | None) -> None:
-    for name in ("size", "labels", "file_column", "label_column", "class_depth", "group_by", "val_fraction"):
-        if click.get_current_context().params[name] is not None:
-            raise click.UsageError(f"--{name.replace('_', '-')} needs --imagenet or --download: a set is not changed.")
-
-    from alexnet_cupy.pipelines.dataset.prepare import add_raw
-
-    add_raw(out, workers, announce=say)
-    say(f"{out} has its raw pixels, which `train` will use.")
+    flags = Flags(labels, file_column, label_column, class_depth, group_by, val_fraction)
+    if raw and imagenet is None and download is None:
+        if given := [name for name, value in {"size": size, **flags._asdict()}.items() if value is not None]:
+            flag = given[0].replace("_", "-")
+            raise click.UsageError(f"--{flag} needs --imagenet or --download: a set is not changed.")
+        prepare.add_raw(out, workers, announce=say)
+        say(f"{out} has its raw pixels, which `train` will use.")
+    elif (imagenet is None) == (download is None):
+        raise click.UsageError("Give either --imagenet DIR or --download NAME.")
+    else:
+        photos = imagenet or examples.download(str(download))
+        prepare.prepare(photos, out, size, flags, raw=raw, workers=workers, announce=say)

@@ -170,7 +170,7 @@ def test_the_examples_run(page, belongings, server, tmp_path, monkeypatch, capsy
     if page.name == "looking.md":
         assert written == {"maps.png", "units-conv2.png", "focus.png", "batch.png", "mistakes.png", "report.html"}
     if page.name == "own-photos.md":
-        assert written == {"errors.csv", "guesses.png", "model.onnx", "tuned", "own", "conv1.png"}
+        assert written == {"errors.csv", "predictions.png", "model.onnx", "tuned", "own", "conv1.png"}
         assert all(Path(name).exists() for name in ("tuned/best.h5", "own/best.h5", "own/curves.png"))
 
 

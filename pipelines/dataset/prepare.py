@@ -52,20 +52,14 @@ def prepare(
     photos: Path,
     out: Path,
     size: int | None = None,
+    flags: Flags = Flags(),
     *,
-    labels: Path | None = None,
-    file_column: str | None = None,
-    label_column: str | None = None,
-    class_depth: int | None = None,
-    group_by: str | None = None,
-    val_fraction: float | None = None,
     raw: bool = False,
     workers: int | None = None,
     announce: Announce = lambda line: None,
 ) -> Summary:
     """Makes the set in `out`, or finishes it. A finished set from the same source is left as it is."""
     require_size(DEFAULT_SIZE if size is None else size)
-    flags = Flags(labels, file_column, label_column, class_depth, group_by, val_fraction)
     source = open_source(photos, flags, announce)
     size = size or min(max(source.table.image_size or DEFAULT_SIZE, MIN_SIZE), MAX_SIZE)
     return write_set(source, out, size, announce, raw=raw, workers=workers)

@@ -10,6 +10,7 @@ from alexnet_cupy.pipelines import open_split
 from alexnet_cupy.pipelines.dataset import packing, similarity
 from alexnet_cupy.pipelines.dataset.examples import draw_photos
 from alexnet_cupy.pipelines.dataset.prepare import prepare
+from alexnet_cupy.pipelines.sources.table import Flags
 from tests.commands import before_call
 from tests.pipelines.photos import WNIDS, assert_labels_match_pixels, encode, photo, scene, tar, write_tree
 
@@ -74,7 +75,7 @@ def test_a_class_that_would_lose_all_its_images_is_refused(tmp_path, out):
     both = {kind: {f"{n}.jpg": photo(label, n) for n in range(4)} for label, kind in enumerate("ab")}
     with pytest.raises(AlexNetError, match=r"Every training image of a, b is a duplicate.*--val-fraction"):
         prepare(write_tree(tmp_path / "source", {"train": both, "val": both}), out, 16)
-    assert prepare(tmp_path / "source", out, 16, val_fraction=0.25).images == {"train": 6, "val": 2}
+    assert prepare(tmp_path / "source", out, 16, Flags(val_fraction=0.25)).images == {"train": 6, "val": 2}
 
 
 def test_a_duplicate_of_a_test_image_is_not_held_out_either(tmp_path, out):
@@ -111,7 +112,7 @@ def test_near_duplicates_stay_on_one_side(view, size, tmp_path, out):
 
 def test_the_flag_keeps_photos_that_only_look_alike(tmp_path, out):
     source = write_tree(tmp_path / "source", given_splits("a", "b"))
-    prepare(source, out, 16, group_by="none")
+    prepare(source, out, 16, Flags(group_by="none"))
     assert {"large.jpg", "0.jpg"} & names(out, "train") == {"large.jpg"}
     with pytest.raises(AlexNetError, match="already holds a set"):
         prepare(source, out, 16)
@@ -219,7 +220,7 @@ def test_a_held_out_split_never_divides_duplicates(copy, copies, held, tmp_path,
     prepare(source, out, 16)
     assert (stored(out, "val"), (out / "index.h5").read_bytes()) == (val, before["index.h5"])
     with pytest.raises(AlexNetError, match="already holds a set"):
-        prepare(source, out, 16, val_fraction=0.5)
+        prepare(source, out, 16, Flags(val_fraction=0.5))
 
 
 def test_photos_that_are_all_duplicates_still_make_a_set_with_a_warning(tmp_path, out, caplog):

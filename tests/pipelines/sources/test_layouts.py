@@ -13,6 +13,7 @@ from alexnet_cupy import AlexNetError
 from alexnet_cupy.pipelines import open_split
 from alexnet_cupy.pipelines.dataset.prepare import prepare
 from alexnet_cupy.pipelines.dataset.split import split_names
+from alexnet_cupy.pipelines.sources.table import Flags
 from tests.pipelines.photos import (
     VAL_LABELS,
     WNIDS,
@@ -98,7 +99,7 @@ def out(tmp_path):
 @pytest.fixture
 def run(tmp_path, out):
     def run(tree, inside="", **options):
-        return prepare(write_tree(tmp_path / "source", tree) / inside, out, 8, **options)
+        return prepare(write_tree(tmp_path / "source", tree) / inside, out, 8, Flags(**options))
 
     return run
 

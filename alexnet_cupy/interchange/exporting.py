@@ -7,7 +7,7 @@ import json
 from base64 import b64encode
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, assert_never
 
 import numpy as np
 import safetensors.numpy
@@ -19,7 +19,7 @@ from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.atomic import replacing
 from alexnet_cupy.files.outputs import SIGNATURE
-from alexnet_cupy.models.schema import BatchNormSpec, DropoutSpec, LrnSpec, ModelSpec, NamedSpec
+from alexnet_cupy.models.schema import BatchNormSpec, DropoutSpec, LrnSpec, ModelSpec, NamedSpec, PoolSpec
 from alexnet_cupy.models.shapes import ShapedLayer, shape_layers
 from alexnet_cupy.models.weights import by_full_name
 
@@ -128,7 +128,9 @@ def _add_layer(graph: _Graph, x: str, layer: ShapedLayer, file: WeightsFile) -> 
         return graph.add("Mul", x, graph.constant(1 - spec.probability)) if spec.rescale == "test" else x
     if isinstance(spec, LrnSpec):
         return _add_lrn(graph, x, spec, layer.input.channels, file.model.columns if spec.reads == "own" else 1)
-    return graph.add("MaxPool" if spec.type == "max_pool" else "AveragePool", x, **_window(layer))
+    if isinstance(spec, PoolSpec):
+        return graph.add("MaxPool" if spec.type == "max_pool" else "AveragePool", x, **_window(layer))
+    assert_never(spec)
 
 
 def _add_lrn(graph: _Graph, x: str, spec: LrnSpec, channels: int, columns: int) -> str:

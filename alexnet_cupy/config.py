@@ -53,7 +53,7 @@ class Hyperparameters:
         None, "Show the classes equally often, and judge by the mean error per class.  [default: if they are uneven]"
     )
     seed: int = flag(0, "For the weights, the order, the crops and dropout.", "N", ge=0, le=2**32 - 1)
-    without: Ablation | Sequence[Ablation] = flag((), "Leave out one of the paper's ideas. May be repeated.")
+    without: Ablation | Sequence[Ablation] | None = flag((), "Leave out one of the paper's ideas. May be repeated.")
     activation: Literal["relu", "tanh", "sigmoid"] | None = flag(
         None,
         "Replace the model's nonlinearity. cifar-figure1 shows ReLU's advantage; mini, where tanh seldom saturates, "
@@ -62,12 +62,12 @@ class Hyperparameters:
 
     @property
     def ablations(self) -> list[str]:
-        return [self.without] if isinstance(self.without, str) else sorted(set(self.without))
+        return [self.without] if isinstance(self.without, str) else sorted(set(self.without or ()))
 
 
 @dataclass(kw_only=True)
 class DeviceOptions:
-    gpus: int | Sequence[int] = flag((), "One GPU, or two with a column each. `train` takes more.", "ID...")
+    gpus: int | Sequence[int] | None = flag((), "One GPU, or two with a column each. `train` takes more.", "ID...")
     cpu: bool = flag(False, "Use the CPU even if there is a GPU.")
     gpus_per_replica: int | None = flag(
         None, "More GPUs than this make replicas.  [default: the model's columns]", "1|2", ge=1, le=2
@@ -76,7 +76,7 @@ class DeviceOptions:
 
     @property
     def gpu_ids(self) -> list[int]:
-        return [self.gpus] if isinstance(self.gpus, int) else list(self.gpus)
+        return [self.gpus] if isinstance(self.gpus, int) else list(self.gpus or ())
 
 
 @dataclass(kw_only=True)

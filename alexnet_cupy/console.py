@@ -41,8 +41,8 @@ def progress(title: str) -> Iterator[ShowProgress]:
         # Each stage gets a new bar, so that earlier or resumed work does not count as speed.
         if not bars or total != bars[-1].total:
             stack.close()
-            amount = " {percentage:.0f}% |{bar}|" * is_live + " {n:,}/{total:,}" if total else " {n:,}" * bool(done)
-            form = title + amount + "{postfix}" + ", {remaining} left" * bool(total)
+            amount = " {percentage:.0f}% |{bar:12}|" * is_live + " {n:,}/{total:,}" if total else " {n:,}" * bool(done)
+            form = title + amount + ", {remaining} left" * bool(total) + "{postfix}"
             bar = Bar(total=total, initial=done, bar_format=form, leave=False, miniters=0, smoothing=0, **style)
             bars[:] = [stack.enter_context(bar)]
         bars[0].set_postfix_str(printable(status), refresh=False)

@@ -46,7 +46,7 @@ def process_state():
 
 def test_it_is_the_command(train, tiny_run, tmp_path, capsys):
     before, lines = process_state(), []
-    model = train(on_epoch=lines.append, seed=np.int64(0))
+    model = train(on_epoch=lines.append, seed=np.int64(0), gpus=None, without=None)
     assert process_state() == before
     assert_same_run(tmp_path / "run", tiny_run)
     assert lines == [json.loads(line) for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()]

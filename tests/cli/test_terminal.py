@@ -57,7 +57,7 @@ def test_a_terminal_gets_a_bar_with_no_colour():
     with suppress(OSError), os.fdopen(screen, "rb", 0) as stream:
         while more := stream.read(4096):
             shown += more
-    assert re.search(r"\rStep 25% \|.+\| 1/4, loss 2.3, 00:\d\d left", shown.decode())
+    assert re.search(r"\rStep 25% \|.+\| 1/4, 00:\d\d left, loss 2.3", shown.decode())
     assert b"\x1b" not in shown
 
 
@@ -82,4 +82,4 @@ def test_a_log_gets_plain_lines_whose_time_left_counts_only_the_present_stage(ca
             (1100, 510, 1010, "c"),
         ]:
             show(*report)
-    assert capsys.readouterr().err == "Preparing 510/1,010, c, 01:40 left\n"
+    assert capsys.readouterr().err == "Preparing 510/1,010, 01:40 left, c\n"

@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 
 import nbformat
@@ -41,15 +42,12 @@ def test_it_runs_in_a_real_kernel_at_a_tiny_size(tmp_path, monkeypatch):
     (parameters,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))
     parameters.source += '\nPHOTOS, EPOCHS = "photos", 2'
     notebook.cells.append(nbformat.v4.new_code_cell(INTERRUPTED))
-    client, messages = NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}), []
-    process = client.process_message
-    monkeypatch.setattr(client, "process_message", lambda *what: messages.append(what[0]) or process(*what))
-    client.execute()
+    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
 
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     printed = "".join(output.get("text", "") for output in outputs)
     assert sum("image/png" in output.get("data", ()) for output in outputs) == 12
     assert ("epoch 2/2" in printed, printed.count("  ok"), "Warning" in printed) == (True, 8, False)
-    assert any("Step <progress" in own["content"].get("data", {}).get("text/html", "") for own in messages)
+    assert re.search(r"\rStep \d+% \|", printed)
     assert (tmp_path / "work/report.html").exists()
     assert ("interrupted True" in printed, len(metrics(tmp_path / "stopped"))) == (True, 1)

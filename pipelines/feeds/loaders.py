@@ -64,18 +64,19 @@ def choose_loader(requested: Loader | None, device: Device, splits: Sequence[Spl
 
 @contextmanager
 def open_feeds(
+    loader: Loader,
     options: LoaderOptions,
     consumer: BatchConsumer,
     samplings: Sequence[Sampling],
     announce: Callable[[str], None] = lambda _: None,
     is_stopping: Callable[[], bool] = lambda: False,
 ) -> Iterator[list[Iterator[Batch]]]:
-    """Yields an iterator of batches for each sampling.
+    """Yields an iterator of batches for each sampling. `loader` comes from `choose_loader`.
 
     If `is_stopping` becomes true, the cache is left unfinished, and the caller must not take any batch.
     """
     splits = [split for split, _ in samplings]
-    loader, images = choose_loader(options.loader, consumer.device, splits), sum(map(len, splits))
+    images = sum(map(len, splits))
     with ExitStack() as stack:
         threads = stack.enter_context(ThreadPoolExecutor(options.workers or DEFAULT_THREADS, "alexnet-decode"))
         readers = [(RawPixels if loader == "raw" else decoder)(split, threads) for split in splits]

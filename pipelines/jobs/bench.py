@@ -21,7 +21,7 @@ from alexnet_cupy.models.schema import ModelSpec
 from alexnet_cupy.network.network import Network
 from alexnet_cupy.pipelines.dataset.examples import synthetic_set
 from alexnet_cupy.pipelines.dataset.split import Split, open_split, require_fit
-from alexnet_cupy.pipelines.feeds.loaders import choose_loader, open_feeds
+from alexnet_cupy.pipelines.feeds.loaders import Loader, choose_loader, open_feeds
 from alexnet_cupy.pipelines.feeds.plan import BatchPlan, TrainingPlan
 
 log = logging.getLogger(__name__)
@@ -41,11 +41,11 @@ def bench(
         loader = choose_loader(feed.loader, devices[0], [split])
         log.info("Measuring %s on %s.", model.name, describe(devices))
         report = {"model": model.name, "devices": describe(devices), "batch_size": batch_size, "loader": loader}
-        return report | _measure(model, devices, batch_size, split, replace(feed, no_cache=True))
+        return report | _measure(model, devices, batch_size, split, loader, replace(feed, no_cache=True))
 
 
 def _measure(
-    model: ModelSpec, devices: Sequence[Device], batch_size: int, split: Split, feed: LoaderOptions
+    model: ModelSpec, devices: Sequence[Device], batch_size: int, split: Split, loader: Loader, feed: LoaderOptions
 ) -> dict[str, Any]:
     flops, bandwidth = speed.matmul_ceiling(devices[0]), speed.bandwidth_ceiling(devices[0])
     gpu_count, classes = len({device.gpu_id for device in devices}), max(speed.CLASSES, len(split.classes))
@@ -56,13 +56,13 @@ def _measure(
     plain_seconds = speed.step_seconds(build(devices[:1], row_wise=False))
     layers, seconds = speed.layer_times(build(devices[:1])), speed.step_seconds(build(devices))
     network = build(devices)
-    with _full_batches(network, split, feed) as batches:
+    with _full_batches(network, split, loader, feed) as batches:
         feed_alone = _loader_throughput(network, batches)
         together = network.batch_size / speed.step_seconds(network, batches)
     sweep = []
-    if choose_loader(feed.loader, devices[0], [split]) == "dali" and devices[0].gpu_id is not None:
+    if loader == "dali" and devices[0].gpu_id is not None:
         for load in DECODER_LOADS:
-            with _full_batches(network, split, replace(feed, hw_decoder_load=load)) as batches:
+            with _full_batches(network, split, loader, replace(feed, hw_decoder_load=load)) as batches:
                 sweep.append({"load": load, "images_per_second": _loader_throughput(network, batches)})
 
     step_flops = speed.step_flops(model, classes, batch_size)
@@ -83,12 +83,12 @@ def _measure(
 
 
 @contextmanager
-def _full_batches(network: Network, split: Split, options: LoaderOptions) -> Iterator[Iterator[Batch]]:
+def _full_batches(network: Network, split: Split, loader: Loader, options: LoaderOptions) -> Iterator[Iterator[Batch]]:
     size = network.batch_size
     whole_batches = max(len(split) // size * size, size)
     plan = TrainingPlan(network.model, whole_batches, size, 0, split.eigenvalues, split.eigenvectors)
     plans = (BatchPlan(batch_plan.rows % len(split), batch_plan.views) for batch_plan in plan.batch_plans())
-    with open_feeds(options, network.input_stage, [(split, plans)]) as (batches,):
+    with open_feeds(loader, options, network.input_stage, [(split, plans)]) as (batches,):
         yield batches
 
 

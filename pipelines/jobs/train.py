@@ -114,7 +114,7 @@ def train_on(config: TrainConfig, devices: Sequence[Device], world: ProcessGroup
             samplings = _samplings(network, start, training, validation, unseen)
             interruption = caller.interruption
             batches, held_out = stack.enter_context(
-                open_feeds(config, network.input_stage, samplings, log.info, lambda: bool(interruption.signal))
+                open_feeds(loader, config, network.input_stage, samplings, log.info, lambda: bool(interruption.signal))
             )
 
             # 4. Train, validate and save, until the last step or a signal.

@@ -28,7 +28,9 @@ def inputs_seen(options, devices, split, model=TINY):
     """What each device's first layer reads, and the labels, over 5 steps, the third of them short."""
     network = build(model, devices, batch_size=16, classes=8, learning=False)
     seen, labels = [], []
-    with loaders.open_feeds(options, network.input_stage, [(split, plan_for(split, model))]) as (batches,):
+    with loaders.open_feeds(
+        options.loader or "pillow", options, network.input_stage, [(split, plan_for(split, model))]
+    ) as (batches,):
         for batch in islice(batches, 5):
             network.infer(batch)
             network.collect(everything=True)

@@ -19,8 +19,7 @@ from alexnet_cupy.cli.options import (
 )
 from alexnet_cupy.cli.terminal import BadFiles, say
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.files.locking import is_same_place
-from alexnet_cupy.files.outputs import PICTURES
+from alexnet_cupy.files.outputs import PICTURES, is_same_place
 
 
 @click.command("eval", cls=DeviceCommand)

@@ -15,8 +15,7 @@ from click.shell_completion import CompletionItem
 import alexnet_cupy
 from alexnet_cupy.config import TrainConfig
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.files.locking import require_no_loop
-from alexnet_cupy.files.outputs import PICTURES, require_replaceable
+from alexnet_cupy.files.outputs import PICTURES, require_no_loop, require_replaceable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -1,6 +1,5 @@
 """Lets one command at a time write to a folder. The system releases the lock when its holder dies."""
 
-import errno
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -12,25 +11,9 @@ from filelock import FileLock, Timeout
 
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.atomic import remove_abandoned
+from alexnet_cupy.files.outputs import require_no_loop
 
 LOCK_NAME = ".lock"
-
-
-def require_no_loop(path: Path, flag: str) -> None:
-    try:
-        path.stat()
-    except OSError as error:
-        if error.errno == errno.ELOOP:
-            raise AlexNetError(f"{path} goes through a link that leads to itself. Choose another {flag}.") from error
-
-
-def is_same_place(first: str | Path, second: str | Path) -> bool:
-    """True if two paths name the same file, even one that does not exist yet."""
-    try:
-        return Path(first).samefile(second)
-    except OSError:
-        exists = os.path.lexists(first) or os.path.lexists(second)
-        return not exists and os.path.realpath(first) == os.path.realpath(second)
 
 
 class FolderLock:

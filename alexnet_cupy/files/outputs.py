@@ -2,6 +2,7 @@
 
 import codecs
 import csv
+import errno
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -112,3 +113,20 @@ def _no_formula(cell: str) -> str:
     """Prevents CSV injection: a spreadsheet would run a file name that starts with `=`."""
     cell = printable(cell)
     return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+
+def require_no_loop(path: Path, flag: str) -> None:
+    try:
+        path.stat()
+    except OSError as error:
+        if error.errno == errno.ELOOP:
+            raise AlexNetError(f"{path} goes through a link that leads to itself. Choose another {flag}.") from error
+
+
+def is_same_place(first: str | Path, second: str | Path) -> bool:
+    """True if two paths name the same file, even one that does not exist yet."""
+    try:
+        return Path(first).samefile(second)
+    except OSError:
+        exists = os.path.lexists(first) or os.path.lexists(second)
+        return not exists and os.path.realpath(first) == os.path.realpath(second)

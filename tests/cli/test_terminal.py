@@ -67,7 +67,7 @@ def test_help_has_examples_and_imports_nothing_heavy():
     script = "import sys; from alexnet_cupy.cli.main import main; main(['-h'], standalone_mode=False); "
     script += "print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert not {"numpy", "h5py", "PIL", "pydantic"} & set(modules)
+    assert not {"numpy", "h5py", "PIL", "pydantic", "psutil"} & set(modules)
 
 
 def test_a_log_gets_plain_lines_whose_time_left_counts_only_the_present_stage(capsys, monkeypatch):

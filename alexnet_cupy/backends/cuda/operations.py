@@ -248,17 +248,14 @@ def _pack_for(*counts: int) -> int:
     return gcd(8, *counts)
 
 
-def _attributes(source: object, *names: str) -> dict[str, Any]:
-    """Returns constants that are named after attributes: OUT_WIDTH is `source.out_width`."""
-    return {name: getattr(source, name.lower()) for name in names}
-
-
 def _map_constants(maps: Array) -> dict[str, Any]:
-    return {"Real": maps.dtype, **_attributes(Shape(*maps.shape[1:]), "HEIGHT", "WIDTH", "CHANNELS")}
+    _, height, width, channels = maps.shape
+    return {"Real": maps.dtype, "HEIGHT": height, "WIDTH": width, "CHANNELS": channels}
 
 
 def _window_constants(window: Window) -> dict[str, Any]:
-    return _attributes(window, "SIZE", "STRIDE", "TOP", "LEFT", "OUT_HEIGHT", "OUT_WIDTH")
+    placement = {"SIZE": window.size, "STRIDE": window.stride, "TOP": window.top, "LEFT": window.left}
+    return placement | {"OUT_HEIGHT": window.out_height, "OUT_WIDTH": window.out_width}
 
 
 def _dx_constants(dx: Array, width: int) -> Constants:
@@ -267,8 +264,9 @@ def _dx_constants(dx: Array, width: int) -> Constants:
 
 
 def _patch_constants(layout: PatchLayout, maps: Array) -> Constants:
-    sizes = _attributes(layout, "GROUPS", "STRIP", "RUNS", "RUN_STRIPS", "RUN")
-    return _map_constants(maps) | _window_constants(layout.window) | sizes | {"PACK": _pack_for(layout.group_channels)}
+    strips = {"GROUPS": layout.groups, "STRIP": layout.strip, "PACK": _pack_for(layout.group_channels)}
+    runs = {"RUNS": layout.runs, "RUN_STRIPS": layout.run_strips, "RUN": layout.run}
+    return _map_constants(maps) | _window_constants(layout.window) | strips | runs
 
 
 def _activation_constants(rule: ActivationRule, x: Array, bias: Array | None) -> dict[str, Any]:

@@ -158,17 +158,21 @@ def test_no_command_goes_by_an_earlier_look_at_the_photos(photos, tiny_run, tmp_
     query = shutil.copy(photos / "disc/0001.jpg", tmp_path)
     for number, _ in enumerate(swap_two_classes(photos)):
         succeed("eval", *flags, "--predictions", tmp_path / "a.csv")
+        # The copy has each photo at the same place in its batch, which some processors' BLAS needs to round alike.
+        unseen = shutil.copytree(photos, tmp_path / f"copy{number}", copy_function=shutil.copy)
+        succeed("eval", *flags[:-1], unseen, "--predictions", tmp_path / "b.csv")
+        assert (tmp_path / "a.csv").read_text() == (tmp_path / "b.csv").read_text().replace(str(unseen), str(photos))
         succeed(*train_words(photos, tmp_path / str(number), "--steps", 0))
         [near] = json.loads(succeed("neighbours", query, *flags, "--json").stdout)
         found.append(
             (
-                [row["probability1"] for row in rows(tmp_path / "a.csv") if row["label"] == ("disc", "ring")[number]],
+                [row["probability1"] for row in rows(tmp_path / "a.csv") if row["label"] == "disc"],
                 read_weights(tmp_path / str(number) / "last.h5").trained_on,
                 near["neighbours"][0]["class"],
             )
         )
     probabilities, fingerprints, nearest = zip(*found, strict=True)
-    assert probabilities[0] == probabilities[1]
+    assert probabilities[0] != probabilities[1]
     assert fingerprints[0] != fingerprints[1]
     assert nearest == ("disc", "ring")
 

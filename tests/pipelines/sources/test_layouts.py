@@ -98,8 +98,8 @@ def out(tmp_path):
 
 @pytest.fixture
 def run(tmp_path, out):
-    def run(tree, inside="", **options):
-        return prepare(write_tree(tmp_path / "source", tree) / inside, out, 8, Flags(**options))
+    def run(tree, inside="", announce=print, **options):
+        return prepare(write_tree(tmp_path / "source", tree) / inside, out, 8, Flags(**options), announce=announce)
 
     return run
 

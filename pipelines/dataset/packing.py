@@ -1,44 +1,38 @@
 """Packs photos into shards.
 
 `Packer.pack` hands the photos to the workers, `convert` turns each one into a square JPEG, and `write_shard` stores
-the JPEGs. The rest of the file sums the colours and runs the workers.
+the JPEGs.
 """
 
 import gzip
 import hashlib
 import io
 import json
-import multiprocessing
-import os
 import shutil
-import signal
-import threading
-import warnings
 import zlib
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
-from contextlib import ExitStack, closing, contextmanager, suppress
+from concurrent.futures import Future
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
-from threadpoolctl import threadpool_limits
 
 from alexnet_cupy.console import ShowProgress
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files import hdf5
 from alexnet_cupy.files.deep_samples import SampleRanges, common_ranges
 from alexnet_cupy.files.images import MAX_FILE_BYTES, Square, UnreadableImageError, deep_extremes, read_square
+from alexnet_cupy.pipelines.dataset.colours import ColourSums
 from alexnet_cupy.pipelines.dataset.manifest import find_shards, shard_path
 from alexnet_cupy.pipelines.dataset.records import RecordReader
 from alexnet_cupy.pipelines.dataset.similarity import SIDE, Thumbnails, thumbnail
 from alexnet_cupy.pipelines.dataset.split import SHARD_KIND, Shard, open_shard
 from alexnet_cupy.pipelines.dataset.splitting import Sample, Source
+from alexnet_cupy.pipelines.dataset.workers import ctrl_c_deferred, worker_pool
 from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES
 from alexnet_cupy.pipelines.sources.stores import Content, Extent
 
@@ -101,7 +95,7 @@ class Part:
     def thumbnails(self) -> Thumbnails:
         return self.shard.array("resume/thumbnails", (len(self.shard), SIDE, SIDE, 3), "u")
 
-    def colour_sums(self) -> "ColourSums":
+    def colour_sums(self) -> ColourSums:
         pixels = self.shard.array("resume/pixel_sums", (self.size, self.size, 3), "i")
         return ColourSums(len(self.shard), pixels, self.shard.array("resume/channel_products", (3, 3), "i"))
 
@@ -163,7 +157,7 @@ class Packer:
                 write_shard(part, images, encoding, sums if part.split == "train" else None)
         return reused
 
-    def sum_training_colours(self, parts: list[Part], training: list[Sample], encoding: Encoding) -> "ColourSums":
+    def sum_training_colours(self, parts: list[Part], training: list[Sample], encoding: Encoding) -> ColourSums:
         """Sums the colours of `training`. Only images that have joined or left it since packing are decoded again."""
         sums, packed = ColourSums.zero(self.size), []
         for part in parts:
@@ -211,11 +205,11 @@ class Packer:
             yield from map(work, fetched)
             return
         ahead: deque[tuple[Future[Result], int]] = deque()
-        with _worker_pool(workers, in_threads) as pool:
+        with worker_pool(workers, in_threads) as pool:
             for contents in fetched:
                 bytes_in = sum(len(content) for content in contents if isinstance(content, bytes))
                 bytes_out = len(contents) * max(self.size, 256) ** 2  # a rough estimate
-                with _ctrl_c_deferred():
+                with ctrl_c_deferred():
                     ahead.append((pool.submit(work, contents), bytes_in + bytes_out))
                 while len(ahead) > workers and sum(held for _, held in ahead) > MAX_BYTES_AHEAD:
                     yield ahead.popleft()[0].result()
@@ -223,7 +217,7 @@ class Packer:
                 yield ahead.popleft()[0].result()
 
 
-def convert(encoding: Encoding, contents: list[Content]) -> tuple[list[Converted | str], "ColourSums"]:
+def convert(encoding: Encoding, contents: list[Content]) -> tuple[list[Converted | str], ColourSums]:
     """Returns each photo as it will be stored, or the reason why it is unreadable, and the sums of their colours."""
     images: list[Converted | str] = []
     sums = ColourSums.zero(encoding.size, len(contents))
@@ -243,7 +237,7 @@ def convert(encoding: Encoding, contents: list[Content]) -> tuple[list[Converted
 
 
 def write_shard(
-    part: Part, images: list[Converted | str], encoding: Encoding | None = None, sums: "ColourSums | None" = None
+    part: Part, images: list[Converted | str], encoding: Encoding | None = None, sums: ColourSums | None = None
 ) -> None:
     """With an `encoding` and `sums`, the shard also holds what a later run needs to finish the set without decoding."""
     source, kept = part.source, [image for image in images if isinstance(image, Converted)]
@@ -323,94 +317,3 @@ def _read_bytes(content: Content) -> bytes:
     if data.startswith(b"\x1f\x8b"):  # a few of ILSVRC-2010's images are gzipped
         return gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_FILE_BYTES)
     return data
-
-
-@dataclass
-class ColourSums:
-    """Exact sums over images, from which the mean image and the PCA of the colours follow."""
-
-    count: int
-    pixels: NDArray[Any]
-    """(size, size, 3): the sum of the images."""
-    products: NDArray[np.int64]
-    """(3, 3): the sum over all pixels of each channel times each channel."""
-
-    @classmethod
-    def zero(cls, size: int, at_most: int = 2**55) -> Self:
-        """For `at_most` a few images the sums have 16 bits, which are faster to add to and to send."""
-        dtype = np.uint16 if 255 * at_most < 2**16 else np.int64
-        return cls(0, np.zeros((size, size, 3), dtype), np.zeros((3, 3), np.int64))
-
-    def add_image(self, image: NDArray[np.uint8]) -> None:
-        self.count += 1
-        self.pixels += image
-        # A row's sum is exact in float32 up to 2**24. BLAS's matmul is slower here.
-        planes = image.transpose(2, 0, 1).astype(np.float32 if len(image) * 255**2 < 2**24 else np.float64, order="C")
-        self.products += np.vecdot(planes[:, None], planes).astype(np.int64).sum(axis=-1)
-
-    def add(self, other: "ColourSums") -> None:
-        self.count += other.count
-        self.pixels += other.pixels
-        self.products += other.products
-
-    def subtract(self, other: "ColourSums") -> None:
-        self.add(ColourSums(-other.count, -other.pixels.astype(np.int64), -other.products))
-
-    def mean_image(self) -> NDArray[np.float32]:
-        return np.asarray(self.pixels / self.count, np.float32)
-
-    def principal_components(self) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-        """Returns the eigenvalues, largest first, and the eigenvectors as columns with a positive largest entry."""
-        pixel_count = self.count * len(self.pixels) ** 2
-        mean = self.pixels.sum(axis=(0, 1)) / pixel_count
-        values, vectors = np.linalg.eigh(self.products / pixel_count - np.outer(mean, mean))
-        values, vectors = values[::-1].clip(min=0), vectors[:, ::-1].astype(np.float32)
-        vectors *= np.sign(vectors[np.abs(vectors).argmax(axis=0), range(3)])
-        return values.astype(np.float32), vectors
-
-
-@contextmanager
-def _worker_pool(workers: int, in_threads: bool) -> Iterator[Executor]:
-    with ExitStack() as stack:
-        if in_threads:
-            # Each decoding hides Pillow's warnings, and threads may put the filters back in the wrong order.
-            stack.enter_context(warnings.catch_warnings())
-            stack.enter_context(threadpool_limits(1))
-            pool: Executor = ThreadPoolExecutor(workers, "alexnet-convert")
-        else:
-            # Spawned, because forking is unsafe in a process that may hold threads or CUDA.
-            pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker)
-        try:
-            yield pool
-        except BrokenProcessPool as error:
-            raise AlexNetError(
-                "A worker process died, perhaps for lack of memory. Run the command again with fewer --workers."
-            ) from error
-        finally:
-            with _ctrl_c_deferred():  # a second Ctrl-C in here would leave the workers waiting for ever
-                pool.shutdown(cancel_futures=True)
-
-
-@contextmanager
-def _ctrl_c_deferred() -> Iterator[None]:
-    """Holds Ctrl-C back until the block ends. A worker process that starts in the block never receives it."""
-    received: list[int] = []
-    with ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            before = signal.signal(signal.SIGINT, lambda number, _: received.append(number))
-            stack.callback(signal.signal, signal.SIGINT, before)
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # which a new process inherits
-        stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
-        yield
-    if received:
-        signal.raise_signal(signal.SIGINT)
-
-
-def _start_worker() -> None:
-    def exit_with_parent() -> None:  # or the workers of a killed command would wait for jobs for ever
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(1)
-
-    threadpool_limits(1)
-    threading.Thread(target=exit_with_parent, daemon=True).start()

@@ -157,7 +157,8 @@ main() if __name__ == "__main__" else os.killpg(0, signal.SIGINT)
 def test_a_worker_that_dies_ends_the_command():
     command = start("""
 import functools
-packing._start_worker = functools.partial(signal.raise_signal, signal.SIGKILL)
+from alexnet_cupy.pipelines.dataset import workers
+workers._start_worker = functools.partial(signal.raise_signal, signal.SIGKILL)
 """)
     assert "A worker process died" in command.communicate(timeout=120)[1]
     assert command.returncode == 1

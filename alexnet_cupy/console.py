@@ -35,18 +35,19 @@ def progress(title: str) -> Iterator[ShowProgress]:
     if not (is_live := sys.stderr.isatty() or "ipykernel" in sys.modules):
         lines = SimpleNamespace(write=lambda text: note(text.strip()) if text.strip() else None)
         style = {"file": lines, "position": 0, **dict.fromkeys(("delay", "mininterval"), SECONDS_BETWEEN_LOG_LINES)}
-    bars: list[Bar] = []
+    bar: Bar | None = None
 
     def show(done: int, total: int | None, status: str) -> None:
+        nonlocal bar
         # Each stage gets a new bar, so that earlier or resumed work does not count as speed.
-        if not bars or total != bars[-1].total:
+        if bar is None or total != bar.total:
             stack.close()
             amount = " {percentage:.0f}% |{bar:12}|" * is_live + " {n:,}/{total:,}" if total else " {n:,}" * bool(done)
             form = title + amount + ", {remaining} left" * bool(total) + "{postfix}"
             bar = Bar(total=total, initial=done, bar_format=form, leave=False, miniters=0, smoothing=0, **style)
-            bars[:] = [stack.enter_context(bar)]
-        bars[0].set_postfix_str(printable(status), refresh=False)
-        bars[0].update(done - bars[0].n)
+            stack.enter_context(bar)
+        bar.set_postfix_str(printable(status), refresh=False)
+        bar.update(done - bar.n)
 
     with ExitStack() as stack:
         yield show if _logger.isEnabledFor(logging.INFO) else lambda *_: None

@@ -15,6 +15,7 @@ from alexnet_cupy.cli.options import (
     ensemble_options,
     images_argument,
     output_option,
+    split_option,
     weights_option,
 )
 from alexnet_cupy.cli.terminal import BadFiles, say
@@ -25,7 +26,7 @@ from alexnet_cupy.files.outputs import PICTURES, is_same_place
 @click.command("eval", cls=DeviceCommand)
 @ensemble_options
 @data_option
-@click.option("--split", metavar="NAME", help="train, val or test.  [default: val; of photos with no splits, all]")
+@split_option
 @output_option("--per-class", [".csv"], "Write each class's errors here, as CSV.")
 @output_option("--predictions", [".csv"], "Write each image's five best predictions here, as CSV.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")

@@ -138,6 +138,9 @@ images_argument = click.argument(
     "images", nargs=-1, required=True, type=click.Path(readable=False, path_type=Path), metavar="IMAGE..."
 )
 data_option = config_option("data")
+split_option = click.option(
+    "--split", metavar="NAME", help="train, val or test.  [default: val; of photos with no splits, all]"
+)
 weights_option = click.option(
     "--weights",
     type=PATH,

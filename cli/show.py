@@ -14,6 +14,7 @@ from alexnet_cupy.cli.options import (
     default_picture,
     device_options,
     output_option,
+    split_option,
     weights_option,
 )
 from alexnet_cupy.cli.terminal import BadFiles, say, say_table
@@ -185,7 +186,7 @@ def batch(weights: Path | None, model: str | None, data: Path, out: Path) -> Non
 @show.command(cls=DeviceCommand)
 @weights_option
 @data_option
-@click.option("--split", metavar="NAME", help="train, val or test.  [default: val; of photos with no splits, all]")
+@split_option
 @click.option("--top", type=click.IntRange(1), default=12, metavar="N", help="Photos to list. The first 12 are drawn.")
 @output_option("--out", PICTURES, "The picture to write.", default="mistakes.png")
 @device_options

@@ -33,11 +33,10 @@ _COMPARED = {
 
 
 def draw_curves(run: WeightsFile) -> Figure:
-    assert run.settings and run.state
     figure = Figure(figsize=(12, 3.8), dpi=100)  # not pyplot, whose global state is unsafe on the writer's thread
     figure.subplots_adjust(left=0.05, right=0.99, bottom=0.14, top=0.84, wspace=0.25)
-    history = run.state.history
-    title = ", ".join(caption(phrase, 40) for phrase in (run.model.name, *run.settings.departures))
+    history = run.run_state.history
+    title = ", ".join(caption(phrase, 40) for phrase in (run.model.name, *run.run_settings.departures))
     figure.suptitle(title if history else f"{title}: no epoch has finished yet")
     epochs = [epoch.epoch for epoch in history]
     loss, error, _ = panels = figure.subplots(1, 3)

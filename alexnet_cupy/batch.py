@@ -23,6 +23,14 @@ class Augmentations:
         corner = np.full(images, (size - crop) // 2, np.int32)
         return Augmentations(corner, corner, np.zeros(images, np.bool_), np.zeros((images, 3), np.float32))
 
+    def apply(self, photos: NDArray[np.uint8], crop: int) -> NDArray[np.float32]:
+        """Returns the augmented photos, to show or check. The network gets them from `Stream.augment`."""
+        crops = [
+            photo[top : top + crop, left : left + crop][:, :: -1 if mirror else 1]
+            for photo, top, left, mirror in zip(photos, self.top, self.left, self.mirror, strict=True)
+        ]
+        return np.asarray(np.stack(crops) + self.lighting[:, None, None], np.float32)
+
 
 @dataclass(frozen=True)
 class PixelBatch:

@@ -4,7 +4,6 @@ import logging
 import shutil
 from collections.abc import Sequence
 
-from alexnet_cupy.backends.cpu.device import CpuDevice
 from alexnet_cupy.backends.interface import Device, Precision
 from alexnet_cupy.errors import AlexNetError, install_advice
 
@@ -53,7 +52,7 @@ def choose_devices(
     if len(gpus) > 2:
         raise AlexNetError(f"Only `train` can use {len(gpus)} GPUs. Give one id or two.")
     if cpu:
-        return [CpuDevice(precision or "fp32")]
+        return _open_cpu(precision)
     try:
         require_gpus(gpus)
     except NoGpuError as error:
@@ -61,11 +60,17 @@ def choose_devices(
             raise
         if shutil.which("nvidia-smi"):  # a user who has a driver expects a GPU
             log.warning("%s", error)
-        return [CpuDevice(precision or "fp32")]
+        return _open_cpu(precision)
 
     from alexnet_cupy.backends.cuda.device import open_gpus
 
     return list(open_gpus(gpus or [0], precision, as_guest))
+
+
+def _open_cpu(precision: Precision | None) -> list[Device]:
+    from alexnet_cupy.backends.cpu.device import CpuDevice  # a GPU run does not import Numba
+
+    return [CpuDevice(precision or "fp32")]
 
 
 def choose_test_devices(gpus: Sequence[int], cpu: bool) -> list[Device]:

@@ -33,8 +33,7 @@ class ActivationRule:
     pool: Literal["max_pool", "average_pool"] | None = None
 
 
-@dataclass(frozen=True)
-class BatchNormRule:
+class BatchNormRule(NamedTuple):
     group: int
     """The number of consecutive images that share a mean and a variance. A batch's last group may be smaller."""
     pixels: int
@@ -42,8 +41,7 @@ class BatchNormRule:
     averaging_rate: float
 
 
-@dataclass(frozen=True)
-class DropoutRule:
+class DropoutRule(NamedTuple):
     """A unit is kept, and multiplied by `gain`, if its random 32-bit word is at least `threshold`."""
 
     threshold: int

@@ -86,9 +86,10 @@ class ShadowedDevice(CudaDevice):
 
     def fetch(self, value: Any) -> Any:
         """Returns a host copy of a view, or of every view in a tuple. 16-bit floats become float32."""
-        if isinstance(value, tuple):
-            copies = map(self.fetch, value)
-            return type(value)(*copies) if isinstance(value, SgdParameter | Patches) else tuple(copies)
+        if isinstance(value, SgdParameter | Patches):
+            return value._make(map(self.fetch, value))
+        if type(value) is tuple:
+            return tuple(map(self.fetch, value))
         if not isinstance(value, cupy.ndarray):
             return value
         values = self.download(self.whole(value))

@@ -17,6 +17,8 @@ MAX_BIAS_PARTS = 1024
 
 
 def bias_parts(maps: Maps) -> int:
+    if maps.device.gpu_id is None:
+        return 1
     return min(ceil_div(maps.value.size // maps.shape.channels, 8), MAX_BIAS_PARTS)
 
 
@@ -57,10 +59,10 @@ class WeightedLayer(Layer):
             self.activation = FusedActivation(name, rule, product, bias)
             self.arrays, self.output = {"weight": weight, "bias": bias}, self.activation.output
 
-    def forward(self, training: bool) -> None:
-        self.multiply(self.device.main)
+    def forward(self, training: bool, batch: MicroBatch = WHOLE_BATCH) -> None:
+        self.multiply(batch.stream(self.device), batch.images)
         if self.activation:
-            self.activation.forward(training)
+            self.activation.forward(training, batch)
 
     def backward(self) -> None:
         if self.activation:
@@ -69,7 +71,7 @@ class WeightedLayer(Layer):
             self.input_gradient(self.device.main)
 
     @abstractmethod
-    def multiply(self, stream: Stream) -> None: ...
+    def multiply(self, stream: Stream, images: slice) -> None: ...
 
     @abstractmethod
     def input_gradient(self, stream: Stream) -> None: ...

@@ -15,6 +15,23 @@ from alexnet_cupy.models.geometry import Shape
 from alexnet_cupy.models.weights import Arrays
 
 
+class MicroBatch(NamedTuple):
+    """A range of a batch's images that goes forward alone: see `network/overlap.py` and `Step.infer_first`."""
+
+    start: int = 0
+    stop: int | None = None
+
+    @property
+    def images(self) -> slice:
+        return slice(self.start, self.stop)
+
+    def stream(self, device: Device) -> Stream:
+        return device.side if self.start else device.main
+
+
+WHOLE_BATCH = MicroBatch()
+
+
 class Layer(ABC):
     """One device's part of a layer. It allocates every buffer when it is built; its passes only queue operations.
 
@@ -35,7 +52,7 @@ class Layer(ABC):
         return [array for array in self.arrays.values() if array.gradient is not None and array not in self.averages]
 
     @abstractmethod
-    def forward(self, training: bool) -> None: ...
+    def forward(self, training: bool, batch: MicroBatch = WHOLE_BATCH) -> None: ...
 
     @abstractmethod
     def backward(self) -> None:
@@ -90,23 +107,6 @@ class Maps:
         return self.gradient if self.gradient is None or self.gradient.ndim == 5 else self.gradient[None]
 
 
-class MicroBatch(NamedTuple):
-    """A range of a batch's images that goes forward on a separate stream. `network/overlap.py` explains why."""
-
-    start: int = 0
-    stop: int | None = None
-
-    @property
-    def images(self) -> slice:
-        return slice(self.start, self.stop)
-
-    def stream(self, device: Device) -> Stream:
-        return device.side if self.start else device.main
-
-
-WHOLE_BATCH = MicroBatch()
-
-
 class LayerArray:
     """A parameter or a buffer on a device, with its gradient if it is being trained."""
 
@@ -129,6 +129,8 @@ class LayerArray:
         dtype = device.dtype if is_weight else device.master_dtype
         self.value = device.zeros(shape, dtype)
         """The copy to compute with. `backends/master_weights.py` explains what `remainder` adds to it."""
+        self.version = 0
+        """Counts the calls of `assign`, for a layer that keeps something computed from the value."""
         self.remainder: Array = None
         self._master_arrays = [self.value]
         if dtype != device.master_dtype:
@@ -155,6 +157,7 @@ class LayerArray:
             stream.sum_parts(self.parts, self.gradient)
 
     def assign(self, values: NDArray[Any]) -> None:
+        self.version += 1
         if self.remainder is None:
             self.device.upload(values, self.value)
             return

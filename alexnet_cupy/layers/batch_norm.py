@@ -7,11 +7,9 @@ A group is a fixed range of the batch, and is never split between replicas. So r
 and still train exactly like one process. The arithmetic is in `backends/cpu/batch_norm.py`.
 """
 
-from dataclasses import replace
-
 from alexnet_cupy.backends.interface import ActivationRule, Array, BatchNormRule
 from alexnet_cupy.layers.activation import FusedActivation, bias_parts
-from alexnet_cupy.layers.base import Layer, LayerArray, Maps
+from alexnet_cupy.layers.base import WHOLE_BATCH, Layer, LayerArray, Maps, MicroBatch
 from alexnet_cupy.models.geometry import ceil_div
 from alexnet_cupy.models.schema import BatchNormSpec
 
@@ -41,8 +39,8 @@ class BatchNorm(Layer):
             self._image_sums = [sums, self._gain.parts.reshape(sums.shape)]
             self._group_sums = [device.empty((groups, 1, channels), device.master_dtype) for _ in range(2)]
 
-    def forward(self, training: bool) -> None:
-        stream, x = self.device.main, self.input.value
+    def forward(self, training: bool, batch: MicroBatch = WHOLE_BATCH) -> None:
+        stream, x, z = self.device.main, self.input.value[batch.images], self._z.value[batch.images]
         self._uses_groups = training and bool(self.averages)
         if self._uses_groups:
             deltas = [average.parts[0] for average in self.averages]
@@ -51,8 +49,8 @@ class BatchNorm(Layer):
                 self._by_group, self._count, self._image_moments, *self._running, *self._group_moments, *deltas
             )
         rule, mean, variance = self._statistics()
-        stream.batch_norm_forward(rule, self._count, x, mean, variance, self._gain.value, self._z.value)
-        self._activation.forward(training)
+        stream.batch_norm_forward(rule, self._count, x, mean, variance, self._gain.value, z)
+        self._activation.forward(training, batch)
 
     def backward(self) -> None:
         self._activation.backward()
@@ -71,4 +69,4 @@ class BatchNorm(Layer):
     def _statistics(self) -> tuple[BatchNormRule, Array, Array]:
         """Returns the rule, the mean and the variance in use. With running averages, the whole batch is one group."""
         mean, variance = self._group_moments if self._uses_groups else self._running
-        return self._by_group if self._uses_groups else replace(self._by_group, group=self.input.images), mean, variance
+        return self._by_group if self._uses_groups else self._by_group._replace(group=self.input.images), mean, variance

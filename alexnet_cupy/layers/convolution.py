@@ -46,12 +46,9 @@ class Convolution(WeightedLayer):
         return 0
 
     def forward(self, training: bool, batch: MicroBatch = WHOLE_BATCH) -> None:
-        stream = batch.stream(self.device)
         if not self.input.fuses_im2col:
-            self.im2col(stream, batch.images)
-        self.multiply(stream, batch.images)
-        if self.activation:
-            self.activation.forward(training, batch)
+            self.im2col(batch.stream(self.device), batch.images)
+        super().forward(training, batch)
 
     def backward(self) -> None:
         super().backward()
@@ -183,11 +180,11 @@ class LocallyConnected(WeightedLayer):
         if input.gradient is not None:
             self._patch_gradient = device.empty(layout.shape(images))
 
-    def multiply(self, stream: Stream) -> None:
-        stream.im2col(self.layout, self.input.value, self._patches)
+    def multiply(self, stream: Stream, images: slice) -> None:
+        stream.im2col(self.layout, self.input.value[images], self._patches[:, images])
         for group in range(self.layout.groups):
-            patches = self._matrices(self._patches, group)
-            stream.matmul(patches, self.weight.value[:, group], self._units(self.product.value, group))
+            patches, z = self._matrices(self._patches, group), self._units(self.product.value, group)
+            stream.matmul(patches[:, images], self.weight.value[:, group], z[:, images])
 
     def input_gradient(self, stream: Stream) -> None:
         for group in range(self.layout.groups):

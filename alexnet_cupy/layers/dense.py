@@ -25,8 +25,8 @@ class Dense(WeightedLayer):
         self.factors = [_rows(input.value), _rows(z.gradient)] if learning else []
         """x and dz, the factors of the weight gradient. Replicas may replace them with the whole batch's x and dz."""
 
-    def multiply(self, stream: Stream) -> None:
-        stream.matmul(_rows(self.input.value), self.weight.value.T, _rows(self.product.value))
+    def multiply(self, stream: Stream, images: slice) -> None:
+        stream.matmul(_rows(self.input.value[images]), self.weight.value.T, _rows(self.product.value[images]))
 
     def input_gradient(self, stream: Stream) -> None:
         """dx = dz W."""

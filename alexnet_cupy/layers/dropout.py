@@ -1,9 +1,7 @@
 """Dropout (section 4.2): each step trains a different random subnetwork."""
 
-from dataclasses import replace
-
 from alexnet_cupy.backends.interface import Array, DropoutRule
-from alexnet_cupy.layers.base import Layer, Maps
+from alexnet_cupy.layers.base import WHOLE_BATCH, Layer, Maps, MicroBatch
 from alexnet_cupy.models.schema import DropoutSpec
 
 
@@ -20,11 +18,13 @@ class Dropout(Layer):
         training_gain, test_gain = (1.0, kept) if spec.rescale == "test" else (1 / kept, 1.0)
         threshold, channels = int(spec.probability * 2**32), input.shape.channels
         self._training = DropoutRule(threshold, training_gain, seed, layer, share * channels, shares * channels, first)
-        self._test = replace(self._training, threshold=0, gain=test_gain)
+        self._test = self._training._replace(threshold=0, gain=test_gain)
 
-    def forward(self, training: bool) -> None:
+    def forward(self, training: bool, batch: MicroBatch = WHOLE_BATCH) -> None:
         self._rule = self._training if training else self._test
-        self.device.main.dropout(self._rule, self._step, self.input.value, self.output.value)
+        self.device.main.dropout(
+            self._rule, self._step, self.input.value[batch.images], self.output.value[batch.images]
+        )
 
     def backward(self) -> None:
         """The same step number generates the same mask again, so the mask is not stored."""

@@ -80,8 +80,8 @@ class ColumnSlice(Layer):
         if whole.gradient is not None:
             self._zeros = self.device.zeros(self.output.value.shape)
 
-    def forward(self, training: bool) -> None:
-        self.device.main.take_half(self.input.value, self._column, None, self.output.value)
+    def forward(self, training: bool, batch: MicroBatch = WHOLE_BATCH) -> None:
+        self.device.main.take_half(self.input.value[batch.images], self._column, None, self.output.value[batch.images])
 
     def backward(self) -> None:
         if (half := self.output.gradient) is not None:

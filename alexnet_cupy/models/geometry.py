@@ -1,6 +1,5 @@
 """The shapes of feature maps, and the square windows that slide over them."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 
@@ -19,8 +18,7 @@ class Shape(NamedTuple):
         return str(self.channels) if self.units == self.channels else "x".join(map(str, self))
 
 
-@dataclass(frozen=True)
-class Window:
+class Window(NamedTuple):
     """A convolution's or a pooling layer's window. The first window starts `top` and `left` pixels outside the map.
 
     Padding at the bottom and right needs no field: it is however far the last window overhangs.

@@ -133,6 +133,12 @@ def _weighted(
     plain = PatchLayout(input.shape, layer.window, groups=max(layer.groups // devices, 1), row_wise=False)
     if layer.spec.type == "local":
         return LocallyConnected(layer.name, input, plain, outputs, rule, learning)
+    # Unfused nets are for looking inside, where Winograd's rounding errors would show as noise on flat pictures.
+    if input.device.gpu_id is None and options.row_wise and options.fused:
+        from alexnet_cupy.layers.winograd import WinogradConvolution  # a GPU run does not import Numba
+
+        if WinogradConvolution.suits(plain, outputs):
+            return WinogradConvolution(layer.name, input, plain, outputs, rule, learning)
     if options.row_wise and RowWiseConvolution.suits(plain, input):
         convolution = RowWiseConvolution(layer.name, input, replace(plain, row_wise=True), outputs, rule, learning)
         if input.device.gpu_id is None or row_wise_works(convolution):

@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike, NDArray
 from alexnet_cupy.backends.interface import Array, Device, Stream
 from alexnet_cupy.backends.peer_copy import Channel, PeerCopy
 from alexnet_cupy.batch import Batch, CachedBatch, CropBatch, PixelBatch
-from alexnet_cupy.layers.base import Maps
+from alexnet_cupy.layers.base import WHOLE_BATCH, Maps
 from alexnet_cupy.models.geometry import Shape
 from alexnet_cupy.models.schema import InputSpec
 from alexnet_cupy.network.overlap import StreamWait
@@ -63,7 +63,7 @@ class InputStage:
     def drain(self) -> None:
         self._steps.collect(everything=True)
 
-    def load(self, batch: Batch) -> None:
+    def load(self, batch: Batch, places: slice = WHOLE_BATCH.images) -> None:
         """Queues the transfer and the augmentation. The batch must be kept alive until the step has finished."""
         transfers: list[_Transfer] = []
         if isinstance(batch, CachedBatch):
@@ -83,7 +83,7 @@ class InputStage:
         for pixels, mean, images in zip(sources, self._means, self.images, strict=True):
             params = self._steps.params[images.device]
             inputs = (pixels, params.views, params.lighting, mean, self.spec.channel_scales, len(batch.labels))
-            images.device.main.augment(*inputs, images.value, images.patches)
+            images.device.main.augment(*inputs, images.value[places], images.patches)
         for transfer in transfers:
             transfer.consumed.record()
 

@@ -1,6 +1,7 @@
 """A model on its devices. The caller queues batches, and collects their scores later."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -86,12 +87,22 @@ class Network:
 
         With several replicas, `batch` is this replica's share of a batch of `images`.
         """
-        self._queue(self._training, batch, step, lr, images or len(batch.labels), divisor=self._full_batch)
+        self._begin(batch, step, lr, images or len(batch.labels), divisor=self._full_batch)
+        self.input_stage.load(batch)
+        self._training()
+        self._steps.end(self.loss.scores, is_test=False, keep_alive=batch)
 
     def infer(self, batch: Batch, images: int | None = None) -> None:
         """Queues a forward pass in test mode. Call `collect` after each pass."""
         images = images or len(batch.labels)
-        self._queue(self._inference, batch, 0, 0, images, divisor=images)
+        self._begin(batch, 0, 0, images, divisor=images)
+        if self.devices[0].gpu_id is None:
+            self.input_stage.load(batch, slice(len(batch.labels)))
+            self.devices[0].compile(partial(self.step.infer_first, len(batch.labels)))()
+        else:
+            self.input_stage.load(batch)
+            self._inference()
+        self._steps.end(self.loss.scores, is_test=True, keep_alive=batch)
 
     def backpropagate(self, logit_gradient: NDArray[Any]) -> None:
         """Backpropagates a gradient of shape (images, classes) from the logits to the input. Call it after `infer`."""
@@ -101,12 +112,9 @@ class Network:
         logits.device.upload(padded, logits.gradient)
         self._backward()
 
-    def _queue(self, work: Callable[[], None], batch: Batch, step: int, lr: float, images: int, divisor: int) -> None:
+    def _begin(self, batch: Batch, step: int, lr: float, images: int, divisor: int) -> None:
         count = len(range(images)[self.places.start : self.places.stop])
         self._steps.begin(batch, step, lr, count, divisor)
-        self.input_stage.load(batch)
-        work()
-        self._steps.end(self.loss.scores, is_test=work is self._inference, keep_alive=batch)
 
     def collect(self, everything: bool = False) -> list[Scores]:
         """Returns the scores of the oldest queued batches, in order: all of them, or enough to make room for more."""

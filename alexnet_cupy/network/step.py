@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 
 from alexnet_cupy.backends.interface import Array, Device, Stream
 from alexnet_cupy.backends.process_group import ProcessGroup
-from alexnet_cupy.layers.base import Layer
+from alexnet_cupy.layers.base import Layer, MicroBatch
 from alexnet_cupy.layers.exchange import Exchange
 from alexnet_cupy.network.data_parallel import Replicas
 from alexnet_cupy.network.overlap import StreamWait, deferred_updates, forward_order
@@ -66,6 +66,11 @@ class Step:
         for stage in self._forward_order:
             stage.forward(training=False)
         self._hold_second_device()
+
+    def infer_first(self, images: int) -> None:
+        """Like `infer`, but leaves out the padding after a short batch. A GPU cannot, since it replays a recording."""
+        for layer in self._layers:
+            layer.forward(training=False, batch=MicroBatch(0, images))
 
     def backward(self) -> None:
         """Runs the backward pass alone, after `infer`, and updates nothing."""

@@ -1,5 +1,6 @@
 """`--init` and `--freeze`: starting from trained weights, as section 6 does with its sixth-convolution nets."""
 
+import gc
 import logging
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -8,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from alexnet_cupy.backends.cpu.device import CpuDevice
+from alexnet_cupy.backends.devices import choose_devices
 from alexnet_cupy.batch import Augmentations, PixelBatch
 from alexnet_cupy.checkpoint.state import Settings
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
@@ -93,21 +94,29 @@ def take_layers(
 
 
 def safe_lr(
-    start: WeightsFile, frozen: Sequence[str], squares: NDArray[np.uint8], settings: Settings, knows_classes: bool
+    start: WeightsFile,
+    frozen: Sequence[str],
+    squares: NDArray[np.uint8],
+    settings: Settings,
+    knows_classes: bool,
+    gpu_id: int | None,
 ) -> float:
     """Returns the usual learning rate, or less if the features are so large that one image would move its logits far.
 
     An update along one image's gradient g moves its logits by about lr |g|^2. That is shared over the batch,
-    and momentum repeats it. |g| is measured on the CPU, so that every device gets the same result.
+    and momentum repeats it. |g| is measured in fp32 and the result has one digit, so that all devices agree.
     """
     model, classes, count = start.model, len(start.classes), len(squares)
-    network = Network(model, classes, start.mean, [CpuDevice()], count, frozen=frozen)
+    devices = choose_devices([] if gpu_id is None else [gpu_id], gpu_id is None, "fp32", as_guest=True)
+    network = Network(model, classes, start.mean, devices, count, frozen=frozen)
     network.assign(start.weights)
     arbitrary_labels = np.arange(count, dtype=np.int32) % classes  # mostly wrong, and so their gradients do not add up
     views = Augmentations.central(count, model.input.size, model.input.crop)
     network.train(PixelBatch(arbitrary_labels, views, squares), step=0, lr=0)
     network.collect(everything=True)
     squared = count * sum(float(np.vdot(part, part)) for part in by_full_name(network.read("gradient")).values())
+    del network
+    gc.collect()  # a network has reference cycles, and the run needs its memory
     step = TUNING_STEP if knows_classes else LEARNING_STEP
     usual, most = settings.lr, step * settings.images_at(0) * (1 - model.training.momentum)
     if not most < usual * squared < np.inf:

@@ -10,7 +10,6 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from alexnet_cupy.backends.cpu.augment import augment
 from alexnet_cupy.backends.interface import Device, synchronize
 from alexnet_cupy.batch import Batch, CachedBatch, CropBatch, PixelBatch
 from alexnet_cupy.config import LoaderOptions
@@ -161,9 +160,7 @@ def grey_levels_apart(
 
     images, views = len(batch_plan.rows), batch_plan.views
     decoder(split, threads)(batch_plan.rows, photos := np.empty((images, split.size, split.size, 3), np.uint8))
-    expected, no_mean = np.empty((images, crop, crop, 3), np.float32), np.zeros(photos.shape[1:], np.float32)
-    places = np.stack([np.arange(images), views.top, views.left, views.mirror], axis=1)
-    augment(photos, places, views.lighting, no_mean, (1, 1, 1), images, expected)
+    expected = views.apply(photos, crop)
     if found.shape != expected.shape or not np.isfinite(found).all():
         return np.inf
     return float(np.abs(found - expected).mean(axis=(1, 2, 3)).max())

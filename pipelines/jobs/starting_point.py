@@ -34,7 +34,7 @@ REMEMBERED = {"epochs", "lr", "schedule", "warmup", "balance"}
 
 
 def starting_point(
-    config: TrainConfig, split: Split, checkpointer: Checkpointer, hardware: dict[str, str]
+    config: TrainConfig, split: Split, checkpointer: Checkpointer, hardware: dict[str, str], gpu_id: int | None
 ) -> WeightsFile:
     """Returns the weights to train, with the run's settings and state."""
     saved = checkpointer.latest()
@@ -44,7 +44,7 @@ def starting_point(
     frozen = fine_tuning.frozen_layers(model, config.freeze)
     settings = _settings(config, model.training, split, saved.settings if saved else None, hardware)
     if not saved:
-        return _new_run(config, model, settings, split, pretrained, frozen)
+        return _new_run(config, model, settings, split, pretrained, frozen, gpu_id)
     state = _resumed_state(saved, model, settings, Path(config.run))
     checkpointer.repair(saved)
     return replace(saved, settings=settings, state=state)
@@ -94,6 +94,7 @@ def _new_run(
     split: Split,
     pretrained: WeightsFile | None,
     frozen: list[str],
+    gpu_id: int | None,
 ) -> WeightsFile:
     require_classes(split)
     require_fit(model, split)
@@ -106,7 +107,7 @@ def _new_run(
         if not config.lr:
             count = min(fine_tuning.SAMPLE_IMAGES, len(split))
             sample = np.stack([split.image(place * len(split) // count) for place in range(count)])
-            settings.lr = fine_tuning.safe_lr(start, frozen, sample, settings, knows_the_classes)
+            settings.lr = fine_tuning.safe_lr(start, frozen, sample, settings, knows_the_classes, gpu_id)
     elif frozen:
         log.warning("Without --init, the frozen layers (%s) keep their random weights.", ", ".join(frozen))
     schedule = LrSchedule.start(

@@ -98,7 +98,8 @@ def train_on(config: TrainConfig, devices: Sequence[Device], world: ProcessGroup
         def open_run() -> WeightsFile:
             nonlocal checkpointer
             checkpointer = stack.enter_context(open_run_folder(Path(config.run), config.tensorboard))
-            return starting_point(config, training, checkpointer, _hardware(devices, world) | {"loader": loader})
+            hardware = _hardware(devices, world) | {"loader": loader}
+            return starting_point(config, training, checkpointer, hardware, devices[0].gpu_id)
 
         start, signal = world.from_rank_0(open_run), None
         if checkpointer:

@@ -4,10 +4,7 @@ from itertools import chain, islice
 
 import numpy as np
 from matplotlib.patches import Rectangle
-from numpy.typing import NDArray
 
-from alexnet_cupy.backends.cpu.augment import augment
-from alexnet_cupy.batch import Augmentations
 from alexnet_cupy.checkpoint.state import Settings
 from alexnet_cupy.figures.drawing import FAINT, MARGIN, SMALL, TOP, Slide, caption
 from alexnet_cupy.inference.metrics import are_uneven
@@ -48,7 +45,7 @@ def draw_batch(model: ModelSpec, settings: Settings | None, split: Split, title:
             x, colour = MARGIN + 40 + (number + 1) * PITCH, f"C{number}"
             corner = (MARGIN + view.left[0] * zoom, top + view.top[0] * zoom)
             slide.canvas.add_patch(Rectangle(corner, side, side, linewidth=1.5, fill=False, color=colour))
-            slide.picture(_augmented(photo, view, crop), x, top, side)
+            slide.picture(view.apply(photo[None], crop)[0].round().clip(0, 255).astype(np.uint8), x, top, side)
             slide.canvas.add_patch(Rectangle((x, top), side, side, linewidth=3, fill=False, color=colour))
             when = f"(epoch {epoch})" if epoch > recipe.epochs else f"epoch {epoch}"
             slide.text(x, top + side + 10, when + ", mirrored" * bool(view.mirror[0]), SMALL)
@@ -56,9 +53,3 @@ def draw_batch(model: ModelSpec, settings: Settings | None, split: Split, title:
             light = f"light {shifts}" if view.lighting.any() else "same light"
             slide.text(x, top + side + 35, light, SMALL, color=FAINT)
     return slide
-
-
-def _augmented(photo: NDArray[np.uint8], view: Augmentations, crop: int) -> NDArray[np.uint8]:
-    place, pixels = np.stack([[0], view.top, view.left, view.mirror], axis=1), np.empty((1, crop, crop, 3), np.float32)
-    augment(photo[None], place, view.lighting, np.zeros(photo.shape, np.float32), (1, 1, 1), 1, pixels)
-    return np.asarray(pixels[0].round().clip(0, 255), np.uint8)

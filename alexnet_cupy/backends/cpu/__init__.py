@@ -1,1 +1,1 @@
-"""The NumPy backend: the reference for the CUDA kernels, and the way to train on a laptop."""
+"""The CPU backend: a plain loop for each CUDA kernel. It checks the kernels, and trains on a laptop."""

@@ -1,42 +1,53 @@
-"""The fused activation: the bias, the ReLU (section 3.1), local response normalisation (3.3) and pooling (3.4)."""
+"""The fused activation: the bias, the ReLU (section 3.1), local response normalisation (3.3) and pooling (3.4).
 
-from collections.abc import Callable, Iterator
-from functools import reduce
-from itertools import product
+Each image goes through all of them while it is in the core's cache. Its maps are (height, width, channels).
+"""
+
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from alexnet_cupy.backends.cpu.cores import in_cached_pieces
-from alexnet_cupy.backends.cpu.matmul import col2im, im2col, pad, unpad, without_groups
+from alexnet_cupy.backends.cpu.compiler import compiled, unsigned
+from alexnet_cupy.backends.cpu.cores import in_pieces
+from alexnet_cupy.backends.cpu.matmul import col2im, im2col_images
 from alexnet_cupy.backends.interface import ActivationRule, Array, Patches
 from alexnet_cupy.models.geometry import Window
-from alexnet_cupy.models.schema import LrnSpec
 
-# Each activation function's derivative, computed from its output because that is fastest.
-_DERIVATIVES: dict[str, Callable[[Array], Array]] = {
-    "relu": lambda a: a > 0,
-    "tanh": lambda a: 1 - a * a,
-    "sigmoid": lambda a: a * (1 - a),
-}
+
+class _Steps(NamedTuple):
+    """An `ActivationRule` in the plain numbers that compiled code takes."""
+
+    relu: bool
+    tanh: bool
+    sigmoid: bool
+    max_pool: bool
+    average_pool: bool
+    window: Window
+    n: int
+    """0 if there is no LRN."""
+    column_channels: int
+    k: Any
+    alpha: Any
+    beta: Any
+
+    @staticmethod
+    def of(rule: ActivationRule, x: Array) -> "_Steps":
+        kinds = [kind in (rule.activation, rule.pool) for kind in _Steps._fields[:5]]
+        n, *constants = (rule.lrn.n, rule.lrn.k, rule.lrn.alpha, rule.lrn.beta) if rule.lrn else (0, 0, 0, 0)
+        return _Steps._make([*kinds, rule.window, n, x.shape[3] // rule.columns, *map(x.dtype.type, constants)])
 
 
 def fused_activation(
     rule: ActivationRule, x: Array, bias: Array | None, y: Array, argmax: Array | None, patches: Patches | None
 ) -> None:
-    def activate_images(piece: slice) -> None:
-        a = _activate(rule, x[piece], bias)
-        if rule.lrn:
-            a = lrn(rule.lrn, rule.columns, a)
-        if argmax is not None:
-            y[piece], argmax[piece] = max_pool(rule.window, a)
-        elif rule.pool:
-            y[piece] = average_pool(rule.window, a)
-        else:
-            y[piece] = a
+    steps, winners = _Steps.of(rule, x), _or_nothing(argmax)
 
-    in_cached_pieces(activate_images, len(x), x[0].size)
-    if patches:
-        im2col(patches.layout, y, patches.values)
+    def forward(piece: slice) -> None:
+        _forward(steps, *_saturate(steps, x[piece], bias), y[piece], winners[piece])
+        if patches:
+            im2col_images(patches.layout, y, patches.values, piece)
+
+    in_pieces(forward, len(x), x[0].size)
 
 
 def fused_activation_backward(
@@ -51,124 +62,231 @@ def fused_activation_backward(
     if isinstance(dy, Patches):
         patches, dy = dy, np.empty_like(x)
         col2im(patches.layout, patches.values, dy)
-    images, height, width, channels = x.shape
-    ungrouped = without_groups(dx, width)
-    bias_gradients = np.empty((images, channels), x.dtype)
+    steps, winners, bias_gradients = _Steps.of(rule, x), _or_nothing(argmax), np.zeros((len(x), x.shape[3]), x.dtype)
 
-    def backward_from(piece: slice) -> None:
-        a, gradient = _activate(rule, x[piece], bias), dy[piece]
-        if argmax is not None:
-            gradient = max_pool_backward(rule.window, a, argmax[piece], gradient)
-        elif rule.pool:
-            gradient = average_pool_backward(rule.window, a, gradient)
-        if rule.lrn:
-            gradient = lrn_backward(rule.lrn, rule.columns, a, gradient)
-        if rule.activation != "none":
-            gradient = gradient * _DERIVATIVES[rule.activation](a)
-        ungrouped[piece] = gradient.reshape(ungrouped[piece].shape)
-        bias_gradients[piece] = np.ones(height * width, x.dtype) @ gradient.reshape(len(a), -1, channels)
+    def backward(piece: slice) -> None:
+        inputs = _saturate(steps, x[piece], bias)
+        _backward(steps, *inputs, winners[piece], dy[piece], dx, piece.start, bias_gradients[piece])
 
-    in_cached_pieces(backward_from, images, x[0].size)
+    in_pieces(backward, len(x), x[0].size)
     if bias_parts is not None:
         bias_parts[0], bias_parts[1:] = bias_gradients.sum(axis=0), 0
 
 
-def _activate(rule: ActivationRule, x: Array, bias: Array | None) -> Array:
-    z = x.copy() if bias is None else x + bias
-    if rule.activation == "relu":
-        return np.maximum(z, 0, out=z)
-    if rule.activation == "sigmoid":
-        return 1 / (1 + np.exp(-z))
-    return np.tanh(z, out=z) if rule.activation == "tanh" else z
+def _or_nothing(argmax: Array | None) -> Array:
+    """Numba would compile the loops a second time for None."""
+    return np.empty((0, 0, 0, 0), np.uint8) if argmax is None else argmax
 
 
-def lrn(spec: LrnSpec, columns: int, a: Array) -> Array:
-    """b = a d^-beta."""
-    return a * _power(_denominator(spec, columns, a), -spec.beta)
+def _saturate(steps: _Steps, x: Array, bias: Array | None) -> tuple[Array, Array]:
+    """Applies any tanh or sigmoid, which NumPy vectorises and Numba does not. Returns x and the bias still to add."""
+    if steps.tanh or steps.sigmoid:
+        z = x if bias is None else x + bias
+        x, bias = np.tanh(z) if steps.tanh else 1 / (1 + np.exp(-z)), None
+    return x, np.zeros(x.shape[3], x.dtype) if bias is None else bias
 
 
-def lrn_backward(spec: LrnSpec, columns: int, a: Array, db: Array) -> Array:
-    """da = db d^-beta - 2 alpha beta a * (sum over the neighbours of db b / d)."""
-    denominator = _denominator(spec, columns, a)
-    direct = _power(denominator, -spec.beta)
-    direct *= db
-    shares = direct * a
-    shares /= denominator
-    through_neighbours = _neighbour_sums(spec, columns, shares)
-    through_neighbours *= a
-    through_neighbours *= 2 * spec.alpha * spec.beta
-    direct -= through_neighbours
-    return direct
+@compiled
+def _forward(steps: _Steps, x: Array, bias: Array, y: Array, argmax: Array) -> None:
+    unpooled = np.empty(x.shape[1:], x.dtype)
+    for image in range(len(x)):
+        a = unpooled if steps.max_pool or steps.average_pool else y[image]
+        _bias_relu(x[image], bias, steps.relu, a)
+        if steps.n:
+            _lrn(steps, a)
+        if steps.max_pool:
+            _max_pool(steps.window, a, y[image], argmax[image])
+        elif steps.average_pool:
+            _average_pool(steps.window, a, y[image])
 
 
-def _denominator(spec: LrnSpec, columns: int, a: Array) -> Array:
-    """d = k + alpha * (sum of a^2 over the neighbouring channels)."""
-    total = _neighbour_sums(spec, columns, a * a)
-    total *= spec.alpha
-    total += spec.k
-    return total
+@compiled
+def _backward(
+    steps: _Steps, x: Array, bias: Array, argmax: Array, dy: Array, dx: Array, first: int, bias_gradients: Array
+) -> None:
+    """The activations are computed again, which is quicker than storing them."""
+    work = np.empty((3, *x.shape[1:]), x.dtype)
+    a, unpooled, unnormalised = work[0], work[1], work[2]
+    for image in range(len(x)):
+        _bias_relu(x[image], bias, steps.relu, a)
+        da = unpooled if steps.max_pool or steps.average_pool else dy[image]
+        if steps.max_pool:
+            _max_pool_backward(steps.window, argmax[image], dy[image], da)
+        elif steps.average_pool:
+            _average_pool_backward(steps.window, dy[image], da)
+        if steps.n:
+            _lrn_backward(steps, a, da, unnormalised)
+            da = unnormalised
+        _activation_backward(steps, a, da, dx, first + image, bias_gradients[image])
 
 
-def _power(base: Array, exponent: float) -> Array:
-    """Uses exp and log, which NumPy vectorises on more processors than it does `power`."""
-    result = np.log(base)
-    result *= exponent
-    return np.exp(result, out=result)
+@compiled
+def _bias_relu(x: Array, bias: Array, relu: bool, a: Array) -> None:
+    floor = x.dtype.type(0 if relu else -np.inf)
+    for i in range(x.shape[0]):
+        for j in range(x.shape[1]):
+            for c in range(x.shape[2]):
+                z = x[i, j, c] + bias[c]
+                a[i, j, c] = floor if z < floor else z  # in this order, a NaN stays a NaN
 
 
-def _neighbour_sums(spec: LrnSpec, columns: int, values: Array) -> Array:
-    """Returns each channel's sum over the n channels around it, stopping at the ends of its column."""
-    radius, channels = spec.n // 2, values.shape[-1] // columns
-    rows = values.reshape(-1, channels)
-    # With zeros between the rows, one long shifted addition handles all the rows at once.
-    spaced = np.zeros((len(rows) + 1 + radius // channels, channels + radius), values.dtype)
-    spaced[: len(rows), radius:] = rows
-    line, length = spaced.ravel(), len(rows) * (channels + radius)
-    total = line[:length] + line[1 : length + 1]
-    for shift in range(2, spec.n):
-        total += line[shift : length + shift]
-    return np.ascontiguousarray(total.reshape(len(rows), -1)[:, :channels]).reshape(values.shape)
+@compiled
+def _activation_backward(steps: _Steps, a: Array, da: Array, dx: Array, image: int, bias_gradient: Array) -> None:
+    """Each derivative is computed from the function's output, a."""
+    real, (groups, _, height, width, channels) = a.dtype.type, dx.shape
+    margin, one = (width - a.shape[1]) // 2, real(1)
+    for i in range(height):
+        for j in range(a.shape[1]):
+            for group in range(groups):
+                for own in range(channels):
+                    c = unsigned(group * channels + own)
+                    out = a[i, j, c]
+                    slope = one - out * out if steps.tanh else out * (one - out) if steps.sigmoid else one
+                    dz = da[i, j, c] * (real(out > 0) if steps.relu else slope)
+                    dx[group, image, i, margin + j, own] = dz
+                    bias_gradient[c] += dz
 
 
-def max_pool(window: Window, a: Array) -> tuple[Array, Array]:
-    candidates = [np.ascontiguousarray(tap) for tap in _taps(pad(a, window, -np.inf), window)]
-    best = reduce(np.maximum, candidates)
-    # The argmax is the number of candidates before the first one that equals the maximum.
-    argmax, searching = np.zeros(best.shape, np.uint8), np.ones(best.shape, np.bool_)
-    for candidate in candidates[:-1]:
-        searching &= candidate < best
-        argmax += searching.view(np.uint8)
-    return best, argmax
+@compiled
+def _lrn(steps: _Steps, maps: Array) -> None:
+    """Replaces a with b = a d^-beta, where d = k + alpha * (sum of a^2 over the neighbouring channels)."""
+    gapped, work = _lrn_buffers(steps, maps)
+    d, scale = work[0], work[1]
+    for row in range(len(maps)):
+        a = maps[row].ravel()
+        _lrn_scales(steps, a, gapped, d, scale)
+        for i in range(len(a)):
+            a[i] *= scale[i]
 
 
-def max_pool_backward(window: Window, a: Array, argmax: Array, dy: Array) -> Array:
-    padded = pad(np.zeros_like(a), window)
-    for place, tap in enumerate(_taps(padded, window)):
-        tap += dy * (argmax == place)
-    return unpad(padded, window, *a.shape[1:3])
+@compiled
+def _lrn_backward(steps: _Steps, maps: Array, gradient: Array, result: Array) -> None:
+    """da = db d^-beta - 2 alpha beta a * (sum over the neighbours of a db d^-beta / d)."""
+    (gapped, work), factor = _lrn_buffers(steps, maps), maps.dtype.type(2 * steps.alpha * steps.beta)
+    d, scale, terms, sums = work[0], work[1], work[2], work[3]
+    for row in range(len(maps)):
+        a, db, da = maps[row].ravel(), gradient[row].ravel(), result[row].ravel()
+        _lrn_scales(steps, a, gapped, d, scale)
+        for i in range(len(a)):
+            terms[i] = db[i] * scale[i] / d[i]
+        _neighbour_sums(steps, a, terms, gapped, sums)
+        for i in range(len(a)):
+            da[i] = db[i] * scale[i] - factor * a[i] * sums[i]
 
 
-def average_pool(window: Window, a: Array) -> Array:
-    return _window_sums(window, a) / _window_sizes(window, a)
+@compiled
+def _lrn_buffers(steps: _Steps, maps: Array) -> tuple[Array, Array]:
+    """LRN takes a row of pixels at a time. In the first buffer, zeros keep the columns' channels apart."""
+    values, channels = maps[0].size, steps.column_channels
+    return np.zeros((values // channels, channels + steps.n - 1), maps.dtype), np.empty((4, values), maps.dtype)
 
 
-def average_pool_backward(window: Window, a: Array, dy: Array) -> Array:
-    padded, share = pad(np.zeros_like(a), window), dy / _window_sizes(window, a)
-    for tap in _taps(padded, window):
-        tap += share
-    return unpad(padded, window, *a.shape[1:3])
+@compiled
+def _lrn_scales(steps: _Steps, a: Array, gapped: Array, d: Array, scale: Array) -> None:
+    """Writes d and d^-beta. The paper's beta takes two square roots, which are far quicker than a general power."""
+    _neighbour_sums(steps, a, a, gapped, d)
+    for i in range(len(a)):
+        d[i] = steps.k + steps.alpha * d[i]
+        scale[i] = np.sqrt(np.sqrt(d[i])) / d[i]
+    if steps.beta != 0.75:
+        for i in range(len(a)):
+            scale[i] = d[i] ** -steps.beta
 
 
-def _window_sums(window: Window, a: Array) -> Array:
-    return reduce(np.add, _taps(pad(a, window), window))
+@compiled
+def _neighbour_sums(steps: _Steps, left: Array, right: Array, gapped: Array, sums: Array) -> None:
+    """Sums left * right over the n channels around each one: the first three, and then two at a time."""
+    channels = steps.column_channels
+    for column in range(len(gapped)):
+        for c in range(channels):
+            i = unsigned(column * channels + c)
+            gapped[column, unsigned(steps.n // 2 + c)] = left[i] * right[i]
+    for column in range(len(gapped)):
+        for c in range(channels):
+            sums[unsigned(column * channels + c)] = gapped[column, c] + gapped[column, c + 1] + gapped[column, c + 2]
+    for k in range(3, steps.n, 2):
+        for column in range(len(gapped)):
+            for c in range(channels):
+                pair = gapped[column, unsigned(c + k)] + gapped[column, unsigned(c + k + 1)]
+                sums[unsigned(column * channels + c)] += pair
 
 
-def _window_sizes(window: Window, a: Array) -> Array:
+@compiled
+def _covered(window: Window, place: int, padding: int, length: int) -> tuple[int, int]:
+    """Returns the first pixel under the window at this place, and the one after the last, leaving out padding."""
+    start = place * window.stride - padding
+    return max(start, 0), min(start + window.size, length)
+
+
+@compiled
+def _max_pool(window: Window, a: Array, y: Array, argmax: Array) -> None:
+    """`argmax` counts the window's pixels row by row. The first of equal values wins, but a NaN always does."""
+    (height, width, channels), zero = a.shape, a.dtype.type(0)
+    for i in range(y.shape[0]):
+        top, bottom = _covered(window, i, window.top, height)
+        for j in range(y.shape[1]):
+            left, right = _covered(window, j, window.left, width)
+            for c in range(channels):
+                y[i, j, c], argmax[i, j, c] = -np.inf, 0
+            for row in range(top, bottom):
+                for x in range(left, right):
+                    place = _place(window, i, j, row, x)
+                    for c in range(channels):
+                        value, best = a[row, x, c], y[i, j, c]
+                        wins = (value > best) | (value != value)
+                        # Both are always stored, because some processors are very slow at a conditional store.
+                        y[i, j, c] = (value if wins else best) + zero
+                        argmax[i, j, c] = max(argmax[i, j, c], place if wins else np.uint8(0))
+
+
+@compiled
+def _max_pool_backward(window: Window, argmax: Array, dy: Array, da: Array) -> None:
+    (height, width, channels), zero = da.shape, da.dtype.type(0)
+    da.ravel()[:] = 0
+    for i in range(dy.shape[0]):
+        top, bottom = _covered(window, i, window.top, height)
+        for j in range(dy.shape[1]):
+            left, right = _covered(window, j, window.left, width)
+            for row in range(top, bottom):
+                for x in range(left, right):
+                    place = _place(window, i, j, row, x)
+                    for c in range(channels):
+                        gradient = dy[i, j, c]
+                        da[row, x, c] += gradient if argmax[i, j, c] == place else zero
+
+
+@compiled
+def _place(window: Window, i: int, j: int, row: int, x: int) -> np.uint8:
+    """Returns the number of the pixel (row, x) in the window (i, j)."""
+    return np.uint8((row + window.top - i * window.stride) * window.size + x + window.left - j * window.stride)
+
+
+@compiled
+def _average_pool(window: Window, a: Array, y: Array) -> None:
     """Padding does not count towards an average."""
-    return _window_sums(window, np.ones_like(a[:1, :, :, :1]))
+    height, width, channels = a.shape
+    y.ravel()[:] = 0
+    for i in range(y.shape[0]):
+        top, bottom = _covered(window, i, window.top, height)
+        for j in range(y.shape[1]):
+            left, right = _covered(window, j, window.left, width)
+            share = a.dtype.type(1 / ((bottom - top) * (right - left)))
+            for row in range(top, bottom):
+                for x in range(left, right):
+                    for c in range(channels):
+                        y[i, j, c] += share * a[row, x, c]
 
 
-def _taps(padded: Array, window: Window) -> Iterator[Array]:
-    """Yields, for each place in the window in row order, a view of that pixel in every window."""
-    for y, x in product(range(window.size), repeat=2):
-        yield padded[:, y :: window.stride, x :: window.stride][:, : window.out_height, : window.out_width]
+@compiled
+def _average_pool_backward(window: Window, dy: Array, da: Array) -> None:
+    height, width, channels = da.shape
+    da.ravel()[:] = 0
+    for i in range(dy.shape[0]):
+        top, bottom = _covered(window, i, window.top, height)
+        for j in range(dy.shape[1]):
+            left, right = _covered(window, j, window.left, width)
+            share = da.dtype.type(1 / ((bottom - top) * (right - left)))
+            for row in range(top, bottom):
+                for x in range(left, right):
+                    for c in range(channels):
+                        da[row, x, c] += share * dy[i, j, c]

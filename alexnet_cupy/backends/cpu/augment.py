@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from alexnet_cupy.backends.cpu.cores import in_cached_pieces
-from alexnet_cupy.backends.cpu.matmul import im2col
+from alexnet_cupy.backends.cpu.compiler import compiled, unsigned
+from alexnet_cupy.backends.cpu.cores import in_pieces
+from alexnet_cupy.backends.cpu.matmul import im2col_images
 from alexnet_cupy.backends.interface import Array, Patches
 
 
@@ -19,20 +20,30 @@ def augment(
     images: Array,
     patches: Patches | None = None,
 ) -> None:
-    crop = images.shape[1]
-    row_scales = np.tile(np.array(scales, images.dtype), (crop, 1))
+    is_cropped, gains = pixels.dtype != np.uint8, np.array(scales, images.dtype)
+    images[count:] = 0
 
     def augment_images(piece: slice) -> None:
-        for image, (row, top, left, mirror), shift in zip(images[piece], views[piece], lighting[piece], strict=True):
-            region, order = np.s_[top : top + crop, left : left + crop], np.s_[:, :: -1 if mirror else 1]
-            if pixels.dtype == np.uint8:
-                centred = np.subtract(pixels[row][region], mean[region], dtype=images.dtype)
-                centred = np.add(centred, np.tile(shift, (crop, 1)), out=centred)[order]
-            else:
-                centred = np.subtract(pixels[row], mean[region][order], dtype=images.dtype)
-            np.multiply(centred, row_scales, out=image)
+        _augment(pixels, is_cropped, views[piece], lighting[piece], mean, gains, images[:count][piece])
+        if patches:
+            im2col_images(patches.layout, images, patches.values, piece)
 
-    in_cached_pieces(augment_images, count, images[0].size)
-    images[count:] = 0
-    if patches:
-        im2col(patches.layout, images, patches.values)
+    in_pieces(augment_images, len(images), 4 * images[0].size)
+
+
+@compiled
+def _augment(
+    pixels: Array, is_cropped: bool, views: Array, lighting: Array, mean: Array, scales: Array, images: Array
+) -> None:
+    real, crop = images.dtype.type, images.shape[1]
+    for image in range(len(images)):
+        row, top, left, mirror = views[image]
+        for y in range(crop):
+            for x in range(crop):
+                from_y, from_x = top + y, unsigned(left + (crop - 1 - x if mirror else x))
+                for c in range(3):
+                    if is_cropped:
+                        value = real(pixels[row, y, x, c]) - mean[from_y, from_x, c]
+                    else:
+                        value = real(pixels[row, from_y, from_x, c]) - mean[from_y, from_x, c] + lighting[image, c]
+                    images[image, y, x, c] = value * scales[c]

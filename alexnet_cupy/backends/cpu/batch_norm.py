@@ -3,27 +3,40 @@
 The mean and the variance depend on every x of the group, so the gradient loses its part along 1 and its part along u:
 
     dx = gain (dz - mean of dz - u * mean of dz u) / sqrt(variance + epsilon)
-"""
 
-from collections.abc import Callable
+A loop gets whole arrays, and works on the images from `first` to `last`.
+"""
 
 import numpy as np
 
-from alexnet_cupy.backends.cpu.cores import in_cached_pieces
-from alexnet_cupy.backends.cpu.matmul import without_groups
+from alexnet_cupy.backends.cpu.compiler import compiled, unsigned
+from alexnet_cupy.backends.cpu.cores import in_pieces
 from alexnet_cupy.backends.interface import Array, BatchNormRule
 
 
 def image_moments(x: Array, moments: Array) -> None:
-    pixels = x.shape[1] * x.shape[2]
+    in_pieces(lambda piece: _moments(piece.start, piece.stop, x, moments[0], moments[1]), len(x), x[0].size)
 
-    def measure(piece: slice) -> None:
-        moments[0, piece] = _map_sums(x[piece]) / pixels
-        centred = _rows(x[piece]) - _along_rows(moments[0, piece], x)
-        centred *= centred
-        moments[1, piece] = _map_sums(centred.reshape(x[piece].shape)) / pixels
 
-    in_cached_pieces(measure, len(x), x[0].size)
+@compiled
+def _moments(first: int, last: int, x: Array, mean: Array, variance: Array) -> None:
+    _, height, width, channels = x.shape
+    pixels = x.dtype.type(height * width)
+    for image in range(first, last):
+        for c in range(channels):
+            mean[image, c] = variance[image, c] = 0
+        for i in range(height):
+            for j in range(width):
+                for c in range(channels):
+                    mean[image, c] += x[image, i, j, c]
+        for c in range(channels):
+            mean[image, c] /= pixels
+        for i in range(height):
+            for j in range(width):
+                for c in range(channels):
+                    variance[image, c] += (x[image, i, j, c] - mean[image, c]) ** 2
+        for c in range(channels):
+            variance[image, c] /= pixels
 
 
 def group_moments(
@@ -38,13 +51,35 @@ def group_moments(
     variance_delta: Array,
 ) -> None:
     mean[...] = variance[...] = mean_delta[...] = variance_delta[...] = 0
-    for group, first in enumerate(range(0, count[0], rule.group)):
-        means, variances = moments[:, first : min(first + rule.group, count[0])]
-        mean[group], variance[group] = means.mean(axis=0), variances.mean(axis=0) + means.var(axis=0)
-        share, values = rule.averaging_rate * len(means) / int(count[1]), len(means) * rule.pixels
-        mean_delta[group] = share * (mean[group] - running_mean[0])
-        if values > 1:  # Bessel's correction: the running variance is unbiased
-            variance_delta[group] = share * (variance[group] * values / (values - 1) - running_variance[0])
+    running = running_mean[0], running_variance[0]
+    _group_moments(rule, count, moments, *running, mean, variance, mean_delta, variance_delta)
+
+
+@compiled
+def _group_moments(
+    rule: BatchNormRule,
+    count: Array,
+    moments: Array,
+    running_mean: Array,
+    running_variance: Array,
+    mean: Array,
+    variance: Array,
+    mean_delta: Array,
+    variance_delta: Array,
+) -> None:
+    for first in range(0, count[0], rule.group):
+        group, images = first // rule.group, min(rule.group, count[0] - first)
+        share, values = rule.averaging_rate * images / count[1], images * rule.pixels
+        for c in range(mean.shape[1]):
+            total = spread = 0.0
+            for image in range(first, first + images):
+                total += moments[0, image, c]
+            for image in range(first, first + images):
+                spread += moments[1, image, c] + (moments[0, image, c] - total / images) ** 2
+            mean[group, c], variance[group, c] = total / images, spread / images
+            mean_delta[group, c] = share * (mean[group, c] - running_mean[c])
+            if values > 1:  # Bessel's correction: the running variance is unbiased
+                variance_delta[group, c] = share * (variance[group, c] * values / (values - 1) - running_variance[c])
 
 
 def update_running_average(overflow: Array, delta: Array, average: Array) -> None:
@@ -56,27 +91,60 @@ def batch_norm_forward(
     rule: BatchNormRule, count: Array, x: Array, mean: Array, variance: Array, gain: Array, z: Array
 ) -> None:
     factor = gain / np.sqrt(variance + rule.epsilon)
-
-    def normalise_images(piece: slice, of_group: Callable[[Array], Array]) -> None:
-        centred = np.subtract(_rows(x[piece]), of_group(mean), out=_rows(z[piece]))
-        centred *= of_group(factor)
-
-    _by_images(normalise_images, rule, x, count[0])
+    in_pieces(lambda piece: _forward(piece.start, piece.stop, rule.group, x, mean, factor, z), count[0], x[0].size)
     z[count[0] :] = 0
+
+
+@compiled
+def _forward(first: int, last: int, group_size: int, x: Array, mean: Array, factor: Array, z: Array) -> None:
+    _, height, width, channels = x.shape
+    for image in range(first, last):
+        group = image // group_size
+        for i in range(height):
+            for j in range(width):
+                for c in range(channels):
+                    z[image, i, j, c] = (x[image, i, j, c] - mean[group, c]) * factor[group, c]
 
 
 def batch_norm_backward_sums(
     rule: BatchNormRule, x: Array, mean: Array, variance: Array, dz: Array, sums: Array, products: Array
 ) -> None:
-    sums, products = (array.reshape(-1, x.shape[3])[: len(x)] for array in (sums, products))
+    deviation, by_image = (
+        np.sqrt(variance + rule.epsilon),
+        [array.reshape(-1, x.shape[3]) for array in (sums, products)],
+    )
 
-    def sum_images(piece: slice, of_group: Callable[[Array], Array]) -> None:
-        centred = _rows(x[piece]) - of_group(mean)
-        centred *= _rows(dz[piece])
-        sums[piece], products[piece] = _map_sums(dz[piece]), _map_sums(centred.reshape(dz[piece].shape))
+    def sum_images(piece: slice) -> None:
+        _backward_sums(piece.start, piece.stop, rule.group, x, mean, deviation, dz, *by_image)
 
-    _by_images(sum_images, rule, x, len(x))
-    products /= np.sqrt(variance + rule.epsilon)[np.arange(len(x)) // rule.group]
+    in_pieces(sum_images, len(x), x[0].size)
+
+
+@compiled
+def _backward_sums(
+    first: int,
+    last: int,
+    group_size: int,
+    x: Array,
+    mean: Array,
+    deviation: Array,
+    dz: Array,
+    sums: Array,
+    products: Array,
+) -> None:
+    _, height, width, channels = x.shape
+    for image in range(first, last):
+        group = image // group_size
+        for c in range(channels):
+            sums[image, c] = products[image, c] = 0
+        for i in range(height):
+            for j in range(width):
+                for c in range(channels):
+                    gradient = dz[image, i, j, c]
+                    sums[image, c] += gradient
+                    products[image, c] += gradient * (x[image, i, j, c] - mean[group, c])
+        for c in range(channels):
+            products[image, c] /= deviation[group, c]
 
 
 def batch_norm_backward(
@@ -91,47 +159,43 @@ def batch_norm_backward(
     products: Array | None,
     dx: Array,
 ) -> None:
-    deviation, ungrouped = np.sqrt(variance + rule.epsilon), without_groups(dx, x.shape[2])
-    factor = gain / deviation
+    deviation = np.sqrt(variance + rule.epsilon)
+    factor, mean_dz, slope = gain / deviation, np.zeros_like(mean), np.zeros_like(mean)
     if sums is not None and products is not None:
         real_images = np.clip(count[0] - rule.group * np.arange(len(mean)), 1, rule.group)
         values = (real_images[:, None] * rule.pixels).astype(x.dtype)
         mean_dz, slope = sums[:, 0] / values, products[:, 0] / values / deviation
 
-    def backward_from(piece: slice, of_group: Callable[[Array], Array]) -> None:
-        gradient = _rows(dz[piece])
-        if sums is not None:
-            explained = _rows(x[piece]) - of_group(mean)
-            explained *= of_group(slope)
-            explained += of_group(mean_dz)
-            gradient = np.subtract(gradient, explained, out=explained)
-        ungrouped[piece] = (gradient * of_group(factor)).reshape(ungrouped[piece].shape)
+    def backward(piece: slice) -> None:
+        _backward(piece.start, piece.stop, rule.group, x, mean, factor, mean_dz, slope, dz, dx)
 
-    _by_images(backward_from, rule, x, count[0])
-    ungrouped[count[0] :] = 0
+    in_pieces(backward, count[0], x[0].size)
+    dx[:, count[0] :] = 0
 
 
-def _by_images(
-    work: Callable[[slice, Callable[[Array], Array]], None], rule: BatchNormRule, x: Array, images: int
+@compiled
+def _backward(
+    first: int,
+    last: int,
+    group_size: int,
+    x: Array,
+    mean: Array,
+    factor: Array,
+    mean_dz: Array,
+    slope: Array,
+    dz: Array,
+    dx: Array,
 ) -> None:
-    """Calls `work` with a slice of images, and a function that broadcasts a (groups, channels) array to their rows."""
-
-    def visit(piece: slice) -> None:
-        groups = np.arange(piece.start, piece.stop) // rule.group
-        work(piece, lambda values: _along_rows(values[groups], x))
-
-    in_cached_pieces(visit, int(images), x[0].size)
-
-
-def _rows(maps: Array) -> Array:
-    """Returns (images, height, width x channels). NumPy is slow if its inner loop covers only one pixel's channels."""
-    return maps.reshape(*maps.shape[:2], -1)
-
-
-def _along_rows(values: Array, maps: Array) -> Array:
-    return np.tile(values, maps.shape[2])[:, None]
-
-
-def _map_sums(maps: Array) -> Array:
-    images, height, width, channels = maps.shape
-    return np.ones(height * width, maps.dtype) @ maps.reshape(images, -1, channels)
+    (_, height, width, _), (filter_groups, _, _, padded_width, channels) = x.shape, dx.shape
+    margin = (padded_width - width) // 2
+    for image in range(first, last):
+        group = image // group_size
+        for i in range(height):
+            for j in range(width):
+                for filter_group in range(filter_groups):
+                    for own in range(channels):
+                        c = unsigned(filter_group * channels + own)
+                        explained = mean_dz[group, c] + slope[group, c] * (x[image, i, j, c] - mean[group, c])
+                        dx[filter_group, image, i, margin + j, own] = factor[group, c] * (
+                            dz[image, i, j, c] - explained
+                        )

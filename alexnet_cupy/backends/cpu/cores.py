@@ -1,22 +1,79 @@
-"""Spreads NumPy's work over the cores, in pieces that fit their caches."""
+"""Spreads an operation over the cores. Threads are enough, since BLAS and the compiled loops release the GIL."""
 
 import os
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import cache
+from queue import SimpleQueue
+from threading import Thread
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from alexnet_cupy.models.geometry import ceil_div
+
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-CACHED_VALUES = 100_000
-"""A piece this size stays in a core's L2 cache, with its temporaries, from one NumPy call to the next."""
+VALUES_WORTH_A_THREAD = 50_000
+"""A loop over fewer values is done before another thread would have woken."""
+
+Work = Callable[[slice], None]
+_Job = tuple[Work, Iterator[slice], SimpleQueue[BaseException | None]]
+
+
+def in_pieces(work: Work, count: int, values_each: int) -> None:
+    """Calls `work`, in parallel, on slices that together cover `count` items."""
+    in_parallel(work, _shrinking_pieces(int(count), ceil_div(VALUES_WORTH_A_THREAD, values_each)))
 
 
 @cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(CORES, "alexnet-cpu")
+def _shrinking_pieces(count: int, least: int) -> list[slice]:
+    """Large pieces come first, to save calls. Small ones come last, so that the cores finish together."""
+    pieces, start = [], 0
+    while start < count:
+        stop = min(start + max(least, (count - start) // (2 * CORES)), count)
+        pieces.append(slice(start, stop))
+        start = stop
+    return pieces
+
+
+def in_parallel(work: Work, pieces: list[slice]) -> None:
+    outcomes = SimpleQueue[BaseException | None]()
+    job = (work, iter(pieces), outcomes)
+    helpers = range(min(CORES, len(pieces)) - 1)
+    for _ in helpers:
+        _jobs().put(job)
+    _take_pieces(*job)
+    for error in [outcomes.get() for _ in range(len(helpers) + 1)]:
+        if error:
+            raise error
+
+
+def _take_pieces(work: Work, pieces: Iterator[slice], outcomes: SimpleQueue[BaseException | None]) -> None:
+    try:
+        for piece in pieces:
+            work(piece)
+        outcomes.put(None)
+    except BaseException as error:
+        outcomes.put(error)
+
+
+@cache
+def _jobs() -> SimpleQueue[_Job]:
+    """Starts the helper threads. A step hands them a hundred jobs, and futures would cost several times as long."""
+    jobs = SimpleQueue[_Job]()
+
+    def serve() -> None:
+        np.seterr(all="ignore")  # the trainer reports a run that diverges, once
+        while True:
+            _take_pieces(*jobs.get())
+
+    for _ in range(CORES - 1):
+        Thread(target=serve, name="alexnet-cpu", daemon=True).start()
+    return jobs
+
+
+if hasattr(os, "register_at_fork"):  # a child process inherits no threads
+    os.register_at_fork(after_in_child=_jobs.cache_clear)
 
 
 @cache
@@ -25,25 +82,6 @@ def _libraries() -> ThreadpoolController:
 
 
 def one_blas_thread() -> AbstractContextManager[object]:
-    """Limits BLAS to one thread, because its idle threads spin and would take the cores from our thread pool."""
+    """Limits BLAS to one thread, because its idle threads spin and would take the cores from ours."""
     limit: AbstractContextManager[object] = _libraries().limit(limits=1, user_api="blas")
     return limit
-
-
-def in_pieces(work: Callable[[slice], None], count: int, piece: int) -> None:
-    """Calls `work`, in parallel, on slices of `piece` items that together cover `count` items."""
-    starts = iter(range(0, count, piece))
-
-    def take_pieces() -> None:
-        with np.errstate(all="ignore"):  # the trainer reports a run that diverges, once
-            for start in starts:
-                work(slice(start, min(start + piece, count)))
-
-    helpers = [_pool().submit(take_pieces) for _ in range(min(CORES - 1, (count - 1) // piece))]
-    take_pieces()
-    for helper in helpers:
-        helper.result()
-
-
-def in_cached_pieces(work: Callable[[slice], None], count: int, values_each: int) -> None:
-    in_pieces(work, count, max(1, CACHED_VALUES // values_each))

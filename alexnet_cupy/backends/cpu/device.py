@@ -87,6 +87,7 @@ class CpuDevice:
         self.main = self.side = self.feed = CpuStream(self)
         # Memory is only claimed when written. Without a budget, a model that is too large is killed in its first step.
         self._budget = int(psutil.virtual_memory().available)
+        self._scratch = self.zeros((0,))
 
     def zeros(self, shape: Sequence[int], dtype: DTypeLike | None = None) -> Array:
         dtype = np.dtype(dtype or self.dtype)
@@ -101,6 +102,12 @@ class CpuDevice:
         return array
 
     empty = zeros
+
+    def scratch(self, shape: Sequence[int]) -> Array:
+        """Returns memory that all layers share. It holds its values only until another layer runs."""
+        if prod(shape) > len(self._scratch):
+            self._scratch = self.zeros((prod(shape),))
+        return self._scratch[: prod(shape)].reshape(shape)
 
     def _spend(self, size: int) -> None:
         self._budget -= size

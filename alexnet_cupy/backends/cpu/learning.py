@@ -1,28 +1,51 @@
 """Dropout (section 4.2), the softmax loss (3.5), the SGD update (5) and loss scaling."""
 
+import math
+from typing import Any
+
 import numpy as np
 
-from alexnet_cupy.backends.cpu.cores import in_cached_pieces
+from alexnet_cupy.backends.cpu.compiler import compiled, unsigned
+from alexnet_cupy.backends.cpu.cores import in_pieces
 from alexnet_cupy.backends.interface import Array, DropoutRule, SgdParameter, UpdateRule
 from alexnet_cupy.backends.master_weights import join_master, store_master
-from alexnet_cupy.backends.philox import Purpose, philox
-from alexnet_cupy.models.geometry import ceil_div
+from alexnet_cupy.backends.philox import Purpose
 
 MAX_LOSS_SCALE = 2.0**24
 
 
 def dropout(rule: DropoutRule, step: Array, x: Array, y: Array) -> None:
-    y[...] = x * rule.gain
-    if rule.threshold:
-        images, height, width, channels = x.shape
-        units = height * width * rule.all_channels
-        quads, positions = np.arange(ceil_div(units, 4)), rule.first_image + np.arange(images)[:, None]
-        words = philox((rule.seed, Purpose.DROPOUT), quads, positions, step[0], rule.layer)
-        words = words.reshape(images, -1)[:, :units].reshape(images, height, width, -1)
-        y *= words[..., rule.first_channel : rule.first_channel + channels] >= rule.threshold
+    if not rule.threshold:
+        np.multiply(x, rule.gain, out=y)
+        return
+    in_pieces(lambda piece: _dropout(piece.start, piece.stop, rule, int(step[0]), x, y), len(x), 8 * x[0].size)
 
 
-@np.errstate(all="ignore")
+@compiled
+def _dropout(first: int, last: int, rule: DropoutRule, step: int, x: Array, y: Array) -> None:
+    (_, height, width, channels), real = x.shape, x.dtype.type
+    for image in range(first, last):
+        for i in range(height):
+            for j in range(width):
+                for c in range(channels):
+                    unit = (i * width + j) * rule.all_channels + rule.first_channel + c
+                    if c == 0 or unit % 4 == 0:  # four units share a counter
+                        counter = (unit // 4, rule.first_image + image, step, rule.layer)
+                        words = _philox(rule.seed, Purpose.DROPOUT.value, counter)
+                    y[image, i, j, c] = x[image, i, j, c] * real(rule.gain) * real(words[unit % 4] >= rule.threshold)
+
+
+@compiled
+def _philox(key_a: int, key_c: int, counter: tuple[int, int, int, int]) -> tuple[int, int, int, int]:
+    """Philox4x32-10 for one counter, with the same results as `backends/philox.py`."""
+    (a, b, c, d), low = counter, 0xFFFFFFFF
+    for _ in range(10):
+        first, second = a * 0xD2511F53, c * 0xCD9E8D57
+        a, b, c, d = (second >> 32 ^ b ^ key_a) & low, second & low, (first >> 32 ^ d ^ key_c) & low, first & low
+        key_a, key_c = key_a + 0x9E3779B9, key_c + 0xBB67AE85
+    return a, b, c, d
+
+
 def softmax_loss(
     logits: Array,
     labels: Array,
@@ -33,25 +56,44 @@ def softmax_loss(
     gradient: Array | None,
     smoothing: float,
 ) -> None:
-    images, classes = probabilities.shape
-    z, rows, numbers = logits[:, :classes], np.arange(images), np.arange(classes)
-    shifted = z - z.max(axis=1, keepdims=True)
-    log_probabilities = shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
-    probabilities[...] = np.exp(log_probabilities)
+    def score_images(piece: slice) -> None:
+        _softmax_loss(logits[piece], labels[piece], float(smoothing), probabilities[piece], scores[piece])
+        if gradient is not None:
+            gradient[piece] = 0
+            scale, real = float(loss_scale[0]) / int(count[1]), gradient[: count[0]][piece]
+            _softmax_backward(probabilities[piece], labels[piece], float(smoothing), scale, real)
 
-    # The rank comes from counting the classes that the label beats, so a NaN never counts as correct.
-    label_logit = z[rows, labels, None]
-    beaten = (z < label_logit) | ((z == label_logit) & (numbers > labels[:, None]))
-    scores[:, 0], scores[:, 1] = -log_probabilities[rows, labels], classes - 1 - beaten.sum(axis=1)
-    if smoothing:
-        scores[:, 0] += smoothing * (label_logit[:, 0] - z.mean(axis=1))
+    in_pieces(score_images, len(logits), 8 * logits.shape[1])
 
-    if gradient is not None:
-        real = int(count[0])
-        is_label = (numbers == labels[:real, None]).astype(z.dtype)
-        errors = probabilities[:real] - ((1 - smoothing) * is_label + smoothing / classes)
-        gradient[...] = 0
-        gradient[:real, :classes] = errors * loss_scale[0] / int(count[1])
+
+@compiled
+def _softmax_loss(logits: Array, labels: Array, smoothing: float, probabilities: Array, scores: Array) -> None:
+    classes = probabilities.shape[1]
+    for image in range(len(logits)):
+        z, p, label = logits[image], probabilities[image], labels[image]
+        largest, logit_sum, exp_sum, beaten = z[0], 0.0, 0.0, 0
+        for c in range(classes):
+            largest, logit_sum = max(largest, z[c]), logit_sum + z[c]
+            # The rank comes from counting the classes that the label beats, so a NaN never counts as correct.
+            beaten += (z[c] < z[label]) | ((z[c] == z[label]) & (c > label))
+        for c in range(classes):
+            p[c] = math.exp(z[c] - largest)
+            exp_sum += p[c]
+        for c in range(classes):
+            p[c] /= exp_sum
+        loss = math.log(exp_sum) - (z[label] - largest)
+        if smoothing:
+            loss += smoothing * (z[label] - logit_sum / classes)
+        scores[image, 0], scores[image, 1] = loss, classes - 1 - beaten
+
+
+@compiled
+def _softmax_backward(probabilities: Array, labels: Array, smoothing: float, scale: float, gradient: Array) -> None:
+    classes = probabilities.shape[1]
+    for image in range(len(gradient)):
+        for c in range(classes):
+            target = (1 - smoothing) * (c == labels[image]) + smoothing / classes
+            gradient[image, c] = scale * (probabilities[image, c] - target)
 
 
 def update(
@@ -64,19 +106,36 @@ def update(
     _step(bias, float(lr[0]) * rule.bias_rate_factor, rule.momentum, 0, unscale)
 
 
-def _step(parameter: SgdParameter, step_size: float, momentum: float, decay: float, unscale: float) -> None:
-    groups, count, _ = parameter.gradient.shape
+def _step(parameter: SgdParameter, *constants: float) -> None:
+    (groups, parts, _), master = parameter.gradient.shape, join_master(parameter.value, parameter.remainder)
+    arrays = parameter.gradient, parameter.velocity.reshape(groups, -1), master.reshape(groups, -1)
+    typed = tuple(map(master.dtype.type, constants))
+    in_pieces(lambda piece: _sgd(piece.start, piece.stop, *arrays, *typed), parameter.length, groups * (1 + parts))
+    store_master(master, parameter.value, parameter.remainder)
 
-    def update_values(piece: slice) -> None:
-        v, value = (array.reshape(groups, -1)[:, piece] for array in (parameter.velocity, parameter.value))
-        remainder = None if parameter.remainder is None else parameter.remainder.reshape(groups, -1)[:, piece]
-        parts, w = parameter.gradient[..., piece], join_master(value, remainder)
-        v *= momentum
-        v -= step_size * (decay * w + unscale * (parts.sum(axis=1) if count > 1 else parts[:, 0]))
-        w += v
-        store_master(w, value, remainder)
 
-    in_cached_pieces(update_values, parameter.length, 2 * groups)
+@compiled
+def _sgd(
+    first: int,
+    last: int,
+    parts: Array,
+    velocity: Array,
+    weights: Array,
+    lr: Any,
+    momentum: Any,
+    decay: Any,
+    unscale: Any,
+) -> None:
+    for group in range(len(parts)):
+        v, w, gradient = velocity[group, first:last], weights[group, first:last], parts[group, 0, first:last]
+        if parts.shape[1] > 1:
+            gradient = gradient.copy()
+        for part in range(1, parts.shape[1]):
+            for i in range(last - first):
+                gradient[i] += parts[group, part, unsigned(first + i)]
+        for i in range(last - first):
+            v[i] = momentum * v[i] - lr * (decay * w[i] + unscale * gradient[i])
+            w[i] += v[i]
 
 
 def flag_overflow(gradient: Array, flag: Array) -> None:

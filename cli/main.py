@@ -1,5 +1,7 @@
 """The `alexnet-cupy` command."""
 
+import atexit
+import gc
 from typing import Any
 
 import click
@@ -22,6 +24,9 @@ COMMANDS = [
     *(evaluate, predict, neighbours, show, dump_filters, compare, report),
     *(info, import_, export, check, bench),
 ]
+
+# Python's last garbage collection would walk every imported library, for a fifth of a second, and free nothing of use.
+atexit.register(gc.freeze)
 
 
 class _Commands(click.Group):

@@ -87,7 +87,7 @@ class ShadowedDevice(CudaDevice):
     def fetch(self, value: Any) -> Any:
         """Returns a host copy of a view, or of every view in a tuple. 16-bit floats become float32."""
         if isinstance(value, SgdParameter | Patches):
-            return value._make(map(self.fetch, value))
+            return type(value)(*map(self.fetch, value))
         if type(value) is tuple:
             return tuple(map(self.fetch, value))
         if not isinstance(value, cupy.ndarray):

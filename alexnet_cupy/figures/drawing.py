@@ -1,6 +1,7 @@
 """What all pictures share: fonts, captions, mosaics, the layout of a slide, and saving."""
 
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -14,6 +15,7 @@ from matplotlib.text import Text
 from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
+from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.atomic import replacing
 from alexnet_cupy.files.locking import FolderLock
 from alexnet_cupy.files.outputs import SIGNATURE
@@ -27,8 +29,6 @@ WIDTH, MARGIN, TOP = 1920, 30, 130
 LARGE, SMALL = 24, 19
 FAINT = "#555555"
 POINTS_PER_PIXEL = 0.72
-MAX_PHOTOS = 32
-"""The most photos of the user's that one picture shows."""
 
 
 def save_picture(picture: Image.Image | Figure, path: Path, lock: FolderLock | None = None, warn: bool = True) -> None:
@@ -140,3 +140,12 @@ class Slide:
 
 def letters_in(width: float, size: float) -> int:
     return max(int(width / (0.58 * size)), 4)
+
+
+def save_photos(figure: Figure, photos: int, path: Path, on_error: Callable[[AlexNetError], None]) -> None:
+    """Saves a figure of a command's first photos. A failure is not raised, so that the results are still printed."""
+    try:
+        save_picture(figure, path)
+        log.info("%s: the first %d photo(s).", path, photos)
+    except AlexNetError as error:
+        on_error(error)

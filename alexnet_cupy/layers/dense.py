@@ -39,9 +39,10 @@ class Dense(WeightedLayer):
 
     def from_file(self, arrays: Arrays) -> Arrays:
         """The file orders a unit's inputs by channel first; the maps have channels last."""
-        by_pixel = arrays["weight"].reshape(self.units, self.input.shape.channels, -1).transpose(0, 2, 1)
-        arrays, padding = arrays | {"weight": by_pixel.reshape(self.units, -1)}, len(self.weight.value) - self.units
-        return {name: np.pad(array, [(0, padding), (0, 0)][: array.ndim]) for name, array in arrays.items()}
+        if padding := len(self.weight.value) - self.units:
+            arrays = {name: np.pad(array, [(0, padding), (0, 0)][: array.ndim]) for name, array in arrays.items()}
+        by_channel = arrays["weight"].reshape(len(self.weight.value), self.input.shape.channels, -1)
+        return arrays | {"weight": by_channel.swapaxes(1, 2)}  # a view: the upload is the only copy
 
     def to_file(self, arrays: Arrays) -> Arrays:
         arrays = {name: array[: self.units] for name, array in arrays.items()}

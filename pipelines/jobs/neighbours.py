@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from alexnet_cupy.backends.devices import choose_test_devices
 from alexnet_cupy.checkpoint.weights_file import read_weights
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.figures.drawing import MAX_PHOTOS, caption
+from alexnet_cupy.figures import MAX_PHOTOS
+from alexnet_cupy.figures.drawing import caption, save_photos
 from alexnet_cupy.inference import retrieval
 from alexnet_cupy.inference.classifier import Classifier, Floats, Pixels
 from alexnet_cupy.inference.retrieval import CodeIndex, FeatureIndex, train_encoder
@@ -25,7 +26,6 @@ from alexnet_cupy.models.shapes import hidden_units
 from alexnet_cupy.models.weights import by_full_name
 from alexnet_cupy.pipelines.dataset.split import require_fit
 from alexnet_cupy.pipelines.jobs.data import Batches, OnError, each_image, find_photos, open_to_search, read_photos
-from alexnet_cupy.pipelines.jobs.predict import save_figure
 
 log = logging.getLogger(__name__)
 
@@ -89,7 +89,7 @@ class NeighbourSearch:
                     ]
                     drawn.append([(square, path.name), *nearest])
         if figure:
-            save_figure(_draw_neighbours(drawn), len(drawn), figure, on_error)
+            save_photos(_draw_neighbours(drawn), len(drawn), figure, on_error)
 
     def _describe(self, row: int, distance: float) -> dict[str, str | float]:
         split, label = self._split, self._split.labels[row]

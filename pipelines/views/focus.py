@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.figures.drawing import FAINT, LARGE, MARGIN, MAX_PHOTOS, SMALL, TOP, WIDTH, Slide, caption, letters_in
+from alexnet_cupy.figures import MAX_PHOTOS
+from alexnet_cupy.figures.drawing import FAINT, LARGE, MARGIN, SMALL, TOP, WIDTH, Slide, caption, letters_in
 from alexnet_cupy.files.images import Photo, UnreadableImageError, opened
 from alexnet_cupy.files.outputs import is_ours
 from alexnet_cupy.inference.probe import Probe

@@ -20,8 +20,8 @@ def plan(place, request, **options):
     return whole, {layer.name: [other.name for other in trainable] for layer, trainable in due.items()}
 
 
-def test_on_two_devices_every_long_crossing_has_work_beside_it(request):
-    whole, due = plan("two cpus", request)
+def test_on_two_devices_every_long_crossing_has_work_beside_it(gpus, request):
+    whole, due = plan("two gpus", request)
     assert whole == ["fc6", "fc7", "fc8"]
     assert due == {
         "fc7": ["fc8"],

@@ -9,12 +9,15 @@ Numba notices a change to a loop's own file only, so a loop calls no compiled fu
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
 from numba.core import event
+from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 
 from alexnet_cupy.console import log_shown
 
@@ -23,17 +26,24 @@ log = logging.getLogger(__name__)
 Loop = TypeVar("Loop", bound=Callable[..., Any])
 unsigned = np.uintp
 
-# Of the fast-math liberties, only fused multiply-adds: the others would reorder sums or assume that there is no NaN.
-_OPTIONS: dict[str, Any] = {"nogil": True, "fastmath": {"contract"}, "error_model": "numpy"}
+_LIBERTIES = {"contract"}
+"""Of fast math, only fused multiply-adds. The rest would reorder sums, or assume that there is no NaN."""
 
 
 def compiled(loop: Loop) -> Loop:
     """The cache is beside the source or, if that is read-only, in the user's cache folder."""
-    try:
-        machine_code: Loop = numba.njit(loop, cache=True, **_OPTIONS)
-    except RuntimeError:  # neither can be written
-        machine_code = numba.njit(loop, **_OPTIONS)
-    return machine_code
+    dispatcher = numba.njit(loop, nogil=True, fastmath=_LIBERTIES, error_model="numpy")
+    with suppress(RuntimeError):  # if neither can be written, every run compiles
+        dispatcher._cache = _Cache(loop)
+    return cast(Loop, dispatcher)
+
+
+class _Cache(FunctionCache):  # type: ignore[misc]
+    """Numba's own cache first imports its whole compiler and SciPy, which would be a quarter of a cold `predict`."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        rtsys.initialize(context)  # the allocator, which is all that finished code needs
+        return self._load_overload(signature, context)
 
 
 class _Announcer(event.Listener):  # type: ignore[misc]

@@ -120,7 +120,7 @@ class CpuDevice:
         return np.ndarray(shape, array.dtype, array, start * array.itemsize, strides)
 
     def upload(self, values: NDArray[Any], array: Array) -> None:
-        array[...] = values.reshape(array.shape)
+        array.reshape(values.shape, copy=False)[...] = values
 
     def download(self, array: Array) -> NDArray[Any]:
         return np.array(array)

@@ -60,7 +60,7 @@ class Report:
         if answer.returncode:
             self.runner.skip("PyTorch", "".join(answer.stderr.splitlines()[-1:]))
         else:
-            compare(self.runner, self._step_rate, on_gpu=True, model=self.model)
+            compare(self.runner, self._step_rate, self.model)
 
     def launches(self) -> None:
         if not (times := self.runner.measure("launches", "launch_times", "--model", self.model)):

@@ -8,7 +8,6 @@ little less than the product's step, which also augments.
 
 import argparse
 import json
-import sys
 import time
 from statistics import median
 
@@ -16,11 +15,10 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from alexnet_cupy.checks.speed import CLASSES, ROUNDS, SECONDS_PER_ROUND
 from alexnet_cupy.models.reading import read_model
 from alexnet_cupy.models.shapes import shape_layers
-from benchmarks.peer_forms import CPU_FORMS, GPU_FORMS
-
-CLASSES = 1000
+from benchmarks.peer_forms import BF16_CPU_FORMS, FP32_CPU_FORMS
 
 
 class Lrn(nn.Module):
@@ -70,6 +68,8 @@ def build(model, lrn_by_matmul: bool) -> nn.Sequential:
             modules.append(nn.BatchNorm2d(layer.input.channels))
         elif spec.type == "max_pool":
             modules.append(nn.MaxPool2d(spec.kernel, spec.stride, spec.edges[0], ceil_mode=spec.rounding == "ceil"))
+        elif spec.type == "average_pool":
+            modules.append(nn.AvgPool2d(spec.kernel, spec.stride, spec.edges[0], count_include_pad=False))
         elif spec.type == "dropout":
             modules.append(nn.Dropout(spec.probability))
         else:
@@ -85,9 +85,6 @@ def images_per_second(form: str, model, batch_size: int, on_gpu: bool) -> float:
     has_bf16 = torch.cuda.get_device_capability() >= (8, 0) if on_gpu else form.endswith("bf16")
     dtype = torch.bfloat16 if has_bf16 else torch.float16 if on_gpu else torch.float32
     is_narrow = dtype != torch.float32
-    if is_narrow and not on_gpu and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        batch_size = min(batch_size, 8)
-        print(f"PyTorch emulates bf16 on this CPU, so slowly that the batch is cut to {batch_size}.", file=sys.stderr)
     torch.backends.cudnn.benchmark = True
 
     net = build(model, "matmul-lrn" in form).to(device, memory_format=layout)
@@ -100,7 +97,7 @@ def images_per_second(form: str, model, batch_size: int, on_gpu: bool) -> float:
         with torch.autocast(device.type, dtype if is_narrow else None, enabled=is_narrow):
             return F.cross_entropy(net(images), labels)
 
-    forward = torch.compile(loss, mode="reduce-overhead") if form == "compiled" else loss
+    forward = torch.compile(loss, mode="reduce-overhead" if on_gpu else None) if "compiled" in form else loss
 
     def seconds(steps: int) -> float:
         start = time.perf_counter()
@@ -112,14 +109,14 @@ def images_per_second(form: str, model, batch_size: int, on_gpu: bool) -> float:
             torch.cuda.synchronize()
         return (time.perf_counter() - start) / steps
 
-    steps, rounds = (50, 5) if on_gpu else (1, 3)
-    seconds(steps)
-    return batch_size / median(seconds(steps) for _ in range(rounds))
+    seconds(50 if on_gpu else 1)
+    steps = 50 if on_gpu else max(1, round(SECONDS_PER_ROUND / seconds(1)))
+    return batch_size / median(seconds(steps) for _ in range(ROUNDS))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("form", choices=sorted({*CPU_FORMS, *GPU_FORMS}))
+    parser.add_argument("form", choices=FP32_CPU_FORMS + BF16_CPU_FORMS)
     parser.add_argument("--model", default="alexnet")
     parser.add_argument("--batch-size", type=int, default=128)
     parser.add_argument("--gpu", action="store_true")

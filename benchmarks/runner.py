@@ -8,6 +8,7 @@ import sys
 import time
 from dataclasses import dataclass
 from math import inf
+from statistics import median
 
 COMMAND = [sys.executable, "-m", "alexnet_cupy.cli"]
 LONGEST_RUN_SECONDS = 3600
@@ -69,6 +70,16 @@ class Runner:
         if rate := self.measure(title, module, *words):
             self.note_rate(title, rate)
         return rate
+
+    def alternate(self, rivals: dict[str, list], rounds: int) -> dict[str, float | None]:
+        """Each one's median rate. They take turns, so that a busy spell of the machine does not fall on one alone."""
+        turns = [[self.measure(title, *words) for title, words in rivals.items()] for _ in range(rounds)]
+        medians = dict.fromkeys(rivals)
+        for title, rates in zip(rivals, zip(*turns, strict=True), strict=True):
+            if all(rates):
+                medians[title] = median(rates)
+                self.note_rate(title, median(rates), f" ({min(rates):,.1f} to {max(rates):,.1f})")
+        return medians
 
     def note_rate(self, title: str, rate: float, remark: str = "") -> None:
         self.rates[title] = rate

@@ -5,6 +5,7 @@ Prints images per second as JSON, and the process's peak memory on standard erro
 
 import argparse
 import json
+import os
 import resource
 import sys
 
@@ -17,7 +18,10 @@ if __name__ == "__main__":
     parser.add_argument("gpus", type=int, nargs="*")
     parser.add_argument("--model", default="alexnet")
     parser.add_argument("--batch-size", type=int, default=128)
+    parser.add_argument("--one-core", action="store_true")
     flags = parser.parse_args()
+    if flags.one_core:  # before the CPU backend is imported, and counts the cores
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     devices = choose_devices(flags.gpus, cpu=not flags.gpus)
     network = speed.bench_network(read_model(flags.model), devices, flags.batch_size)
     print(json.dumps(flags.batch_size / speed.step_seconds(network)))

@@ -72,9 +72,13 @@ def read_square(photo: Photo, size: int, ranges: SampleRanges, squash: bool = Fa
 
     def resize(image: Image.Image) -> Image.Image:
         digests.append(_digest(image))
-        return image.resize((size, size), Image.Resampling.BILINEAR) if squash else central_square(image, size)
+        return to_square(image, size, squash)
 
     return Square(decode(photo, ranges, resize), *digests)
+
+
+def to_square(image: Image.Image, size: int, squash: bool) -> Image.Image:
+    return image.resize((size, size), Image.Resampling.BILINEAR) if squash else central_square(image, size)
 
 
 def _digest(image: Image.Image) -> int:

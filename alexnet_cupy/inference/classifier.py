@@ -16,13 +16,13 @@ from alexnet_cupy.backends.interface import Device
 from alexnet_cupy.batch import Augmentations, PixelBatch
 from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.files.images import Photo, read_square
+from alexnet_cupy.files.images import Photo, decode, to_square
 from alexnet_cupy.network.network import Network
 from alexnet_cupy.text import class_order, describe_difference, short_names
 
 log = logging.getLogger(__name__)
 
-# A short batch costs as much as a full one, which on a CPU would make one photo slow.
+# On a CPU, a larger batch would only take more memory.
 CPU_BATCH_SIZE, GPU_BATCH_SIZE = 16, 128
 
 Pixels = NDArray[np.uint8]
@@ -59,7 +59,9 @@ class Classifier:
     def square(self, photo: Photo, zoom: int = 1) -> Pixels:
         """Returns the photo at `zoom` times the size of the training images."""
         spec, ranges = self.model.input, self.header.sample_ranges
-        return np.asarray(read_square(photo, spec.size * zoom, ranges, spec.resize == "squash").image)
+        return np.asarray(
+            decode(photo, ranges, lambda image: to_square(image, spec.size * zoom, spec.resize == "squash"))
+        )
 
     def probabilities(self, squares: Pixels, crop_count: int) -> Floats:
         """Returns the softmax averaged over 1 or 10 crops. A net trained without mirror images is shown none."""

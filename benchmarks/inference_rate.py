@@ -1,0 +1,41 @@
+"""Inference on the CPU: `python -m benchmarks.inference_rate FILE PHOTOS`. Prints images per second as JSON.
+
+An .onnx file runs in ONNX Runtime, on finished crops. Weights run in `Model.predict`, which also crops its photos.
+"""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from statistics import median
+
+import numpy as np
+
+import alexnet_cupy
+
+SECONDS, LEAST_CALLS = 2, 3
+
+
+def predictor(path: str, photos: int) -> Callable[[], object]:
+    random = np.random.default_rng(0)
+    if not path.endswith(".onnx"):
+        model = alexnet_cupy.load(path, "cpu")
+        size = model._classifier.model.input.size
+        return partial(model.predict, random.integers(0, 256, (photos, size, size, 3), np.uint8))
+
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    (images,) = session.get_inputs()
+    return partial(session.run, None, {images.name: 255 * random.random((photos, *images.shape[1:]), np.float32)})
+
+
+if __name__ == "__main__":
+    predict, times = predictor(sys.argv[1], photos := int(sys.argv[2])), []
+    predict()
+    while sum(times) < SECONDS or len(times) < LEAST_CALLS:
+        start = time.perf_counter()
+        predict()
+        times.append(time.perf_counter() - start)
+    print(json.dumps(photos / median(times)))

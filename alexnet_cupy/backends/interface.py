@@ -146,7 +146,7 @@ class Stream(Protocol):
         """Reorders weights from (group, strip, value, filter) to (group, value, strip reversed, filter)."""
 
     def matmul(self, left: Array, right: Array, product: Array) -> None:
-        """Like `numpy.matmul`, for views with two or three axes. One of the last two axes must have a stride of 1."""
+        """Like `numpy.matmul`, for views. A GPU takes two or three axes, and one of the last two has a stride of 1."""
 
     def sum_parts(self, parts: Array, total: Array) -> None:
         """total[g, 0] = the sum over p of parts[g, p], in a fixed order."""

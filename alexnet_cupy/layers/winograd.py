@@ -91,11 +91,10 @@ class WinogradConvolution(WeightedLayer):
             stream.matmul(self._filter_transform, _by_place(self.weight.value), _by_place(self._filters))
             self._transformed_version = self.weight.version
         maps, z = self.input.value[images], self.product.value[images]
-        output_tiles = self._output_tiles(len(maps))
-        self._input_transform.to_tiles(maps, self._input_tiles)
-        for d, g, m in self._by_group(self._input_tiles[:, :, : output_tiles.shape[2]], self._filters, output_tiles):
-            stream.matmul(d, g, m)
-        self._output_transform.from_tiles(output_tiles, z)
+        d, m = self._input_tiles, self._output_tiles(len(maps))
+        self._input_transform.to_tiles(maps, d)
+        stream.matmul(self._matrices(d[:, :, : m.shape[2]]), self._matrices(self._filters), self._matrices(m))
+        self._output_transform.from_tiles(m, z)
 
     def backward(self) -> None:
         """Also takes the filters' gradient, since the next layer to run will overwrite the output's tiles."""
@@ -103,19 +102,20 @@ class WinogradConvolution(WeightedLayer):
             self.activation.backward()
         if self.product.gradient is None:
             return
-        stream, output_tiles = self.device.main, self._output_tiles(self.input.images)
-        self._output_transform.to_tiles(self.product.gradient, output_tiles)
+        stream, dm = self.device.main, self._output_tiles(self.input.images)
+        self._output_transform.to_tiles(self.product.gradient, dm)
         if self.parameters:
-            for d, dg, dm in self._by_group(self._input_tiles, self._filters_gradient, output_tiles):
-                stream.matmul(d.transpose(0, 2, 1), dm, dg)
+            stream.matmul(
+                self._matrices(self._input_tiles).mT, self._matrices(dm), self._matrices(self._filters_gradient)
+            )
         if self.input.gradient is not None:
             self.input_gradient(stream)
 
     def input_gradient(self, stream: Stream) -> None:
         """The input's tiles are no longer needed, so their gradient takes their place."""
-        for dd, g, dm in self._by_group(self._input_tiles, self._filters, self._output_tiles(self.input.images)):
-            stream.matmul(dm, g.transpose(0, 2, 1), dd)
-        self._input_transform.from_tiles(self._input_tiles, self.input.gradient)
+        dd, dm = self._input_tiles, self._output_tiles(self.input.images)
+        stream.matmul(self._matrices(dm), self._matrices(self._filters).mT, self._matrices(dd))
+        self._input_transform.from_tiles(dd, self.input.gradient)
 
     def weight_gradient(self, stream: Stream) -> None:
         stream.matmul(
@@ -125,10 +125,10 @@ class WinogradConvolution(WeightedLayer):
     def _output_tiles(self, images: int) -> Array:
         return self._scratch((*self._places, images * self._tiles_per_image, self.product.shape.channels))
 
-    def _by_group(self, *arrays: Array) -> Array:
-        """Returns each group's share of every array, as a matrix for each place in the tile."""
-        shares = [array.reshape(-1, array.shape[2], self._groups, array.shape[3] // self._groups) for array in arrays]
-        return [[share[:, :, group] for share in shares] for group in range(self._groups)]
+    def _matrices(self, array: Array) -> Array:
+        """Returns a view of tiles or filters as one matrix for each place in the tile and each group."""
+        _, _, rows, channels = array.shape
+        return array.reshape(-1, rows, self._groups, channels // self._groups, copy=False).swapaxes(1, 2)
 
     def from_file(self, arrays: Arrays) -> Arrays:
         return arrays | {"weight": arrays["weight"].transpose(2, 3, 1, 0)}

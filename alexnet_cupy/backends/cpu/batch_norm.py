@@ -162,8 +162,8 @@ def batch_norm_backward(
     deviation = np.sqrt(variance + rule.epsilon)
     factor, mean_dz, slope = gain / deviation, np.zeros_like(mean), np.zeros_like(mean)
     if sums is not None and products is not None:
-        real_images = np.clip(count[0] - rule.group * np.arange(len(mean)), 1, rule.group)
-        values = (real_images[:, None] * rule.pixels).astype(x.dtype)
+        real_images = [min(max(count[0] - group * rule.group, 1), rule.group) for group in range(len(mean))]
+        values = np.array(real_images, x.dtype)[:, None] * rule.pixels
         mean_dz, slope = sums[:, 0] / values, products[:, 0] / values / deviation
 
     def backward(piece: slice) -> None:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import cache
+from itertools import pairwise
 from queue import SimpleQueue
 from threading import Thread
 
@@ -27,13 +28,12 @@ def in_pieces(work: Work, count: int, values_each: int) -> None:
 
 @cache
 def _shrinking_pieces(count: int, least: int) -> list[slice]:
-    """Large pieces come first, to save calls. Small ones come last, so that the cores finish together."""
-    pieces, start = [], 0
-    while start < count:
-        stop = min(start + max(least, (count - start) // (2 * CORES)), count)
-        pieces.append(slice(start, stop))
-        start = stop
-    return pieces
+    """Each round shares out three quarters of what is left. So calls are few, and yet the cores finish together."""
+    starts = [0]
+    while starts[-1] < count:
+        length = max(least, ceil_div(3 * (count - starts[-1]), 4 * CORES))
+        starts += [starts[-1] + length * piece for piece in range(1, CORES + 1)]
+    return [slice(start, min(stop, count)) for start, stop in pairwise(starts) if start < count]
 
 
 def in_parallel(work: Work, pieces: list[slice]) -> None:

@@ -73,13 +73,13 @@ def flip(weights: Array, flipped: Array) -> None:
 
 def matmul(left: Array, right: Array, product: Array) -> None:
     def multiply_matrices(piece: slice) -> None:
-        np.matmul(left[piece], right[piece] if right.ndim == 3 else right, out=product[piece])
+        np.matmul(left[piece], right[piece] if right.ndim > 2 else right, out=product[piece])
 
     def multiply_bands(piece: slice) -> None:
         np.matmul(left, right[:, piece], out=product[:, piece])
 
     work = ceil_div(product.size * left.shape[-1], MULTIPLY_ADDS_PER_VALUE)
-    if product.ndim == 3:
+    if product.ndim > 2:
         in_pieces(multiply_matrices, len(product), ceil_div(work, len(product)))
         return
     # BLAS repacks the shared operand for each piece, so a single matrix is cut into as few pieces as possible.

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import logging
 import os
 from contextlib import suppress
 from itertools import count
@@ -35,6 +36,9 @@ os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # PyTorch's switch for huge pages
 # The loader takes whichever version is in the process already, and PyTorch may bring another.
 for library in ("cudart", "nvrtc", "cublas"):
     pathfinder.load_nvidia_dynamic_lib(library)
+
+# Whichever test first needs a compiled loop would find one more line on standard error.
+logging.getLogger("alexnet_cupy.backends.cpu.compiler").disabled = True
 
 _caches = count()
 SIMULATED = gpusim.is_needed()

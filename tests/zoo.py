@@ -98,6 +98,18 @@ ACROSS = _model(
     STRONG_LRN | {"reads": "all"},
 )  # fmt: skip
 
+# For Winograd's convolution: both filter sizes, as the first layer, in groups, before batch normalisation, with
+# lopsided padding, and on maps that leave the last tiles part empty.
+TRANSFORMED = _model(
+    "transformed", 2, 16, 15,
+    _conv(8, 3, padding=[1, 0, 2, 1]),
+    _conv(12, 5, padding=[2, 1, 0, 4], reads="own"),
+    _pool("max", 2, 2),
+    _conv(6, 3, padding=1, reads="own", activation="none"),
+    NORM | {"activation": "relu"},
+    _conv(10, 3),
+)  # fmt: skip
+
 # No ReLU and no maximum, so rounding cannot send a gradient elsewhere.
 SMOOTH = ablate(TINY, activation="tanh").model_copy(update={"name": "smooth"})
 SMOOTH = SMOOTH.model_copy(

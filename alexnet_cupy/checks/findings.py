@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from importlib.metadata import distributions
 from typing import Literal, NamedTuple
 
-_PACKAGES = ("alexnet-cupy", "numpy", "cupy", "nvmath", "nvidia-dali", "nvidia-cublas", "nvidia-cuda-nvrtc")
+_PACKAGES = ("alexnet-cupy", "numpy", "numba", "cupy", "nvmath", "nvidia-dali", "nvidia-cublas", "nvidia-cuda-nvrtc")
 _VIDEO_LIBRARY = "libnvcuvid.so.1"
 
 

@@ -1,4 +1,4 @@
-"""Compares every kernel and matrix product with NumPy, on the inputs that it gets in a real step.
+"""Compares every kernel and matrix product with the CPU's, on the inputs that it gets in a real step.
 
 A whole step in 16 bits can only agree roughly, because one rounding error can change a pooling window's argmax.
 Compared one operation at a time, the results must agree to the last bit of the stored type.
@@ -42,7 +42,7 @@ def near_tie_limit(windows: int) -> float:
 
 
 class ShadowedDevice(CudaDevice):
-    """A GPU that runs each operation immediately, and repeats it in NumPy on a copy of its arguments."""
+    """A GPU that runs each operation immediately, and repeats it on the CPU with a copy of its arguments."""
 
     def __init__(
         self, gpu_id: int, precision: Precision, specialised: bool, worst: dict[str, tuple[float, float]]
@@ -51,9 +51,9 @@ class ShadowedDevice(CudaDevice):
         super().__init__(gpu_id, precision)
         self.side = self.feed = self.main
         self.main.uses_specialised_kernels = specialised
-        self._worst, self._launched, numpy = worst, list[str](), CpuDevice().main
+        self._worst, self._launched, cpu = worst, list[str](), CpuDevice().main
         for name in ARITHMETIC:
-            setattr(self.main, name, partial(self.run_both, name, getattr(self.main, name), getattr(numpy, name)))
+            setattr(self.main, name, partial(self.run_both, name, getattr(self.main, name), getattr(cpu, name)))
         self.main.launch = partial(self._launch, self.main.launch)  # type: ignore[method-assign]
 
     def compile(self, work: Callable[[], None]) -> Callable[[], None]:
@@ -69,9 +69,9 @@ class ShadowedDevice(CudaDevice):
         self._launched.append(kernel.partition(":")[2])
         launch(kernel, *arguments)
 
-    def run_both(self, name: str, on_gpu: Callable[..., None], in_numpy: Callable[..., None], *arguments: Any) -> None:
+    def run_both(self, name: str, on_gpu: Callable[..., None], on_cpu: Callable[..., None], *arguments: Any) -> None:
         shadows, launches = self.fetch(arguments), len(self._launched)
-        in_numpy(*shadows)
+        on_cpu(*shadows)
         on_gpu(*arguments)
         kernel = next(iter(self._launched[launches:]), name)
         for array, found, expected in _comparable(name, arguments, self.fetch(arguments), shadows):
@@ -106,7 +106,7 @@ class ShadowedDevice(CudaDevice):
 def _comparable(
     name: str, arguments: Sequence[Any], found: Sequence[Any], expected: Sequence[Any]
 ) -> Iterator[tuple[Array, NDArray[Any], NDArray[Any]]]:
-    """Yields each GPU array, whose type sets the limit, with the GPU's and NumPy's results for it."""
+    """Yields each GPU array, whose type sets the limit, with the GPU's and the CPU's results for it."""
     unwritten = _MAPS_ARGUMENT.get(name) if isinstance(arguments[-1], Patches) else None
     for number, (array, ours, theirs) in enumerate(zip(arguments, found, expected, strict=True)):
         if isinstance(array, SgdParameter):

@@ -1,4 +1,4 @@
-"""Compares a whole step, replayed from its CUDA graphs, with NumPy, and compares two devices with one."""
+"""Compares a whole step, replayed from its CUDA graphs, with the CPU's, and compares two devices with one."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -68,11 +68,11 @@ def check_steps(
             logits, by_full_name(network.read("velocity")), bool(network.peer_copy and network.peer_copy.staged)
         )
 
-    numpy, one = step_on([CpuDevice()]), step_on(choose_devices(gpu_ids[:1], precision="fp32"))
-    yield one.against(numpy, "whole step in fp32", "fp32")
+    cpu, one = step_on([CpuDevice()]), step_on(choose_devices(gpu_ids[:1], precision="fp32"))
+    yield one.against(cpu, "whole step in fp32", "fp32")
     if precision != "fp32":
         narrow = step_on(choose_devices(gpu_ids, precision=precision))
-        yield narrow.against(numpy, f"whole step in {precision}", precision)
+        yield narrow.against(cpu, f"whole step in {precision}", precision)
 
     part = "two-device exchange"
     if len(gpu_ids) == 1:

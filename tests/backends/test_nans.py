@@ -1,4 +1,4 @@
-"""No operation loses a NaN, or a run that diverges could go unnoticed; and none spreads one where NumPy does not."""
+"""No operation loses a NaN, or a run that diverges could go unnoticed; and none spreads one where the CPU does not."""
 
 import numpy as np
 import pytest
@@ -58,32 +58,32 @@ def follow_nans(model, ids, precision, specialised):
     class Device(ShadowedDevice):
         is_busy = False
 
-        def run_both(self, name, on_gpu, in_numpy, *arguments):
+        def run_both(self, name, on_gpu, on_cpu, *arguments):
             if name in PLACES and not self.is_busy:  # an operation may call another
                 self.is_busy = True
                 for place in PLACES[name][0]:
                     for array in inputs_in(arguments[place]):
-                        self.follow(name, on_gpu, in_numpy, arguments, array)
+                        self.follow(name, on_gpu, on_cpu, arguments, array)
                 self.is_busy = False
             on_gpu(*arguments)
 
-        def follow(self, name, on_gpu, in_numpy, arguments, array):
+        def follow(self, name, on_gpu, on_cpu, arguments, array):
             flat = [x for item in arguments for x in (item if isinstance(item, tuple) else [item])]
             saved = [(x, self.download(x)) for x in (self.whole(x) for x in flat if hasattr(x, "strides"))]
             values = self.download(array := self.whole(array))
             chosen = random.choice(len(values), 3 + len(values) // 500)
 
-            def numpys():
-                in_numpy(*(shadows := self.fetch(arguments)))
+            def cpus():
+                on_cpu(*(shadows := self.fetch(arguments)))
                 return results_of(name, shadows)
 
-            clean = numpys()
+            clean = cpus()
             values[chosen] = 1000
             self.upload(values, array)
-            depends = numpys() != clean
+            depends = cpus() != clean
             values.view(f"u{values.itemsize}")[chosen] = 2 ** (8 * values.itemsize - 1) - 1  # a card's own NaN
             self.upload(values, array)
-            allowed = np.isnan(numpys())
+            allowed = np.isnan(cpus())
             on_gpu(*arguments)
             found = np.isnan(results_of(name, self.fetch(arguments)))
 

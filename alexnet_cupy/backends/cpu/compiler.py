@@ -39,11 +39,21 @@ def compiled(loop: Loop) -> Loop:
 
 
 class _Cache(FunctionCache):  # type: ignore[misc]
-    """Numba's own cache first imports its whole compiler and SciPy, which would be a quarter of a cold `predict`."""
+    """Numba's cache, but quicker to open, and never the reason why a command fails."""
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        rtsys.initialize(context)  # the allocator, which is all that finished code needs
-        return self._load_overload(signature, context)
+        # Finished code needs only the allocator. Numba would also import its compiler and SciPy, for 0.3 s.
+        rtsys.initialize(context)
+        try:
+            return self._load_overload(signature, context)
+        except Exception:  # a file that a crash cut short, or that names a class which is gone
+            with suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, signature: Any, machine_code: Any) -> None:
+        with suppress(OSError):  # a full disk
+            super().save_overload(signature, machine_code)
 
 
 class _Announcer(event.Listener):  # type: ignore[misc]

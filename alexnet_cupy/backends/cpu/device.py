@@ -38,7 +38,7 @@ class CpuStream:
     col2im = staticmethod(products.col2im)
     flip = staticmethod(products.flip)
     matmul = staticmethod(products.matmul)
-    sum_parts = staticmethod(products.sum_parts)
+    sum_parts = staticmethod(learning.sum_parts)
     fused_activation = staticmethod(activation.fused_activation)
     fused_activation_backward = staticmethod(activation.fused_activation_backward)
     image_moments = staticmethod(batch_norm.image_moments)

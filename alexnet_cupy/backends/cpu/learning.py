@@ -127,15 +127,28 @@ def _sgd(
     unscale: Any,
 ) -> None:
     for group in range(len(parts)):
-        v, w, gradient = velocity[group, first:last], weights[group, first:last], parts[group, 0, first:last]
-        if parts.shape[1] > 1:
-            gradient = gradient.copy()
-        for part in range(1, parts.shape[1]):
-            for i in range(last - first):
-                gradient[i] += parts[group, part, unsigned(first + i)]
+        v, w = velocity[group, first:last], weights[group, first:last]
+        gradient = _sum_parts(first, last, parts[group])
         for i in range(last - first):
             v[i] = momentum * v[i] - lr * (decay * w[i] + unscale * gradient[i])
             w[i] += v[i]
+
+
+def sum_parts(parts: Array, total: Array) -> None:
+    def sum_values(piece: slice) -> None:
+        for group in range(len(parts)):
+            total[group, 0, piece] = _sum_parts(piece.start, piece.stop, parts[group])
+
+    in_pieces(sum_values, parts.shape[2], len(parts) * parts.shape[1])
+
+
+@compiled
+def _sum_parts(first: int, last: int, parts: Array) -> Array:
+    total = parts[0, first:last] if len(parts) == 1 else parts[0, first:last].copy()
+    for part in range(1, len(parts)):
+        for i in range(last - first):
+            total[i] += parts[part, unsigned(first + i)]
+    return total
 
 
 def flag_overflow(gradient: Array, flag: Array) -> None:

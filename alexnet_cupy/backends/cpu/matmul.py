@@ -87,10 +87,3 @@ def matmul(left: Array, right: Array, product: Array) -> None:
     length = ceil_div(count, min(CORES, ceil_div(work, VALUES_WORTH_A_THREAD)))
     pieces = [slice(start, start + length) for start in range(0, count, length)]
     in_parallel(multiply_matrices if count == len(product) else multiply_bands, pieces)
-
-
-def sum_parts(parts: Array, total: Array) -> None:
-    def sum_values(piece: slice) -> None:
-        np.sum(parts[..., piece], axis=1, out=total[:, 0, piece])
-
-    in_pieces(sum_values, parts.shape[2], len(parts) * parts.shape[1])

@@ -26,13 +26,13 @@ def plan_for(split, model=TINY):
 
 def inputs_seen(options, devices, split, model=TINY):
     """What each device's first layer reads, and the labels, over 5 steps, the third of them short."""
-    network = build(model, devices, batch_size=16, classes=8, learning=False)
+    network = build(model, devices, batch_size=16, classes=8)
     seen, labels = [], []
     with loaders.open_feeds(
         options.loader or "pillow", options, network.input_stage, [(split, plan_for(split, model))]
     ) as (batches,):
         for batch in islice(batches, 5):
-            network.infer(batch)
+            network.train(batch, step=0, lr=0)
             network.collect(everything=True)
             patches = [maps.device.download(maps.patches.values[0]) for maps in network.input_stage.images]
             seen.append(np.float32(patches))

@@ -5,16 +5,13 @@ An .onnx file runs in ONNX Runtime, on finished crops. Weights run in `Model.pre
 
 import json
 import sys
-import time
 from collections.abc import Callable
 from functools import partial
-from statistics import median
 
 import numpy as np
 
 import alexnet_cupy
-
-SECONDS, LEAST_CALLS = 2, 3
+from benchmarks.runner import cpu_seconds
 
 
 def predictor(path: str, photos: int) -> Callable[[], object]:
@@ -32,10 +29,5 @@ def predictor(path: str, photos: int) -> Callable[[], object]:
 
 
 if __name__ == "__main__":
-    predict, times = predictor(sys.argv[1], photos := int(sys.argv[2])), []
-    predict()
-    while sum(times) < SECONDS or len(times) < LEAST_CALLS:
-        start = time.perf_counter()
-        predict()
-        times.append(time.perf_counter() - start)
-    print(json.dumps(photos / median(times)))
+    photos = int(sys.argv[2])
+    print(json.dumps(photos / cpu_seconds(predictor(sys.argv[1], photos))))

@@ -15,10 +15,11 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from alexnet_cupy.checks.speed import CLASSES, ROUNDS, SECONDS_PER_ROUND
+from alexnet_cupy.checks.speed import CLASSES
 from alexnet_cupy.models.reading import read_model
 from alexnet_cupy.models.shapes import shape_layers
 from benchmarks.peer_forms import BF16_CPU_FORMS, FP32_CPU_FORMS
+from benchmarks.runner import cpu_seconds
 
 
 class Lrn(nn.Module):
@@ -109,9 +110,10 @@ def images_per_second(form: str, model, batch_size: int, on_gpu: bool) -> float:
             torch.cuda.synchronize()
         return (time.perf_counter() - start) / steps
 
-    seconds(50 if on_gpu else 1)
-    steps = 50 if on_gpu else max(1, round(SECONDS_PER_ROUND / seconds(1)))
-    return batch_size / median(seconds(steps) for _ in range(ROUNDS))
+    if not on_gpu:
+        return batch_size / cpu_seconds(lambda: seconds(1))
+    seconds(50)
+    return batch_size / median(seconds(50) for _ in range(5))
 
 
 if __name__ == "__main__":

@@ -6,9 +6,11 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import inf
 from statistics import median
+from timeit import timeit
 
 COMMAND = [sys.executable, "-m", "alexnet_cupy.cli"]
 LONGEST_RUN_SECONDS = 3600
@@ -88,3 +90,12 @@ class Runner:
 
 def show_ratio(title: str, rate: float | None, baseline: float | None) -> None:
     print(f"{title:44}" + (f"{rate / baseline:12.2f}x" if rate and baseline else "not measured"), flush=True)
+
+
+def cpu_seconds(work: Callable[[], object]) -> float:
+    """The median time of a call, over at least three calls and three seconds, after one to warm up."""
+    work()
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < 3:
+        times.append(timeit(work, number=1))
+    return median(times)

@@ -12,6 +12,7 @@ import sys
 from alexnet_cupy.backends.devices import choose_devices
 from alexnet_cupy.checks import speed
 from alexnet_cupy.models.reading import read_model
+from benchmarks.runner import cpu_seconds
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -24,5 +25,10 @@ if __name__ == "__main__":
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     devices = choose_devices(flags.gpus, cpu=not flags.gpus)
     network = speed.bench_network(read_model(flags.model), devices, flags.batch_size)
-    print(json.dumps(flags.batch_size / speed.step_seconds(network)))
+    if flags.gpus:
+        seconds = speed.step_seconds(network)
+    else:
+        batch = speed.resident_batch(network)
+        seconds = cpu_seconds(lambda: (network.train(batch, 0, speed.LEARNING_RATE), network.collect()))
+    print(json.dumps(flags.batch_size / seconds))
     print(f"peak host memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.2f} GB", file=sys.stderr)

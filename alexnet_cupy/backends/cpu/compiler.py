@@ -4,6 +4,9 @@ A loop becomes vector instructions if it is the innermost one, counts from 0, an
 arrays. Python's negative indices get in the way of that, so a sum used as an index is wrapped in `unsigned`. Scalars
 must have the arrays' type, or the arithmetic widens to fp64.
 
+Fast math stays off. It would lose NaNs, and even fused multiply-adds let a loop's vector and scalar forms round
+differently, while arrays' addresses can decide which of them runs.
+
 Numba notices a change to a loop's own file only, so a loop calls no compiled function from another file.
 """
 
@@ -26,13 +29,10 @@ log = logging.getLogger(__name__)
 Loop = TypeVar("Loop", bound=Callable[..., Any])
 unsigned = np.uintp
 
-_LIBERTIES = {"contract"}
-"""Of fast math, only fused multiply-adds. The rest would reorder sums, or assume that there is no NaN."""
-
 
 def compiled(loop: Loop) -> Loop:
     """The cache is beside the source or, if that is read-only, in the user's cache folder."""
-    dispatcher = numba.njit(loop, nogil=True, fastmath=_LIBERTIES, error_model="numpy")
+    dispatcher = numba.njit(loop, nogil=True, error_model="numpy")
     with suppress(RuntimeError):  # if neither can be written, every run compiles
         dispatcher._cache = _Cache(loop)
     return cast(Loop, dispatcher)
@@ -68,7 +68,7 @@ class _Announcer(event.Listener):  # type: ignore[misc]
 @cache
 def _announce() -> None:
     with log_shown():
-        log.info("Compiling the CPU's loops, which takes some seconds. They are kept for the next time.")
+        log.info("Compiling the CPU's loops, which can take half a minute. They are kept for the next time.")
 
 
 event.register("numba:compile", _Announcer())

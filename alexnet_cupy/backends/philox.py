@@ -2,7 +2,7 @@
 
 It has no state: four random 32-bit words are a function of a key and a counter. The counter holds the step and the
 image's place in the batch, so the step number is enough to resume a run, on any backend.
-`kernels/dropout.cu` computes the same function.
+`kernels/dropout.cu` and `cpu/learning.py` compute the same function.
 """
 
 from enum import IntEnum

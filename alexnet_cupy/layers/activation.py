@@ -17,7 +17,7 @@ MAX_BIAS_PARTS = 1024
 
 
 def bias_parts(maps: Maps) -> int:
-    if maps.device.gpu_id is None:
+    if maps.device.gpu_id is None:  # it adds them up as it goes
         return 1
     return min(ceil_div(maps.value.size // maps.shape.channels, 8), MAX_BIAS_PARTS)
 

@@ -22,9 +22,8 @@ class Dropout(Layer):
 
     def forward(self, training: bool, batch: MicroBatch = WHOLE_BATCH) -> None:
         self._rule = self._training if training else self._test
-        self.device.main.dropout(
-            self._rule, self._step, self.input.value[batch.images], self.output.value[batch.images]
-        )
+        x, y = self.input.value[batch.images], self.output.value[batch.images]
+        self.device.main.dropout(self._rule, self._step, x, y)
 
     def backward(self) -> None:
         """The same step number generates the same mask again, so the mask is not stored."""

@@ -33,7 +33,7 @@ TRANSFORM_COST = 30
 Matrix = NDArray[np.float64]
 
 
-def matrices(size: int) -> tuple[Matrix, Matrix, Matrix]:
+def _toom_cook(size: int) -> tuple[Matrix, Matrix, Matrix]:
     """Returns B^T, G and A. G and A evaluate a polynomial at the points, and B is Lagrange's interpolation."""
     points = np.array(POINTS[size])
 
@@ -52,20 +52,19 @@ def _tiling(window: Window) -> Window:
 
 
 class WinogradConvolution(WeightedLayer):
-    """Weights are (y, x, channel in the group, filter)."""
+    """Weights are (y, x, channel in the group, filter). Below, d, g and m are the transformed input, filters and z."""
 
     def __init__(
         self, name: str, input: Maps, layout: PatchLayout, filters: int, rule: ActivationRule | None, learning: bool
     ) -> None:
         device, window, tiling = input.device, layout.window, _tiling(layout.window)
         assert isinstance(device, CpuDevice)
-        weight = LayerArray(
-            device, (window.size, window.size, layout.group_channels, filters), learning, is_weight=True
-        )
+        shape = (window.size, window.size, layout.group_channels, filters)
+        weight = LayerArray(device, shape, learning, is_weight=True)
         z = input.followed_by(Shape(window.out_height, window.out_width, filters), learning)
         super().__init__(name, input, weight, z, rule)
 
-        b, g, a = matrices(window.size)
+        b, g, a = _toom_cook(window.size)
         self._input_transform = Transform(b.astype(device.dtype), tiling)
         self._output_transform = Transform(a.astype(device.dtype), tiling._replace(size=OUTPUTS, top=0, left=0))
         self._filter_transform = np.kron(g, g).astype(device.dtype)  # G g G^T, for a filter written as one column
@@ -87,6 +86,7 @@ class WinogradConvolution(WeightedLayer):
         return window.stride == 1 and window.size in POINTS and cost < window.positions * window.size**2 * products
 
     def multiply(self, stream: Stream, images: slice) -> None:
+        # Weights that do not learn are transformed once.
         if self.parameters or self._transformed_version != self.weight.version:
             stream.matmul(self._filter_transform, _by_place(self.weight.value), _by_place(self._filters))
             self._transformed_version = self.weight.version
@@ -105,9 +105,8 @@ class WinogradConvolution(WeightedLayer):
         stream, dm = self.device.main, self._output_tiles(self.input.images)
         self._output_transform.to_tiles(self.product.gradient, dm)
         if self.parameters:
-            stream.matmul(
-                self._matrices(self._input_tiles).mT, self._matrices(dm), self._matrices(self._filters_gradient)
-            )
+            d, dg = self._matrices(self._input_tiles), self._matrices(self._filters_gradient)
+            stream.matmul(d.mT, self._matrices(dm), dg)
         if self.input.gradient is not None:
             self.input_gradient(stream)
 
@@ -118,9 +117,8 @@ class WinogradConvolution(WeightedLayer):
         self._input_transform.from_tiles(dd, self.input.gradient)
 
     def weight_gradient(self, stream: Stream) -> None:
-        stream.matmul(
-            self._filter_transform.T, _by_place(self._filters_gradient), _by_place(self.weight.whole_gradient)
-        )
+        dw = _by_place(self.weight.whole_gradient)
+        stream.matmul(self._filter_transform.T, _by_place(self._filters_gradient), dw)
 
     def _output_tiles(self, images: int) -> Array:
         return self._scratch((*self._places, images * self._tiles_per_image, self.product.shape.channels))

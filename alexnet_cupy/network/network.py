@@ -48,6 +48,7 @@ class Network:
         """The weights start at zero, so call `assign` next. This replica handles `places` of each batch.
 
         With `fused=False`, every layer of the model writes its output. `input_gradient` allows `backpropagate`.
+        With `row_wise=False`, every convolution is by plain im2col.
         `set_size` is the number of training images, which matters if they do not fill one batch.
         """
         if len(devices) > model.columns:

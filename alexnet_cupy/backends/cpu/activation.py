@@ -3,6 +3,7 @@
 Each image goes through all of them while it is in the core's cache. Its maps are (height, width, channels).
 """
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,16 +32,17 @@ class _Steps(NamedTuple):
     beta: Any
 
     @staticmethod
-    def of(rule: ActivationRule, x: Array) -> "_Steps":
+    @cache
+    def of(rule: ActivationRule, channels: int, real: type) -> "_Steps":
         kinds = [kind in (rule.activation, rule.pool) for kind in _Steps._fields[:5]]
         n, *constants = (rule.lrn.n, rule.lrn.k, rule.lrn.alpha, rule.lrn.beta) if rule.lrn else (0, 0, 0, 0)
-        return _Steps._make([*kinds, rule.window, n, x.shape[3] // rule.columns, *map(x.dtype.type, constants)])
+        return _Steps._make([*kinds, rule.window, n, channels // rule.columns, *map(real, constants)])
 
 
 def fused_activation(
     rule: ActivationRule, x: Array, bias: Array | None, y: Array, argmax: Array | None, patches: Patches | None
 ) -> None:
-    steps, winners = _Steps.of(rule, x), _or_nothing(argmax)
+    steps, winners = _Steps.of(rule, x.shape[3], x.dtype.type), _or_nothing(argmax)
 
     def forward(piece: slice) -> None:
         _forward(steps, *_saturate(steps, x[piece], bias), y[piece], winners[piece])
@@ -62,7 +64,11 @@ def fused_activation_backward(
     if isinstance(dy, Patches):
         patches, dy = dy, np.empty_like(x)
         col2im(patches.layout, patches.values, dy)
-    steps, winners, bias_gradients = _Steps.of(rule, x), _or_nothing(argmax), np.zeros((len(x), x.shape[3]), x.dtype)
+    steps, winners, bias_gradients = (
+        _Steps.of(rule, x.shape[3], x.dtype.type),
+        _or_nothing(argmax),
+        np.zeros((len(x), x.shape[3]), x.dtype),
+    )
 
     def backward(piece: slice) -> None:
         inputs = _saturate(steps, x[piece], bias)

@@ -83,7 +83,7 @@ def _group_moments(
 
 
 def update_running_average(overflow: Array, delta: Array, average: Array) -> None:
-    if not overflow.any():
+    if not any(overflow.tolist()):
         average += delta.sum(axis=0)
 
 
@@ -160,9 +160,9 @@ def batch_norm_backward(
     dx: Array,
 ) -> None:
     deviation = np.sqrt(variance + rule.epsilon)
-    factor, mean_dz, slope = gain / deviation, np.zeros_like(mean), np.zeros_like(mean)
+    factor, (mean_dz, slope) = gain / deviation, np.zeros((2, *mean.shape), mean.dtype)
     if sums is not None and products is not None:
-        real_images = [min(max(count[0] - group * rule.group, 1), rule.group) for group in range(len(mean))]
+        real_images = [min(max(int(count[0]) - group * rule.group, 1), rule.group) for group in range(len(mean))]
         values = np.array(real_images, x.dtype)[:, None] * rule.pixels
         mean_dz, slope = sums[:, 0] / values, products[:, 0] / values / deviation
 

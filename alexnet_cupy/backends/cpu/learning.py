@@ -1,7 +1,6 @@
 """Dropout (section 4.2), the softmax loss (3.5), the SGD update (5) and loss scaling."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -99,33 +98,26 @@ def _softmax_backward(probabilities: Array, labels: Array, smoothing: float, sca
 def update(
     rule: UpdateRule, lr: Array, loss_scale: Array, overflow: Array, weight: SgdParameter, bias: SgdParameter
 ) -> None:
-    if overflow.any():
+    if any(overflow.tolist()):
         return
-    unscale = 1 / float(loss_scale[0])
-    _step(weight, float(lr[0]), rule.momentum, rule.weight_decay, unscale)
-    _step(bias, float(lr[0]) * rule.bias_rate_factor, rule.momentum, 0, unscale)
+    rate, unscale = lr.item(), 1 / loss_scale.item()
+    if weight.length:
+        _step(weight, rate, rule.momentum, rule.weight_decay, unscale)
+    if bias.length:
+        _step(bias, rate * rule.bias_rate_factor, rule.momentum, 0, unscale)
 
 
 def _step(parameter: SgdParameter, *constants: float) -> None:
     (groups, parts, _), master = parameter.gradient.shape, join_master(parameter.value, parameter.remainder)
     arrays = parameter.gradient, parameter.velocity.reshape(groups, -1), master.reshape(groups, -1)
-    typed = tuple(map(master.dtype.type, constants))
-    in_pieces(lambda piece: _sgd(piece.start, piece.stop, *arrays, *typed), parameter.length, groups * (1 + parts))
+    numbers = np.array(constants, master.dtype)
+    in_pieces(lambda piece: _sgd(piece.start, piece.stop, *arrays, numbers), parameter.length, groups * (1 + parts))
     store_master(master, parameter.value, parameter.remainder)
 
 
 @compiled
-def _sgd(
-    first: int,
-    last: int,
-    parts: Array,
-    velocity: Array,
-    weights: Array,
-    lr: Any,
-    momentum: Any,
-    decay: Any,
-    unscale: Any,
-) -> None:
+def _sgd(first: int, last: int, parts: Array, velocity: Array, weights: Array, numbers: Array) -> None:
+    lr, momentum, decay, unscale = numbers
     for group in range(len(parts)):
         v, w = velocity[group, first:last], weights[group, first:last]
         gradient = _sum_parts(first, last, parts[group])

@@ -18,7 +18,9 @@ from PIL import Image
 
 import alexnet_cupy
 from alexnet_cupy.backends.devices import choose_devices
+from alexnet_cupy.checkpoint.weights_file import write_weights
 from alexnet_cupy.inference.classifier import Ensemble
+from alexnet_cupy.models.reading import read_model
 from alexnet_cupy.pipelines import open_split
 from alexnet_cupy.pipelines.dataset.examples import synthetic_set
 from alexnet_cupy.pipelines.dataset.prepare import prepare
@@ -26,6 +28,7 @@ from alexnet_cupy.pipelines.jobs import evaluate
 from alexnet_cupy.pipelines.jobs.data import Batches
 from alexnet_cupy.pipelines.sources.table import Flags
 from alexnet_cupy.training.checkpointer import Checkpointer
+from benchmarks.inference_rate import untrained
 
 MODEL = str(Path(__file__).parents[1] / "tests" / "tiny.toml")
 CLASSES = 22_000
@@ -66,15 +69,16 @@ def saving(counts: list[int], scratch: Path) -> None:
 def ranking(counts: list[int], scratch: Path) -> None:
     time_calls(evaluate, "top_predictions")
     for images in counts:
-        photos, data, run = (scratch / f"{name}{images}" for name in ("photos", "data", "run"))
+        photos, data, weights = (scratch / f"{name}{images}" for name in ("photos", "data", "weights"))
         for number in range(CLASSES):
             (folder := photos / str(number)).mkdir(parents=True)
             Image.new("RGB", (8, 8), number * 701).save(folder / "val.jpg")
             for copy in range(images // CLASSES):
                 (folder / f"{copy}.jpg").hardlink_to(folder / "val.jpg")
         prepare(photos, data, 28, Flags(val_fraction=1e-6))
-        train(data, run=run, steps=0)
-        ensemble, split = Ensemble([run / "last.h5"], choose_devices(cpu=True), None), open_split(data, "train")
+        split = open_split(data, "train")
+        write_weights(weights, untrained(read_model(MODEL), split.classes))
+        ensemble = Ensemble([weights], choose_devices(cpu=True), None)
         batches = Batches(split, ensemble.batch_size, "Scoring")
         report(f"ranking, {len(split):,} images", evaluate.score_split, ensemble, batches, 1)
 

@@ -11,7 +11,15 @@ from functools import partial
 import numpy as np
 
 import alexnet_cupy
+from alexnet_cupy.checkpoint.weights_file import WeightsFile
+from alexnet_cupy.checks.speed import random_mean
+from alexnet_cupy.models.schema import ModelSpec
+from alexnet_cupy.models.weights import initial_weights
 from benchmarks.runner import cpu_seconds
+
+
+def untrained(model: ModelSpec, classes: list[str]) -> WeightsFile:
+    return WeightsFile(model, classes, classes, random_mean(model), initial_weights(model, len(classes), seed=0))
 
 
 def predictor(path: str, photos: int) -> Callable[[], object]:

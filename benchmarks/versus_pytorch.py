@@ -16,11 +16,11 @@ from PIL import Image
 
 from alexnet_cupy.backends.cpu.cores import CORES
 from alexnet_cupy.backends.devices import NoGpuError, count_gpus
-from alexnet_cupy.checkpoint.weights_file import WeightsFile, write_weights
-from alexnet_cupy.checks.speed import CLASSES, random_mean
+from alexnet_cupy.checkpoint.weights_file import write_weights
+from alexnet_cupy.checks.speed import CLASSES
 from alexnet_cupy.interchange.exporting import export_weights
 from alexnet_cupy.models.reading import read_model
-from alexnet_cupy.models.weights import initial_weights
+from benchmarks.inference_rate import untrained
 from benchmarks.peer_forms import BF16_CPU_FORMS, FP32_CPU_FORMS, GPU_FORMS
 from benchmarks.runner import COMMAND, Runner, show_ratio
 
@@ -57,8 +57,7 @@ def compare_steps(runner: Runner, name: str, has_bf16: bool, rounds: int) -> Non
 
 
 def compare_inference(runner: Runner, name: str, folder: Path, rounds: int) -> None:
-    model, classes = read_model(name), list(map(str, range(CLASSES)))
-    file = WeightsFile(model, classes, classes, random_mean(model), initial_weights(model, CLASSES, seed=0))
+    file = untrained(read_model(name), list(map(str, range(CLASSES))))
     write_weights(weights := folder / "net.h5", file)
     export_weights(file, graph := folder / "net.onnx")
     for photos in (1, 64):

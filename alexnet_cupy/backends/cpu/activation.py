@@ -103,7 +103,7 @@ def _forward(steps: _Steps, x: Array, bias: Array, y: Array, argmax: Array) -> N
         if steps.max_pool:
             _max_pool(steps.window, a, y[image], argmax[image])
         elif steps.average_pool:
-            _average_pool(steps.window, a, y[image])
+            _average_pool(steps.window, a, y[image], backward=False)
 
 
 @compiled
@@ -119,7 +119,7 @@ def _backward(
         if steps.max_pool:
             _max_pool_backward(steps.window, argmax[image], dy[image], da)
         elif steps.average_pool:
-            _average_pool_backward(steps.window, dy[image], da)
+            _average_pool(steps.window, da, dy[image], backward=True)
         if steps.n:
             _lrn_backward(steps, a, da, unnormalised)
             da = unnormalised
@@ -268,31 +268,19 @@ def _place(window: Window, i: int, j: int, row: int, x: int) -> np.uint8:
 
 
 @compiled
-def _average_pool(window: Window, a: Array, y: Array) -> None:
-    """Padding does not count towards an average."""
-    height, width, channels = a.shape
-    y.ravel()[:] = 0
-    for i in range(y.shape[0]):
+def _average_pool(window: Window, maps: Array, pooled: Array, backward: bool) -> None:
+    """Padding does not count towards an average. Backward, the arrays are gradients, and `maps` is the result."""
+    height, width, channels = maps.shape
+    (maps if backward else pooled).ravel()[:] = 0
+    for i in range(pooled.shape[0]):
         top, bottom = _covered(window, i, window.top, height)
-        for j in range(y.shape[1]):
+        for j in range(pooled.shape[1]):
             left, right = _covered(window, j, window.left, width)
-            share = a.dtype.type(1 / ((bottom - top) * (right - left)))
+            share = maps.dtype.type(1 / ((bottom - top) * (right - left)))
             for row in range(top, bottom):
                 for x in range(left, right):
                     for c in range(channels):
-                        y[i, j, c] += share * a[row, x, c]
-
-
-@compiled
-def _average_pool_backward(window: Window, dy: Array, da: Array) -> None:
-    height, width, channels = da.shape
-    da.ravel()[:] = 0
-    for i in range(dy.shape[0]):
-        top, bottom = _covered(window, i, window.top, height)
-        for j in range(dy.shape[1]):
-            left, right = _covered(window, j, window.left, width)
-            share = da.dtype.type(1 / ((bottom - top) * (right - left)))
-            for row in range(top, bottom):
-                for x in range(left, right):
-                    for c in range(channels):
-                        da[row, x, c] += share * dy[i, j, c]
+                        if backward:
+                            maps[row, x, c] += share * pooled[i, j, c]
+                        else:
+                            pooled[i, j, c] += share * maps[row, x, c]

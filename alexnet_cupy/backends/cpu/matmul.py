@@ -16,55 +16,41 @@ def im2col(layout: PatchLayout, maps: Array, patches: Array) -> None:
     in_pieces(lambda piece: im2col_images(layout, maps, patches, piece), len(maps), patches[:, 0].size)
 
 
-def im2col_images(layout: PatchLayout, maps: Array, patches: Array, piece: slice) -> None:
+def im2col_images(layout: PatchLayout, maps: Array, patches: Array, piece: slice, adjoint: bool = False) -> None:
+    sizes = layout.run_strips, layout.strip, layout.group_channels
     for group, values in enumerate(patches):
-        _im2col(
-            layout.window, layout.run_strips, layout.strip, group, layout.group_channels, maps[piece], values[piece]
-        )
+        _im2col(layout.window, sizes, group, maps[piece], values[piece], adjoint)
 
 
 def col2im(layout: PatchLayout, patches: Array, maps: Array) -> None:
-    window, channels = layout.window, layout.group_channels
-
     def sum_images(piece: slice) -> None:
         maps[piece] = 0
-        for group, values in enumerate(patches):
-            _col2im(window, layout.run_strips, layout.strip, group, channels, values[piece], maps[piece])
+        im2col_images(layout, maps, patches, piece, adjoint=True)
 
     in_pieces(sum_images, len(maps), patches[:, 0].size)
 
 
 @compiled
-def _im2col(window: Window, strips: int, strip: int, group: int, channels: int, maps: Array, patches: Array) -> None:
-    """A run has `strips` strips of `strip` values. Pixels outside the map are skipped, and so they stay zero."""
-    images, height, width, _ = maps.shape
+def _im2col(
+    window: Window, sizes: tuple[int, int, int], group: int, maps: Array, patches: Array, adjoint: bool
+) -> None:
+    """Copies each pixel into its patches, whose padding stays zero. The adjoint adds the copies to the pixel."""
+    (images, height, width, _), (run_strips, strip, channels) = maps.shape, sizes
     for image in range(images):
         for i in range(window.out_height):
             top = i * window.stride - window.top
             for run in range(patches.shape[2]):
                 left = run * window.stride - window.left
                 for y in range(max(top, 0), min(top + window.size, height)):
-                    for x in range(max(left, 0), min(left + strips, width)):
+                    for x in range(max(left, 0), min(left + run_strips, width)):
                         start = (x - left) * strip + (y - top) * channels
                         for c in range(channels):
-                            pixel = maps[image, y, x, unsigned(group * channels + c)]
-                            patches[image, i, run, unsigned(start + c)] = pixel
-
-
-@compiled
-def _col2im(window: Window, strips: int, strip: int, group: int, channels: int, patches: Array, maps: Array) -> None:
-    images, height, width, _ = maps.shape
-    for image in range(images):
-        for i in range(window.out_height):
-            top = i * window.stride - window.top
-            for run in range(patches.shape[2]):
-                left = run * window.stride - window.left
-                for y in range(max(top, 0), min(top + window.size, height)):
-                    for x in range(max(left, 0), min(left + strips, width)):
-                        start = (x - left) * strip + (y - top) * channels
-                        for c in range(channels):
-                            copy = patches[image, i, run, unsigned(start + c)]
-                            maps[image, y, x, unsigned(group * channels + c)] += copy
+                            pixel = image, y, x, unsigned(group * channels + c)
+                            copy = image, i, run, unsigned(start + c)
+                            if adjoint:
+                                maps[pixel] += patches[copy]
+                            else:
+                                patches[copy] = maps[pixel]
 
 
 def flip(weights: Array, flipped: Array) -> None:

@@ -34,7 +34,8 @@ class _Steps(NamedTuple):
     @staticmethod
     @cache
     def of(rule: ActivationRule, channels: int, real: type) -> "_Steps":
-        kinds = [kind in (rule.activation, rule.pool) for kind in _Steps._fields[:5]]
+        kinds = [rule.activation == kind for kind in ("relu", "tanh", "sigmoid")]
+        kinds += [rule.pool == kind for kind in ("max_pool", "average_pool")]
         n, *constants = (rule.lrn.n, rule.lrn.k, rule.lrn.alpha, rule.lrn.beta) if rule.lrn else (0, 0, 0, 0)
         return _Steps._make([*kinds, rule.window, n, channels // rule.columns, *map(real, constants)])
 
@@ -64,11 +65,8 @@ def fused_activation_backward(
     if isinstance(dy, Patches):
         patches, dy = dy, np.empty_like(x)
         col2im(patches.layout, patches.values, dy)
-    steps, winners, bias_gradients = (
-        _Steps.of(rule, x.shape[3], x.dtype.type),
-        _or_nothing(argmax),
-        np.zeros((len(x), x.shape[3]), x.dtype),
-    )
+    steps, winners = _Steps.of(rule, x.shape[3], x.dtype.type), _or_nothing(argmax)
+    bias_gradients = np.zeros((len(x), x.shape[3]), x.dtype)
 
     def backward(piece: slice) -> None:
         inputs = _saturate(steps, x[piece], bias)

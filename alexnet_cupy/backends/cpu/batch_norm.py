@@ -39,6 +39,7 @@ def _moments(first: int, last: int, x: Array, mean: Array, variance: Array) -> N
             variance[image, c] /= pixels
 
 
+@compiled
 def group_moments(
     rule: BatchNormRule,
     count: Array,
@@ -50,23 +51,7 @@ def group_moments(
     mean_delta: Array,
     variance_delta: Array,
 ) -> None:
-    mean[...] = variance[...] = mean_delta[...] = variance_delta[...] = 0
-    running = running_mean[0], running_variance[0]
-    _group_moments(rule, count, moments, *running, mean, variance, mean_delta, variance_delta)
-
-
-@compiled
-def _group_moments(
-    rule: BatchNormRule,
-    count: Array,
-    moments: Array,
-    running_mean: Array,
-    running_variance: Array,
-    mean: Array,
-    variance: Array,
-    mean_delta: Array,
-    variance_delta: Array,
-) -> None:
+    mean[:] = variance[:] = mean_delta[:] = variance_delta[:] = 0
     for first in range(0, count[0], rule.group):
         group, images = first // rule.group, min(rule.group, count[0] - first)
         share, values = rule.averaging_rate * images / count[1], images * rule.pixels
@@ -77,9 +62,9 @@ def _group_moments(
             for image in range(first, first + images):
                 spread += moments[1, image, c] + (moments[0, image, c] - total / images) ** 2
             mean[group, c], variance[group, c] = total / images, spread / images
-            mean_delta[group, c] = share * (mean[group, c] - running_mean[c])
+            mean_delta[group, c] = share * (mean[group, c] - running_mean[0, c])
             if values > 1:  # Bessel's correction: the running variance is unbiased
-                variance_delta[group, c] = share * (variance[group, c] * values / (values - 1) - running_variance[c])
+                variance_delta[group, c] = share * (variance[group, c] * values / (values - 1) - running_variance[0, c])
 
 
 def update_running_average(overflow: Array, delta: Array, average: Array) -> None:

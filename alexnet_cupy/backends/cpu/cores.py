@@ -72,8 +72,7 @@ def _jobs() -> SimpleQueue[_Job]:
     return jobs
 
 
-if hasattr(os, "register_at_fork"):  # a child process inherits no threads
-    os.register_at_fork(after_in_child=_jobs.cache_clear)
+os.register_at_fork(after_in_child=_jobs.cache_clear)  # a child process inherits no threads
 
 
 @cache

@@ -1,30 +1,42 @@
 """The Python interface to a trained network."""
 
-from collections.abc import Callable, Iterable
-from functools import cached_property, partial
+import gc
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
 from io import IOBase
-from itertools import islice
+from itertools import islice, repeat
+from numbers import Integral
 from os import PathLike
 from pathlib import Path
 from threading import Lock
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, overload
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from alexnet_cupy.backends.devices import choose_devices
-from alexnet_cupy.checkpoint.weights_file import read_weights
+from alexnet_cupy.checkpoint.weights_file import read_weights, write_weights
+from alexnet_cupy.config import Fit
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.images import Photo
-from alexnet_cupy.inference.classifier import Classifier, Floats, Pixels
+from alexnet_cupy.inference.classifier import Classifier, Floats, Pixels, require_crops
+from alexnet_cupy.inference.probe import FeatureExtractor, Probe
+from alexnet_cupy.inference.surgery import lesioned
 from alexnet_cupy.interchange.pretrained import locate
-from alexnet_cupy.models.shapes import hidden_units, weighted_layers
+from alexnet_cupy.models.geometry import ceil_div
+from alexnet_cupy.models.shapes import hidden_units, stage_called, stages_of
+from alexnet_cupy.text import find_class
 
-if TYPE_CHECKING:
-    from alexnet_cupy.inference.probe import Probe
+_Photo = str | PathLike[str] | Image.Image | NDArray[Any]
+_Photos = Iterable[_Photo] | _Photo
+_Class = int | str
 
-_Photo = str | PathLike[str] | Image.Image | Pixels
-_Compute = Callable[[Pixels], Floats]
+FAINTEST = 3
+"""Floats that stay within this of 0 are on 0..1, or have been normalised. On 0..255 they would be all but black."""
+OVERSHOOT = 32
+"""Floats may leave 0..255 by this much, as after a gradient step or a sharpening filter."""
 
 
 def load(path: str | PathLike[str], device: Literal["cpu"] | int | None = None) -> "Model":
@@ -41,76 +53,173 @@ def load(path: str | PathLike[str], device: Literal["cpu"] | int | None = None) 
 
 
 class Model:
-    """What `load` and `train` return. Images are paths, PIL images or uint8 (height, width, 3) arrays, of any size."""
+    """What `load` and `train` return. Images are paths, PIL images, or (height, width, 3) arrays on 0..255.
+
+    With `fit="crop"` the net sees the centre crop of an image's central square, as in the paper. With `fit="whole"`
+    it sees all of the image, scaled to its input. An image that has that size already is left as it is.
+    """
 
     def __init__(self, classifier: Classifier) -> None:
         self._classifier, self._lock = classifier, Lock()
+        self._stages = stages_of(classifier.model, len(classifier.classes))
         self.classes: list[str] = list(classifier.classes)
         """The class keys, such as folder names, in the order of `predict`'s probabilities."""
         self.class_names: list[str] = list(classifier.class_names)
         """The readable names of the classes, in the same order."""
-        self.layer_names: list[str] = [layer.name for layer in weighted_layers(classifier.model, len(self.classes))]
-        """The layers that have weights, in order. `activations` takes these names."""
+        self.layer_names: list[str] = [stage.name for stage in self._stages if stage.has_weights]
+        """The layers that have weights, in order."""
+        self.output_names: list[str] = [stage.name for stage in self._stages]
+        """Those, and the LRN and pooling layers between them. `activations` takes these names."""
 
-    def predict(self, images: Iterable[_Photo] | _Photo, crops: int = 1) -> Floats:
-        """Returns (images, classes) probabilities, for the centre crop or, as in the paper, averaged over 10 crops."""
-        if crops not in (1, 10):
-            raise AlexNetError(f"crops is {crops!r}. Give 1 or 10.")
-        probabilities = partial(self._classifier.probabilities, crop_count=int(crops))
-        return self._in_batches(images, probabilities, len(self.classes))
+    def predict(self, images: _Photos, crops: int = 1, fit: Fit = "crop") -> Floats:
+        """Returns (images, classes) probabilities, for one crop or, as in the paper, averaged over 10 crops."""
+        require_crops(crops, fit)
+        net = self._classifier.with_fit(fit)
+        return self._in_batches(net, images, lambda batch: [net.probabilities(batch, int(crops))], [len(net.classes)])[
+            0
+        ]
 
-    def features(self, images: Iterable[_Photo] | _Photo) -> Floats:
-        """Returns the last hidden layer's activations as (images, units), before dropout, for the centre crop."""
-        return self._in_batches(images, self._classifier.features, hidden_units(self._classifier.model))
+    def features(self, images: _Photos, fit: Fit = "crop") -> Floats:
+        """Returns the last hidden layer's activations as (images, units), before dropout."""
+        net = self._classifier.with_fit(fit)
+        return self._in_batches(net, images, lambda batch: [net.features(batch)], [hidden_units(net.model)])[0]
 
-    def activations(self, images: Iterable[_Photo] | _Photo, layer: str) -> Floats:
-        """Returns (images, channels, height, width), or (images, units) for a dense layer, for the centre crop.
+    @overload
+    def activations(self, images: _Photos, layer: str, fit: Fit = "crop") -> Floats: ...
+    @overload
+    def activations(
+        self, images: _Photos, layer: list[str] | tuple[str, ...], fit: Fit = "crop"
+    ) -> dict[str, Floats]: ...
+    def activations(self, images: _Photos, layer: Any, fit: Fit = "crop") -> Floats | dict[str, Floats]:
+        """Returns (images, channels, height, width), or (images, units) if dense. A list of names gives a dict.
 
-        The activations are taken after the nonlinearity, and before LRN and pooling. The last layer's are the logits.
+        A layer with weights includes its nonlinearity. The last layer's activations are the logits.
         """
-        stage = self._probe.stage_called(layer)
-        height, width, channels = stage.shape
-        shape = (channels,) if stage.is_dense else (channels, height, width)
-        return self._in_batches(images, lambda batch: self._probe.maps(batch, [stage])[0].reshape(-1, *shape), *shape)
+        names = list(_as_many(layer))
+        stages, net = [stage_called(name, self._stages) for name in names], self._extractor.with_fit(fit)
+        arrays = self._in_batches(net, images, lambda batch: net.maps(batch, stages), *(s.axes for s in stages))
+        return arrays[0] if isinstance(layer, str) else dict(zip(names, arrays, strict=True))
 
-    def saliency(self, images: Iterable[_Photo] | _Photo) -> Floats:
-        """Returns the top logit's gradient with respect to the centre crop's 0..255 pixels: (images, crop, crop, 3)."""
-        crop = self._classifier.model.input.crop
-        return self._in_batches(images, self._probe.saliency, crop, crop, 3)
+    def saliency(self, images: _Photos, target: _Class | Iterable[_Class] | None = None, fit: Fit = "crop") -> Floats:
+        """Returns a logit's gradient with respect to the 0..255 pixels that the net sees: (images, crop, crop, 3).
+
+        `target` is a class's index or key, or one for each image. By default it is each image's top class.
+        """
+        labels: Iterator[int] | None = None
+        if isinstance(target, Iterable) and _is_many(target):
+            if not isinstance(images, np.ndarray):
+                images = list(_as_many(images))
+            count, targets = sum(1 for _ in _as_photos(images)), list(map(self._label, target))
+            if len(targets) != count:
+                raise AlexNetError(f"There are {count} images and {len(targets)} targets. Give one for each.")
+            labels = iter(targets)
+        elif target is not None:
+            labels = repeat(self._label(target))
+        net, crop = self._probe.with_fit(fit), self._classifier.model.input.crop
+
+        def compute(batch: Pixels) -> list[Floats]:
+            return [net.saliency(batch, None if labels is None else list(islice(labels, len(batch))))]
+
+        return self._in_batches(net, images, compute, [crop, crop, 3])[0]
+
+    def without_units(self, units: Mapping[str, Iterable[int]]) -> "Model":
+        """Returns a new model in which these units output 0, as in `{"conv5": [3, 17]}`. This one is not changed."""
+        if not isinstance(units, Mapping):
+            raise AlexNetError(f'The units are a {type(units).__name__}. Give a dict, such as {{"conv5": [3, 17]}}.')
+        gc.collect()  # a network has reference cycles, so a loop over lesions would fill the memory with old ones
+        with self._lock:
+            net = self._classifier
+            model = Model(Classifier(lesioned(net.as_file(), units), net.devices, net.batch_size))
+        model._lock = self._lock  # they share the devices' streams and scratch memory
+        return model
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Writes a weights file. It has the net and its classes, but no record of a run, and replaces no run's file."""
+        if (path := Path(path)).suffix.lower() != ".h5":
+            raise AlexNetError(f"{path} does not end in .h5. For other formats, save it and run `alexnet-cupy export`.")
+        if path.exists() and path.stat().st_size:
+            try:
+                earlier = read_weights(path, with_weights=False)
+            except AlexNetError as error:
+                raise AlexNetError(
+                    f"{path} exists, and is no weights file. Move it, or choose another name."
+                ) from error
+            if earlier.trained_on:
+                raise AlexNetError(f"{path} is the result of `train` or `adapt`. Choose another name.")
+        with self._lock:
+            file = self._classifier.as_file()
+        write_weights(path, replace(file, step=0, settings=None, state=None, adaptation=None))
 
     @cached_property
-    def _probe(self) -> "Probe":
-        """A second copy of the network, built only when `activations` or `saliency` is first called."""
-        from alexnet_cupy.inference.probe import Probe  # SciPy is slow to import
-
+    def _extractor(self) -> FeatureExtractor:
+        """Another copy of the network, built when it is first needed."""
         with self._lock:
-            return Probe(self._classifier.as_file(), self._classifier.devices, min(self._classifier.batch_size, 32))
+            net = self._classifier
+            return FeatureExtractor(net.as_file(), net.devices, min(net.batch_size, 32))
 
-    def _in_batches(self, images: Iterable[_Photo] | _Photo, compute: _Compute, *shape: int) -> Floats:
-        squares = (self._classifier.square(_as_photo(image)) for image in _as_many(images))
-        results = [np.empty((0, *shape), np.float32)]
-        while batch := list(islice(squares, self._classifier.batch_size)):
+    @cached_property
+    def _probe(self) -> Probe:
+        """Likewise. Its batch is small, since the backward pass takes as long for one image as for a full batch."""
+        with self._lock:
+            net = self._classifier
+            return Probe(net.as_file(), net.devices, ceil_div(net.batch_size, 4))
+
+    def _label(self, target: object) -> int:
+        if isinstance(target, str):
+            return find_class(target, self.classes, self.class_names)
+        if isinstance(target, bool) or not isinstance(target, Integral) or not 0 <= int(target) < len(self.classes):
+            raise AlexNetError(
+                f"There is no class {target}. Give a key, or an index from 0 to {len(self.classes) - 1}."
+            )
+        return int(target)
+
+    def _in_batches(
+        self, net: Classifier, images: _Photos, compute: Callable[[Pixels], list[Floats]], *shapes: Iterable[int]
+    ) -> list[Floats]:
+        """`compute` returns several arrays for a batch. `shapes` has their shapes for one image."""
+        squares = map(net.square, _as_photos(images))
+        results = [[np.empty((0, *shape), np.float32)] for shape in shapes]
+        while batch := list(islice(squares, net.batch_size)):
             with self._lock:
-                results.append(compute(np.stack(batch)))
-        return np.concatenate(results)
+                for parts, part in zip(results, compute(np.stack(batch)), strict=True):
+                    parts.append(part.reshape(-1, *parts[0].shape[1:]))
+        return [np.concatenate(results.pop(0)) for _ in shapes]
 
 
-def _as_many(images: Any) -> Any:
-    """A path, a file and most arrays can be iterated too, but are one image."""
-    if isinstance(images, np.ndarray):
-        is_many = images.ndim not in (0, 2, 3)
-    else:
-        is_many = np.iterable(images) and not isinstance(images, str | bytes | IOBase)
-    return images if is_many else [images]
+def _is_many(things: Any) -> bool:
+    """A path and a file can be iterated too, but are one thing."""
+    return np.iterable(things) and not isinstance(things, str | bytes | IOBase)
 
 
-def _as_photo(image: _Photo) -> Photo:
+def _as_many(things: Any) -> Any:
+    return things if _is_many(things) else [things]
+
+
+def _as_photos(images: Any) -> Iterator[Photo | Floats]:
+    """An array of images is checked as a whole, so that a dark image in it is not taken to be on 0..1."""
+    for item in [images] if isinstance(images, np.ndarray) and images.ndim != 1 else _as_many(images):
+        if isinstance(item, np.ndarray) and item.dtype.kind == "f" and item.size:
+            _require_0_to_255(item)
+        yield from map(_as_photo, item if isinstance(item, np.ndarray) and item.ndim == 4 else [item])
+
+
+def _require_0_to_255(samples: NDArray[Any]) -> None:
+    low, high = samples.min(), samples.max()
+    found = f"An image is a {samples.dtype} array from {low:.4g} to {high:.4g}"
+    if 0 < max(high, -low) <= FAINTEST:
+        raise AlexNetError(f"{found}, which looks like 0..1 or normalised. Give it on 0..255: multiply 0..1 by 255.")
+    if not -OVERSHOOT <= low <= high <= 255 + OVERSHOOT:
+        raise AlexNetError(f"{found}. Give it on 0..255, and subtract no mean: the model does that.")
+
+
+def _as_photo(image: Any) -> Photo | Floats:
     if isinstance(image, str | PathLike | Image.Image):
         return image
-    if isinstance(image, np.ndarray) and image.dtype == np.uint8 and image.ndim > 1:
-        if image.shape[2:] in ((), (3,), (4,)):
-            return Image.fromarray(image)
-        if image.shape[2:] == (1,):
-            return Image.fromarray(image[..., 0])
+    if isinstance(image, np.ndarray) and image.ndim in (2, 3) and image.size:
+        samples = np.atleast_3d(image)
+        if image.dtype == np.uint8 and samples.shape[2] in (1, 3, 4):
+            return Image.fromarray(samples[..., 0] if samples.shape[2] == 1 else samples)
+        if image.dtype.kind == "f" and samples.shape[2] in (1, 3):
+            return np.broadcast_to(samples.astype(np.float32, copy=False), (*samples.shape[:2], 3))
     kind = f"a {image.dtype} array of shape {image.shape}" if isinstance(image, np.ndarray) else type(image).__name__
-    raise AlexNetError(f"An image is {kind}. Give paths, PIL images or uint8 arrays of (height, width, 3).")
+    raise AlexNetError(f"An image is {kind}. Give paths, PIL images, or uint8 or float arrays of (height, width, 3).")

@@ -23,8 +23,8 @@ class Augmentations:
         corner = np.full(images, (size - crop) // 2, np.int32)
         return Augmentations(corner, corner, np.zeros(images, np.bool_), np.zeros((images, 3), np.float32))
 
-    def apply(self, photos: NDArray[np.uint8], crop: int) -> NDArray[np.float32]:
-        """Returns the augmented photos, to show or check. The network gets them from `Stream.augment`."""
+    def apply(self, photos: NDArray[Any], crop: int) -> NDArray[np.float32]:
+        """Returns the augmented photos, computed on the host. In training, `Stream.augment` computes them."""
         crops = [
             photo[top : top + crop, left : left + crop][:, :: -1 if mirror else 1]
             for photo, top, left, mirror in zip(photos, self.top, self.left, self.mirror, strict=True)
@@ -34,11 +34,11 @@ class Augmentations:
 
 @dataclass(frozen=True)
 class PixelBatch:
-    """Decoded uint8 images, (images, size, size, 3), for the backend to augment."""
+    """Decoded uint8 images, (images, size, size, 3), for the backend to augment. Or float32 crops, as DALI's are."""
 
     labels: NDArray[np.int32]
     views: Augmentations
-    pixels: NDArray[np.uint8]
+    pixels: NDArray[Any]
     is_pinned: bool = False
     """Whether the pixels are in one of `InputStage.pinned_buffers`."""
 

@@ -13,6 +13,7 @@ StrPath = str | PathLike[str]
 Schedule = Literal["steps", "plateau", "cosine", "constant"]
 GpuPrecision = Literal["fp32", "tf32", "bf16", "fp16"]
 Decoder = Literal["dali", "pillow"]
+Fit = Literal["crop", "whole"]
 Ablation = Literal["lrn", "overlap", "dropout", "lighting", "crops", "mirrors"]
 
 

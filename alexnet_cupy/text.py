@@ -1,8 +1,11 @@
-"""Helpers for the names of files and classes: escaping, listing and comparing them."""
+"""Helpers for text that people read or type: escaping, listing and comparing names, and writing sizes."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
 from unicodedata import normalize
+
+from alexnet_cupy.errors import AlexNetError
 
 
 def printable(text: str) -> str:
@@ -26,6 +29,12 @@ def some(names: Iterable[str], shown: int = 5) -> str:
     return ", ".join(listed[:shown]) + (f" and {len(listed) - shown:,} more" if len(listed) > shown else "")
 
 
+def in_units(size: int) -> str:
+    """Returns a number of bytes as, for example, "131.7 kB"."""
+    power = min((len(str(size)) - 1) // 3, 5)
+    return f"{size / 1000**power:,.1f} {' kMGTP'[power]}B" if power else f"{size} bytes"
+
+
 def class_order(classes: Sequence[str], wanted: Sequence[str]) -> list[int] | None:
     """Returns the index in `classes` of each of the `wanted` classes, or None if they are not the same classes."""
     if list(classes) == list(wanted):
@@ -47,3 +56,25 @@ def short_names(keys: Sequence[str], names: Sequence[str]) -> list[str]:
     firsts = [name if name == key else name.partition(", ")[0] for key, name in zip(keys, names, strict=True)]
     counts = Counter(firsts)
     return [first if counts[first] == 1 else name for first, name in zip(firsts, names, strict=True)]
+
+
+def find_class(requested: str, keys: Sequence[str], names: Sequence[str]) -> int:
+    """Finds a class by its key, its name or one of its synonyms, ignoring case."""
+    if storable(requested) in keys:
+        return keys.index(storable(requested))
+    wanted = _plain(requested)
+    spellings = [set(map(_plain, (key, name, *name.split(", ")))) for key, name in zip(keys, names, strict=True)]
+    labels = [label for label, of_class in enumerate(spellings) if wanted in of_class]
+    if len(labels) > 1:
+        choices = some(f"{keys[label]} ({names[label]})" for label in labels)
+        raise AlexNetError(f"Several classes are called '{requested}'. Give one's key: {choices}.")
+    if not labels:
+        known = sorted(set().union(*spellings))
+        near = [spelling for spelling in known if wanted in spelling.split()] or get_close_matches(wanted, known)
+        remedy = f"The nearest are: {some(near)}" if near else f"It has: {some(names, 10)}"
+        raise AlexNetError(f"The net has no class '{requested}'. {remedy}.")
+    return labels[0]
+
+
+def _plain(name: str) -> str:
+    return composed(storable(name)).casefold()

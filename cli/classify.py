@@ -1,4 +1,4 @@
-"""The commands that use a trained network: `eval`, `predict` and `neighbours`."""
+"""The commands that use a trained network: `eval`, `predict`, `features` and `neighbours`."""
 
 import json
 from collections.abc import Iterable
@@ -11,14 +11,17 @@ from alexnet_cupy.cli.options import (
     DeviceCommand,
     DeviceFlags,
     data_option,
+    default_picture,
     device_options,
     ensemble_options,
+    fit_option,
     images_argument,
     output_option,
     split_option,
     weights_option,
 )
 from alexnet_cupy.cli.terminal import BadFiles, say
+from alexnet_cupy.config import Fit
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.outputs import PICTURES, is_same_place
 
@@ -34,6 +37,7 @@ from alexnet_cupy.files.outputs import PICTURES, is_same_place
 def evaluate(
     weights: tuple[Path, ...],
     crops: int,
+    fit: Fit,
     data: Path,
     split: str | None,
     per_class: Path | None,
@@ -52,13 +56,15 @@ def evaluate(
       alexnet-cupy eval --weights a/best.h5 --weights b/best.h5 --per-class errors.csv
     """
     from alexnet_cupy.checkpoint.weights_file import default_weights_path
+    from alexnet_cupy.inference.classifier import require_crops
     from alexnet_cupy.pipelines.jobs.data import open_to_score
     from alexnet_cupy.pipelines.jobs.evaluate import open_ensemble, score_split
 
     if per_class and predictions and is_same_place(per_class, predictions):
         raise AlexNetError(f"--per-class and --predictions would both write {per_class}. Give two names.")
+    require_crops(crops, fit)
     weights = weights or (default_weights_path(),)
-    ensemble = open_ensemble(weights, **devices)
+    ensemble = open_ensemble(weights, fit, **devices)
     evaluation = score_split(ensemble, open_to_score(data, split, ensemble.members), crops)
     if as_json:
         click.echo(json.dumps(evaluation.summary() | {"weights": list(map(str, weights))}))
@@ -83,6 +89,7 @@ def predict(
     images: tuple[Path, ...],
     weights: tuple[Path, ...],
     crops: int,
+    fit: Fit,
     top: int,
     figure: Path | None,
     csv: Path | None,
@@ -98,11 +105,13 @@ def predict(
       alexnet-cupy predict cat.jpg --weights caffe
       alexnet-cupy predict cat.jpg holiday/ --figure predictions.png
     """
+    from alexnet_cupy.inference.classifier import require_crops
     from alexnet_cupy.pipelines.jobs.evaluate import open_ensemble
     from alexnet_cupy.pipelines.jobs.predict import predict
 
+    require_crops(crops, fit)
     bad_files = BadFiles()
-    results = predict(open_ensemble(weights, **devices), images, crops, top, csv, figure, bad_files.report)
+    results = predict(open_ensemble(weights, fit, **devices), images, crops, top, csv, figure, bad_files.report)
     _print(results, as_json, "predictions", "  {probability:6.1%}  {name}")
     bad_files.exit_if_any()
 
@@ -116,6 +125,48 @@ def _print(results: Iterable[dict[str, Any]], as_json: bool, key: str, line: str
         say(result["file"])
         for entry in result[key]:
             say(line.format_map(entry))
+
+
+@click.command(cls=DeviceCommand)
+@images_argument
+@weights_option
+@click.option("--layers", metavar="LIST", help="Such as conv1,pool5,fc7.  [default: all]")
+@fit_option("whole")
+@click.option("--pool", type=click.IntRange(1), metavar="N", help="Average each larger map down to N x N.")
+@click.option("--rdm", is_flag=True, help="Add each layer's dissimilarity matrix, and draw them beside the file.")
+@click.option("--split", metavar="NAME", help="Of a prepared set, only train, val or test.  [default: all]")
+@output_option("--out", [".h5"], "The file to write.", default="features.h5")
+@device_options
+def features(
+    images: tuple[Path, ...],
+    weights: Path | None,
+    layers: str | None,
+    fit: Fit,
+    pool: int | None,
+    rdm: bool,
+    split: str | None,
+    out: Path,
+    **devices: Unpack[DeviceFlags],
+) -> None:
+    """Write any layers' activations for some images, as HDF5.
+
+    Give files, folders or a prepared set. The rows are in the order given, with each folder's images sorted by path,
+    and the dataset `files` names them. A file that cannot be read is reported and has no row, and the status is 1.
+
+    \b
+    Example:
+      alexnet-cupy features stimuli --weights caffe --rdm
+      alexnet-cupy features prepared --layers pool5,fc7 --pool 1
+    """
+    from alexnet_cupy.pipelines.jobs.features import FeatureFile
+
+    bad_files, figure = BadFiles(), default_picture(out.with_suffix("")) if rdm else None
+    file = FeatureFile(out, weights, layers, fit, pool, **devices)
+    count = file.write(images, split, figure, bad_files.report)
+    say(f"{out}: {', '.join(file.shapes)} for {count:,} image(s), from {file.view}.")
+    if figure:
+        say(f"{figure}: each layer's dissimilarity matrix.")
+    bad_files.exit_if_any()
 
 
 def _whole_bytes(context: click.Context, option: click.Parameter, bits: int | None) -> int | None:

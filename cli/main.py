@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from alexnet_cupy.cli.classify import evaluate, neighbours, predict
+from alexnet_cupy.cli.classify import evaluate, features, neighbours, predict
 from alexnet_cupy.cli.demo import demo
 from alexnet_cupy.cli.hardware import bench, check
 from alexnet_cupy.cli.prepare import prepare
@@ -21,7 +21,7 @@ from alexnet_cupy.text import printable
 # Each command imports NumPy and the rest inside its function, so that `--help` is instant.
 COMMANDS = [
     *(demo, prepare, adapt, train),
-    *(evaluate, predict, neighbours, show, dump_filters, compare, report),
+    *(evaluate, predict, features, neighbours, show, dump_filters, compare, report),
     *(info, import_, export, check, bench),
 ]
 

@@ -13,7 +13,7 @@ import click
 from click.shell_completion import CompletionItem
 
 import alexnet_cupy
-from alexnet_cupy.config import TrainConfig
+from alexnet_cupy.config import Fit, TrainConfig
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.outputs import PICTURES, require_no_loop, require_replaceable
 
@@ -124,9 +124,14 @@ def _require_writable(path: Path, name: str, endings: Sequence[str]) -> None:
     require_replaceable(path, name)
 
 
-def default_picture(stem: str) -> Path:
+def default_picture(stem: str | Path) -> Path:
     _require_writable(out := Path(f"{stem}.png"), "--out", PICTURES)
     return out
+
+
+def fit_option(default: Fit = "crop") -> Callable[[Function], Function]:
+    help = "The centre crop, as in the paper; or the whole image, scaled to the net's input."
+    return click.option("--fit", type=click.Choice(get_args(Fit)), default=default, help=help)
 
 
 def complete_model(context: click.Context, option: click.Parameter, start: str) -> list[CompletionItem]:
@@ -166,4 +171,5 @@ ensemble_options = _all_of(
         default=1,
         help="The centre crop; or it and the corners, each also mirrored.",
     ),
+    fit_option(),
 )

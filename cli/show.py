@@ -13,14 +13,17 @@ from alexnet_cupy.cli.options import (
     data_option,
     default_picture,
     device_options,
+    fit_option,
     output_option,
     split_option,
     weights_option,
 )
 from alexnet_cupy.cli.terminal import BadFiles, say, say_table
+from alexnet_cupy.config import Fit
 from alexnet_cupy.console import note
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.outputs import PICTURES
+from alexnet_cupy.text import find_class
 
 if TYPE_CHECKING:
     from alexnet_cupy.inference.probe import Probe
@@ -45,9 +48,10 @@ def show() -> None:
 @click.option("--layer", metavar="NAME", help="Draw all of this layer's maps instead.")
 @weights_option
 @output_option("--out", PICTURES, "The picture to write.  [default: maps.png, or maps-LAYER.png]")
+@fit_option()
 @device_options
 def maps(
-    photo: Path, layer: str | None, weights: Path | None, out: Path | None, **devices: Unpack[DeviceFlags]
+    photo: Path, layer: str | None, weights: Path | None, out: Path | None, fit: Fit, **devices: Unpack[DeviceFlags]
 ) -> None:
     """Follow a photo through every layer, with the columns apart.
 
@@ -58,7 +62,7 @@ def maps(
     """
     from alexnet_cupy.pipelines.views.maps import Activations
 
-    probe = _probe(weights, **devices, default_batch_size=1)
+    probe = _probe(weights, fit, **devices, default_batch_size=1)
     activations = Activations(probe, photo.name, probe.square(photo))
     slide = activations.draw_network() if layer is None else activations.draw_layer(layer)
     out = out or default_picture("maps" if layer is None else f"maps-{layer}")
@@ -85,9 +89,16 @@ def _ranges(context: click.Context, option: click.Parameter, text: str | None) -
 @weights_option
 @data_option
 @output_option("--out", PICTURES, "The picture to write.  [default: units-LAYER.png]")
+@fit_option()
 @device_options
 def units(
-    layer: str, units: list[range], weights: Path | None, data: Path, out: Path | None, **devices: Unpack[DeviceFlags]
+    layer: str,
+    units: list[range],
+    weights: Path | None,
+    data: Path,
+    out: Path | None,
+    fit: Fit,
+    **devices: Unpack[DeviceFlags],
 ) -> None:
     """Find the patches of the training photos that activate each unit most.
 
@@ -99,7 +110,7 @@ def units(
     from alexnet_cupy.pipelines.jobs.data import open_to_search
     from alexnet_cupy.pipelines.views.units import choose_units, find_top_patches
 
-    probe = _probe(weights, **devices)
+    probe = _probe(weights, fit, **devices)
     stage = probe.stage_called(layer)
     chosen, out = choose_units(stage, units), out or default_picture(f"units-{layer}")
     (images,) = open_to_search(data, ["train"], probe)
@@ -116,6 +127,7 @@ def units(
 @click.option("--layer", metavar="NAME", help="An earlier one is finer, but vaguer.  [default: the last convolution]")
 @weights_option
 @output_option("--out", PICTURES, "The picture to write.", default="focus.png")
+@fit_option()
 @device_options
 def focus(
     photos: tuple[Path, ...],
@@ -123,6 +135,7 @@ def focus(
     layer: str | None,
     weights: Path | None,
     out: Path,
+    fit: Fit,
     **devices: Unpack[DeviceFlags],
 ) -> None:
     """Show where the net looks, by Grad-CAM, in up to 32 photos.
@@ -134,13 +147,13 @@ def focus(
       alexnet-cupy show focus cat.jpg holiday/
       alexnet-cupy show focus pets.jpg --class tabby --weights caffe
     """
-    from alexnet_cupy.pipelines.views.focus import choose_stage, draw_grad_cams, explain, find_class
+    from alexnet_cupy.pipelines.views.focus import choose_stage, draw_grad_cams, explain
 
-    probe, bad_files = _probe(weights, **devices, default_batch_size=1), BadFiles()
+    probe, bad_files = _probe(weights, fit, **devices, default_batch_size=1), BadFiles()
     stage = choose_stage(probe, layer)
     label = None if target is None else find_class(target, probe.classes, probe.class_names)
     if cams := explain(probe, photos, stage, label, bad_files.report):
-        draw_grad_cams(cams, probe.header.title, stage.name, label is not None).save(out)
+        draw_grad_cams(cams, probe, stage.name, label is not None).save(out)
         say(f"{out}: Grad-CAM at {stage.name} for {target or 'the prediction'}, in {len(cams)} photo(s).")
     bad_files.exit_if_any()
 
@@ -189,9 +202,10 @@ def batch(weights: Path | None, model: str | None, data: Path, out: Path) -> Non
 @split_option
 @click.option("--top", type=click.IntRange(1), default=12, metavar="N", help="Photos to list. The first 12 are drawn.")
 @output_option("--out", PICTURES, "The picture to write.", default="mistakes.png")
+@fit_option()
 @device_options
 def mistakes(
-    weights: Path | None, data: Path, split: str | None, top: int, out: Path, **devices: Unpack[DeviceFlags]
+    weights: Path | None, data: Path, split: str | None, top: int, out: Path, fit: Fit, **devices: Unpack[DeviceFlags]
 ) -> None:
     """Draw the confusion matrix, and the photos with the highest loss.
 
@@ -207,27 +221,33 @@ def mistakes(
     from alexnet_cupy.pipelines.jobs.evaluate import open_ensemble
     from alexnet_cupy.pipelines.views.mistakes import draw_mistakes, find_mistakes
 
-    (net,) = open_ensemble([weights], **devices).members
+    (net,) = open_ensemble([weights], fit, **devices).members
     batches = open_to_score(data, split, [net])
     found = find_mistakes(net, batches, top)
     folder, which = data if isinstance(batches.images, Photos) else Path(), batches.describe("photos")
     rows = [(str(folder / worst.path), worst.label, worst.prediction, f"{worst.loss:.2f}") for worst in found.worst]
     say_table([("photo", "label", "prediction", "loss"), *rows], text_fields=3)
     draw_mistakes(found, net.header.title, which).save(out)
-    note(f"{out}: the error is {found.error:.1%} on {which}, with the centre crop.")
+    note(f"{out}: the error is {found.error:.1%} on {which}, with {net.view}.")
     if batches.seen:
         note(f"{batches.describe_seen()} --split train searches those.")
 
 
 def _probe(
-    weights: Path | None, gpus: list[int], cpu: bool, batch_size: int | None, default_batch_size: int | None = None
+    weights: Path | None,
+    fit: Fit,
+    gpus: list[int],
+    cpu: bool,
+    batch_size: int | None,
+    default_batch_size: int | None = None,
 ) -> "Probe":
     from alexnet_cupy.backends.devices import choose_test_devices
     from alexnet_cupy.checkpoint.weights_file import read_weights
     from alexnet_cupy.inference.probe import Probe
     from alexnet_cupy.interchange.pretrained import locate
 
-    return Probe(read_weights(locate(weights)), choose_test_devices(gpus, cpu), batch_size or default_batch_size)
+    probe = Probe(read_weights(locate(weights)), choose_test_devices(gpus, cpu), batch_size or default_batch_size)
+    return probe.with_fit(fit)
 
 
 @click.command("dump-filters")

@@ -64,9 +64,14 @@ def _report(outcome: "Outcome") -> None:
     metavar="FILE|NAME",
     help="The net to build on: a file, caffe or torchvision.",
 )
+@click.option(
+    "--layer", metavar="NAME", help="Fit to this layer's output, such as conv3.  [default: the last hidden one]"
+)
 @click.option("--run", type=PATH, default="run", metavar="DIR", help="Where best.h5 goes.")
 @device_options
-def adapt(data: Path, weights: Path, run: Path, gpus: list[int], cpu: bool, batch_size: int | None) -> None:
+def adapt(
+    data: Path, weights: Path, layer: str | None, run: Path, gpus: list[int], cpu: bool, batch_size: int | None
+) -> None:
     """Make a classifier of your photos in a minute, from a net that knows ImageNet.
 
     Only a new last layer is fitted, in one pass over the photos. Thirty of each class are a good start. There is
@@ -75,13 +80,14 @@ def adapt(data: Path, weights: Path, run: Path, gpus: list[int], cpu: bool, batc
     \b
     Example:
       alexnet-cupy adapt --data photos
+      alexnet-cupy adapt --data photos --layer conv3 --run conv3
     """
     from alexnet_cupy.backends.devices import choose_test_devices
     from alexnet_cupy.batch import with_top5
     from alexnet_cupy.inference.metrics import are_uneven
     from alexnet_cupy.pipelines.jobs.adapt import adapt
 
-    result = adapt(weights, data, run, choose_test_devices(gpus, cpu), batch_size)
+    result = adapt(weights, layer, data, run, choose_test_devices(gpus, cpu), batch_size)
     rates, names, (low, high) = result.rates, result.class_names, result.interval
     errors = f"{rates.error(1):.1%}{with_top5(rates.error(5), len(names))}"
     say(f"{run / 'best.h5'}: cross-validation error {errors} on {len(rates.labels):,} photos, with the centre crop.")

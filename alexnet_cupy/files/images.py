@@ -81,6 +81,12 @@ def to_square(image: Image.Image, size: int, squash: bool) -> Image.Image:
     return image.resize((size, size), Image.Resampling.BILINEAR) if squash else central_square(image, size)
 
 
+def float_square(samples: NDArray[np.float32], size: int, squash: bool) -> NDArray[np.float32]:
+    """Like `to_square`, without rounding. Pillow's images of floats have only one channel."""
+    channels = map(Image.fromarray, samples.transpose(2, 0, 1))
+    return np.dstack([np.asarray(to_square(channel, size, squash)) for channel in channels])
+
+
 def _digest(image: Image.Image) -> int:
     """Hashes a thumbnail, which is fast. Weights files store these digests, so the rule must never change."""
     small = image.reduce(max(min(image.size) // 64, 1)).convert("RGB")

@@ -5,9 +5,10 @@ A "square" is a photo scaled to the size of the training images, from which the 
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,8 +16,9 @@ from numpy.typing import NDArray
 from alexnet_cupy.backends.interface import Device
 from alexnet_cupy.batch import Augmentations, PixelBatch
 from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights
+from alexnet_cupy.config import Fit
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.files.images import Photo, decode, to_square
+from alexnet_cupy.files.images import Photo, decode, float_square, to_square
 from alexnet_cupy.network.network import Network
 from alexnet_cupy.text import class_order, describe_difference, short_names
 
@@ -25,7 +27,8 @@ log = logging.getLogger(__name__)
 # On a CPU, a larger batch would only take more memory.
 CPU_BATCH_SIZE, GPU_BATCH_SIZE = 16, 128
 
-Pixels = NDArray[np.uint8]
+Pixels = NDArray[Any]
+"""On 0..255: uint8, or float32 if the user gave floats."""
 Floats = NDArray[np.float32]
 Crop = tuple[int, int, bool]
 """A crop's top and left, and whether it is mirrored."""
@@ -38,8 +41,16 @@ def ten_crops(size: int, crop: int) -> list[Crop]:
     return [(top, left, mirror) for top, left in corners for mirror in (False, True)]
 
 
+def require_crops(count: int, fit: Fit) -> None:
+    if count not in (1, 10):
+        raise AlexNetError(f"crops is {count!r}. Give 1 or 10.")
+    if count == 10 and fit == "whole":
+        raise AlexNetError("Ten crops are parts of an image, and this fit is the whole of it. Give one or the other.")
+
+
 class Classifier:
     _network_options: ClassVar[dict[str, Any]] = {"learning": False}
+    fit: Fit = "crop"
 
     def __init__(self, file: WeightsFile, devices: Sequence[Device], batch_size: int | None = None) -> None:
         self.header, self.model = file.header(), file.model
@@ -56,12 +67,28 @@ class Classifier:
     def as_file(self) -> WeightsFile:
         return replace(self.header, weights=self._network.read())
 
-    def square(self, photo: Photo, zoom: int = 1) -> Pixels:
+    def with_fit(self, fit: Fit) -> Self:
+        """Returns the same network. With "whole", its square is all of a photo, scaled to the size of one crop."""
+        if fit not in get_args(Fit):
+            raise AlexNetError(f'fit is {fit!r}. Give "crop" or "whole".')
+        if fit == self.fit:
+            return self
+        fitted, model = copy(self), self.header.model
+        whole = model.input.model_copy(update={"size": model.input.crop, "resize": "squash"})
+        fitted.fit, fitted.model = fit, model.model_copy(update={"input": whole}) if fit == "whole" else model
+        return fitted
+
+    def square(self, photo: Photo | Floats, zoom: int = 1) -> Pixels:
         """Returns the photo at `zoom` times the size of the training images."""
-        spec, ranges = self.model.input, self.header.sample_ranges
-        return np.asarray(
-            decode(photo, ranges, lambda image: to_square(image, spec.size * zoom, spec.resize == "squash"))
-        )
+        size, squash = self.model.input.size * zoom, self.model.input.resize == "squash"
+        if isinstance(photo, np.ndarray):
+            return float_square(photo, size, squash)
+        return np.asarray(decode(photo, self.header.sample_ranges, lambda image: to_square(image, size, squash)))
+
+    @property
+    def view(self) -> str:
+        """What the network sees of a photo, in words."""
+        return "the whole image" if self.fit == "whole" else "the centre crop"
 
     def probabilities(self, squares: Pixels, crop_count: int) -> Floats:
         """Returns the softmax averaged over 1 or 10 crops. A net trained without mirror images is shown none."""
@@ -92,7 +119,13 @@ class Classifier:
             rows, crop_numbers = np.divmod(np.arange(start, min(start + self.batch_size, total)), len(crops))
             top, left, mirror = np.array(crops, np.int32)[crop_numbers].T
             views = Augmentations(top, left, mirror == 1, np.zeros((len(rows), 3), np.float32))
-            self._network.infer(PixelBatch(np.zeros(len(rows), np.int32), views, squares[rows]))
+            pixels = squares[rows]
+            # The backend takes floats as finished crops, and then crops only the mean.
+            if self.fit == "whole":
+                pixels = pixels.astype(np.float32)
+            elif pixels.dtype != np.uint8:
+                pixels = views.apply(pixels, self.model.input.crop)
+            self._network.infer(PixelBatch(np.zeros(len(rows), np.int32), views, pixels))
             self._network.collect(everything=True)
             yield len(rows)
 
@@ -100,7 +133,9 @@ class Classifier:
 class Ensemble:
     """One or more networks whose probabilities are averaged. The classes are in the first network's order."""
 
-    def __init__(self, paths: Sequence[Path], devices: Sequence[Device], batch_size: int | None) -> None:
+    def __init__(
+        self, paths: Sequence[Path], devices: Sequence[Device], batch_size: int | None, fit: Fit = "crop"
+    ) -> None:
         self.members: list[Classifier] = []
         self._orders: list[NDArray[np.int64]] = []
         path_by_seed: dict[int, Path] = {}
@@ -119,7 +154,7 @@ class Ensemble:
                 )
             elif file.settings:
                 path_by_seed[seed] = path
-            self.members.append(Classifier(file, devices, batch_size))
+            self.members.append(Classifier(file, devices, batch_size).with_fit(fit))
             self._orders.append(np.array(order))
         self.classes, self.class_names = self.members[0].classes, self.members[0].class_names
         self.batch_size = self.members[0].batch_size

@@ -1,5 +1,6 @@
 """Follows an image through a model, to find each layer's shape, cost and receptive field."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from math import prod, sqrt
@@ -175,17 +176,16 @@ class ReceptiveField:
 
 @dataclass(frozen=True)
 class Stage:
-    """A layer as the visualisations show it."""
+    """A layer whose output a user can ask for by name."""
 
+    name: str
     layer: ShapedLayer
     number: int
-    """The index of the model's layer whose output is shown."""
+    """The index of the model's layer that writes this output."""
     field: ReceptiveField
     activation: Activation
-
-    @property
-    def name(self) -> str:
-        return self.layer.name
+    """The last nonlinearity that the output has passed through."""
+    is_dense: bool
 
     @property
     def shape(self) -> Shape:
@@ -196,22 +196,45 @@ class Stage:
         return self.layer.fan_in > 0
 
     @property
-    def is_dense(self) -> bool:
-        return self.layer.spec.type == "dense"
+    def axes(self) -> tuple[int, ...]:
+        """One image's shape as users get it, which is PyTorch's."""
+        return (self.shape.channels,) if self.is_dense else (self.shape.channels, *self.shape[:2])
+
+    @property
+    def has_maps(self) -> bool:
+        return self.shape.units > self.shape.channels
 
 
 def stages_of(model: ModelSpec, classes: int) -> list[Stage]:
     """Returns a stage for each layer except dropout, which only scales at test time.
 
     A layer with no nonlinearity forms one stage with the batch normalisation that follows it.
+    LRN and pooling have Caffe's names: norm2 and pool2 follow the second layer with weights.
     """
     stages: list[Stage] = []
-    field = ReceptiveField()
+    activation: Activation = "none"
+    field, is_dense, taken = ReceptiveField(), False, set(declared_arrays(model, classes))
     for number, layer in enumerate(shape_layers(model, classes)):
-        field, activation = field.after(layer), layer.spec.activation if isinstance(layer.spec, NamedSpec) else "none"
-        follows_product = number > 0 and getattr(model.layers[number - 1], "activation", None) == "none"
-        if layer.spec.type == "batch_norm" and follows_product:
+        spec, name, field = layer.spec, layer.name, field.after(layer)
+        is_dense = spec.type == "dense" if layer.fan_in else is_dense
+        if isinstance(spec, NamedSpec):
+            activation = spec.activation
+        elif spec.type == "dropout":
+            continue
+        else:
+            name = ("norm" if spec.type == "lrn" else "pool") + str(sum(stage.has_weights for stage in stages))
+            while name in taken:
+                name += "b"
+            taken.add(name)
+        if spec.type == "batch_norm" and getattr(model.layers[number - 1], "activation", None) == "none":
             stages[-1] = replace(stages[-1], number=number, activation=activation)
-        elif layer.spec.type != "dropout":
-            stages.append(Stage(layer, number, field, activation))
+        else:
+            stages.append(Stage(name, layer, number, field, activation, is_dense))
     return stages
+
+
+def stage_called(name: str, stages: Sequence[Stage]) -> Stage:
+    for stage in stages:
+        if stage.name == name:
+            return stage
+    raise AlexNetError(f"The net has no layer called {name}. Choose from: {', '.join(stage.name for stage in stages)}.")

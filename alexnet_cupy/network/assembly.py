@@ -42,6 +42,7 @@ TOLERANCE = 0.05
 class BuildOptions(NamedTuple):
     trainable: Collection[str]
     row_wise: bool
+    winograd: bool
     fused: bool
     seed: int
     first_image: int
@@ -133,8 +134,7 @@ def _weighted(
     plain = PatchLayout(input.shape, layer.window, groups=max(layer.groups // devices, 1), row_wise=False)
     if layer.spec.type == "local":
         return LocallyConnected(layer.name, input, plain, outputs, rule, learning)
-    # Unfused nets are for looking inside, where Winograd's rounding errors would show as noise on flat pictures.
-    if input.device.gpu_id is None and options.row_wise and options.fused:
+    if input.device.gpu_id is None and options.row_wise and options.winograd:
         from alexnet_cupy.layers.winograd import WinogradConvolution  # a GPU run does not import Numba
 
         if WinogradConvolution.suits(plain, outputs):

@@ -5,7 +5,6 @@ Transfers run on the feed streams, while the previous step is still computing.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
 from itertools import cycle
 from typing import Any
 
@@ -39,6 +38,9 @@ class InputStage:
         self._caches: list[Array] = []
         self._crops_ready = StreamWait(self.device.feed, self.device.main)
         self._crop_transfers: list[_Transfer] = []
+        # These are allocated on first use, because a run needs only one kind of batch.
+        self._pinned_slots: dict[np.dtype[Any], NDArray[Any]] = {}
+        self._pixel_transfers: dict[np.dtype[Any], list[_Transfer]] = {}
 
     def can_cache(self, count: int) -> bool:
         """Returns whether that many decoded images fit in half of every device's free memory."""
@@ -77,7 +79,7 @@ class InputStage:
             transfers = self._crop_transfers
             sources = [crops, *(transfer.start(crops) for transfer in transfers)]
         else:
-            transfers, pinned = self._pixel_transfers, self._pin(batch)
+            transfers, pinned = self._transfers_for(batch.pixels), self._pin(batch)
             sources = [transfer.start(pinned) for transfer in transfers]
 
         for pixels, mean, images in zip(sources, self._means, self.images, strict=True):
@@ -87,21 +89,22 @@ class InputStage:
         for transfer in transfers:
             transfer.consumed.record()
 
-    def _pin(self, batch: PixelBatch) -> NDArray[np.uint8]:
+    def _pin(self, batch: PixelBatch) -> NDArray[Any]:
+        pixels = batch.pixels
         if batch.is_pinned:
-            return batch.pixels
-        pinned = self._pinned_slots[self._steps.next_slot, : len(batch.pixels)]
-        pinned[...] = batch.pixels
+            return pixels
+        if pixels.dtype not in self._pinned_slots:
+            shape = (self._steps.slots, self.batch_size, *pixels.shape[1:])
+            self._pinned_slots[pixels.dtype] = self.device.pinned(shape, pixels.dtype)
+        pinned = self._pinned_slots[pixels.dtype][self._steps.next_slot, : len(pixels)]
+        pinned[...] = pixels
         return pinned
 
-    @cached_property
-    def _pinned_slots(self) -> NDArray[np.uint8]:
-        return self.device.pinned((self._steps.slots, *self._photos_shape), np.uint8)
-
-    @cached_property
-    def _pixel_transfers(self) -> list["_Transfer"]:
-        """Allocated on first use, like the other buffers, because a run needs only one kind of batch."""
-        return [_Transfer(device.feed, device, self._photos_shape, np.uint8, staged=False) for device in self._devices]
+    def _transfers_for(self, pixels: NDArray[Any]) -> list["_Transfer"]:
+        shape, dtype = (self.batch_size, *pixels.shape[1:]), pixels.dtype
+        if dtype not in self._pixel_transfers:
+            self._pixel_transfers[dtype] = [_Transfer(d.feed, d, shape, dtype, staged=False) for d in self._devices]
+        return self._pixel_transfers[dtype]
 
 
 class _Transfer:

@@ -40,6 +40,7 @@ class Network:
         learning: bool = True,
         frozen: Collection[str] = (),
         row_wise: bool = True,
+        winograd: bool = True,
         fused: bool = True,
         input_gradient: bool = False,
         world: ProcessGroup = SINGLE_PROCESS,
@@ -48,7 +49,7 @@ class Network:
         """The weights start at zero, so call `assign` next. This replica handles `places` of each batch.
 
         With `fused=False`, every layer of the model writes its output. `input_gradient` allows `backpropagate`.
-        With `row_wise=False`, every convolution is by plain im2col.
+        With `row_wise=False`, every convolution is by plain im2col. `winograd` matters only on a CPU.
         `set_size` is the number of training images, which matters if they do not fill one batch.
         """
         if len(devices) > model.columns:
@@ -64,7 +65,7 @@ class Network:
         self.input_stage = InputStage(self._steps, peer_copy, model.input, mean, input_gradient)
 
         trainable = [name for name in self._declared if learning and name not in frozen]
-        options, params = BuildOptions(trainable, row_wise, fused, seed, places.start), self._steps.params
+        options, params = BuildOptions(trainable, row_wise, winograd, fused, seed, places.start), self._steps.params
         self.layers, self._outputs = assemble(model, classes, self.input_stage.images, params, peer_copy, options)
         first = params[devices[0]]
         scale, smoothing = self.loss_scale.value[devices[0]], model.training.label_smoothing
@@ -200,4 +201,5 @@ class Network:
 
 
 def _join(shares: Sequence[Maps], what: str) -> NDArray[Any]:
-    return np.concatenate([maps.device.download(getattr(maps, what)) for maps in shares], axis=3).transpose(0, 3, 1, 2)
+    parts = [maps.device.download(getattr(maps, what)) for maps in shares]
+    return (np.concatenate(parts, axis=3) if parts[1:] else parts[0]).transpose(0, 3, 1, 2)

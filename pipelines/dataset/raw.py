@@ -18,6 +18,7 @@ from alexnet_cupy.files import hdf5
 from alexnet_cupy.pipelines.dataset.decoding import in_order
 from alexnet_cupy.pipelines.dataset.records import RecordFile, RecordReader, position_in_file
 from alexnet_cupy.pipelines.dataset.split import Shard, Split, open_split
+from alexnet_cupy.text import in_units
 
 log = logging.getLogger(__name__)
 
@@ -33,10 +34,10 @@ def require_room(out: Path, images_by_shard: Mapping[Path, int], size: int) -> s
     needed = image_bytes * sum(images for path, images in images_by_shard.items() if not _raw_path(path).exists())
     if needed > free:
         raise AlexNetError(
-            f"The raw pixels need {_in_units(needed)}, and the disk of {out} has {_in_units(free)} free. "
+            f"The raw pixels need {in_units(needed)}, and the disk of {out} has {in_units(free)} free. "
             "Make room, or leave out --raw."
         )
-    return f"The raw pixels take {_in_units(sum(images_by_shard.values()) * image_bytes)}; {_in_units(free)} are free."
+    return f"The raw pixels take {in_units(sum(images_by_shard.values()) * image_bytes)}; {in_units(free)} are free."
 
 
 def write_raw(
@@ -118,9 +119,3 @@ def _damage(path: Path, symptom: str) -> AlexNetError:
     return hdf5.DamagedFileError(
         f"{path} is damaged: {symptom}. Delete it and run `alexnet-cupy prepare --raw --out {path.parent}`."
     )
-
-
-def _in_units(size: int) -> str:
-    """Returns a number of bytes as, for example, "131.7 kB"."""
-    power = min((len(str(size)) - 1) // 3, 5)
-    return f"{size / 1000**power:,.1f} {' kMGTP'[power]}B" if power else f"{size} bytes"

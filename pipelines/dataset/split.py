@@ -17,7 +17,7 @@ from PIL import Image
 
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files import hdf5
-from alexnet_cupy.files.images import Digests
+from alexnet_cupy.files.images import Digests, to_square
 from alexnet_cupy.models.schema import ModelSpec
 from alexnet_cupy.pipelines.dataset.manifest import read_manifest, shard_path
 from alexnet_cupy.pipelines.dataset.records import RecordFile, RecordReader, position_in_file
@@ -99,7 +99,7 @@ class Split:
         """Returns image `i` as (size, size, 3) RGB."""
         try:
             with Image.open(io.BytesIO(self.jpeg(i)), formats=["JPEG", "PNG"]) as image:
-                if image.size == (self.size, self.size) and image.mode == "RGB":
+                if image.size == self.mean.shape[:2] and image.mode == "RGB":
                     return np.array(image)
         except (OSError, ValueError, Image.DecompressionBombError) as error:
             raise self._reader.damage(i, "does not decode") from error
@@ -114,6 +114,19 @@ class Split:
     def jpegs(self, rows: NDArray[np.int64], threads: Executor) -> list[bytes | memoryview]:
         """Returns many stored images, for training. Each is checked only the first time that it is read."""
         return self._reader.fetch(rows, threads)
+
+
+class ScaledSplit(Split):
+    """A split whose squares are scaled to another size, for a net that is to see the whole of each."""
+
+    resize = "squash"
+
+    def __init__(self, folder: Path, split: str, size: int) -> None:
+        super().__init__(folder, split)
+        self.size = size
+
+    def image(self, i: int) -> NDArray[np.uint8]:
+        return np.asarray(to_square(Image.fromarray(super().image(i)), self.size, squash=True))
 
 
 class Squares(Protocol):

@@ -18,6 +18,7 @@ from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.locking import locked_folder
 from alexnet_cupy.inference.classifier import Classifier, Floats, Pixels
 from alexnet_cupy.inference.metrics import ErrorRates, argsort_smallest
+from alexnet_cupy.inference.surgery import cut_after
 from alexnet_cupy.interchange.pretrained import locate
 from alexnet_cupy.models.geometry import Shape
 from alexnet_cupy.models.reading import with_mirrors
@@ -56,7 +57,9 @@ class Adapted:
         return self.rates.interval(self.groups)
 
 
-def adapt(weights: Path, data: Path, run: Path, devices: Sequence[Device], batch_size: int | None) -> Adapted:
+def adapt(
+    weights: Path, layer: str | None, data: Path, run: Path, devices: Sequence[Device], batch_size: int | None
+) -> Adapted:
     """Writes `best.h5` in `run`. The validation images are not learnt from, so that a later run can use them."""
     if not data.exists():  # before any download
         raise AlexNetError(f"There is no folder '{data}'. Give --data your photos, in one folder for each class.")
@@ -64,6 +67,9 @@ def adapt(weights: Path, data: Path, run: Path, devices: Sequence[Device], batch
     with locked_folder(run, "--run", if_taken=taken, if_unusable=unusable) as lock:
         earlier_classes = _earlier_classes(run)
         pretrained = read_weights(locate(weights))
+        if layer is not None:
+            pretrained = cut_after(pretrained, layer)
+            log.info("The classifier reads %s as %s features.", layer, shape_layers(pretrained.model, 1)[-1].input)
         with as_prepared(data, pretrained.model.input.size) as folder:
             training, validation = open_split(folder, "train"), open_split(folder, "val")
             _require_fittable(pretrained, training)

@@ -20,7 +20,7 @@ from alexnet_cupy.inference.classifier import Classifier, Pixels
 from alexnet_cupy.pipelines.dataset.decoding import DEFAULT_THREADS, in_order
 from alexnet_cupy.pipelines.dataset.manifest import read_manifest
 from alexnet_cupy.pipelines.dataset.photos import PhotoFolder, Photos, is_photos
-from alexnet_cupy.pipelines.dataset.split import Split, open_split
+from alexnet_cupy.pipelines.dataset.split import ScaledSplit, Split, open_split
 from alexnet_cupy.pipelines.sources.tree import ScanCallbacks, open_folder
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ def as_prepared(data: Path, size: int) -> AbstractContextManager[Path]:
     return PhotoFolder(data).prepared(size) if is_photos(data) else nullcontext(data)
 
 
-def open_set(data: Path, split: str, ranges: SampleRanges) -> Split:
+def open_set(data: Path, split: str, ranges: SampleRanges, scaled_to: int | None = None) -> Split:
     """Opens a prepared split for a net that scales images of more than 8 bits by these ranges."""
     stored = read_manifest(data).sample_ranges
     if any(stored[kind] != ranges[kind] for kind in stored.keys() & ranges.keys()):
@@ -49,14 +49,18 @@ def open_set(data: Path, split: str, ranges: SampleRanges) -> Split:
             f"The images of more than 8 bits in {data} were scaled otherwise than those that the net learnt from. "
             "Give --data the photos themselves."
         )
-    return open_split(data, split)
+    return ScaledSplit(data, split, scaled_to) if scaled_to else open_split(data, split)
+
+
+def open_set_for(net: Classifier, data: Path, split: str) -> Split:
+    return open_set(data, split, net.header.sample_ranges, net.model.input.size if net.fit == "whole" else None)
 
 
 def open_to_search(data: Path, splits: Sequence[str], net: Classifier) -> list[Images]:
     if is_photos(data):
         photos = PhotoFolder(data)
         return [photos.split(split, net.model.input, net.header.sample_ranges) for split in splits]
-    return [open_set(data, split, net.header.sample_ranges) for split in splits]
+    return [open_set_for(net, data, split) for split in splits]
 
 
 def open_to_score(data: Path, split: str | None, nets: Sequence[Classifier]) -> "Batches":
@@ -72,7 +76,7 @@ def open_to_score(data: Path, split: str | None, nets: Sequence[Classifier]) -> 
         images, split = _photos_to_score(data, split, nets)
     else:
         split = split or "val"
-        images = open_set(data, split, ranges)
+        images = open_set_for(nets[0], data, split)
     learnt = NO_DIGESTS if split == "train" else np.unique(np.concatenate([net.header.digests for net in nets]))
     return Batches(images, nets[0].batch_size, "Scoring", learnt=learnt, split=split)
 
@@ -85,7 +89,7 @@ def _photos_to_score(data: Path, split: str | None, nets: Sequence[Classifier]) 
     if split and split not in source.splits:
         raise AlexNetError(f"{data} has no split '{split}'. Choose from: {', '.join(source.splits)}.")
     if source.held_out and name != "test":  # the very photos that `train` holds out
-        with photos.prepared(spec.size) as folder:
+        with photos.prepared(nets[0].header.model.input.size) as folder:
             images, fingerprint = photos.split(name, spec, ranges, folder), read_manifest(folder).fingerprint
     else:
         images = photos.split("train" if name == WHOLE else name, spec, ranges)

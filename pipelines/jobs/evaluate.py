@@ -1,6 +1,7 @@
 """`eval`: scores a network or an ensemble on a split of a prepared set, or on photos in class folders."""
 
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import starmap
@@ -11,6 +12,7 @@ import numpy as np
 
 from alexnet_cupy.backends.devices import choose_test_devices
 from alexnet_cupy.batch import has_top5
+from alexnet_cupy.config import Fit
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.outputs import Row, write_csv
 from alexnet_cupy.inference.classifier import Ensemble, Floats
@@ -23,9 +25,15 @@ from alexnet_cupy.text import class_order, composed, describe_difference, some
 
 log = logging.getLogger(__name__)
 
+WNID = re.compile(r"n\d{8}(?![^\W_])")
+"""A WordNet id, alone or before a name: n01443537, or n01443537-goldfish."""
+IMAGENET_CLASSES = 1000
 
-def open_ensemble(weights: Sequence[Path | None], gpus: Sequence[int], cpu: bool, batch_size: int | None) -> Ensemble:
-    return Ensemble([locate(path) for path in weights or [None]], choose_test_devices(gpus, cpu), batch_size)
+
+def open_ensemble(
+    weights: Sequence[Path | None], fit: Fit, gpus: Sequence[int], cpu: bool, batch_size: int | None
+) -> Ensemble:
+    return Ensemble([locate(path) for path in weights or [None]], choose_test_devices(gpus, cpu), batch_size, fit)
 
 
 @dataclass(frozen=True)
@@ -38,24 +46,31 @@ class Evaluation:
     errors: ErrorRates
     probabilities: Floats
     """The probabilities of the top five predictions."""
+    error_among_present: float | None
+    """The top-1 error if the net may choose only the data's classes, as on ImageNet-R and -A. None if that is all."""
 
     def summary(self) -> dict[str, Any]:
         counts = {"images": len(self.batches.rows), "seen": self.batches.seen}
         errors = {"top1_error": self.errors.error(1), "top5_error": self.errors.error(5)}
         if are_uneven(self.errors.labels):
             errors["mean_class_error"] = self.errors.mean_class_error
+        if self.error_among_present is not None:
+            errors["top1_error_among_present"] = self.error_among_present
         return {**counts, **errors, "split": self.batches.split, "crops": self.crops}
 
     def describe(self, weights: Path, data: Path) -> Iterator[str]:
         members = self.ensemble.members
         nets = f"the mean of {len(members)} nets" if len(members) > 1 else weights
-        crops = "the centre crop" if self.crops == 1 else "ten crops"
+        crops = members[0].view if self.crops == 1 else "ten crops"
         if self.crops > 1 and not any(member.model.training.mirrors for member in members):
             crops = "five crops, since mirrors would mislead it"
         errors = f"top-1 error {self.errors.error(1):.2%}"
         if has_top5(len(self.classes)):
             errors += f", top-5 error {self.errors.error(5):.2%}"
         yield f"{errors}: {nets}, {crops}, {self.batches.describe('images')} of {data}"
+        if (error := self.error_among_present) is not None:
+            present = len(self.batches.images.classes)
+            yield f"top-1 error {error:.2%} if it may choose only among the data's {present:,} classes"
         if self.batches.seen:
             yield self.batches.describe_seen()
         if are_uneven(self.errors.labels):
@@ -98,27 +113,53 @@ def score_split(ensemble: Ensemble, batches: Batches, crops: int) -> Evaluation:
     for member in ensemble.members:
         require_fit(member.model, split)
 
-    results, columns = [], np.array(order)
+    results, columns, present = [], np.array(order), len(split.classes)
     for _, squares in batches:
-        probabilities = ensemble.probabilities([squares] * len(ensemble.members), crops)
-        results.append(top_predictions(probabilities.take(columns, axis=1), 5))
-    predictions, probabilities = map(np.concatenate, zip(*results, strict=True))
-    classes = [*split.classes, *(ensemble.classes[output] for output in order[len(split.classes) :])]
-    errors = ErrorRates(split.labels[batches.rows], predictions)
-    return Evaluation(ensemble, batches, crops, classes, errors, probabilities)
+        probabilities = ensemble.probabilities([squares] * len(ensemble.members), crops).take(columns, axis=1)
+        results.append((*top_predictions(probabilities, 5), probabilities[:, :present].argmax(axis=1)))
+    predictions, probabilities, among_present = map(np.concatenate, zip(*results, strict=True))
+    classes = [*split.classes, *(ensemble.classes[output] for output in order[present:])]
+    labels = split.labels[batches.rows]
+    error = float(np.mean(among_present != labels)) if 1 < present < len(classes) else None
+    return Evaluation(ensemble, batches, crops, classes, ErrorRates(labels, predictions), probabilities, error)
 
 
 def data_classes_first(of_net: Sequence[str], of_data: Sequence[str]) -> list[int]:
     """Orders the net's outputs by the data's classes. Any further outputs come last, and predicting one is an error."""
     if (order := class_order(of_net, of_data)) is not None:
         return order
-    outputs = {composed(key): output for output, key in enumerate(of_net)}
-    if missing := [key for key in of_data if composed(key) not in outputs]:
+    outputs = _outputs_by_name(of_net, of_data)
+    found = [outputs.get(composed(key), outputs.get(_wnid(key))) for key in of_data]
+    if missing := [key for key, output in zip(of_data, found, strict=True) if output is None]:
+        numbered = all(key.isdecimal() for key in missing) and _is_imagenet(of_net)
         raise AlexNetError(
             f"The weights and --data have different classes ({describe_difference(of_net, of_data)}), and the weights "
             f"lack {some(missing)}. Give the --data that they were trained on, or fit them to it with `adapt`."
+            + " Numbers stand for ImageNet's classes only if they are all of 0 to 999; else use wnids."
+            * numbered
         )
-    order = [outputs[composed(key)] for key in of_data]
+    order = [output for output in found if output is not None]
+    if len(set(order)) < len(order):
+        twins = [key for key, output in zip(of_data, order, strict=True) if order.count(output) > 1]
+        raise AlexNetError(f"Several classes of --data are the same class of the net: {some(twins)}. Merge them.")
     if others := sorted(set(range(len(of_net))) - set(order)):
         log.info("The data has %s of the net's %s classes.", f"{len(order):,}", f"{len(of_net):,}")
     return order + others
+
+
+def _outputs_by_name(of_net: Sequence[str], of_data: Sequence[str]) -> dict[str, int]:
+    """Returns the output that each name in the data could stand for."""
+    numbers = sorted((key for key in of_data if key.isdecimal()), key=int)
+    if _is_imagenet(of_net) and list(map(int, numbers)) == list(range(IMAGENET_CLASSES)):  # as in ImageNetV2
+        log.info("The data's classes 0 to 999 are taken to be ImageNet's, in the order of their wnids.")
+        return dict(zip(numbers, np.argsort(of_net).tolist(), strict=True))
+    by_wnid = {_wnid(key): output for output, key in enumerate(of_net)}
+    return (by_wnid if len(by_wnid) == len(of_net) else {}) | {composed(key): n for n, key in enumerate(of_net)}
+
+
+def _wnid(key: str) -> str:
+    return found[0] if (found := WNID.match(key)) else key
+
+
+def _is_imagenet(classes: Sequence[str]) -> bool:
+    return len(classes) == IMAGENET_CLASSES and all(map(WNID.match, classes))

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from difflib import get_close_matches
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +18,6 @@ from alexnet_cupy.inference.probe import Probe
 from alexnet_cupy.models.geometry import ceil_div
 from alexnet_cupy.models.shapes import Stage
 from alexnet_cupy.pipelines.jobs.data import OnError, find_photos
-from alexnet_cupy.text import composed, some, storable
 
 log = logging.getLogger(__name__)
 
@@ -60,15 +58,15 @@ def explain(probe: Probe, places: Sequence[Path], stage: Stage, target: int | No
     return cams
 
 
-def draw_grad_cams(cams: Sequence[GradCam], model: str, layer: str, has_target: bool) -> Slide:
+def draw_grad_cams(cams: Sequence[GradCam], probe: Probe, layer: str, has_target: bool) -> Slide:
     """Draws each photo beside its overlay."""
     across = next((across for most, across in ((1, 1), (4, 2), (9, 3)) if len(cams) <= most), 4)
     down, pitch = ceil_div(len(cams), across), (WIDTH - 2 * MARGIN + 24) // across
     side = min((pitch - 28) // 2, 820)
     what = f"'{caption(cams[0].class_name, 30)}'" if has_target else "its prediction"
     slide = Slide(
-        f"Where {caption(model, 60)} looks for {what}",
-        f"Grad-CAM at {layer}, on the centre crop. Red is the strongest evidence for the class, and dark blue is none.",
+        f"Where {caption(probe.header.title, 60)} looks for {what}",
+        f"Grad-CAM at {layer}, on {probe.view}. Red is the strongest evidence for the class, and dark blue is none.",
         TOP + down * (side + CAPTIONS),
     )
     for place, cam in enumerate(cams):
@@ -88,29 +86,7 @@ def choose_stage(probe: Probe, name: str | None) -> Stage:
     if not probe.convolutions:
         raise AlexNetError(f"{probe.model.name} has no maps, which Grad-CAM needs. Choose another model.")
     stage = probe.convolutions[-1] if name is None else probe.stage_called(name)
-    if stage not in probe.convolutions:
-        choices = ", ".join(convolution.name for convolution in probe.convolutions)
+    if not stage.has_maps:
+        choices = ", ".join(other.name for other in probe.stages if other.has_maps)
         raise AlexNetError(f"{name} has no maps, which Grad-CAM needs. Choose from: {choices}.")
     return stage
-
-
-def find_class(requested: str, keys: Sequence[str], names: Sequence[str]) -> int:
-    """Finds a class by its key, its name or one of its synonyms, ignoring case."""
-    if storable(requested) in keys:
-        return keys.index(storable(requested))
-    wanted = _plain(requested)
-    spellings = [set(map(_plain, (key, name, *name.split(", ")))) for key, name in zip(keys, names, strict=True)]
-    labels = [label for label, of_class in enumerate(spellings) if wanted in of_class]
-    if len(labels) > 1:
-        choices = some(f"{keys[label]} ({names[label]})" for label in labels)
-        raise AlexNetError(f"Several classes are called '{requested}'. Give one's key: {choices}.")
-    if not labels:
-        known = sorted(set().union(*spellings))
-        near = [spelling for spelling in known if wanted in spelling.split()] or get_close_matches(wanted, known)
-        remedy = f"The nearest are: {some(near)}" if near else f"It has: {some(names, 10)}"
-        raise AlexNetError(f"The net has no class '{requested}'. {remedy}.")
-    return labels[0]
-
-
-def _plain(name: str) -> str:
-    return composed(storable(name)).casefold()

@@ -13,7 +13,6 @@ from alexnet_cupy.models.geometry import ceil_div
 from alexnet_cupy.models.shapes import Stage
 
 PHOTO, BARS, HEIGHT, BETWEEN_COLUMNS = 200, 240, 1080, 56
-_SHORT_NAMES = {"lrn": "LRN", "max_pool": "pool", "average_pool": "average"}
 
 
 class Activations:
@@ -108,7 +107,7 @@ class Activations:
 
     def _draw_photo(self, slide: Slide, top: float, side: int) -> None:
         slide.picture(self._crop, MARGIN, top, side)
-        shape = f"the centre crop, {len(self._crop)}x{len(self._crop)}"
+        shape = f"{self._probe.view}, {len(self._crop)}x{len(self._crop)}"
         slide.text(MARGIN + side / 2, top + side + 10, shape, 16, ha="center", color=FAINT)
 
     def _draw_predictions(self, slide: Slide, x: float, top: float, width: float) -> None:
@@ -120,9 +119,8 @@ class Activations:
 
 
 def _label_stage(slide: Slide, stage: Stage, middle: float, width: float) -> None:
-    name = _SHORT_NAMES.get(stage.layer.spec.type, stage.name)
     weight = "bold" if stage.has_weights else "normal"
-    slide.text(middle, TOP + 5, caption(name, letters_in(width, 22)), 22, ha="center", weight=weight)
+    slide.text(middle, TOP + 5, caption(stage.name, letters_in(width, 22)), 22, ha="center", weight=weight)
     slide.text(middle, TOP + 38, str(stage.shape), 16, ha="center", color=FAINT)
 
 

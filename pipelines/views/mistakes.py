@@ -83,7 +83,9 @@ def find_mistakes(classifier: Classifier, batches: Batches, top: int = PHOTOS) -
     losses, predictions, probabilities = map(np.concatenate, zip(*results, strict=True))
     rows, labels = batches.rows, split.labels[batches.rows]
 
-    names = [*split.short_names, *(classifier.short_names[place] for place in order[len(split.classes) :])]
+    names = [classifier.short_names[output] for output in order]
+    if split.class_names != split.classes:  # the data has names of its own, not only keys such as numbers
+        names[: len(split.classes)] = split.short_names
     worst = []
     for rank, i in enumerate(np.argsort(-losses, kind="stable")[:top]):
         path, photo = split.paths[rows[i]], split.image(rows[i]) if rank < PHOTOS else None

@@ -34,7 +34,7 @@ def test_where_the_presets_use_it(preset, first):
     assert transformed_layers(network) == [f"conv{number}" for number in range(first, 6)]
 
 
-@pytest.mark.parametrize("options", [{"row_wise": False}, {"fused": False}], ids=str)
+@pytest.mark.parametrize("options", [{"row_wise": False}, {"winograd": False}], ids=str)
 def test_plain_and_unfused_nets_do_without(options):
     assert not transformed_layers(build(read_model("mini"), [CpuDevice()], **options))
 

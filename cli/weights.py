@@ -37,7 +37,7 @@ def info(path: str | None) -> None:
 @click.option("--classes", type=PATH, metavar="FILE", help="The outputs' names: a line for each, JSON, or imagenet.")
 @click.option(
     "--preprocessing",
-    type=click.Choice(["caffe", "torchvision"]),
+    type=click.Choice(["caffe", "torchvision", "0..1"]),
     help="How an ONNX graph wants its pixels, unless `export` wrote it.",
 )
 def import_(file: Path, out: Path, classes: Path | None, preprocessing: str | None) -> None:

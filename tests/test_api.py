@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from io import BytesIO
 
 import numpy as np
@@ -68,6 +69,40 @@ def test_a_model_that_squashes_sees_the_whole_photo(weights, tmp_path):
     assert_close(load(tmp_path / "squash.h5", "cpu").predict(wide), load(weights, "cpu").predict(squashed), 0)
 
 
+def test_the_whole_fit_sees_every_pixel_and_scales_only_other_sizes(weights):
+    model, stimulus = load(weights, "cpu"), squares(1, 24)[0]
+    framed, margins = np.pad(stimulus[1:-1, 1:-1], ((1, 1), (1, 1), (0, 0))), np.pad(stimulus, ((2, 2), (2, 2), (0, 0)))
+    assert np.abs(np.subtract(*model.activations([stimulus, framed], "conv1", fit="whole"))).max() > 0.1
+    wide = Image.fromarray(np.concatenate(squares(3), axis=1))
+    for method in (model.predict, model.features, model.saliency, partial(model.activations, layer="pool1")):
+        assert_close(method(stimulus, fit="whole"), method(margins), 0)
+        assert_close(
+            method(wide, fit="whole"), method(wide.resize((24, 24), Image.Resampling.BILINEAR), fit="whole"), 0
+        )
+
+
+@pytest.mark.parametrize("place", ["cpu", "gpu"])
+def test_floats_are_not_rounded(place, tmp_path, request):
+    file, images = save_random_weights(tmp_path / "w.h5", TINY), squares(3) * 0.997 + 0.25
+    model = load(tmp_path / "w.h5", "cpu" if place == "cpu" else request.getfixturevalue("gpus")[0])
+    reference = Reference(TINY, file.weights, file.mean)
+    assert_close(model.predict(images, crops=10), reference.probabilities(images, TEN_CROPS), 1e-5)
+    expected = reference.probabilities(images, [(2, 2, False)])
+    assert_close(model.predict(images[:, 2:26, 2:26], fit="whole"), expected, 1e-5)
+    assert np.abs(model.predict(images.round().astype(np.uint8)) - expected).max() > 1e-4
+
+
+def test_floats_are_scaled_as_bytes_are_and_may_be_grey_black_or_a_little_outside(weights):
+    model, large = load(weights, "cpu"), np.concatenate(squares(2, 50), axis=1)
+    conv1 = partial(model.activations, layer="conv1")
+    for fit in ("crop", "whole"):
+        assert_close(conv1(large / 1.0, fit=fit), conv1(large, fit=fit), 0.02)  # bytes are rounded after scaling
+    grey, black = squares(1)[0, ..., 0], np.zeros((28, 28, 3), np.uint8)
+    assert_close(conv1([grey / 1.0, black / 1.0, grey]), conv1([grey, black, grey]), 0)
+    assert_close(conv1(np.stack([black + 1.0, black + 9.0])), conv1([black + 1, black + 9]), 0)
+    assert model.predict(grey * 1.02 - 2).shape == (1, CLASSES)
+
+
 def test_threads_may_share_a_model(weights):
     model, images = load(weights, "cpu"), squares(40)
     with ThreadPoolExecutor(4) as threads:
@@ -82,7 +117,14 @@ def test_bad_input(weights, tmp_path):
         (lambda: load(weights, "cuda"), "There is no device 'cuda'"),
         (lambda: load(tmp_path / "gone.h5", "cpu"), "no weights file"),
         (lambda: model.predict(squares(1), crops=5), "Give 1 or 10"),
-        (lambda: model.predict(squares(1) / 255), "a float64 array"),
+        (lambda: model.predict(squares(1) / 255), "looks like 0..1"),
+        (lambda: model.predict([squares(1)[0] / 58 - 2.1]), "or normalised"),
+        (lambda: model.predict(squares(1) - 120.0), "subtract no mean"),
+        (lambda: model.predict(squares(1) * np.nan), "from nan to nan"),
+        (lambda: model.predict(squares(1).astype(int)), "int64 array"),
+        (lambda: model.predict(squares(1), fit="squash"), 'Give "crop" or "whole"'),
+        (lambda: model.predict(squares(1), crops=10, fit="whole"), "one or the other"),
+        (lambda: model.activations(squares(1), ["conv1", "pool9"]), "pool9. Choose from: conv1, norm1, pool1,"),
         (lambda: model.predict(squares(1).transpose(0, 3, 1, 2)), r"shape \(3, 28, 28\)"),
         (lambda: model.predict([None]), "NoneType"),
         (lambda: model.predict(None), "NoneType"),

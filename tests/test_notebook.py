@@ -46,7 +46,7 @@ def test_it_runs_in_a_real_kernel_at_a_tiny_size(tmp_path, monkeypatch):
 
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     printed = "".join(output.get("text", "") for output in outputs)
-    assert sum("image/png" in output.get("data", ()) for output in outputs) == 12
+    assert sum("image/png" in output.get("data", ()) for output in outputs) == 14
     assert ("epoch 2/2" in printed, printed.count("  ok"), "Warning" in printed) == (True, 8, False)
     assert re.search(r"\rStep \d+% \|", printed)
     assert (tmp_path / "work/report.html").exists()

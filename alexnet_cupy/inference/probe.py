@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from alexnet_cupy.backends.cpu.cores import in_pieces
 from alexnet_cupy.inference.classifier import Classifier, Floats, Pixels
 from alexnet_cupy.models.shapes import Stage, stage_called, stages_of
 
@@ -27,11 +28,15 @@ class FeatureExtractor(Classifier):
         """Returns each stage's feature maps as (images, channels, height, width), from one pass."""
         results = [np.empty((len(squares), stage.shape.channels, *stage.shape[:2]), np.float32) for stage in stages]
         for number, count in enumerate(self._forward(squares, self.crops[:1])):
-            for stage, maps in zip(stages, results, strict=True):
-                maps[number * self.batch_size :][:count] = self._network.read_maps(stage.number)[
-                    :count, : maps.shape[1]
-                ]
+            for stage, result in zip(stages, results, strict=True):
+                maps = self._network.read_maps(stage.number)[:count, : stage.shape.channels]
+                _copy(maps, result[number * self.batch_size :])
         return results
+
+
+def _copy(source: NDArray[Any], target: Floats) -> None:
+    """The network has channels last, and transposing is slow enough to share out over the cores."""
+    in_pieces(lambda images: np.copyto(target[images], source[images]), len(source), source[0].size)
 
 
 class Probe(FeatureExtractor):

@@ -4,14 +4,10 @@ The readers below raise a ValueError that says what they cannot read, and `_read
 """
 
 import logging
-import re
-import tarfile
-import warnings
-from argparse import Namespace
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path, PosixPath
+from pathlib import Path
 from typing import Any
 
 import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)
@@ -27,7 +23,9 @@ from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.outputs import SIGNATURE
 from alexnet_cupy.interchange.class_file import read_classes
 from alexnet_cupy.interchange.exporting import Metadata, build_graph
-from alexnet_cupy.interchange.onnx_layers import Chain, read_chain, read_layers
+from alexnet_cupy.interchange.onnx_chain import Chain, read_chain
+from alexnet_cupy.interchange.onnx_layers import read_layers
+from alexnet_cupy.interchange.state_dict import Tensors, find_layers, read_pytorch
 from alexnet_cupy.models.reading import first_problem, read_model
 from alexnet_cupy.models.schema import ModelSpec
 from alexnet_cupy.models.shapes import declared_arrays
@@ -41,14 +39,7 @@ IMAGENET = Path(__file__).with_name("imagenet_classes.txt")
 CAFFE_MEAN = (122.7, 116.7, 104.0)
 """Red, green and blue. Caffe's nets take them in the opposite order, on 0..255."""
 
-_TORCHVISION_LAYERS = [f"features.{n}" for n in (0, 3, 6, 8, 10)] + [f"classifier.{n}" for n in (1, 4, 6)]
-"""torchvision's names for conv1 to conv5, and for fc6 to fc8."""
-# DataParallel, torch.compile and Lightning each add a prefix to the names.
-_WRAPPERS = re.compile(r"\b(module|_orig_mod|model)\.")
-
 MAX_FILE_BYTES = 10_000_000_000
-
-Tensors = dict[str, NDArray[Any]]
 
 
 def import_weights(path: Path, class_file: Path | None, preprocessing: str | None = None) -> WeightsFile:
@@ -107,7 +98,7 @@ def _read_onnx(path: Path, preprocessing: str | None) -> WeightsFile:
             f"{path} was written by `export`, and prepares its own pixels. Leave out --preprocessing."
             if preprocessing
             else f"{path} does not say how it wants its pixels. Give --preprocessing caffe (BGR on 0..255, less the "
-            "mean) or --preprocessing torchvision (RGB on 0..1, normalised)."
+            "mean), torchvision (RGB on 0..1, normalised) or 0..1 (RGB, only divided by 255)."
         )
     file = _from_chain(chain, path.stem[:200], preprocessing)
     metadata = {entry.key: entry.value for entry in proto.metadata_props}
@@ -132,13 +123,13 @@ def _has_preprocessing(chain: Chain) -> bool:
 
 def _from_chain(chain: Chain, name: str, preprocessing: str | None) -> WeightsFile:
     shape = chain.input_shape
-    if len(shape) != 4 or shape[1] != 3 or shape[2] != shape[3] or shape[2] < 1:
+    crop = shape[2] if len(shape) == 4 else 0
+    if crop < 1 or shape[1:] not in ([3, crop, crop], [crop, crop, 3]):
         shown = ", ".join(str(side or "any") for side in shape)
-        raise ValueError(f"its input is ({shown}), not (images, 3, side, side) with a fixed side")
-    crop = shape[2]
+        raise ValueError(f"its input is ({shown}), not (images, 3, side, side) or channels last, with a fixed side")
     # Nets of the paper's size see 224 or 227 pixels of 256. Others get the same margin.
     size = 256 if 224 <= crop <= 227 else crop + 2 * round(crop / 14)
-    table, weights = read_layers(chain.operators if preprocessing else chain.operators[2:], crop)
+    table, weights = read_layers(chain.operators if preprocessing else chain.operators[2:], crop, shape[1] != 3)
 
     mean = np.empty((size, size, 3), np.float32)
     if preprocessing == "caffe":
@@ -146,6 +137,8 @@ def _from_chain(chain: Chain, name: str, preprocessing: str | None) -> WeightsFi
         first = next(iter(weights.values()))
         by_colour = first["weight"].reshape(len(first["weight"]), 3, -1)
         first["weight"] = by_colour[:, ::-1].reshape(first["weight"].shape).copy()
+    elif preprocessing == "0..1":
+        pixels = {"mean": (0.0, 0.0, 0.0), "scale": 1 / 255}
     elif preprocessing:
         pixels = read_model(preprocessing).input.model_dump(include={"mean", "scale"})
     else:
@@ -184,7 +177,7 @@ def _read_tensors(path: Path, preprocessing: str | None) -> WeightsFile:
     if path.suffix.lower() == ".safetensors":
         tensors, metadata = _read_safetensors(path)
     elif path.suffix.lower() in (".pth", ".pt", ".bin", ".ckpt", ".tar"):
-        tensors, metadata = _read_pytorch(path), {}
+        tensors, metadata = read_pytorch(path), {}
     else:
         raise AlexNetError(f"{path} does not end in .onnx, .safetensors or .pth. Give the weights in one of those.")
     is_exported = metadata.get("producer") == SIGNATURE
@@ -194,32 +187,32 @@ def _read_tensors(path: Path, preprocessing: str | None) -> WeightsFile:
 
 
 def _from_torchvision(tensors: Tensors) -> WeightsFile:
-    """Renames the arrays. Their layouts are already those of a weights file."""
-    tensors, model = {_WRAPPERS.sub("", name): array for name, array in tensors.items()}, read_model("torchvision")
-    numbers = [str(number) for number in range(np.size(tensors.get("classifier.6.bias", 1)))]
-    weights = _layers(tensors, model, len(numbers), _TORCHVISION_LAYERS)
-    size = model.input.size
+    """The arrays' layouts are already those of a weights file."""
+    model = read_model("torchvision")
+    names = find_layers(tensors, model)
+    *_, last = names.values()
+    weights = _layers(tensors, model, classes := len(tensors[last["weight"]]), lambda layer, part: names[layer][part])
+    numbers, size = [str(number) for number in range(classes)], model.input.size
     return WeightsFile(model, numbers, numbers, mean_to_subtract(model.input, np.empty((size, size, 3), "f")), weights)
 
 
 def _from_exported(tensors: Tensors, metadata: dict[str, str]) -> WeightsFile:
     header = Metadata.model_validate(metadata)
     model, count, size = header.model, len(header.classes), header.model.input.size
-    weights = _layers(tensors, model, count, list(declared_arrays(model, count)))
+    weights = _layers(tensors, model, count, "{}.{}".format)
+    if strays := tensors.keys() - by_full_name(weights).keys() - {"mean"}:
+        raise ValueError(f"it also has {min(strays)}")
     mean = _floats(tensors, "mean", (size, size, 3))
     return header.applied_to(WeightsFile(model, [], [], mean, weights))
 
 
-def _layers(tensors: Tensors, model: ModelSpec, classes: int, their_names: Sequence[str]) -> Weights:
+def _layers(tensors: Tensors, model: ModelSpec, classes: int, name_of: Callable[[str, str], str]) -> Weights:
     if not classes:
         raise ValueError("it has no outputs")
-    weights = {
-        layer: {name: _floats(tensors, f"{theirs}.{name}", spec.shape) for name, spec in specs.items()}
-        for (layer, specs), theirs in zip(declared_arrays(model, classes).items(), their_names, strict=True)
+    return {
+        layer: {part: _floats(tensors, name_of(layer, part), spec.shape) for part, spec in specs.items()}
+        for layer, specs in declared_arrays(model, classes).items()
     }
-    if strays := [name for name in tensors if "." in name and name.rpartition(".")[0] not in their_names]:
-        raise ValueError(f"it also has {strays[0]}")
-    return weights
 
 
 def _floats(tensors: Tensors, name: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
@@ -232,18 +225,6 @@ def _floats(tensors: Tensors, name: str, shape: tuple[int, ...]) -> NDArray[np.f
     return values
 
 
-def require_pytorch(what: str, otherwise: str) -> None:
-    try:
-        import torch
-    except ImportError as error:
-        raise AlexNetError(
-            f"Reading {what} needs PyTorch. Run `pip install torch` in an environment other than the one that "
-            f"trains, whose CUDA it could change, and the command there once; {otherwise}."
-        ) from error
-    if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 6):
-        raise AlexNetError("Before 2.6, PyTorch can be made to run code from a weights file. Upgrade it.")
-
-
 def _read_safetensors(path: Path) -> tuple[Tensors, dict[str, str]]:
     try:
         with safe_open(path, "numpy") as file:
@@ -251,37 +232,3 @@ def _read_safetensors(path: Path) -> tuple[Tensors, dict[str, str]]:
             return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
     except (SafetensorError, TypeError, AttributeError) as error:
         raise AlexNetError(f"{path} is damaged or is not safetensors ({error}). Download it again.") from error
-
-
-def _read_pytorch(path: Path) -> Tensors:
-    if _is_tar(path):
-        raise AlexNetError(
-            f"{path} is a tar, as PyTorch's oldest files are, and cannot be loaded safely. In place of "
-            "alexnet-owt-4df8aa71.pth, take https://download.pytorch.org/models/alexnet-owt-7be5be79.pth."
-        )
-    require_pytorch(str(path), "or give the same weights as .safetensors or .onnx")
-    import torch
-
-    try:
-        # torchvision's training script saves its flags too. These classes only hold values.
-        with warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals([Namespace, PosixPath]):
-            contents = torch.load(path, map_location="cpu", weights_only=True)
-        # Training scripts save the weights beside the epoch and the optimiser.
-        for key in ("state_dict", "model_state_dict", "model"):
-            if isinstance(contents.get(key), Mapping):
-                contents = contents[key]
-        return {str(name): t.detach().float().numpy() for name, t in contents.items() if isinstance(t, torch.Tensor)}
-    except Exception as error:  # a pickle can fail in any way
-        raise AlexNetError(
-            f"{path} is damaged, or holds more than plain tensors ({type(error).__name__}). "
-            "Download it again, or save it with torch.save(model.state_dict(), path)."
-        ) from error
-
-
-def _is_tar(path: Path) -> bool:
-    """Looks at the content, since a `.pth.tar` file is usually not a tar."""
-    try:
-        with tarfile.open(path, "r:") as tar:
-            return tar.next() is not None
-    except tarfile.TarError:
-        return False

@@ -1,161 +1,46 @@
-"""Follows an ONNX graph from its input to its output, and turns the operators into a model's layers and weights."""
+"""Turns a chain of ONNX operators into a model's layers and weights."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from math import prod
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import GraphProto, NodeProto, helper, numpy_helper
 
-from alexnet_cupy.interchange.exporting import MAX_PARAMETERS
+from alexnet_cupy.interchange.onnx_chain import RESHAPES, Operator, padding_of
 from alexnet_cupy.models.geometry import Shape, ceil_div
 from alexnet_cupy.models.schema import SlidingSpec
 from alexnet_cupy.models.shapes import slide
-from alexnet_cupy.models.weights import Weights
-
-MAX_NODES = 5000
+from alexnet_cupy.models.weights import Arrays, Weights
 
 Table = dict[str, Any]
 
-
-@dataclass(frozen=True)
-class Operator:
-    """An ONNX node on the path from the input to the output."""
-
-    type: str
-    name: str
-    attributes: dict[str, Any]
-    operands: list[NDArray[Any] | None]
-    """The constant inputs, such as weights. An omitted input is None."""
-
-    def operand(self, index: int) -> NDArray[Any] | None:
-        return self.operands[index] if index < len(self.operands) else None
-
-    def refusal(self, reason: str) -> ValueError:
-        return ValueError(f"its {self.type} operator ({self.name}) {reason}")
+TO_CHANNELS_FIRST, TO_CHANNELS_LAST = [0, 3, 1, 2], [0, 2, 3, 1]
 
 
-@dataclass(frozen=True)
-class Chain:
-    input_name: str
-    input_shape: list[int]
-    """A dynamic dimension is 0."""
-    operators: list[Operator]
-
-
-def read_chain(graph: GraphProto) -> Chain:
-    """Walks back from the output to the input. Raises a ValueError that says what cannot be read."""
-    if len(graph.node) > MAX_NODES:
-        raise ValueError(f"it has more than {MAX_NODES:,} operators")
-    if len(graph.output) != 1:
-        raise ValueError(f"it has {len(graph.output)} outputs, not one")
-    walker = _Walker(graph)
-    value, operators = graph.output[0].name, list[Operator]()
-    while value in walker.producers:
-        if len(operators) > len(graph.node):
-            raise ValueError("it runs in a circle")
-        value, op = walker.step_back(walker.producers[value])
-        operators.append(op)
-    input = next((input for input in graph.input if input.name == value), None)
-    if input is None or value in walker.constants:
-        raise ValueError("its output does not come from an input")
-    return Chain(value, [side.dim_value for side in input.type.tensor_type.shape.dim], operators[::-1])
-
-
-class _Walker:
-    def __init__(self, graph: GraphProto) -> None:
-        self.constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
-        self.producers: dict[str, NodeProto] = {}
-        for node in graph.node:  # constant folding; ONNX lists the nodes in topological order
-            if node.op_type in _FOLDS and all(name in self.constants for name in node.input):
-                operands = [self.constants[name] for name in node.input]
-                self.constants[node.output[0]] = np.asarray(_FOLDS[node.op_type](_attributes(node), *operands))
-            else:
-                self.producers[node.output[0]] = node
-
-    def step_back(self, node: NodeProto) -> tuple[str, Operator]:
-        """Returns the name of the node's data input, and the node as an Operator."""
-        if node.op_type == "Concat" and (by_column := self._lrn_by_column(node)):
-            return by_column
-        kind = node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
-        first, *others = node.input or [""]
-        if kind in ("Add", "Mul") and first in self.constants:
-            first, others = others[0], [first]
-        op = Operator(kind, node.name or node.output[0], _attributes(node), list(map(self.constants.get, others)))
-        # A Reshape's target is often computed, from the size of the batch.
-        if kind != "Reshape" and any(name and name not in self.constants for name in others):
-            raise op.refusal("joins two branches, or computes its weights; only a chain of layers can be read")
-        return first, op
-
-    def _lrn_by_column(self, concat: NodeProto) -> tuple[str, Operator] | None:
-        """Recognises LRN as `export` writes it: slices of the channels, each normalised by itself and joined again."""
-        norms = [self.producers.get(name, NodeProto()) for name in concat.input]
-        if any(norm.op_type != "LRN" or _attributes(norm) != _attributes(norms[0]) for norm in norms):
-            return None
-        cuts = [self.producers.get(norm.input[0], NodeProto()) for norm in norms]
-        if any(cut.op_type != "Slice" or cut.input[0] != cuts[0].input[0] for cut in cuts):
-            return None
-        bounds = [[np.ravel(self.constants.get(name, [])).tolist() for name in cut.input[1:]] for cut in cuts]
-        attributes = _attributes(norms[0]) | {"slices": bounds, "axis": _attributes(concat).get("axis")}
-        return cuts[0].input[0], Operator("LRN", norms[0].name, attributes, [])
-
-
-def _attributes(node: NodeProto) -> dict[str, Any]:
-    values = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
-    # A float32 is shown with the digits that it was written with: 0.0001, not 9.99999974e-05.
-    return {name: float(str(np.float32(v))) if isinstance(v, float) else v for name, v in values.items()}
-
-
-def _filled(attributes: dict[str, Any], shape: NDArray[Any]) -> NDArray[Any]:
-    if prod(shape.tolist()) > MAX_PARAMETERS:
-        raise ValueError(f"it has an array of more than {MAX_PARAMETERS:,} values")
-    value = numpy_helper.to_array(attributes["value"]).reshape(()) if "value" in attributes else np.float32(0)
-    return np.broadcast_to(value, shape.tolist())
-
-
-def _constant(attributes: dict[str, Any]) -> Any:
-    ((kind, value),) = attributes.items()
-    return numpy_helper.to_array(value) if kind == "value" else value
-
-
-def _sliced(attributes: dict[str, Any], values: NDArray[Any], *bounds: NDArray[Any]) -> NDArray[Any]:
-    starts, ends, *more = bounds or (attributes["starts"], attributes["ends"])
-    axes = more[0] if more else attributes.get("axes", range(len(starts)))
-    index = [slice(None)] * values.ndim
-    for axis, *limits in zip(axes, starts, ends, *more[1:], strict=True):
-        index[axis] = slice(*limits)
-    return values[tuple(index)]
-
-
-_FOLDS: dict[str, Callable[..., Any]] = {
-    "Constant": _constant,
-    "ConstantOfShape": _filled,
-    "Identity": lambda attributes, values: values,
-    "Reshape": lambda attributes, values, shape: values.reshape(shape),
-    "Slice": _sliced,
-    "Transpose": lambda attributes, values: values.transpose(attributes.get("perm")),
-}
-
-
-def read_layers(operators: Sequence[Operator], crop: int) -> tuple[Table, Weights]:
+def read_layers(operators: Sequence[Operator], crop: int, channels_last: bool) -> tuple[Table, Weights]:
     """Returns the model's `columns` and `layers`, and its weights. Raises a ValueError that names a bad operator."""
-    reader = _Reader(crop)
+    reader = _Reader(crop, channels_last)
     for op in operators:
         if op.type not in _OPERATORS:
             raise op.refusal("is not among the layers that a model can have")
-        if reader.has_ended and op.type not in _RESHAPES:
+        if reader.has_ended and op.type not in RESHAPES:
             raise op.refusal("comes after the softmax")
+        if reader.pad and op.type not in ("Conv", "MaxPool", "Transpose"):
+            raise reader.pad.refusal("is not followed by a Conv or a MaxPool")
         _OPERATORS[op.type](reader, op)
     return reader.finish(), reader.weights
 
 
 class _Reader:
-    def __init__(self, crop: int) -> None:
+    def __init__(self, crop: int, channels_last: bool) -> None:
         self.layers: list[Table] = []
         self.weights: Weights = {}
         self.maps, self.is_flat, self.columns, self.has_ended = Shape(crop, crop, 3), False, 1, False
+        self.channels_last = channels_last
+        """The layout of the graph's current value, or of the maps that it was flattened from."""
+        self.pad: Operator | None = None
+        self.edges = np.zeros(4, np.int64)
+        """A Pad that waits for its window, and its top, left, bottom and right."""
 
     def finish(self) -> Table:
         if not self.layers or self.layers[-1]["type"] != "dense":
@@ -179,21 +64,20 @@ class _Reader:
     def dense(self, op: Operator) -> None:
         attributes, weight = op.attributes, _floats(op, 0)
         weight = (weight if attributes.get("transB") else weight.T) * attributes.get("alpha", 1)
-        is_row = self.is_flat or self.maps.units == self.maps.channels
+        is_row = self.is_flat or self._is_one_pixel
         if attributes.get("transA") or not is_row or weight.shape[1:] != (self.maps.units,):
             raise op.refusal(f"has weights of shape {weight.shape}, but its input is {self.maps}")
+        if self.channels_last:
+            weight = weight.reshape(-1, *self.maps).transpose(0, 3, 1, 2).reshape(weight.shape)
         bias = _floats(op, 1, [len(weight)], missing=0) * attributes.get("beta", 1)
         self._add_weighted("fc", {"type": "dense", "units": len(weight)}, weight, bias)
-        self.maps, self.is_flat = Shape(1, 1, len(weight)), False
+        self.maps, self.is_flat, self.channels_last = Shape(1, 1, len(weight)), False, False
 
     def add(self, op: Operator) -> None:
         """Reads a bias that comes as a separate operator."""
-        last, addend = self.layers[-1] if self.layers else {}, _floats(op, 0)
-        axes = addend.shape[-3:] if last.get("type") == "conv" else addend.shape[-1:]
-        per_channel = (self.maps.channels, 1, 1) if last.get("type") == "conv" else (self.maps.channels,)
-        if "weight_std" not in last or last["activation"] != "none" or axes != per_channel:
+        if not (arrays := self._open_arrays):
             raise op.refusal("is not a layer's bias")
-        self.weights[last["name"]]["bias"] += _floats(op, 0, [self.maps.channels])
+        arrays["bias"] += self._per_channel(op)
 
     def activation(self, op: Operator) -> None:
         """Attaches it to the last layer with weights. It is monotonic, so it may move ahead of max pooling."""
@@ -211,11 +95,13 @@ class _Reader:
         arrays = {name: _floats(op, index, channels) for index, name in enumerate(names)}
         if (arrays["variance"] < 0).any() or op.attributes.get("training_mode"):
             raise op.refusal("has a negative variance, or was exported in training mode")
-        if self.layers and "weight_std" in (last := self.layers[-1]) and last["activation"] == "none":
-            arrays["mean"] -= self.weights[last["name"]].pop("bias")  # here such a layer has none
+        self._add_batch_norm(arrays, op.attributes.get("epsilon", 1e-5))
+
+    def _add_batch_norm(self, arrays: Arrays, epsilon: float) -> None:
+        if "weight" in self._open_arrays:
+            arrays["mean"] -= self._open_arrays.pop("bias")  # here such a layer has none
         name = f"norm{self._weighted_count}"
         name += "b" * sum(other.startswith(name) for other in self.weights)
-        epsilon = op.attributes.get("epsilon", 1e-5)
         self.layers.append({"type": "batch_norm", "name": name, "activation": "none", "epsilon": epsilon})
         self.weights[name] = arrays
 
@@ -226,6 +112,8 @@ class _Reader:
         by_column = attributes.get("slices") == halves
         if attributes.get("slices") not in (None, halves, [[[0], [channels], [1]]]) or attributes.get("axis", 1) != 1:
             raise op.refusal("works on a slice that is not a column")
+        if attributes.get("depth") not in (None, -1, 0, channels):
+            raise op.refusal("does not normalise across the channels")
         self.columns, n = max(self.columns, 1 + by_column), attributes["size"]
         constants = {"k": attributes.get("bias", 1.0), "n": n, "beta": attributes.get("beta", 0.75)}
         alpha = float(f"{attributes.get('alpha', 1e-4) / n:.7g}")  # ONNX divides alpha by n
@@ -238,6 +126,28 @@ class _Reader:
         if (window["kernel"], window["stride"]) != (1, 1):  # PyTorch's adaptive pooling leaves such a one
             self.layers.append({"type": "max_pool" if "Max" in op.type else "average_pool", **window})
 
+    def reduce(self, op: Operator) -> None:
+        """Reads a mean or a maximum over the height and the width as global pooling."""
+        if sorted(axis % 4 for axis in op.integers("axes", 0) or []) != ([1, 2] if self.channels_last else [2, 3]):
+            raise op.refusal("is not over the height and the width")
+        was_last, self.channels_last = self.channels_last, False
+        self.pool(op)
+        self.channels_last = was_last
+
+    def keep_pad(self, op: Operator) -> None:
+        """Keeps the amounts for the next window, whose padding they become."""
+        before, after = np.reshape(padding_of(op, 4)[0], (2, 4))[
+            :, TO_CHANNELS_FIRST if self.channels_last else range(4)
+        ]
+        if self.is_flat or before[:2].any() or after[:2].any():
+            raise op.refusal("pads something other than the height and the width")
+        self.pad, self.edges = op, np.r_[before[2:], after[2:]]
+
+    def transpose(self, op: Operator) -> None:
+        if self.is_flat or op.attributes.get("perm") != (TO_CHANNELS_FIRST if self.channels_last else TO_CHANNELS_LAST):
+            raise op.refusal("does something other than move the channels first or last")
+        self.channels_last = not self.channels_last
+
     def dropout(self, op: Operator) -> None:
         ratio = op.attributes.get("ratio", 0.5) if (given := op.operand(0)) is None else round(given.item(), 6)
         if self.layers:
@@ -245,19 +155,30 @@ class _Reader:
 
     def multiply(self, op: Operator) -> None:
         """Reads a scalar factor: the paper's dropout at test time, or an LRN whose alpha is 0."""
-        if (factor := _floats(op, 0)).size != 1 or factor.item() <= 0 or not self.layers:
+        if (factor := _floats(op, 0)).size > 1 and self.layers:
+            self._scale_channels(self._per_channel(op))
+            return
+        if factor.size != 1 or factor.item() <= 0 or not self.layers:
             raise op.refusal("is not a layer's scaling by one positive number")
         if factor.item() <= 1:
             self.layers.append({"type": "dropout", "probability": 1 - factor.item()})
         else:
             self.layers.append({"type": "lrn", "k": 1 / factor.item(), "alpha": 0.0, "beta": 1.0})
 
+    def _scale_channels(self, gain: NDArray[np.float32]) -> None:
+        """Reads Keras's batch normalisation, which it writes as a Mul and an Add, without its statistics."""
+        if "weight" in (arrays := self._open_arrays):
+            arrays.update({name: np.ascontiguousarray((array.T * gain).T) for name, array in arrays.items()})
+        else:
+            bias, mean, variance = np.zeros_like(gain), np.zeros_like(gain), np.full_like(gain, 1 - 1e-5)
+            self._add_batch_norm({"gain": gain, "bias": bias, "mean": mean, "variance": variance}, 1e-5)
+
     def reshape(self, op: Operator) -> None:
         """Accepts only flattening each image. The dense layer that follows checks the row's length."""
         target = op.operand(0) if op.type == "Reshape" else None
         if op.attributes.get("axis", 1) not in (1, -1) or (target is not None and (target[1:] > 1).sum() > 1):
             raise op.refusal("does something other than flatten each image")
-        self.is_flat = self.maps.units != self.maps.channels
+        self.is_flat = not self._is_one_pixel
 
     def softmax(self, op: Operator) -> None:
         if op.attributes.get("axis", 1) not in (1, -1):
@@ -268,6 +189,23 @@ class _Reader:
     def _weighted_count(self) -> int:
         return sum("weight" in arrays for arrays in self.weights.values())
 
+    @property
+    def _is_one_pixel(self) -> bool:
+        """Then flattening and transposing change nothing."""
+        return self.maps.units == self.maps.channels
+
+    @property
+    def _open_arrays(self) -> Arrays:
+        """The last layer's arrays if it has no nonlinearity yet, and so can take in a bias or a scale."""
+        is_open = self.layers and self.layers[-1].get("activation") == "none"
+        return self.weights[self.layers[-1]["name"]] if is_open else {}
+
+    def _per_channel(self, op: Operator) -> NDArray[np.float32]:
+        axes = (self.maps.channels,) if self.channels_last else (self.maps.channels, 1, 1)
+        if self.is_flat or not (self._is_one_pixel or _floats(op, 0).shape[-len(axes) :] == axes):
+            raise op.refusal("does not have one value for each channel")
+        return _floats(op, 0, [self.maps.channels])
+
     def _add_weighted(self, kind: str, layer: Table, weight: NDArray[Any], bias: NDArray[Any]) -> None:
         """Adds a layer with weights, numbered as in the paper: conv5, then fc6."""
         name = f"{kind}{self._weighted_count + 1}"
@@ -277,6 +215,8 @@ class _Reader:
     def _require_channels(self, op: Operator) -> None:
         if self.is_flat:
             raise op.refusal("works on maps that have been flattened")
+        if self.channels_last and not self._is_one_pixel:
+            raise op.refusal("works on maps whose channels are last")
 
     def _window(self, op: Operator, kernel: Sequence[int], channels: int) -> Table:
         """Returns a sliding window's settings, and sets `self.maps` to the shape of its output."""
@@ -291,6 +231,10 @@ class _Reader:
             totals = [max((ceil_div(side, stride) - 1) * stride + size - side, 0) for side in self.maps[:2]]
             top, left = ((total + (rule == b"SAME_LOWER")) // 2 for total in totals)
             bottom, right = totals[0] - top, totals[1] - left
+        if self.pad:
+            self._require_neutral(self.pad, op)
+            top, left, bottom, right = (self.edges + np.array([top, left, bottom, right])).tolist()
+            self.pad = None
         padding = top if top == bottom == left == right else (top, bottom, left, right)
         rounding = "ceil" if attributes.get("ceil_mode") else "floor"
         table: Table = {"kernel": size, "stride": stride, "padding": padding, "rounding": rounding}
@@ -301,6 +245,15 @@ class _Reader:
             raise op.refusal(f"has a window that is larger than its input, {self.maps}")
         self.maps = Shape(window.out_height, window.out_width, channels)
         return table
+
+    def _require_neutral(self, pad: Operator, op: Operator) -> None:
+        """A Pad can become the window's own padding if its value adds nothing to a sum, or never wins a maximum."""
+        last = next((layer["activation"] for layer in reversed(self.layers) if "activation" in layer), "none")
+        value, least = padding_of(pad, 4)[1], 0 if last in ("relu", "sigmoid") else np.finfo(np.float32).min
+        if not (value == 0 if op.type == "Conv" else value <= least):
+            raise pad.refusal(f"fills in {value:g}, which would count in the {op.type} after it")
+        if op.attributes.get("ceil_mode") or op.attributes.get("auto_pad", b"").startswith(b"SAME"):
+            raise pad.refusal(f"comes before a {op.type} that rounds its size up")
 
 
 def _floats(op: Operator, index: int, shape: Sequence[int] = (), missing: float | None = None) -> NDArray[np.float32]:
@@ -316,7 +269,6 @@ def _floats(op: Operator, index: int, shape: Sequence[int] = (), missing: float 
     return values.reshape(shape) if shape else values
 
 
-_RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze", "Identity")
 _OPERATORS = {
     "Conv": _Reader.conv,
     **dict.fromkeys(("Gemm", "MatMul"), _Reader.dense),
@@ -325,9 +277,12 @@ _OPERATORS = {
     "BatchNormalization": _Reader.batch_norm,
     "LRN": _Reader.lrn,
     **dict.fromkeys(("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool"), _Reader.pool),
+    **dict.fromkeys(("ReduceMean", "ReduceMax"), _Reader.reduce),
+    "Pad": _Reader.keep_pad,
+    "Transpose": _Reader.transpose,
     "Dropout": _Reader.dropout,
     "Mul": _Reader.multiply,
-    **dict.fromkeys(_RESHAPES, _Reader.reshape),
+    **dict.fromkeys(RESHAPES, _Reader.reshape),
     "Identity": lambda reader, op: None,
     **dict.fromkeys(("Softmax", "LogSoftmax"), _Reader.softmax),
 }

@@ -8,6 +8,8 @@ from pathlib import Path
 from alexnet_cupy.checkpoint.weights_file import default_weights_path, read_weights, write_weights
 from alexnet_cupy.files.download import Remote, cache_folder, fetch
 from alexnet_cupy.files.hdf5 import DamagedFileError
+from alexnet_cupy.interchange.state_dict import require_pytorch
+from alexnet_cupy.models.schema import ModelSpec
 
 log = logging.getLogger(__name__)
 
@@ -35,10 +37,12 @@ def locate(weights: Path | None) -> Path:
         return weights
     if (path := cache_folder("weights") / f"{name}.h5").exists():
         with suppress(DamagedFileError):
-            read_weights(path, with_weights=False)
+            if (model := read_weights(path, with_weights=False).model) != _as_trained(model, name):
+                log.info("Padding conv1 in %s, once, so that its maps have the sizes that it was trained with.", path)
+                write_weights(path, replace(read_weights(path), model=_as_trained(model, name)))
             return path
 
-    from alexnet_cupy.interchange.importing import IMAGENET, import_weights, require_pytorch  # slow to import
+    from alexnet_cupy.interchange.importing import IMAGENET, import_weights  # slow to import
 
     remote = PRETRAINED[name]
     if not (is_onnx := remote.file_name.endswith(".onnx")):
@@ -46,5 +50,16 @@ def locate(weights: Path | None) -> Path:
     source = fetch(remote, path.parent)
     log.info("Importing it, once, as %s.", path)
     file = import_weights(source, IMAGENET, name if is_onnx else None)
-    write_weights(path, replace(file, model=file.model.model_copy(update={"name": name})))
+    write_weights(path, replace(file, model=_as_trained(file.model, name)))
     return path
+
+
+def _as_trained(model: ModelSpec, name: str) -> ModelSpec:
+    """Gives Berkeley's net the maps of 55, 27 and 13 that it was trained with, by padding as `alexnet.toml` does.
+
+    It was trained on 227 pixels. The zoo's graph takes 224 and does not pad, so its maps are 54, 26 and 12 wide.
+    """
+    first, *others = model.layers
+    if name == "caffe":
+        first = first.model_copy(update={"padding": (0, 3, 0, 3)})
+    return model.model_copy(update={"name": name, "layers": (first, *others)})

@@ -8,10 +8,12 @@ import numpy as np
 import onnx
 import psutil
 import pytest
-from PIL import ImageDraw
+from PIL import Image, ImageDraw
 from scipy.stats import binomtest
 
+from alexnet_cupy import load
 from alexnet_cupy.checkpoint.weights_file import read_weights
+from alexnet_cupy.pipelines import open_split
 from alexnet_cupy.pipelines.dataset.examples import draw_photos
 from tests.commands import metrics, refusal, succeed, train_words
 from tests.interchange.model_zoo import convolutions_alone
@@ -62,6 +64,32 @@ def test_only_the_last_layer_is_new_and_eval_agrees(model, tiny_set, tmp_path, m
     assert f"On the 16 validation photos alone it is {error:.1%}" in said
     overall = re.search(r"validation error \S+%", said)[0]
     assert f"adapted from net.h5 to 40 images; {overall}" in succeed("info", "run").stdout
+
+
+@pytest.mark.parametrize(("model", "layer"), [(TINY, "conv1"), (TINY, "norm1"), (TINY, "fc6"), (TINY_MODERN, "conv2")])
+def test_an_earlier_layer_gives_a_net_that_every_command_can_use(model, layer, tiny_set, tmp_path, monkeypatch, gpus):
+    monkeypatch.setattr("alexnet_cupy.inference.surgery.PROBE_FEATURES", 300)
+    monkeypatch.setattr("alexnet_cupy.cli.train.ROUGH_BELOW", 1)
+    save_random_weights(tmp_path / "net.h5", model, 3)
+    said = succeed(*ADAPT, tiny_set, "--layer", layer).stdout
+    Image.fromarray(open_split(tiny_set, "val").image(0)).save("photo.png")
+    probe, whole = load("run/best.h5", "cpu"), load("net.h5", "cpu")
+    assert probe.layer_names[-2:] == [layer.replace("norm", "conv"), whole.layer_names[-1]]
+    assert_close(probe.activations("photo.png", layer), whole.activations("photo.png", layer), 0)
+    assert 50 < probe.features("photo.png").size <= 300
+
+    error = json.loads(succeed("eval", "--gpus", *gpus, "--data", tiny_set, "--json").stdout)["top1_error"]
+    assert f"validation photos alone it is {error:.1%}" in said
+    succeed("export")
+    succeed("import", "model.onnx", "--out", "back.h5")
+    assert_close(load("back.h5", "cpu").predict("photo.png"), probe.predict("photo.png"), 0)
+    assert f"up to {layer}" in succeed("info", "run/best.h5").stdout
+    succeed("train", "--cpu", "--data", tiny_set, "--init", "run/best.h5", "--epochs", 1, "--run", "tuned")
+    if layer == "conv1":
+        succeed("neighbours", "photo.png", "--cpu", "--data", tiny_set)
+        succeed("report", "run", "--cpu", "--data", tiny_set)
+        assert "is the layer that is replaced" in refusal(*ADAPT, tiny_set, "--layer", "fc8")
+        assert "Choose from: conv1, norm1," in refusal(*ADAPT, tiny_set, "--layer", "conv9")
 
 
 def test_two_cards_fit_what_the_cpu_does(tiny_set, tmp_path, gpus):

@@ -1,12 +1,15 @@
 import csv
 import json
+import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from alexnet_cupy import load
 from alexnet_cupy.checkpoint.weights_file import read_weights, write_weights
+from alexnet_cupy.interchange.importing import IMAGENET
 from alexnet_cupy.models.reading import read_model
 from alexnet_cupy.pipelines import open_split
 from tests.commands import metrics, refusal, succeed, train_words
@@ -66,6 +69,66 @@ def test_the_same_classes_in_another_order_score_the_same(tiny_set, tiny_run, tm
         return report["top1_error"], report["top5_error"]
 
     assert errors(tmp_path / "w.h5") == errors(tmp_path / "w.h5", tiny_run / "last.h5") == errors(tiny_run / "last.h5")
+
+
+def photos_in(folder, names):
+    random = np.random.default_rng(0)
+    for name in names:
+        (folder / name).mkdir(parents=True)
+        Image.fromarray(random.integers(0, 256, (30, 40, 3), np.uint8)).save(folder / name / "0.png")
+    return [folder / name / "0.png" for name in names]
+
+
+def test_the_whole_fit_in_eval_predict_and_show(tiny_set, tiny_run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model, split = load(tiny_run / "best.h5", "cpu"), open_split(tiny_set, "val")
+    photos, flags = photos_in(tmp_path / "own", model.classes), ["--cpu", "--weights", tiny_run / "best.h5"]
+    flags += ["--fit", "whole"]
+    for data, images in (("own", photos), (tiny_set, list(map(split.image, range(16))))):
+        said = succeed("eval", *flags, "--data", data, "--predictions", "guesses.csv").stdout
+        found = [float(row["probability1"]) for row in table(tmp_path / "guesses.csv")]
+        np.testing.assert_allclose(found, model.predict(images, fit="whole").max(axis=1), atol=1e-5)
+        error = re.search(r"error ([\d.]+)%.* the whole image", said)[1]
+        assert f"{float(error):.1f}% on" in succeed("show", "mistakes", *flags, "--data", data).stderr
+    (result,) = json.loads(succeed("predict", photos[0], *flags, "--json", "--figure", "bars.png").stdout)
+    assert result["predictions"][0]["probability"] == pytest.approx(model.predict(photos[0], fit="whole").max())
+    succeed("show", "maps", photos[0], "--layer", "norm1", *flags)
+    succeed("show", "focus", photos[0], "--layer", "pool3", *flags)
+    succeed("show", "units", "pool1", "--data", tiny_set, *flags)
+    assert "one or the other" in refusal("predict", photos[0], *flags, "--crops", 10)
+    assert "one or the other" in refusal("eval", "--data", "own", *flags, "--crops", 10)
+
+
+WNIDS = [line[:9] for line in IMAGENET.read_text().splitlines()]
+
+
+def test_numbered_folders_are_imagenets_classes_whatever_the_order_of_the_outputs(tmp_path):
+    save_random_weights(tmp_path / "w.h5", TINY, WNIDS[::-1])
+    photos = photos_in(tmp_path / "v2", list(map(str, range(1000))))
+    words = ["eval", "--cpu", "--weights", tmp_path / "w.h5", "--data", tmp_path / "v2"]
+    result = succeed(*words, "--json", "--predictions", tmp_path / "guesses.csv")
+    guesses = 999 - load(tmp_path / "w.h5", "cpu").predict(photos).argmax(axis=1)
+    assert {int(row["label"]): int(row["guess1"]) for row in table(tmp_path / "guesses.csv")} == dict(
+        enumerate(guesses)
+    )
+    assert "taken to be ImageNet's" in result.stderr
+    assert "top1_error_among_present" not in result.stdout
+    (tmp_path / "v2/0").rename(tmp_path / "v2/1000")  # as the devkit numbers them, in another order
+    assert "only if they are all of 0 to 999" in refusal(*words)
+
+
+@pytest.mark.parametrize("form", ["{}", "{}-great_white", "{}_x", "{} x y"])
+def test_the_error_among_the_datas_classes(form, tmp_path):
+    file = save_random_weights(tmp_path / "w.h5", TINY, WNIDS[:40])
+    file.weights["fc8"]["bias"][[5, 8]] = 40, 20  # its first guess is not in the data, and its second is
+    write_weights(tmp_path / "w.h5", file)
+    photos_in(tmp_path / "r", [form.format(WNIDS[output]) for output in (1, 8, 20, 33)])
+    words = ["eval", "--cpu", "--weights", tmp_path / "w.h5", "--data", tmp_path / "r"]
+    report = json.loads(succeed(*words, "--json").stdout)
+    assert (report["top1_error"], report["top1_error_among_present"]) == (1, 0.75)
+    assert "75.00% if it may choose only among the data's 4 classes" in succeed(*words).stdout
+    photos_in(tmp_path / "r", [f"{WNIDS[8]}-again"])
+    assert "are the same class of the net" in refusal(*words)
 
 
 def test_bad_input(tiny_set, tiny_run, tmp_path):

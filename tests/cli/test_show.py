@@ -21,10 +21,10 @@ from alexnet_cupy.inference.probe import Probe
 from alexnet_cupy.models.reading import validate_model
 from alexnet_cupy.network.network import Network
 from alexnet_cupy.pipelines import open_split
-from alexnet_cupy.pipelines.views.focus import GradCam, find_class
+from alexnet_cupy.pipelines.views.focus import GradCam
 from alexnet_cupy.pipelines.views.mistakes import Mistake, Mistakes, draw_mistakes
 from alexnet_cupy.pipelines.views.units import GREY, TopPatches, find_top_patches
-from alexnet_cupy.text import short_names
+from alexnet_cupy.text import find_class, short_names
 from tests.commands import refusal, run, succeed, train_words
 from tests.nets import TINY_FILE, TINY_MODERN, save_random_weights
 from tests.pipelines.photos import scene
@@ -332,7 +332,7 @@ def test_mistakes_in_the_command(spotter, tiny_set):
     shutil.copy("photo.png", "units-conv1.png")
     for words, cause in [
         ("maps gone.jpg", "Cannot read gone.jpg"),
-        ("maps photo.png --layer conv9", "Choose from: conv1, conv2, last."),
+        ("maps photo.png --layer conv9", "Choose from: conv1, pool1, conv2, pool2, last."),
         ("maps photo.png --out photo.png", "did not draw"),
         ("units conv1", "did not draw"),
         ("units conv2 --units 2-4", "no unit 4. Choose from 0 to 3"),

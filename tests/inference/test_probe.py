@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 import torch
 
-from alexnet_cupy import load
+from alexnet_cupy import AlexNetError, load
 from alexnet_cupy.batch import Augmentations, PixelBatch
 from alexnet_cupy.inference.probe import Probe
-from alexnet_cupy.models.reading import read_model
+from alexnet_cupy.models.reading import read_model, validate_model
 from alexnet_cupy.models.shapes import stages_of
 from tests.nets import TINY, TINY_MODERN, assert_close, devices_for, save_random_weights
 from tests.pytorch_reference import Reference
@@ -45,13 +45,19 @@ def test_the_full_alexnet_matches_pytorch(place, alexnet, request, monkeypatch):
         monkeypatch.setattr(f"alexnet_cupy.inference.classifier.{name}", 2)
     path, images, reference = alexnet
     model = load(path, "cpu" if place == "cpu" else request.getfixturevalue("gpus")[0])
-    numbers = {"conv1": 0, "conv2": 3, "conv3": 6, "conv4": 7, "conv5": 8, "fc6": 10, "fc7": 12, "fc8": 14}
-    assert model.layer_names == list(numbers)
-    for name, number in numbers.items():
-        found, expected = model.activations(images, name), reference.outputs[number].detach().squeeze(2, 3).numpy()
-        assert (found.shape, found.dtype) == (expected.shape, np.float32)
-        assert_close(found, expected, 1e-5)
-    saliency = model.saliency(images)
+    names = "conv1 norm1 pool1 conv2 norm2 pool2 conv3 conv4 conv5 pool5 fc6 - fc7 - fc8".split()  # noqa: SIM905
+    expected = {
+        n: own.detach().squeeze(2, 3).numpy() for n, own in zip(names, reference.outputs, strict=True) if n != "-"
+    }
+    assert model.output_names == list(expected)
+    assert model.layer_names == [name for name in expected if name.startswith(("conv", "fc"))]
+    exact = images[:, 16:240, 16:240]
+    found = model.activations(exact, model.output_names, fit="whole")
+    assert [(own.shape, own.dtype) for own in found.values()] == [(own.shape, np.float32) for own in expected.values()]
+    for name in expected:
+        assert_close(found[name], expected[name], 1e-5)
+    assert_close(model.activations(images, "pool5"), found["pool5"], 0)
+    saliency = model.saliency(exact, fit="whole")
     assert (saliency.shape, saliency.dtype) == ((2, 224, 224, 3), np.float32)
     assert_close(saliency, saliency_of(reference), 5e-3)
 
@@ -66,6 +72,46 @@ def test_every_kind_of_layer(name, place, tmp_path, request):
     for stage, maps in zip(probe.stages, probe.maps(images, probe.stages), strict=True):
         assert_close(maps, reference.outputs[stage.number].detach().numpy(), 1e-5)
     assert_close(probe.saliency(images), saliency_of(reference), 1e-4)
+
+
+@pytest.mark.parametrize("place", ["cpu", "gpu"])
+def test_saliency_for_a_chosen_class(place, tmp_path, request):
+    file, images = save_random_weights(tmp_path / "w.h5", TINY), squares(TINY, 35)  # more than a batch
+    model = load(tmp_path / "w.h5", "cpu" if place == "cpu" else request.getfixturevalue("gpus")[0])
+    second, fifth = (saliency_of(traced(file, images, label)) for label in (2, 5))
+    assert_close(model.saliency(images[:2], target=np.int64(2)), second[:2], 1e-4)
+    assert_close(model.saliency(images[0], target="class5"), fifth[:1], 1e-4)
+    is_fifth = np.arange(35) % 3 == 0
+    found = model.saliency(iter(images), target=["class5" if own else 2 for own in is_fifth])
+    assert_close(found, np.where(is_fifth[:, None, None, None], fifth, second), 1e-4)
+    for target, cause in [
+        (7, "0 to 6"),
+        (-1, "0 to 6"),
+        (1.0, "0 to 6"),
+        ("cat", "no class 'cat'"),
+        ([1], "1 targets"),
+    ]:
+        with pytest.raises(AlexNetError, match=cause):
+            model.saliency(images[:2], target=target)
+
+
+def test_every_output_has_a_name_of_its_own():
+    conv, pool = {"type": "conv", "filters": 4, "kernel": 1}, {"type": "max_pool", "kernel": 2}
+    layers = [conv | {"name": "a"}, {"type": "batch_norm"}, {"type": "lrn"}, pool, pool, conv | {"name": "pool1"}]
+    layers += [{"type": "dense", "name": "b", "units": 4}, {"type": "lrn"}, TINY.layers[-1].model_dump()]
+    stages = stages_of(validate_model({"name": "n", "input": {"size": 4, "crop": 4}, "layers": layers}, ""), 3)
+    assert [stage.name for stage in stages] == [
+        "a",
+        "norm1",
+        "norm1b",
+        "pool1b",
+        "pool1bb",
+        "pool1",
+        "b",
+        "norm3",
+        "fc8",
+    ]
+    assert [stage.axes for stage in stages[-4:]] == [(4, 2, 2), (4,), (4,), (3,)]
 
 
 def test_a_nonlinearity_after_batch_normalisation_counts_as_the_layers_own(tmp_path):

@@ -1,6 +1,8 @@
 import json
 import sys
 from argparse import Namespace
+from collections import defaultdict
+from datetime import date
 
 import numpy as np
 import pytest
@@ -13,6 +15,8 @@ from alexnet_cupy import load
 from alexnet_cupy.backends.devices import choose_devices
 from alexnet_cupy.batch import Augmentations, PixelBatch
 from alexnet_cupy.checkpoint.weights_file import read_weights
+from alexnet_cupy.interchange.importing import import_weights
+from alexnet_cupy.models.weights import by_full_name
 from alexnet_cupy.network.network import Network
 from alexnet_cupy.pipelines import open_split
 from alexnet_cupy.pipelines.dataset.examples import FIGURES, synthetic_set
@@ -113,6 +117,54 @@ class Trap:
         return open, (str(self.path), "w")
 
 
+def small_state(classes=3):
+    """Each array repeats one value, its own number, so it takes no room in a file."""
+    shapes = [(64, 3, 11, 11), (192, 64, 5, 5), (384, 192, 3, 3), (256, 384, 3, 3), (256, 256, 3, 3)]
+    shapes += [(4096, 9216), (4096, 4096), (classes, 4096)]
+    parts = [(f"net.{n}.{part}", own) for n, s in enumerate(shapes) for part, own in (("weight", s), ("bias", s[:1]))]
+    return {name: torch.tensor(float(number)).expand(shape) for number, (name, shape) in enumerate(parts)}
+
+
+def with_everything(state, trap):
+    optimiser = {"state": {n: {"exp_avg": -own[:1]} for n, own in enumerate(state.values())}}
+    history = defaultdict(list, loss=[np.float32(1), np.arange(3)])
+    more = {"criterion.weight": torch.ones(3), "mean": torch.ones(1, 3, 1, 1), "alias.weight": state["net.0.weight"]}
+    return {"optimiser": optimiser, "log": history, "when": date.today(), "trap": trap, "saved": {"best": state | more}}
+
+
+@pytest.mark.parametrize(
+    ("arrange", "classes", "is_zip"),
+    [
+        (with_everything, 3, True),
+        (lambda state, _: {"ema": small_state(5), "state_dict": state, "best": np.mean([1, 0])}, 3, False),
+        (lambda state, _: {f"p{n}": own for n, own in enumerate(state.values())}, 4096, True),
+        (lambda state, _: dict(reversed(state.items())), 3, True),
+    ],
+)
+def test_the_layers_are_found_by_shape_among_anything_else(arrange, classes, is_zip, tmp_path):
+    contents = arrange(small_state(classes), Trap(tmp_path / "sprung"))
+    torch.save(contents, tmp_path / "net.pth", _use_new_zipfile_serialization=is_zip)
+    file = import_weights(tmp_path / "net.pth", None)
+    assert [array.flat[0] for array in by_full_name(file.weights).values()] == list(range(16))
+    assert (len(file.classes), (tmp_path / "sprung").exists()) == (classes, False)
+
+
+def test_what_could_be_part_of_the_net_is_not_ignored(tmp_path):
+    state = small_state()
+    for contents, cause in [
+        (state | {"net.bn.running_mean": torch.ones(192)}, "net.bn.running_mean, which looks like a further layer"),
+        (state | {"net.prelu.weight": torch.ones(1)}, "a further layer"),
+        (state | {"head.weight": torch.ones(2, 3)}, "a further layer"),
+        (state | {"head.weight": torch.ones(2, 4096)}, "a further layer"),
+        (state | {"other.weight": torch.ones(256, 256, 3, 3)}, "could be the same layer as net.4.weight"),
+        ({"teacher": state, "student": dict(state)}, "several nets, as teacher and student"),
+        (dict(list(state.items())[:-2]), "no weights of shape (classes, 4096), for fc8"),
+        (nn.Linear(2, 2), "torch.save(model.state_dict(), path)"),
+    ]:
+        torch.save(contents, tmp_path / "net.pth")
+        assert cause in refusal("import", tmp_path / "net.pth", "--out", tmp_path / "net.h5")
+
+
 def test_bad_input(imported, tmp_path, monkeypatch):
     def refused(name, *more):
         return refusal("import", tmp_path / name, "--out", tmp_path / "out.h5", *more)
@@ -122,12 +174,14 @@ def test_bad_input(imported, tmp_path, monkeypatch):
     torch.save({"args": Namespace(trap=Trap(tmp_path / "sprung"))}, tmp_path / "trap.pth")
     assert "more than plain tensors" in refused("trap.pth")
     for weight, cause in [
-        (torch.zeros(64, 3, 3, 3), "features.0.weight has shape (64, 3, 3, 3)"),
+        (torch.zeros(64, 3, 3, 3), "no weights of shape (64, 3, 11, 11), for conv1"),
         (torch.full((64, 3, 11, 11), torch.nan, dtype=torch.bfloat16), "not finite"),
-        (torch.zeros(64, 3, 11, 11), "it has no features.0.bias"),
+        (torch.zeros(64, 3, 11, 11), "it has no net.0.bias"),
     ]:
-        safetensors.torch.save_file({"features.0.weight": weight}, tmp_path / "other.safetensors")
-        assert cause in refused("other.safetensors")
+        others = {name: own for name, own in small_state().items() if name != "net.0.bias"}
+        torch.save(others | {"net.0.weight": weight}, tmp_path / "other.pth")
+        assert cause in refused("other.pth")
+    safetensors.torch.save_file({"weight": weight}, tmp_path / "other.safetensors")
     (tmp_path / "cut.safetensors").write_bytes((tmp_path / "other.safetensors").read_bytes()[:1000])
     assert "is damaged" in refused("cut.safetensors")
     assert "There is no file" in refused("gone.pth")

@@ -20,6 +20,7 @@ from tests.outside_data import unpack_outside
 PREPARE = {
     "caffe": lambda pixels: pixels[..., ::-1] - [104.0, 116.7, 122.7],
     "torchvision": lambda pixels: (pixels / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225],
+    "0..1": lambda pixels: pixels / 255,
 }
 
 
@@ -43,7 +44,8 @@ def noise(size):
 def assert_agrees(file, preprocessing, squares=None):
     session, (size, crop) = onnxruntime.InferenceSession("net.onnx"), (file.model.input.size, file.model.input.crop)
     squares, region = noise(size) if squares is None else squares, slice((size - crop) // 2, (size + crop) // 2)
-    inputs = np.float32(PREPARE[preprocessing](squares[:, region, region]).transpose(0, 3, 1, 2))
+    inputs = np.float32(PREPARE[preprocessing](squares[:, region, region]))
+    inputs = inputs.transpose(0, 3, 1, 2) if session.get_inputs()[0].shape[1] == 3 else inputs
     expected = np.concatenate([session.run(None, {session.get_inputs()[0].name: own[None]})[0] for own in inputs])
     found = load("net.h5", "cpu").predict(squares)
     assert np.abs(np.log(found / expected)).max() < 1e-4 < 0.01 < np.abs(np.log(expected[0] / expected[1])).max()
@@ -111,6 +113,84 @@ def test_what_pytorch_exports(folds, tmp_path):
     assert_agrees(imported(tmp_path, "--preprocessing", "torchvision"), "torchvision")
     (tmp_path / "net.data").unlink()
     assert "lacks its file of weights" in refusal("import", "net.onnx", "--out", "x.h5", "--preprocessing", "caffe")
+
+
+class Mean(nn.Module):
+    def forward(self, x):
+        return x.mean((2, 3))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "average", [Mean(), nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())], ids=["mean", "pool"]
+)
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_lrn_padding_and_global_averages_from_both_of_pytorchs_exporters(dynamo, average, tmp_path):
+    torch.manual_seed(0)
+    net = nn.Sequential(
+        *(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.LocalResponseNorm(5, 2, 0.75, 2), nn.ZeroPad2d((1, 0, 0, 1))),
+        *(nn.MaxPool2d(2), nn.ZeroPad2d((1, 1, 2, 0)), nn.Conv2d(8, 6, 3), nn.LocalResponseNorm(3, 1, 1, 0.5)),
+        *(average, nn.Linear(6, 3), nn.Softmax(1)),
+    ).eval()
+    any_batch = {"dynamic_shapes": [{0: "n"}]} if dynamo else {"input_names": ["x"], "dynamic_axes": {"x": {0: "n"}}}
+    images, options = (1, {}) if isinstance(average, Mean) else (2, any_batch)
+    torch.onnx.export(net, (torch.zeros(images, 3, 20, 20),), "net.onnx", dynamo=dynamo, **options)
+    assert_agrees(file := imported(tmp_path, "--preprocessing", "torchvision"), "torchvision")
+    norms = [(layer.n, layer.k, layer.alpha, layer.beta) for layer in file.model.layers if layer.type == "lrn"]
+    assert norms == [(5, 2, 0.4, 0.75), (3, 0.5, pytest.approx(1 / 3), 1)]
+
+
+def save_chain(shape, *steps):
+    """Each step is an operator, its attributes, and its constant inputs. A tuple there is the shape of random ones."""
+    random, nodes, constants = np.random.default_rng(0), [], []
+    for number, (operator, attributes, *operands) in enumerate([*steps, ("Softmax", {})]):
+        names = [f"c{number}.{place}" for place in range(len(operands))]
+        for name, own in zip(names, operands, strict=True):
+            values = np.float32(random.normal(0, 0.4, own)) if isinstance(own, tuple) else np.asarray(own)
+            constants.append(numpy_helper.from_array(values, name))
+        nodes.append(helper.make_node(operator, [f"x{number}", *names], [f"x{number + 1}"], **attributes))
+    ends = [[helper.make_tensor_value_info(name, 1, own)] for name, own in (("x0", shape), (f"x{len(nodes)}", None))]
+    graph = helper.make_graph(nodes, "net", *ends, constants)
+    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=9), "net.onnx")
+
+
+FIRST, LAST, RELU = ("Transpose", {"perm": [0, 3, 1, 2]}), ("Transpose", {"perm": [0, 2, 3, 1]}), ("Relu", {})
+CONV, POOL = ("Conv", {"strides": [2, 2]}, (4, 3, 3, 3), (4,)), ("MaxPool", {"kernel_shape": [2, 2]})
+KERAS_NORM = [("Mul", {}, (1, 4, 1, 1)), ("Add", {}, (1, 4, 1, 1))]
+
+
+@pytest.mark.parametrize("preprocessing", ["0..1", "torchvision"])
+@pytest.mark.parametrize(
+    ("steps", "units"),
+    [
+        ([FIRST, CONV, RELU, *KERAS_NORM, POOL, LAST, ("Reshape", {}, [1, -1])], 4 * 4 * 4),
+        ([("Pad", {}, [0, 2, 0, 0, 0, 0, 1, 0]), FIRST, CONV, *KERAS_NORM, RELU, LAST, ("Flatten", {})], 6 * 6 * 4),
+        ([FIRST, CONV, LAST, ("Add", {}, (4,)), RELU, ("ReduceMax", {"keepdims": 0}, [1, 2])], 4),
+    ],
+)
+def test_channels_last_as_from_keras(steps, units, preprocessing, tmp_path):
+    dense = [("MatMul", {}, (units, 5)), ("Tanh", {}), ("Mul", {}, (5,)), ("Add", {}, (5,)), ("MatMul", {}, (5, 3))]
+    save_chain([1, 12, 12, 3], *steps, *dense)
+    assert_agrees(imported(tmp_path, "--preprocessing", preprocessing), preprocessing)
+
+
+@pytest.mark.parametrize(
+    ("steps", "cause"),
+    [
+        ([CONV, ("Pad", {}, [0, 0, 1, 1] * 2), POOL], "fills in 0, which would count in the MaxPool"),
+        ([("Pad", {}, [0, 0, 1, 1] * 2, np.float32(1)), CONV], "fills in 1"),
+        ([("Pad", {"mode": "reflect"}, [0, 0, 1, 1] * 2), CONV], "does not fill in a constant"),
+        ([("Pad", {}, [0, 1, 0, 0] * 2), CONV], "other than the height and the width"),
+        ([CONV, ("Pad", {}, [0, 0, 1, 1] * 2), RELU], "is not followed by a Conv or a MaxPool"),
+        ([CONV, ("ReduceMean", {}, [1])], "is not over the height and the width"),
+        ([CONV, ("Transpose", {"perm": [0, 1, 3, 2]})], "other than move the channels"),
+        ([CONV, LAST, POOL], "whose channels are last"),
+        ([CONV, ("Mul", {}, (5,))], "one value for each channel"),
+    ],
+)
+def test_what_only_looks_like_a_layer_is_refused(steps, cause):
+    save_chain([1, 3, 12, 12], *steps)
+    assert cause in refusal("import", "net.onnx", "--out", "net.h5", "--preprocessing", "caffe")
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

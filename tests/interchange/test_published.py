@@ -2,19 +2,21 @@
 
 import json
 import sys
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 from PIL import Image
 
 from alexnet_cupy import load
-from alexnet_cupy.checkpoint.weights_file import read_weights
+from alexnet_cupy.checkpoint.weights_file import read_weights, write_weights
 from alexnet_cupy.interchange.pretrained import PRETRAINED
 from alexnet_cupy.pipelines.dataset.examples import synthetic_set
 from tests.commands import refusal, succeed
 from tests.interchange.model_zoo import host_small_caffe
 from tests.interchange.test_importing import torchvision_alexnet
-from tests.nets import TINY, save_random_weights
+from tests.nets import TINY, assert_close, save_random_weights
 
 PREDICT = ["predict", "cat.jpg", "--cpu", "--batch-size", 1, "--json", "--weights"]
 
@@ -46,6 +48,23 @@ def test_caffe_is_fetched_once_and_works_in_every_command(server, tmp_path, user
     (user_cache / "weights/caffe.h5").write_bytes(b"cut short")
     assert succeed(*PREDICT, "caffe").stdout == first.stdout
     assert server.requests == 1
+
+
+def test_caffe_has_the_maps_that_it_was_trained_with_even_if_it_was_cached_without(server, user_cache):
+    def widths(name):
+        return [
+            own.shape[-1] for own in load(name, "cpu").activations([], ["conv1", "conv2", "conv5", "pool5"]).values()
+        ]
+
+    succeed("import", server.folder / "bvlcalexnet-12.onnx", "--preprocessing", "caffe", "--out", "zoo.h5")
+    assert (widths("zoo.h5"), widths("caffe")) == ([54, 26, 12, 6], [55, 27, 13, 6])
+    fresh = read_weights(cached := user_cache / "weights/caffe.h5")
+    earlier = read_weights(Path("zoo.h5")).model.model_copy(update={"name": "caffe"})
+    write_weights(cached, replace(fresh, model=earlier))
+    (user_cache / "weights/bvlcalexnet-12.onnx").unlink()
+    assert ["Padding conv1" in succeed(*PREDICT, "caffe").stderr for _ in range(2)] == [True, False]
+    assert (read_weights(cached).model, server.requests) == (fresh.model, 1)
+    assert_close(read_weights(cached).weights, fresh.weights, 0)
 
 
 def test_a_file_of_that_name_wins(server, tmp_path):

@@ -74,10 +74,8 @@ class Model:
     def predict(self, images: _Photos, crops: int = 1, fit: Fit = "crop") -> Floats:
         """Returns (images, classes) probabilities, for one crop or, as in the paper, averaged over 10 crops."""
         require_crops(crops, fit)
-        net = self._classifier.with_fit(fit)
-        return self._in_batches(net, images, lambda batch: [net.probabilities(batch, int(crops))], [len(net.classes)])[
-            0
-        ]
+        net, shape = self._classifier.with_fit(fit), [len(self.classes)]
+        return self._in_batches(net, images, lambda batch: [net.probabilities(batch, int(crops))], shape)[0]
 
     def features(self, images: _Photos, fit: Fit = "crop") -> Floats:
         """Returns the last hidden layer's activations as (images, units), before dropout."""

@@ -10,7 +10,10 @@ import pytest
 from alexnet_cupy.pipelines.feeds.loaders import has_dali
 
 MPIEXEC = Path(sys.executable).with_name("mpiexec")
-_MODULES = "hypothesis mpi4py nbclient nbformat onnxruntime pillow_heif pyarrow tenacity tensorboard tensorboardX torch"
+_MODULES = (
+    "hypothesis mpi4py nbclient nbformat onnxruntime onnxscript pillow_heif pyarrow tenacity tensorboard tensorboardX "
+    "torch"
+)
 
 # What Python, or the product, says when each is missed.
 ABSENT = {name: rf"No module named '{name}\b|needs {name}, which" for name in _MODULES.split() if not find_spec(name)}

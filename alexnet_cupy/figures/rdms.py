@@ -16,21 +16,22 @@ LINE = 17
 
 
 def draw_rdms(rdms: Mapping[str, NDArray[np.float32]], files: Sequence[str], title: str) -> Slide:
-    """Each matrix has its own scale, which leaves out the diagonal's zeros."""
-    across = min(len(rdms), 5 if len(rdms) > 8 else 4)
+    """Each matrix has its own scale. It leaves out the diagonal and the extremes, which would take most colours."""
+    across = min(len(rdms), 5 if len(rdms) > 12 else 4)
     side = min((WIDTH - 2 * MARGIN - LABELS + GAP) // across - GAP, LARGEST)
     slide = Slide(
         title,
-        "One less the Pearson correlation of two images' activations. Dark blue is alike, and yellow is unlike.",
+        "One less the Pearson correlation of two images' activations. Dark blue is alike, and yellow is unlike. "
+        "Each scale spans the middle 96% of the pairs.",
         TOP + ceil_div(len(rdms), across) * (HEADING + side + GAP),
     )
     for place, (name, rdm) in enumerate(rdms.items()):
         x, y = MARGIN + LABELS + place % across * (side + GAP), TOP + place // across * (HEADING + side + GAP) + HEADING
         pairs = rdm[np.isfinite(rdm) & ~np.eye(len(rdm), dtype=np.bool_)]
-        low, high = (pairs.min(), pairs.max()) if pairs.size else (0, 0)
+        low, high = np.percentile(pairs, [2, 98]) if pairs.size else (0, 0)
         slide.picture(np.asarray(colormaps["viridis"]((rdm - low) / (high - low or 1), bytes=True)), x, y, side)
         slide.text(x, y - 8, caption(name, 12), va="baseline", weight="bold")
-        slide.text(x + side, y - 8, f"{low:.2g} to {high:.2g}", SMALL, "baseline", ha="right", color=FAINT)
+        slide.text(x + side, y - 8, f"{low:#.3g} to {high:#.3g}", SMALL, "baseline", ha="right", color=FAINT)
         if place % across == 0:
             _label_rows(slide, files, x, y, side)
     return slide

@@ -136,9 +136,8 @@ class _Reader:
 
     def keep_pad(self, op: Operator) -> None:
         """Keeps the amounts for the next window, whose padding they become."""
-        before, after = np.reshape(padding_of(op, 4)[0], (2, 4))[
-            :, TO_CHANNELS_FIRST if self.channels_last else range(4)
-        ]
+        amounts = np.reshape(padding_of(op, 4)[0], (2, 4))
+        before, after = amounts[:, TO_CHANNELS_FIRST] if self.channels_last else amounts
         if self.is_flat or before[:2].any() or after[:2].any():
             raise op.refusal("pads something other than the height and the width")
         self.pad, self.edges = op, np.r_[before[2:], after[2:]]

@@ -141,7 +141,12 @@ class Network:
         return self._read_rows([self.loss.logits])[:, : self.loss.probabilities.shape[1]]
 
     def read_maps(self, number: int, what: Literal["value", "gradient"] = "value") -> NDArray[Any]:
-        """Returns the output of layer `number` as (images, channels, height, width). Needs `fused=False`."""
+        """Returns the output of layer `number` as (images, channels, height, width). Needs `fused=False`.
+
+        On a CPU it is a view, which the next pass overwrites.
+        """
+        if len(self.devices) == 1 and self.devices[0].gpu_id is None:
+            return np.asarray(getattr(self._outputs[number][0], what)).transpose(0, 3, 1, 2)
         return _join(self._outputs[number], what)
 
     def read_input_gradient(self) -> NDArray[Any]:
@@ -201,5 +206,4 @@ class Network:
 
 
 def _join(shares: Sequence[Maps], what: str) -> NDArray[Any]:
-    parts = [maps.device.download(getattr(maps, what)) for maps in shares]
-    return (np.concatenate(parts, axis=3) if parts[1:] else parts[0]).transpose(0, 3, 1, 2)
+    return np.concatenate([maps.device.download(getattr(maps, what)) for maps in shares], axis=3).transpose(0, 3, 1, 2)

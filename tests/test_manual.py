@@ -121,6 +121,7 @@ def belongings(tmp_path_factory):
         cells[..., int("cat" in name)] += 95
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(cells).resize((80, 64), Image.Resampling.BICUBIC).save(folder / name)
+    shutil.copytree(folder / "photos", folder / "stimuli")
     (folder / "names.txt").write_text("cat\ndog\n")
     succeed("prepare", "--imagenet", folder / "photos", "--out", folder / "prepared", "--size", TINY.input.size)
     succeed("train", "--data", folder / "prepared", "--run", folder / "run", "--model", TINY_FILE, "--cpu")
@@ -169,6 +170,9 @@ def test_the_examples_run(page, belongings, server, tmp_path, monkeypatch, capsy
     written = {path.name for path in set(Path().iterdir()) - before}
     if page.name == "looking.md":
         assert written == {"maps.png", "units-conv2.png", "focus.png", "batch.png", "mistakes.png", "report.html"}
+    if page.name == "features.md":
+        assert written == {"features.h5", "features.png", "probes", "lesioned.h5"}
+        assert variables["model"].class_names[variables["target"]] in capsys.readouterr().out.splitlines()
     if page.name == "own-photos.md":
         assert written == {"errors.csv", "predictions.png", "model.onnx", "tuned", "own", "conv1.png"}
         assert all(Path(name).exists() for name in ("tuned/best.h5", "own/best.h5", "own/curves.png"))

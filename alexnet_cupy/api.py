@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from io import IOBase
-from itertools import islice, repeat
+from itertools import chain, islice, repeat
 from numbers import Integral
 from os import PathLike
 from pathlib import Path
@@ -79,7 +79,8 @@ class Model:
 
     def features(self, images: _Photos, fit: Fit = "crop") -> Floats:
         """Returns the last hidden layer's activations as (images, units), before dropout."""
-        net = self._classifier.with_fit(fit)
+        images, known = _look_ahead(images)
+        net = self._classifier.with_fit(fit).with_one_scale(known)
         return self._in_batches(net, images, lambda batch: [net.features(batch)], [hidden_units(net.model)])[0]
 
     @overload
@@ -93,8 +94,9 @@ class Model:
 
         A layer with weights includes its nonlinearity. The last layer's activations are the logits.
         """
-        names = list(_as_many(layer))
-        stages, net = [stage_called(name, self._stages) for name in names], self._extractor.with_fit(fit)
+        names, (images, known) = list(_as_many(layer)), _look_ahead(images)
+        stages = [stage_called(name, self._stages) for name in names]
+        net = self._extractor.with_fit(fit).with_one_scale(known)
         arrays = self._in_batches(net, images, lambda batch: net.maps(batch, stages), *(s.axes for s in stages))
         return arrays[0] if isinstance(layer, str) else dict(zip(names, arrays, strict=True))
 
@@ -191,6 +193,16 @@ def _is_many(things: Any) -> bool:
 
 def _as_many(things: Any) -> Any:
     return things if _is_many(things) else [things]
+
+
+def _look_ahead(images: Any) -> tuple[Any, Iterable[object]]:
+    """Returns the images, and those that can be read twice. Of an iterator, only paths are cheap enough to hold."""
+    if not (isinstance(images, Iterator) and _is_many(images)):
+        return images, _as_many(images)
+    ahead = list(islice(images, 1))
+    if ahead and isinstance(ahead[0], str | PathLike):
+        ahead += images
+    return chain(ahead, images), ahead if ahead[1:] else []
 
 
 def _as_photos(images: Any) -> Iterator[Photo | Floats]:

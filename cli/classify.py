@@ -130,11 +130,11 @@ def _print(results: Iterable[dict[str, Any]], as_json: bool, key: str, line: str
 @click.command(cls=DeviceCommand)
 @images_argument
 @weights_option
-@click.option("--layers", metavar="LIST", help="Such as conv1,pool5,fc7.  [default: all]")
+@click.option("--layers", metavar="LIST", help="Such as conv1,pool5,fc7.  [default: every layer]")
 @fit_option("whole")
 @click.option("--pool", type=click.IntRange(1), metavar="N", help="Average each larger map down to N x N.")
 @click.option("--rdm", is_flag=True, help="Add each layer's dissimilarity matrix, and draw them beside the file.")
-@click.option("--split", metavar="NAME", help="Of a prepared set, only train, val or test.  [default: all]")
+@click.option("--split", metavar="NAME", help="Of a prepared set, only train, val or test.  [default: each]")
 @output_option("--out", [".h5"], "The file to write.", default="features.h5")
 @device_options
 def features(

@@ -29,9 +29,11 @@ def draw_rdms(rdms: Mapping[str, NDArray[np.float32]], files: Sequence[str], tit
         x, y = MARGIN + LABELS + place % across * (side + GAP), TOP + place // across * (HEADING + side + GAP) + HEADING
         pairs = rdm[np.isfinite(rdm) & ~np.eye(len(rdm), dtype=np.bool_)]
         low, high = np.percentile(pairs, [2, 98]) if pairs.size else (0, 0)
+        low = 0 if low == high else low  # or a single pair would be drawn as alike
+        scale = f"{low:#.3g} to {high:#.3g}" if pairs.size else "no correlations"
         slide.picture(np.asarray(colormaps["viridis"]((rdm - low) / (high - low or 1), bytes=True)), x, y, side)
         slide.text(x, y - 8, caption(name, 12), va="baseline", weight="bold")
-        slide.text(x + side, y - 8, f"{low:#.3g} to {high:#.3g}", SMALL, "baseline", ha="right", color=FAINT)
+        slide.text(x + side, y - 8, scale, SMALL, "baseline", ha="right", color=FAINT)
         if place % across == 0:
             _label_rows(slide, files, x, y, side)
     return slide

@@ -54,6 +54,16 @@ def common_ranges(of_each_image: Iterable[SampleRanges]) -> SampleRanges:
     return ranges
 
 
+def ranges_holding(images: Iterable[NDArray[Any]]) -> SampleRanges:
+    """Like `common_ranges`, but no sample is taken for a hot pixel or an outlier. A stimulus may be one thin line."""
+    spans: SampleRanges = {}
+    for samples in images:
+        if (finite := samples[np.isfinite(samples)]).size:
+            low, high = spans.get(_kind(samples), (np.inf, -np.inf))
+            spans[_kind(samples)] = min(low, float(finite.min())), max(high, float(finite.max()))
+    return common_ranges([spans])
+
+
 def to_8_bits(samples: NDArray[Any], ranges: SampleRanges) -> NDArray[np.uint8]:
     """Scales the samples. If `ranges` has no range for their kind, the image's own range is used."""
     kind = _kind(samples)

@@ -2,10 +2,11 @@
 
 import hashlib
 import io
+import os
 import re
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from os import PathLike
 from pathlib import Path
@@ -120,6 +121,19 @@ def deep_extremes(data: bytes) -> SampleRanges:
         return {}
     with opened(data) as (_, pixels):
         return extremes(_colours(pixels)) if isinstance(pixels, np.ndarray) else {}
+
+
+def deep_images(photos: Iterable[object]) -> Iterator[NDArray[Any]]:
+    """Yields the samples of those files and PIL images that have more than 8 bits. It decodes no others."""
+    for photo in photos:
+        if isinstance(photo, str | PathLike):  # a pipe can be read only once
+            if not os.path.isfile(photo) or Path(photo).suffix.lower() in (".jpg", ".jpeg"):  # noqa: PTH113
+                continue
+        elif not isinstance(photo, Image.Image):
+            continue
+        with suppress(UnreadableImageError), opened(photo) as (_, pixels):  # `decode` will report it
+            if isinstance(pixels, np.ndarray):
+                yield _colours(pixels)
 
 
 def central_square(image: Image.Image, size: int) -> Image.Image:

@@ -4,7 +4,7 @@ A "square" is a photo scaled to the size of the training images, from which the 
 """
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
 from pathlib import Path
@@ -18,7 +18,8 @@ from alexnet_cupy.batch import Augmentations, PixelBatch
 from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights
 from alexnet_cupy.config import Fit
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.files.images import Photo, decode, float_square, to_square
+from alexnet_cupy.files.deep_samples import ranges_holding
+from alexnet_cupy.files.images import Photo, decode, deep_images, float_square, to_square
 from alexnet_cupy.network.network import Network
 from alexnet_cupy.text import class_order, describe_difference, short_names
 
@@ -77,6 +78,13 @@ class Classifier:
         whole = model.input.model_copy(update={"size": model.input.crop, "resize": "squash"})
         fitted.fit, fitted.model = fit, model.model_copy(update={"input": whole}) if fit == "whole" else model
         return fitted
+
+    def with_one_scale(self, photos: Iterable[object]) -> Self:
+        """Returns the same network, for photos that are to be compared. Those of over 8 bits then share one scale."""
+        scaled = copy(self)
+        ranges = ranges_holding(deep_images(photos)) | self.header.sample_ranges
+        scaled.header = replace(self.header, sample_ranges=ranges)
+        return scaled
 
     def square(self, photo: Photo | Floats, zoom: int = 1) -> Pixels:
         """Returns the photo at `zoom` times the size of the training images."""

@@ -38,7 +38,8 @@ def lesioned(file: WeightsFile, units: Mapping[str, Iterable[int]]) -> WeightsFi
                 arrays[part] = arrays[part].copy()
                 value = SIGMOID_OFF if (part, stage.activation) == ("bias", "sigmoid") else 0
                 np.moveaxis(arrays[part], spec.column_axis, 0)[chosen] = value
-    return replace(file, weights=weights)
+    name = file.model.name.removesuffix(" with a lesion")[:150] + " with a lesion"
+    return replace(file, model=file.model.model_copy(update={"name": name}), weights=weights)
 
 
 def cut_after(file: WeightsFile, name: str) -> WeightsFile:

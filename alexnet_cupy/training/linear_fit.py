@@ -45,9 +45,9 @@ class _Calibration(NamedTuple):
 
 
 def bytes_to_fit(images: int, units: int, classes: int) -> int:
-    """Estimates the peak memory: four copies of the features, the decomposition's matrices, and the scores."""
+    """Estimates the peak memory: five copies of the features, the decomposition's matrices, and the scores."""
     rank = min(images, units)
-    return 20 * images * units + 8 * (2 * images * rank + 4 * units * rank + (10 * images + 2 * units) * classes)
+    return 24 * images * units + 8 * (2 * images * rank + 4 * units * rank + (10 * images + 2 * units) * classes)
 
 
 def blurred(rows: NDArray[Any], maps: Shape) -> Matrix:

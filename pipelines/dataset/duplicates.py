@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.pipelines.dataset.packing import Part
 from alexnet_cupy.pipelines.dataset.similarity import SIDE, Numbers, Thumbnails, near_duplicates, signatures, union_find
+from alexnet_cupy.pipelines.dataset.split import Shard
 from alexnet_cupy.pipelines.dataset.splitting import Sample, Source, hold_out
 from alexnet_cupy.pipelines.sources.names import SPLIT_TITLES
 from alexnet_cupy.text import some
@@ -80,10 +81,11 @@ def describe_leaks(groups: list[Group]) -> Iterator[str]:
         yield f"{count:,} image(s) have duplicates in another class"
 
 
-def group_related(thumbnails: Thumbnails, labels: NDArray[Any], subjects: NDArray[Any]) -> Numbers:
+def group_related(shards: Sequence[Shard], thumbnails: Thumbnails) -> Numbers:
     """Returns a group number for each image. Duplicates share a group, and so do the images of one subject."""
-    keys = np.unique(thumbnails.reshape(len(labels), -1), axis=0, return_inverse=True)[1]
-    group, _ = _add_near_duplicates(_first_equal(keys), signatures(thumbnails), thumbnails.__getitem__, labels)
+    signed, labels = signatures(thumbnails), np.concatenate([shard.labels for shard in shards])
+    group, _ = _add_near_duplicates(_exact_duplicates(shards, signed), signed, thumbnails.__getitem__, labels)
+    subjects = np.concatenate([shard.column("subjects") for shard in shards])
     known = np.flatnonzero(subjects)
     return union_find(group, np.stack([known, known[_first_equal(subjects[known])]]))
 
@@ -92,8 +94,7 @@ def _find_groups(source: Source, parts: list[Part], also_near: bool) -> list[lis
     """Returns the groups of duplicates among the images in the shards."""
     shards = [part.shard for part in parts]
     signed = np.concatenate([signatures(part.thumbnails()) for part in parts])
-    checksums = np.concatenate([np.diff(shard.offsets) << 32 | shard.crc32 for shard in shards])
-    group = _first_equal(signed["hash"] ^ checksums.astype(np.uint64))
+    group = _exact_duplicates(shards, signed)
 
     def thumbnails_of(wanted: Numbers) -> Thumbnails:  # a shard at a time, since all of them would fill the memory
         result = np.empty((len(wanted), SIDE, SIDE, 3), np.uint8)
@@ -115,6 +116,12 @@ def _find_groups(source: Source, parts: list[Part], also_near: bool) -> list[lis
             )
     samples = [sample for part in parts for sample in part.kept()]
     return [[samples[number] for number in members] for members in _members(group)]
+
+
+def _exact_duplicates(shards: Sequence[Shard], signed: NDArray[Any]) -> Numbers:
+    """Equal thumbnails would not do, since fine textures all shrink to the same grey."""
+    checksums = np.concatenate([np.diff(shard.offsets) << 32 | shard.crc32 for shard in shards])
+    return _first_equal(signed["hash"] ^ checksums.astype(np.uint64))
 
 
 def _add_near_duplicates(

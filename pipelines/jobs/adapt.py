@@ -132,17 +132,18 @@ def _warn_of_scarce_classes(training: Split) -> None:
 
 def _fit(net: Classifier, training: Split, validation: Split) -> tuple[LinearFit, bool, Adapted]:
     """Returns the last layer, whether it learnt from mirror images, and its errors."""
-    maps, splits = shape_layers(net.model, classes=1)[-1].input, (training, validation)
-    (centre, *averaged), thumbnails = _features(net, training, [[0], MIRRORED_CROPS, UNMIRRORED_CROPS], maps)
+    maps, crop_sets = shape_layers(net.model, classes=1)[-1].input, [[0], [1], MIRRORED_CROPS, UNMIRRORED_CROPS]
+    (centre, mirror_image, *averaged), thumbnails = _features(net, training, crop_sets, maps)
     (held_out,), held_out_thumbnails = _features(net, validation, [[0]], maps)
-    labels = np.concatenate([split.labels for split in splits])
-    subjects = np.concatenate([split.column("subjects") for split in splits])
+    labels = np.concatenate([training.labels, validation.labels])
     with progress("Fitting the last layer") as show:
         show(0, None, "")
-        groups = group_related(np.stack(thumbnails + held_out_thumbnails), labels, subjects)
+        groups = group_related([*training.shards, *validation.shards], np.stack(thumbnails + held_out_thumbnails))
         task = training.labels, groups[: len(training)]
         fit, unmirrored = (fit_last_layer(features, centre, *task, len(training.classes)) for features in averaged)
-    if not (mirrors := not is_clearly_better(unmirrored, fit, *task)):
+    # Mirrors do harm if they make the fit worse, or if they turn a photo into another class.
+    flipped = unmirrored._replace(left_out=mirror_image @ unmirrored.weight.T + unmirrored.bias)
+    if not (mirrors := not any(is_clearly_better(unmirrored, other, *task) for other in (fit, flipped))):
         log.info("Mirror images would confuse these classes, so the net is shown none.")
         fit = unmirrored
     logits = np.concatenate([fit.left_out, held_out @ fit.weight.T + fit.bias])

@@ -65,6 +65,9 @@ class FeatureFile:
         sources = self._sources(places, split, on_error)
         count = sum(map(len, sources))
         _require_images(count, figure)
+        self._net = self._net.with_one_scale(path for own in sources if isinstance(own, list) for path in own)
+        for kind, (black, white) in self._net.header.sample_ranges.items():
+            log.info("In %s images of more than 8 bits, %g is black and %g is white.", kind, black, white)
         self._require_room(count, has_rdms=figure is not None)
         with hdf5.create(self._path, KIND) as file:
             about = {"model": self._net.header.title, "fit": self._net.fit}
@@ -84,6 +87,8 @@ class FeatureFile:
         return len(files)
 
     def _sources(self, places: Sequence[Path], split: str | None, on_error: OnError) -> list[Source]:
+        if missing := some(str(place) for place in places if not os.path.lexists(place)):
+            raise AlexNetError(f"There is no {missing}. Check the path. Several --layers take commas, not spaces.")
         sources: list[Source] = []
         for are_sets, run in groupby(places, lambda place: os.path.lexists(place / INDEX_NAME)):
             if not are_sets:

@@ -11,8 +11,8 @@ from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.interchange.pretrained import PRETRAINED, locate
 from alexnet_cupy.models.reading import PRESETS, read_model
-from alexnet_cupy.models.schema import DropoutSpec, LrnSpec, ModelSpec, NamedSpec, SlidingSpec
-from alexnet_cupy.models.shapes import ShapedLayer, shape_layers
+from alexnet_cupy.models.schema import DropoutSpec, LrnSpec, ModelSpec, NamedSpec, PoolSpec, SlidingSpec
+from alexnet_cupy.models.shapes import ShapedLayer, shape_layers, stages_of
 from alexnet_cupy.pipelines.dataset.split import open_split, split_names
 
 IMAGENET_CLASSES = 1000
@@ -72,8 +72,10 @@ def _describe_model(model: ModelSpec, classes: int) -> Description:
     layers, size, crop = shape_layers(model, classes), model.input.size, model.input.crop
     columns = "two columns" if model.columns == 2 else "one column"
     heading = f"{model.name}: {columns}, {crop}x{crop} crops of {size}x{size} images, {classes:,} classes"
+    names = {stage.number: stage.name for stage in stages_of(model, classes) if not stage.layer.arrays}
     rows = [
-        (layer.name, _settings(layer), str(layer.output), layer.parameters, layer.multiply_adds) for layer in layers
+        (names.get(number, layer.name), _settings(layer), str(layer.output), layer.parameters, layer.multiply_adds)
+        for number, layer in enumerate(layers)
     ]
     rows.append(("total", "", "", sum(row[3] for row in rows), sum(row[4] for row in rows)))
     cells = [(*row[:3], *(f"{count:,}" if count else "" for count in row[3:])) for row in rows]
@@ -81,7 +83,9 @@ def _describe_model(model: ModelSpec, classes: int) -> Description:
 
 
 def _settings(layer: ShapedLayer) -> str:
-    spec, parts = layer.spec, []
+    spec, parts = layer.spec, list[str]()
+    if isinstance(spec, LrnSpec | PoolSpec):
+        parts.append(spec.type)
     if isinstance(spec, SlidingSpec):
         parts.append(f"{spec.kernel}x{spec.kernel}/{spec.stride}")
     if spec.type == "local":

@@ -170,6 +170,30 @@ def test_left_is_told_from_right_by_adapt_ten_crops_and_fine_tuning(tmp_path):
         assert json.loads(succeed(*words).stdout)["top1_error"] < 0.1
 
 
+def test_opposite_tilts_get_no_mirrors_even_where_the_fit_could_bear_them(tmp_path):
+    onnx.save(convolutions_alone(classes=8), "convolutions.onnx")
+    succeed("import", "convolutions.onnx", "--preprocessing", "caffe", "--out", "convolutions.h5")
+    random, (y, x) = np.random.default_rng(0), np.mgrid[:224, :224]
+    for angle, number in product([0, 45, 90, 135], range(12)):
+        along = x * np.cos(np.radians(angle)) + y * np.sin(np.radians(angle))
+        grey = 128 + 100 * np.sin(2 * np.pi * (along / random.uniform(14, 56) + random.random()))
+        write_tree(tmp_path, {f"photos/{angle}/{number}.jpg": encode(Image.fromarray(grey.astype(np.uint8)))})
+    succeed(*ADAPT, "photos", "--weights", "convolutions.h5", "--layer", "conv1")
+    said = succeed("eval", "--cpu", "--data", "photos", "--split", "train", "--crops", 10, "--json").stdout
+    assert json.loads(said)["top1_error"] == 0
+
+
+def test_fine_textures_are_not_taken_for_copies_of_one_grey_photo(tmp_path):
+    large = TINY.model_copy(update={"input": TINY.input.model_copy(update={"size": 96, "crop": 84})})
+    save_random_weights(tmp_path / "net.h5", large, 3)
+    for contrast in range(60, 120, 5):
+        stripes = np.tile(np.uint8([128 + contrast, 128 - contrast, 128]), (96, 32))
+        for name, grey in {"upright": stripes, "level": stripes.T}.items():
+            write_tree(tmp_path, {f"photos/{name}/{contrast}.png": encode(Image.fromarray(grey), "PNG")})
+    rows = class_rows(succeed(*ADAPT, "photos").stdout).values()
+    assert [(photos, wrong, high) for photos, wrong, *_, high in rows] == [(12, 0, 26)] * 2
+
+
 def test_and_by_training_without_mirrors(tmp_path):
     draw_arrows(tmp_path / "photos/train", range(60))
     draw_arrows(tmp_path / "photos/val", range(100, 140))

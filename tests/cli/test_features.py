@@ -85,6 +85,20 @@ def test_a_layer_with_no_variance_has_no_correlation():
     assert f"All units of conv3 respond alike to {NAMES[0]}" in result.stderr
 
 
+@pytest.mark.parametrize(("bits", "width"), [(16, 12), (16, 1), (12, 12)])
+def test_stimuli_of_more_than_8_bits_keep_their_luminances(bits, width):
+    bars = np.zeros((4, 24, 24), np.uint16)
+    bars[:, :, 6 : 6 + width] = np.reshape([15, 60, 240, 255], (4, 1, 1))
+    names, model = [Path(f"{number}.png") for number in range(4)], load("net.h5", "cpu")
+    for name, bar in zip(names, bars, strict=True):
+        Image.fromarray(bar << (bits - 8) | bar >> (16 - bits)).save(name)
+    assert f"{2**bits - 1} is white" in succeed(*FEATURES, *names, "--cpu").stderr
+    expected = model.activations(list(bars.astype(np.uint8)), ["conv1", "fc6"], fit="whole")
+    assert_close(read()[1]["conv1"], expected["conv1"], 1e-5)
+    assert_close(model.activations(iter(names), "conv1", fit="whole"), expected["conv1"], 0)
+    assert_close(model.features(list(map(Image.open, names)), fit="whole"), expected["fc6"], 1e-5)
+
+
 def test_a_prepared_set(tiny_set):
     splits, model = [open_split(tiny_set, name) for name in ("train", "val")], load("net.h5", "cpu")
     images = [split.image(row) for split in splits for row in range(len(split))]
@@ -127,7 +141,8 @@ def test_bad_input_loses_nothing(tiny_set, monkeypatch):
         (["stimuli", "--split", "val"], "--split is for a prepared set"),
         ([tiny_set, "--split", "test"], "has no split 'test'"),
         ([NAMES[0], "--rdm"], "at least two"),
-        (["gone.png"], "No image could be read"),
+        (["stimuli", "--layers", "conv1", "pool1"], "There is no pool1. Check the path. Several --layers take commas"),
+        (["net.h5"], "No image could be read"),
     ]:
         assert cause in refusal(*FEATURES, "--cpu", *words)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))

@@ -14,6 +14,7 @@ from tests.nets import TINY, TINY_FILE, assert_close
 def test_info(tiny_set):
     table = [line.split() for line in succeed("info", "alexnet").stdout.splitlines()]
     assert ["conv1", "11x11/4,", "relu", "55x55x96", "34,944", "105,415,200"] in table
+    assert ["pool5", "max_pool,", "3x3/2", "6x6x256"] in table
     assert table[-1] == ["total", "60,965,224", "724,406,816"]
     assert "train: 40 images, 5 to 5 per class" in succeed("info", tiny_set).stdout
     assert "tiny: two columns, 24x24 crops" in succeed("info", TINY_FILE).stdout

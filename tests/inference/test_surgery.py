@@ -37,6 +37,7 @@ def test_a_saved_lesion_keeps_the_photos_but_not_the_runs_record_and_replaces_no
     assert_close(load(path, "cpu").predict(images), lesioned.predict(images), 0)
     assert np.abs(model.predict(images) - lesioned.predict(images)).max() > 1e-3
     saved, original = read_weights(path), read_weights(tiny_run / "best.h5")
+    assert saved.title == "tiny with a lesion"
     assert (saved.state, saved.classes, saved.digests.tolist()) == (None, original.classes, original.digests.tolist())
 
     (tmp_path / "best.h5").write_bytes(contents := (tiny_run / "best.h5").read_bytes())

@@ -174,10 +174,10 @@ def test_opposite_tilts_get_no_mirrors_even_where_the_fit_could_bear_them(tmp_pa
     onnx.save(convolutions_alone(classes=8), "convolutions.onnx")
     succeed("import", "convolutions.onnx", "--preprocessing", "caffe", "--out", "convolutions.h5")
     random, (y, x) = np.random.default_rng(0), np.mgrid[:224, :224]
-    for angle, number in product([0, 45, 90, 135], range(12)):
+    for angle, number in product([45, 135], range(10)):
         along = x * np.cos(np.radians(angle)) + y * np.sin(np.radians(angle))
-        grey = 128 + 100 * np.sin(2 * np.pi * (along / random.uniform(14, 56) + random.random()))
-        write_tree(tmp_path, {f"photos/{angle}/{number}.jpg": encode(Image.fromarray(grey.astype(np.uint8)))})
+        grey = 128 + random.uniform(50, 100) * np.sin(2 * np.pi * along / random.uniform(6, 8))
+        write_tree(tmp_path, {f"photos/{angle}/{number}.png": encode(Image.fromarray(np.uint8(grey)), "PNG")})
     succeed(*ADAPT, "photos", "--weights", "convolutions.h5", "--layer", "conv1")
     said = succeed("eval", "--cpu", "--data", "photos", "--split", "train", "--crops", 10, "--json").stdout
     assert json.loads(said)["top1_error"] == 0

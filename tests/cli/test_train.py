@@ -89,9 +89,8 @@ def test_validation_counts_each_image_once(loader, tiny_set, tmp_path):
     file, split = read_weights(tmp_path / "last.h5"), open_split(tiny_set, "val")
     network = Network(file.model, 8, file.mean, choose_devices(cpu=True), len(split), learning=False)
     network.assign(file.weights)
-    network.infer(
-        PixelBatch(split.labels, Augmentations.central(len(split), 28, 24), [split.image(i) for i in range(len(split))])
-    )
+    squares = np.stack([split.image(i) for i in range(len(split))])
+    network.infer(PixelBatch(split.labels, Augmentations.central(len(split), 28, 24), squares))
     (scores,), line = network.collect(), metrics(tmp_path)[-1]
     assert (line["val_top1_error"], line["val_top5_error"]) == (scores.top1_error, scores.top5_error)
     assert line["val_loss"] == pytest.approx(scores.mean_loss, rel=1e-5)

@@ -202,7 +202,8 @@ def _look_ahead(images: Any) -> tuple[Any, Iterable[object]]:
     ahead = list(islice(images, 1))
     if ahead and isinstance(ahead[0], str | PathLike):
         ahead += images
-    return chain(ahead, images), ahead if ahead[1:] else []
+        return ahead, ahead
+    return chain(ahead, images), []
 
 
 def _as_photos(images: Any) -> Iterator[Photo | Floats]:

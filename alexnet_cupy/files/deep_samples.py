@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 SENSOR_WHITES = [2**bits - 1 for bits in (8, 10, 12, 14, 16)]
 OVERSHOOT = 1.5  # resampling leaves floats of 0..1 a little outside that
-NO_DATA = (65535, -32768, -9999)  # or saturated, which says as little about the scale
+NO_DATA = (-32768, -9999)
+SATURATED = 65535  # in a photo, it says as little about the scale
 OUTLYING = 8
 """One image in a hundred may be clipped, if it would widen the others' range this many times."""
 
@@ -22,7 +23,7 @@ SampleRanges = dict[str, tuple[float, float]]
 def extremes(samples: NDArray[Any]) -> SampleRanges:
     """Returns the image's minimum and maximum. To ignore hot and dead pixels, a value must fill a 3x3 patch."""
     kind, samples = _kind(samples), samples.astype(np.float32)
-    samples[~(np.abs(samples) < 1e30) | np.isin(samples, NO_DATA)] = np.nan
+    samples[~_is_data(samples) | (samples == SATURATED)] = np.nan
     if np.isnan(samples).all():
         return {}
     low, high = float(np.nanmin(_over_patches(np.fmax, samples))), float(np.nanmax(_over_patches(np.fmin, samples)))
@@ -58,9 +59,9 @@ def ranges_holding(images: Iterable[NDArray[Any]]) -> SampleRanges:
     """Like `common_ranges`, but no sample is taken for a hot pixel or an outlier. A stimulus may be one thin line."""
     spans: SampleRanges = {}
     for samples in images:
-        if (finite := samples[np.isfinite(samples)]).size:
+        if (data := samples[_is_data(samples)]).size:
             low, high = spans.get(_kind(samples), (np.inf, -np.inf))
-            spans[_kind(samples)] = min(low, float(finite.min())), max(high, float(finite.max()))
+            spans[_kind(samples)] = min(low, float(data.min())), max(high, float(data.max()))
     return common_ranges([spans])
 
 
@@ -82,6 +83,10 @@ def parse_ranges(text: str) -> SampleRanges:
     if not np.isfinite(list(ranges.values())).all():
         raise ValueError("its sample ranges are not finite")
     return ranges
+
+
+def _is_data(samples: NDArray[Any]) -> NDArray[np.bool_]:
+    return np.asarray((np.abs(samples) < 1e30) & ~np.isin(samples, NO_DATA))
 
 
 def _kind(samples: NDArray[Any]) -> str:

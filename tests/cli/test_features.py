@@ -99,6 +99,22 @@ def test_stimuli_of_more_than_8_bits_keep_their_luminances(bits, width):
     assert_close(model.features(list(map(Image.open, names)), fit="whole"), expected["fc6"], 1e-5)
 
 
+@pytest.mark.parametrize("mark", [-9999, -3.4e38])
+def test_a_mark_for_no_data_does_not_set_the_scale(mark, stimuli):
+    grey, model = stimuli[0, ..., 0].copy(), load("net.h5", "cpu")
+    grey[:4] = 0
+    marked = grey.astype(np.float32)
+    marked[:4] = mark
+    assert_close(model.features(Image.fromarray(marked), fit="whole"), model.features(grey, fit="whole"), 0)
+
+
+def test_an_iterator_of_one_path_is_scaled_as_the_path_is():
+    line, model = np.zeros((24, 24), np.uint16), load("net.h5", "cpu")
+    line[:, 6] = 20_000
+    Image.fromarray(line).save("line.png")
+    assert_close(model.features(Path().glob("line.*"), fit="whole"), model.features("line.png", fit="whole"), 0)
+
+
 def test_a_prepared_set(tiny_set):
     splits, model = [open_split(tiny_set, name) for name in ("train", "val")], load("net.h5", "cpu")
     images = [split.image(row) for split in splits for row in range(len(split))]

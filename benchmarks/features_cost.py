@@ -1,6 +1,7 @@
 """`features` for all of `alexnet`'s layers, beside `predict`: `python -m benchmarks.features_cost PHOTOS 300 3000`.
 
-The two commands take turns on the CPU, each in a new process. `features` writes 5 MB a photo to a temporary folder.
+The commands take turns on the CPU, each in a new process. `features` writes 5 MB a photo to a temporary folder. It also
+runs with its writes skipped, because a busy disk slows the rest of the work.
 """
 
 import argparse
@@ -24,8 +25,10 @@ from benchmarks.growth import SPENT, time_calls
 from benchmarks.inference_rate import untrained
 
 
-def measure(words: list[str]) -> tuple[float, float, float]:
+def measure(words: list[str], writes: bool) -> tuple[float, float, float]:
     """Returns a command's seconds, those of them that it spent writing, and its peak memory in GB."""
+    if not writes:
+        h5py.Dataset.__setitem__ = lambda *_: None
     time_calls(h5py.Dataset, "__setitem__")
     time_calls(os, "fsync")
     start = time.perf_counter()
@@ -36,18 +39,20 @@ def measure(words: list[str]) -> tuple[float, float, float]:
 
 def compare(photos: list[Path], rounds: int, scratch: Path) -> None:
     common, out = [*map(str, photos), "--cpu", "--weights", str(scratch / "net.h5")], scratch / "features.h5"
-    commands = {"predict": ["predict", *common], "features": ["features", *common, "--out", str(out)]}
+    features = ["features", *common, "--out", str(out)]
+    commands = {"predict": ["predict", *common], "unwritten features": features, "features": features}
     results: dict[str, list[tuple[float, float, float]]] = {name: [] for name in commands}
     for _ in range(rounds):
         for name, words in commands.items():
             with ProcessPoolExecutor(1, get_context("spawn")) as process:
-                results[name].append(process.submit(measure, words).result())
+                results[name].append(process.submit(measure, words, name != "unwritten features").result())
             out.unlink(missing_ok=True)
     for name, runs in results.items():
         seconds, writing, memory = map(median, zip(*runs, strict=True))
         print(f"{len(photos):,} photos, {name}: {seconds:.1f} s, of which {writing:.1f} s writing; {memory:.3f} GB")
-    ratios = [(ours[0] - ours[1]) / theirs[0] for theirs, ours in zip(*results.values(), strict=True)]
-    print(f"features over predict, writing aside: {median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
+        if name != "predict":
+            ratios = [(ours[0] - ours[1]) / theirs[0] for theirs, ours in zip(results["predict"], runs, strict=True)]
+            print(f"  over predict, writing aside: {median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
 
 
 if __name__ == "__main__":

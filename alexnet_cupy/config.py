@@ -32,7 +32,7 @@ class RunOptions:
     model: StrPath | None = flag(
         None, "A preset (see `info`) or a TOML file.  [default: alexnet, or that of --init]", "NAME|FILE"
     )
-    init: StrPath | None = flag(None, "Start from these weights: a file, caffe or torchvision.", "FILE|NAME")
+    init: StrPath | None = flag(None, "Start from these weights: a file, a run, caffe or torchvision.", "FILE|NAME")
     steps: int | None = flag(None, "Save and stop at this step, leaving the schedule as it is.", "N", ge=0)
     tensorboard: bool = flag(False, "Also log to RUN/tensorboard.")
 

@@ -62,9 +62,13 @@ def note(line: str) -> None:
             os.dup2(nowhere.fileno(), sys.stderr.fileno())
 
 
+def as_line(record: logging.LogRecord) -> str:
+    return {logging.WARNING: "Warning: ", logging.ERROR: "Error: "}.get(record.levelno, "") + record.getMessage()
+
+
 class StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        note({logging.WARNING: "Warning: ", logging.ERROR: "Error: "}.get(record.levelno, "") + record.getMessage())
+        note(as_line(record))
 
 
 class _LibraryHandler(StderrHandler):

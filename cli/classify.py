@@ -10,6 +10,7 @@ import click
 from alexnet_cupy.cli.options import (
     DeviceCommand,
     DeviceFlags,
+    EnsembleCommand,
     data_option,
     default_picture,
     device_options,
@@ -26,7 +27,7 @@ from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.outputs import PICTURES, is_same_place
 
 
-@click.command("eval", cls=DeviceCommand)
+@click.command("eval", cls=EnsembleCommand)
 @ensemble_options
 @data_option
 @split_option
@@ -38,7 +39,7 @@ def evaluate(
     weights: tuple[Path, ...],
     crops: int,
     fit: Fit,
-    data: Path,
+    data: Path | None,
     split: str | None,
     per_class: Path | None,
     predictions: Path | None,
@@ -53,23 +54,24 @@ def evaluate(
     Example:
       alexnet-cupy eval --crops 10
       alexnet-cupy eval --data heldout --predictions predictions.csv
-      alexnet-cupy eval --weights a/best.h5 --weights b/best.h5 --per-class errors.csv
+      alexnet-cupy eval --weights seed-* --per-class errors.csv
     """
-    from alexnet_cupy.checkpoint.weights_file import default_weights_path
     from alexnet_cupy.inference.classifier import require_crops
+    from alexnet_cupy.interchange.pretrained import default_data, file_or_name
     from alexnet_cupy.pipelines.jobs.data import open_to_score
     from alexnet_cupy.pipelines.jobs.evaluate import open_ensemble, score_split
 
     if per_class and predictions and is_same_place(per_class, predictions):
         raise AlexNetError(f"--per-class and --predictions would both write {per_class}. Give two names.")
     require_crops(crops, fit)
-    weights = weights or (default_weights_path(),)
+    weights = tuple(map(file_or_name, weights or [None]))
+    data = data or default_data(*weights)
     ensemble = open_ensemble(weights, fit, **devices)
     evaluation = score_split(ensemble, open_to_score(data, split, ensemble.members), crops)
     if as_json:
-        click.echo(json.dumps(evaluation.summary() | {"weights": list(map(str, weights))}))
+        click.echo(json.dumps(evaluation.summary(weights)))
     else:
-        for line in evaluation.describe(weights[0], data):
+        for line in evaluation.describe(weights, data):
             say(line)
     if per_class:
         evaluation.write_class_errors(per_class)
@@ -77,7 +79,7 @@ def evaluate(
         evaluation.write_predictions(predictions)
 
 
-@click.command(cls=DeviceCommand)
+@click.command(cls=EnsembleCommand)
 @images_argument
 @ensemble_options
 @click.option("--top", type=click.IntRange(1), default=5, metavar="N", help="Classes to list for each photo.")
@@ -194,7 +196,7 @@ def _whole_bytes(context: click.Context, option: click.Parameter, bits: int | No
 def neighbours(
     images: tuple[Path, ...],
     weights: Path | None,
-    data: Path,
+    data: Path | None,
     top: int,
     codes: int | None,
     index: Path | None,

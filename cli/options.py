@@ -47,6 +47,23 @@ class DeviceCommand(click.Command):
         return super().parse_args(ctx, joined)
 
 
+class EnsembleCommand(DeviceCommand):
+    """Lets one `--weights` take all that a shell's glob gives it, up to the next flag or photo."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        takes_photos = any(isinstance(parameter, click.Argument) for parameter in self.params)
+        words: list[str] = []
+        for word in args:
+            if words[-2:-1] == ["--weights"] and not word.startswith("-") and (not takes_photos or _are_weights(word)):
+                words.append("--weights")
+            words.append(word)
+        return super().parse_args(ctx, words)
+
+
+def _are_weights(path: str) -> bool:
+    return path.endswith(".h5") or any(os.path.lexists(f"{path}/{name}") for name in ("best.h5", "last.h5"))
+
+
 def _parse_ids(context: click.Context, option: click.Parameter, text: str | None) -> list[int]:
     ids = (text or "").replace(",", " ").split()
     if text is not None and not (ids and all(_IDS.fullmatch(word) for word in ids)):
@@ -142,7 +159,9 @@ def complete_model(context: click.Context, option: click.Parameter, start: str) 
 images_argument = click.argument(
     "images", nargs=-1, required=True, type=click.Path(readable=False, path_type=Path), metavar="IMAGE..."
 )
-data_option = config_option("data")
+data_option = config_option(
+    "data", default=None, help="A prepared set, or a folder of photos.  [default: the run's own, else prepared]"
+)
 split_option = click.option(
     "--split", metavar="NAME", help="train, val or test.  [default: val; of photos with no splits, all]"
 )
@@ -150,7 +169,7 @@ weights_option = click.option(
     "--weights",
     type=PATH,
     metavar="FILE|NAME",
-    help="A file, or ImageNet's by name: caffe or torchvision.  [default: run/best.h5, else run/last.h5]",
+    help="A file, a run folder, or ImageNet's by name: caffe or torchvision.  [default: run]",
 )
 model_option = config_option("model", default="alexnet", help="A preset (see `info`) or a TOML file.")
 precision_option = config_option("precision")
@@ -162,8 +181,8 @@ ensemble_options = _all_of(
         type=PATH,
         multiple=True,
         metavar="FILE|NAME",
-        help="A file, or ImageNet's by name: caffe or torchvision. Repeat it to average several nets.  "
-        "[default: run/best.h5, else run/last.h5]",
+        help="A file, a run folder, or ImageNet's by name: caffe or torchvision. Several, as in runs/*, are "
+        "averaged.  [default: run]",
     ),
     click.option(
         "--crops",

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from alexnet_cupy.cli.options import PATH, DeviceCommand, device_options, output_option
+from alexnet_cupy.cli.options import PATH, DeviceCommand, data_option, device_options, output_option
 from alexnet_cupy.cli.terminal import say, say_table
 from alexnet_cupy.console import note
 from alexnet_cupy.files.outputs import PICTURES
@@ -22,23 +22,19 @@ def compare(runs: tuple[Path, ...], out: Path) -> None:
     """
     from alexnet_cupy.figures.curves import draw_comparison
     from alexnet_cupy.figures.drawing import caption, save_picture
-    from alexnet_cupy.pipelines.jobs.compare import error_table, read_runs
+    from alexnet_cupy.pipelines.jobs.compare import about_errors, about_known_run, error_table, read_runs
 
     found = read_runs(runs, require_epochs=True)
     say_table(error_table(found))
     names = [caption(run.name, 40) + (f" (set {run.set_name})" if run.set_name else "") for run in found]
-    save_picture(draw_comparison([run.history for run in found], names), out)
-    note(f"{out}: the curves. Validation errors are for the centre crop.")
+    known_run = about_known_run(found)
+    save_picture(draw_comparison([run.curve for run in found], names, bool(known_run)), out)
+    note(f"{out}: the curves. {about_errors(found)} {known_run}".rstrip())
 
 
 @click.command(cls=DeviceCommand)
 @click.argument("runs", nargs=-1, required=True, type=PATH, metavar="RUN...")
-@click.option(
-    "--data",
-    type=PATH,
-    metavar="DIR",
-    help="The set or the photos that they learnt from.  [default: prepared, if it fits]",
-)
+@data_option
 @output_option("--out", [".html", ".htm"], "The page to write.", default="report.html")
 @device_options
 def report(
@@ -46,8 +42,8 @@ def report(
 ) -> None:
     """Write one HTML page about some runs, which needs no other file.
 
-    It holds the settings that differ, the curves, the errors by class, the filters and how they developed, and the
-    views of `show`.
+    It says which run is best, and holds the curves, the errors by class, the filters and how they developed, the
+    views of `show`, and the settings that differ.
 
     \b
     Example:

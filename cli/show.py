@@ -95,7 +95,7 @@ def units(
     layer: str,
     units: list[range],
     weights: Path | None,
-    data: Path,
+    data: Path | None,
     out: Path | None,
     fit: Fit,
     **devices: Unpack[DeviceFlags],
@@ -107,13 +107,14 @@ def units(
       alexnet-cupy show units conv2
       alexnet-cupy show units conv5 --units 0-15 --weights caffe --data photos
     """
+    from alexnet_cupy.interchange.pretrained import default_data
     from alexnet_cupy.pipelines.jobs.data import open_to_search
     from alexnet_cupy.pipelines.views.units import choose_units, find_top_patches
 
     probe = _probe(weights, fit, **devices)
     stage = probe.stage_called(layer)
     chosen, out = choose_units(stage, units), out or default_picture(f"units-{layer}")
-    (images,) = open_to_search(data, ["train"], probe)
+    (images,) = open_to_search(data or default_data(weights), ["train"], probe)
     (patches,) = find_top_patches(probe, images, {stage: chosen})
     patches.draw().save(out)
     say(f"{out}: {patches.describe()}, on {patches.photos:,} photos.")
@@ -168,7 +169,7 @@ def focus(
 )
 @data_option
 @output_option("--out", PICTURES, "The picture to write.", default="batch.png")
-def batch(weights: Path | None, model: str | None, data: Path, out: Path) -> None:
+def batch(weights: Path | None, model: str | None, data: Path | None, out: Path) -> None:
     """Put photos beside the crops, mirrors and lighting that training draws.
 
     \b
@@ -177,7 +178,7 @@ def batch(weights: Path | None, model: str | None, data: Path, out: Path) -> Non
       alexnet-cupy show batch --model mini --data photos
     """
     from alexnet_cupy.checkpoint.weights_file import read_weights
-    from alexnet_cupy.interchange.pretrained import locate
+    from alexnet_cupy.interchange.pretrained import default_data, locate
     from alexnet_cupy.models.reading import read_model
     from alexnet_cupy.pipelines.dataset.split import open_split
     from alexnet_cupy.pipelines.jobs.data import as_prepared
@@ -189,7 +190,7 @@ def batch(weights: Path | None, model: str | None, data: Path, out: Path) -> Non
         raise AlexNetError("There is no run here yet. Give --model, such as mini, or --weights.")
     file = None if model else read_weights(locate(weights), with_weights=False)
     spec, settings = (file.model, file.settings) if file else (read_model(str(model)), None)
-    with as_prepared(data, spec.input.size) as folder:
+    with as_prepared(data or (default_data() if model else default_data(weights)), spec.input.size) as folder:
         split = open_split(folder, "train")
         draw_batch(spec, settings, split, file.title if file else spec.name).save(out)
     is_the_runs = settings and settings.data == split.fingerprint
@@ -205,7 +206,13 @@ def batch(weights: Path | None, model: str | None, data: Path, out: Path) -> Non
 @fit_option()
 @device_options
 def mistakes(
-    weights: Path | None, data: Path, split: str | None, top: int, out: Path, fit: Fit, **devices: Unpack[DeviceFlags]
+    weights: Path | None,
+    data: Path | None,
+    split: str | None,
+    top: int,
+    out: Path,
+    fit: Fit,
+    **devices: Unpack[DeviceFlags],
 ) -> None:
     """Draw the confusion matrix, and the photos with the highest loss.
 
@@ -216,12 +223,14 @@ def mistakes(
       alexnet-cupy show mistakes
       alexnet-cupy show mistakes --data photos --split train --top 50
     """
+    from alexnet_cupy.interchange.pretrained import default_data
     from alexnet_cupy.pipelines.dataset.photos import Photos
     from alexnet_cupy.pipelines.jobs.data import open_to_score
     from alexnet_cupy.pipelines.jobs.evaluate import open_ensemble
     from alexnet_cupy.pipelines.views.mistakes import draw_mistakes, find_mistakes
 
     (net,) = open_ensemble([weights], fit, **devices).members
+    data = data or default_data(weights)
     batches = open_to_score(data, split, [net])
     found = find_mistakes(net, batches, top)
     folder, which = data if isinstance(batches.images, Photos) else Path(), batches.describe("photos")
@@ -265,12 +274,12 @@ def dump_filters(layer: str, weights: Path | None, out: Path | None) -> None:
       alexnet-cupy dump-filters conv1
       alexnet-cupy dump-filters conv1 --weights caffe
     """
-    from alexnet_cupy.checkpoint.weights_file import default_weights_path, read_weights
+    from alexnet_cupy.checkpoint.weights_file import read_weights
     from alexnet_cupy.figures.drawing import save_picture
     from alexnet_cupy.figures.filters import colour_shares, draw_filters
-    from alexnet_cupy.interchange.pretrained import locate
+    from alexnet_cupy.interchange.pretrained import file_or_name, locate
 
-    weights, out = weights or default_weights_path(), out or default_picture(layer)
+    weights, out = file_or_name(weights), out or default_picture(layer)
     file = read_weights(locate(weights))
     save_picture(draw_filters(file, layer), out)
     when = f", at step {file.step:,}" if file.settings else ""

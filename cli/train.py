@@ -1,12 +1,13 @@
 """The commands that learn: `train` and `adapt`."""
 
+import shlex
 from pathlib import Path
 from signal import SIGINT
 from typing import TYPE_CHECKING
 
 import click
 
-from alexnet_cupy.cli.options import PATH, DeviceCommand, data_option, device_options, with_train_config
+from alexnet_cupy.cli.options import PATH, DeviceCommand, config_option, device_options, with_train_config
 from alexnet_cupy.cli.terminal import say, say_table
 from alexnet_cupy.config import TrainConfig
 from alexnet_cupy.console import note
@@ -15,9 +16,6 @@ from alexnet_cupy.training.signals import FROM_THE_START, Interruption
 if TYPE_CHECKING:
     from alexnet_cupy.pipelines.jobs.adapt import Adapted
     from alexnet_cupy.pipelines.jobs.train import Outcome
-
-ROUGH_BELOW = 100
-"""With this many validation photos, their error is accurate to about ten points."""
 
 
 @click.command(cls=DeviceCommand)
@@ -53,16 +51,23 @@ def _report(outcome: "Outcome") -> None:
         note(f"Stopped by {outcome.signal.name}, and saved. The same command continues.")
     for line in outcome.summary:
         say(line)
+    if outcome.is_finished:
+        _suggest_next(outcome.run)
+
+
+def _suggest_next(run: Path) -> None:
+    weights = "" if run == Path("run") else f" --weights {shlex.quote(str(run / 'best.h5'))}"
+    note(f"Next: `alexnet-cupy eval{weights} --crops 10`, or `alexnet-cupy report {shlex.quote(str(run))}`.")
 
 
 @click.command(cls=DeviceCommand)
-@data_option
+@config_option("data")
 @click.option(
     "--weights",
     type=PATH,
     default="caffe",
     metavar="FILE|NAME",
-    help="The net to build on: a file, caffe or torchvision.",
+    help="The net to build on: a file, a run, caffe or torchvision.",
 )
 @click.option(
     "--layer", metavar="NAME", help="Fit to this layer's output, such as conv3.  [default: the last hidden one]"
@@ -83,22 +88,14 @@ def adapt(
       alexnet-cupy adapt --data photos --layer conv3 --run conv3
     """
     from alexnet_cupy.backends.devices import choose_test_devices
-    from alexnet_cupy.batch import with_top5
-    from alexnet_cupy.inference.metrics import are_uneven
     from alexnet_cupy.pipelines.jobs.adapt import adapt
 
     result = adapt(weights, layer, data, run, choose_test_devices(gpus, cpu), batch_size)
-    rates, names, (low, high) = result.rates, result.class_names, result.interval
-    errors = f"{rates.error(1):.1%}{with_top5(rates.error(5), len(names))}"
-    say(f"{run / 'best.h5'}: cross-validation error {errors} on {len(rates.labels):,} photos, with the centre crop.")
-    say(f"Each was scored by a fit without it. The true error may be {low:.0%} to {high:.0%} (a 95% interval).")
-    if ROUGH_BELOW <= (count := result.is_validation.sum()) < len(rates.labels):
-        held_out = result.among(result.is_validation).rates
-        say(f"On the {count:,} validation photos alone it is {held_out.error(1):.1%}.")
-    if are_uneven(rates.labels):
-        say(f"The classes are uneven. The mean error per class is {rates.mean_class_error:.1%}.")
-    rows = [_row(name, result.among(rates.labels == label)) for label, name in enumerate(names)]
+    for line in result.summary(run):
+        say(line)
+    rows = [_row(name, result.among(result.rates.labels == label)) for label, name in enumerate(result.class_names)]
     say_table([("class", "photos", "wrong", "error", "95% interval"), *rows])
+    _suggest_next(run)
 
 
 def _row(name: str, result: "Adapted") -> tuple[str, ...]:

@@ -76,11 +76,11 @@ def export(weights: Path | None, out: Path) -> None:
     Example:
       alexnet-cupy export --weights run/best.h5 --out model.onnx
     """
-    from alexnet_cupy.checkpoint.weights_file import default_weights_path, read_weights
+    from alexnet_cupy.checkpoint.weights_file import read_weights
     from alexnet_cupy.interchange.exporting import export_weights
-    from alexnet_cupy.interchange.pretrained import locate
+    from alexnet_cupy.interchange.pretrained import file_or_name, locate
 
-    weights = weights or default_weights_path()
+    weights = file_or_name(weights)
     file = read_weights(locate(weights))
     export_weights(file, out)
     size, crop = file.model.input.size, file.model.input.crop

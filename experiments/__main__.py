@@ -1,7 +1,7 @@
 """Test a claim of the paper: train what is still missing, print the verdict and draw the figure.
 
 The runs behind docs/paper.md come with the clone, so nothing is trained unless --results names another folder.
-Stop it at any time: the same command continues.
+Stop it at any time: the same command continues. `python -m experiments table2` needs ImageNet, and has its own flags.
 """
 
 import argparse
@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from alexnet_cupy import AlexNetError
+from experiments import table2
 from experiments.claims import CLAIMS
 from experiments.figures import draw
 from experiments.lab import Lab
@@ -20,6 +21,10 @@ NAMES = list(dict.fromkeys(claim.experiment for claim in CLAIMS))
 
 
 def main(words: Sequence[str] | None = None) -> None:
+    words = sys.argv[1:] if words is None else words
+    if words and words[0] == "table2":
+        table2.main(words[1:])
+        return
     parser = argparse.ArgumentParser("python -m experiments", description=__doc__)
     parser.add_argument("name", metavar="NAME", choices=[*NAMES, "all"], help=f"{', '.join(NAMES)} or all")
     parser.add_argument("--data", type=Path, default=Path("cifar"), metavar="DIR", help="CIFAR-10, prepared (cifar)")

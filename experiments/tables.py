@@ -11,7 +11,7 @@ def verdict_table(findings: Sequence[Finding]) -> str:
         (found.claim.statement, found.claim.published, str(found.effect), found.verdict, f"`{found.claim.experiment}`")
         for found in findings
     ]
-    return _table(("section and claim", "published effect", "ours", "verdict", "NAME"), rows)
+    return markdown_table(("section and claim", "published effect", "ours", "verdict", "NAME"), rows)
 
 
 def measurement_table(findings: Sequence[Finding]) -> str:
@@ -19,7 +19,7 @@ def measurement_table(findings: Sequence[Finding]) -> str:
         (f"`{found.claim.experiment}`", found.claim.quantity.name, _summary(found.lower), _summary(found.higher))
         for found in findings
     ]
-    return _table(("NAME", "quantity", "should be lower", "should be higher"), rows)
+    return markdown_table(("NAME", "quantity", "should be lower", "should be higher"), rows)
 
 
 def _summary(side: Side) -> str:
@@ -27,6 +27,6 @@ def _summary(side: Side) -> str:
     return f"{side.label}: {fmean(side.values):.1f}{spread}"
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [f"| {' | '.join(row)} |" for row in (header, *rows)]
     return "\n".join([lines[0], "|" + "---|" * len(header), *lines[1:]])

@@ -12,8 +12,8 @@ from typing import Any, ParamSpec
 from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 
 from alexnet_cupy.api import Model, load
+from alexnet_cupy.checkpoint.run_folder import best_weights
 from alexnet_cupy.checkpoint.state import Epoch
-from alexnet_cupy.checkpoint.weights_file import default_weights_path
 from alexnet_cupy.config import TrainConfig
 from alexnet_cupy.console import log_shown
 from alexnet_cupy.errors import AlexNetError
@@ -89,7 +89,7 @@ def train(arguments: Arguments) -> Model:
             raise callback_errors[0]
         if interruption.signal:
             raise_signal(interruption.signal)  # now for the caller's own handler, which is back in place
-    return load(default_weights_path(outcome.run), "cpu" if outcome.gpu_id is None else outcome.gpu_id)
+    return load(best_weights(outcome.run), "cpu" if outcome.gpu_id is None else outcome.gpu_id)
 
 
 def _report(outcome: job.Outcome) -> None:

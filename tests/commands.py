@@ -72,7 +72,8 @@ def before_call(monkeypatch, owner, name, number, action):
 
 def metrics(folder):
     lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
-    return [{k: v for k, v in line.items() if k not in ("images_per_second", "data_wait_fraction")} for line in lines]
+    timings = ("images_per_second", "data_wait_fraction", "elapsed_seconds")
+    return [{key: value for key, value in line.items() if key not in timings} for line in lines]
 
 
 def assert_same_run(folder, expected):

@@ -318,6 +318,8 @@ class Device(Protocol):
 
     def free_bytes(self) -> int: ...
 
+    def total_bytes(self) -> int: ...
+
     def enable_peer_access(self, other: "Device") -> None:
         """Allows direct copies to `other`, if the hardware supports them."""
 

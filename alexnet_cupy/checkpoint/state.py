@@ -133,6 +133,8 @@ class Epoch(_Record):
     val_top5_error: float
     images_per_second: float
     data_wait_fraction: float
+    elapsed_seconds: float | None = None
+    """The whole run's time so far, with validation and saving. Older checkpoints lack it."""
     val_mean_class_error: float | None = None
     """None, and left out of the line, unless the classes are uneven or the run balances them."""
 
@@ -156,6 +158,7 @@ class TrainerState(_Record):
     loss_scale: PositiveFloat | None = None
     loss_scale_good_steps: NonNegativeInt = 0
     first_loss: float = 0
+    elapsed_seconds: NonNegativeFloat = 0
     scores_start: bool = False
     """True until the net of --init, if it knows the classes, has been validated."""
     start: Epoch | None = None
@@ -180,3 +183,6 @@ class Adaptation(_Record):
     origin: str
     penalty: PositiveFloat
     val_top1_error: float
+    """By cross-validation, as are the next two, which are as in `Epoch`."""
+    val_top5_error: float | None = None
+    val_mean_class_error: float | None = None

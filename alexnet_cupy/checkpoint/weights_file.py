@@ -104,8 +104,6 @@ def write_weights(path: Path, contents: WeightsFile, lock: FolderLock | None = N
 
 
 def read_weights(path: Path, with_momentum: bool = False, with_weights: bool = True) -> WeightsFile:
-    if path.is_dir():
-        raise AlexNetError(f"{path} is a folder. Give a weights file, such as a run's best.h5 or last.h5.")
     if path.suffix in (".safetensors", ".pth", ".pt", ".onnx"):
         raise AlexNetError(f"{path} is not an .h5 weights file. `alexnet-cupy import` converts it.")
     with hdf5.read(path, KIND) as file:
@@ -135,16 +133,6 @@ def read_weights(path: Path, with_momentum: bool = False, with_weights: bool = T
             )
         except ValidationError as error:
             raise ValueError(first_problem(error)) from error
-
-
-def default_weights_path(run: Path = Path("run")) -> Path:
-    for name in ("best.h5", "last.h5"):
-        if (run / name).exists():
-            return run / name
-    raise AlexNetError(
-        f"There is no {run}/best.h5 or {run}/last.h5. Run `alexnet-cupy train` or `alexnet-cupy adapt`, "
-        "or give --weights: a file, or caffe."
-    )
 
 
 def _read_layers(file: h5py.File, group: str, layers: dict[str, dict[str, ArraySpec]]) -> Weights:

@@ -1,7 +1,7 @@
 """Learning curves: one run's `curves.png`, and several runs on the same axes, as in Figure 1."""
 
 from collections.abc import Sequence
-from functools import partial
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
@@ -9,9 +9,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from alexnet_cupy.batch import has_top5
-from alexnet_cupy.checkpoint.state import Epoch
+from alexnet_cupy.checkpoint.state import Adaptation, Epoch
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.figures.drawing import caption
+from alexnet_cupy.published import KNOWN_ERRORS, KNOWN_LOSSES, TRAIN_IMAGES, has_known_run
+
+Curve = Sequence[Epoch] | Adaptation
 
 _PANELS = {
     "loss": [("train_loss", "training", "C0-"), ("val_loss", "validation", "C1-")],
@@ -46,6 +49,8 @@ def draw_curves(run: WeightsFile) -> Figure:
             is_missing = "class" in field and all(value is None for value in values)
             if not is_missing and ("top5" not in field or has_top5(len(run.classes))):
                 axes.plot(epochs, values, style, label=label, marker="." if len(history) <= 30 else "")
+        if has_known_run(run):
+            _plot_known_run(axes, [field for field, _, _ in lines], len(history))
         _finish(axes, name)
     loss.legend()
     error.legend(fontsize="small")
@@ -53,16 +58,14 @@ def draw_curves(run: WeightsFile) -> Figure:
     return figure
 
 
-def draw_comparison(histories: Sequence[Sequence[Epoch]], names: Sequence[str]) -> Figure:
+def draw_comparison(curves: Sequence[Curve], names: Sequence[str], with_known_run: bool) -> Figure:
     """Draws several runs on the same axes. The names must have gone through `caption`."""
     figure = Figure(figsize=(13, 3.8), dpi=100, layout="constrained")
     for axes, (field, title) in zip(figure.subplots(1, 3), _COMPARED.items(), strict=True):
-        for number, history in enumerate(histories):
-            epochs, values = [epoch.epoch for epoch in history], [getattr(epoch, field) for epoch in history]
-            style = ("-", "--", ":", "-.")[number // 10 % 4]  # there are ten colours
-            axes.plot(epochs, values, linestyle=style, marker="." if len(history) <= 30 else "")
-        _finish(axes, title)
-    figure.legend(axes.lines, names, loc="outside right upper", ncols=1 + len(names) // 17, fontsize="small")
+        _plot_runs(axes, curves, with_known_run, title, field)
+    figure.legend(
+        axes.lines[: len(names)], names, loc="outside right upper", ncols=1 + len(names) // 17, fontsize="small"
+    )
     return figure
 
 
@@ -72,18 +75,40 @@ def run_marker(number: int) -> tuple[str, str, str]:
     return to_hex(f"C{number}"), "os^Dv"[shape], "●■▲◆▼"[shape]
 
 
-def draw_panel(histories: Sequence[Sequence[Epoch]], title: str, solid: str, dashed: str | None = None) -> Figure:
+def draw_panel(curves: Sequence[Curve], with_known_run: bool, title: str, *fields: str) -> Figure:
     """Draws one quantity of every run for the report, at a size that a phone can show. The page has the legend."""
     figure = Figure(figsize=(4, 3), dpi=180, layout="constrained")
-    axes = figure.subplots()
-    for number, history in enumerate(histories):
-        epochs, (colour, marker, _) = [epoch.epoch for epoch in history], run_marker(number)
-        plot = partial(axes.plot, epochs, color=colour, marker=marker, markevery=1 + len(history) // 12, markersize=4)
-        plot([getattr(epoch, solid) for epoch in history])
-        if dashed:
-            plot([getattr(epoch, dashed) for epoch in history], linestyle="--", linewidth=1, fillstyle="none")
-    _finish(axes, title)
+    _plot_runs(figure.subplots(), curves, with_known_run, title, *fields)
     return figure
+
+
+def _plot_runs(axes: Axes, curves: Sequence[Curve], with_known_run: bool, title: str, *fields: str) -> None:
+    """The first field is solid, and a second dashed."""
+    styles: list[dict[str, Any]] = [{}, {"linestyle": "--", "linewidth": 1, "fillstyle": "none"}]
+    for number, curve in enumerate(curves):
+        colour, marker, _ = run_marker(number)
+        for field, style in zip(fields, styles, strict=False):
+            if not isinstance(curve, Adaptation):
+                points = [epoch.epoch for epoch in curve], [getattr(epoch, field) for epoch in curve]
+                axes.plot(*points, color=colour, marker=marker, markevery=1 + len(curve) // 12, markersize=4, **style)
+            elif field == "val_top1_error":
+                axes.axhline(curve.val_top1_error, color=colour, linestyle=":", linewidth=2)
+    if with_known_run and _plot_known_run(axes, fields, max(len(c) for c in curves if not isinstance(c, Adaptation))):
+        axes.legend(fontsize="small")
+    _finish(axes, title)
+
+
+def _plot_known_run(axes: Axes, fields: Sequence[str], epochs: int) -> bool:
+    """Stops at its first point past the user's last epoch. Returns False if none of these fields is known."""
+    if "val_top1_error" in fields:
+        points, label = list[tuple[float, float]](KNOWN_ERRORS.items()), "known run: validation, top-1"
+    elif "train_loss" in fields:
+        points, label = [(seen / TRAIN_IMAGES, loss) for seen, loss in KNOWN_LOSSES.items()], "known run: training"
+    else:
+        return False
+    shown = points[: 1 + sum(epoch <= epochs for epoch, _ in points)]
+    axes.plot(*zip(*shown, strict=True), "x-.", color="dimgrey", linewidth=1, label=label)
+    return True
 
 
 def _finish(axes: Axes, title: str) -> None:

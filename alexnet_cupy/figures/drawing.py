@@ -1,6 +1,7 @@
 """What all pictures share: fonts, captions, mosaics, the layout of a slide, and saving."""
 
 import logging
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -81,10 +82,17 @@ def _letters(font_path: str) -> frozenset[str]:
 def caption(name: str, letters: int) -> str:
     """Shortens a name, and escapes its dollar signs, which matplotlib would read as a formula.
 
-    The cut is in the middle, since names that begin alike differ at the end.
+    Whole words go from the middle, since names that begin alike differ at the end. A word is cut only if little
+    would be left otherwise.
     """
     if len(name := printable(name)) > letters:
-        name = f"{name[: letters // 2]}…{name[len(name) - (letters - 1) // 2 :]}"
+        words = re.findall(r"[^ _/-]*[ _/-]|.+", name)
+        while len(words) > 1 and len("".join(words)) >= letters:
+            del words[gap := (len(words) - 1) // 2]
+        if letters // 4 < len("".join(words)) < letters:
+            name = f"{''.join(words[:gap])}…{''.join(words[gap:])}"
+        else:
+            name = f"{name[: letters // 2]}…{name[len(name) - (letters - 1) // 2 :]}"
     return name.replace("$", r"\$")
 
 

@@ -16,6 +16,7 @@ from alexnet_cupy.files.atomic import replacing
 from alexnet_cupy.text import printable
 
 SIGNATURE = "alexnet-cupy"
+LOG_TITLE = b"# What alexnet-cupy said about this run\n"
 PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff")
 
 # A table has no room for a signature, so it is known by its header. List the headers of all releases here.
@@ -29,6 +30,8 @@ _TABLES = (
 _STARTS = {
     ".csv": rb"(%b)\r\n" % b"|".join(_TABLES),
     ".jsonl": rb'\{"epoch":\d+,"step":\d+,"lr":[^,]+,"train_loss":[^,]+,"train_top1_error":',
+    ".json": rb'\{"relative": ".*", "absolute": "',
+    ".log": LOG_TITLE,
     ".onnx": rb"\x08.\x12\x0calexnet-cupy",  # the IR version, then the producer's name
     **dict.fromkeys((".html", ".htm"), rb'.{0,500}<meta name="generator" content="alexnet-cupy'),
 }

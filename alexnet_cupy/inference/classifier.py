@@ -168,9 +168,9 @@ class Ensemble:
         self.batch_size = self.members[0].batch_size
 
     def probabilities(self, squares: Sequence[Pixels], crop_count: int) -> Floats:
-        """`squares` holds the images once for each member, at that member's size."""
+        """Returns (members, images, classes). `squares` holds the images once for each member, at its size."""
         by_member = [
             member.probabilities(images, crop_count).take(order, axis=1)
             for member, images, order in zip(self.members, squares, self._orders, strict=True)
         ]
-        return np.asarray(np.mean(by_member, axis=0))
+        return np.stack(by_member)

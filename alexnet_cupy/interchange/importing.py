@@ -30,11 +30,9 @@ from alexnet_cupy.models.reading import first_problem, read_model
 from alexnet_cupy.models.schema import ModelSpec
 from alexnet_cupy.models.shapes import declared_arrays
 from alexnet_cupy.models.weights import Weights, by_full_name, mean_to_subtract
+from alexnet_cupy.published import IMAGENET
 
 log = logging.getLogger(__name__)
-
-IMAGENET = Path(__file__).with_name("imagenet_classes.txt")
-"""ILSVRC-2012's classes by wnid, which is the order of Caffe's outputs and of torchvision's."""
 
 CAFFE_MEAN = (122.7, 116.7, 104.0)
 """Red, green and blue. Caffe's nets take them in the opposite order, on 0..255."""

@@ -1,15 +1,17 @@
-"""Pretrained ImageNet weights by name. Each is downloaded and imported once, into the user's cache."""
+"""What `--weights` stands for. ImageNet's weights by name are downloaded and imported once, into the user's cache."""
 
 import logging
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from alexnet_cupy.checkpoint.weights_file import default_weights_path, read_weights, write_weights
+from alexnet_cupy.checkpoint.run_folder import best_weights, data_of
+from alexnet_cupy.checkpoint.weights_file import read_weights, write_weights
 from alexnet_cupy.files.download import Remote, cache_folder, fetch
 from alexnet_cupy.files.hdf5 import DamagedFileError
 from alexnet_cupy.interchange.state_dict import require_pytorch
 from alexnet_cupy.models.schema import ModelSpec
+from alexnet_cupy.published import IMAGENET
 
 log = logging.getLogger(__name__)
 
@@ -29,11 +31,20 @@ PRETRAINED = {
 }
 
 
+def file_or_name(weights: Path | None) -> Path:
+    """Replaces a run folder, by default `run`, with its best weights. A pretrained net's name wins over a folder."""
+    if weights and (str(weights) in PRETRAINED or not weights.is_dir()):
+        return weights
+    return best_weights(weights or Path("run"))
+
+
+def default_data(*weights: Path | None) -> Path:
+    return data_of([file.parent for file in map(file_or_name, weights) if file.is_file()])
+
+
 def locate(weights: Path | None) -> Path:
     """Returns the file that `--weights` or `--init` stands for. A local file wins over a pretrained net's name."""
-    if weights is None:
-        return default_weights_path()
-    if (name := str(weights)) not in PRETRAINED or weights.is_file():
+    if (name := str(weights := file_or_name(weights))) not in PRETRAINED or weights.is_file():
         return weights
     if (path := cache_folder("weights") / f"{name}.h5").exists():
         with suppress(DamagedFileError):
@@ -42,7 +53,7 @@ def locate(weights: Path | None) -> Path:
                 write_weights(path, replace(read_weights(path), model=_as_trained(model, name)))
             return path
 
-    from alexnet_cupy.interchange.importing import IMAGENET, import_weights  # slow to import
+    from alexnet_cupy.interchange.importing import import_weights  # slow to import
 
     remote = PRETRAINED[name]
     if not (is_onnx := remote.file_name.endswith(".onnx")):

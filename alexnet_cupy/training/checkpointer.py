@@ -4,6 +4,7 @@ last.h5, previous.h5        the two newest checkpoints, with momentum
 best.h5                     the weights of the epoch with the lowest validation error
 filter_history.h5           the first layer's filters after each epoch
 metrics.jsonl, curves.png   the logs, made from the checkpoint's history, so no epoch is missing or repeated
+run.log, data-path.json     see `run_log.py` and `checkpoint/run_folder.py`
 """
 
 import logging
@@ -70,7 +71,7 @@ class Checkpointer:
     """
 
     def __init__(self, lock: FolderLock, writer: ThreadPoolExecutor, tensorboard: "TensorBoardLog | None") -> None:
-        self._lock, self._writer, self._tensorboard = lock, writer, tensorboard
+        self.lock, self._writer, self._tensorboard = lock, writer, tensorboard
         self._save_throttle, self._draw_throttle = Throttle(), Throttle(SECONDS_TO_DRAW)
         self._writing: Future[None] | None = None
         self._last_is_damaged = False
@@ -82,7 +83,7 @@ class Checkpointer:
 
     @property
     def path(self) -> Path:
-        return self._lock.locate()
+        return self.lock.locate()
 
     def read(self, name: str, with_weights: bool = True) -> WeightsFile | None:
         """Returns one of the folder's weights files, or None if it is missing or damaged."""
@@ -201,7 +202,7 @@ class Checkpointer:
             self._write_weights("best.h5", replace(best, weights=_finite_weights(network, "snapshot", best.step)))
 
     def roll_back(self, previous: WeightsFile) -> None:
-        duplicate(self.path / "previous.h5", self.path / "last.h5", self._lock)
+        duplicate(self.path / "previous.h5", self.path / "last.h5", self.lock)
         self._write_logs(previous)
 
     def finish(self) -> None:
@@ -228,14 +229,14 @@ class Checkpointer:
     def _write(self, checkpoint: WeightsFile, best: WeightsFile | None, filters: FilterHistory | None) -> None:
         """Writes the files in an order that is safe wherever the process is killed."""
         if filters and filters is not self._written_filters:  # first, so that no epoch is left out
-            filter_history.write_history(self.path, filters, self._lock)
+            filter_history.write_history(self.path, filters, self.lock)
             self._written_filters = filters
         # An earlier best epoch comes before the checkpoint that names it. `repair` can remake only the current one.
         if best and best.step < checkpoint.step:
             self._write_weights("best.h5", best)
         last, previous = self.path / "last.h5", self.path / "previous.h5"
         if last.exists() and not self._last_is_damaged:
-            duplicate(last, previous, self._lock)  # not a rename, so that last.h5 is there at every moment
+            duplicate(last, previous, self.lock)  # not a rename, so that last.h5 is there at every moment
         self._write_weights("last.h5", checkpoint)
         self._last_is_damaged = False
         if best and best.step == checkpoint.step:
@@ -246,14 +247,14 @@ class Checkpointer:
             self._draw_curves()
 
     def _write_weights(self, name: str, file: WeightsFile) -> None:
-        write_weights(self.path / name, file, self._lock)
+        write_weights(self.path / name, file, self.lock)
 
     def _write_logs(self, checkpoint: WeightsFile) -> None:
         folder = self.path
         metrics, curves = folder / "metrics.jsonl", folder / "curves.png"
         lines = "".join(f"{epoch.model_dump_json(exclude_none=True)}\n" for epoch in checkpoint.run_state.history)
         if has_changed := not (metrics.exists() and metrics.read_bytes() == lines.encode()):
-            with replacing(metrics, self._lock) as file:
+            with replacing(metrics, self.lock) as file:
                 file.write(lines.encode())
         if has_changed or not curves.exists() or curves.stat().st_mtime_ns < metrics.stat().st_mtime_ns:
             self._undrawn = checkpoint.header()
@@ -267,7 +268,7 @@ class Checkpointer:
             from alexnet_cupy.figures.drawing import save_picture
 
             checkpoint, self._undrawn = self._undrawn, None
-            save_picture(draw_curves(checkpoint), self.path / "curves.png", self._lock, warn=False)
+            save_picture(draw_curves(checkpoint), self.path / "curves.png", self.lock, warn=False)
             self._draw_throttle.end()
 
 

@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 RECENT_STEPS = 100
 FEW_IMAGES = 32
 """Among fewer images than this, one confident mistake could look like divergence."""
+MAX_WEIGHTS_PER_PHOTO = 10_000
+"""With more, a net that starts from random weights learns little. The paper has 50."""
 
 
 class DivergenceError(AlexNetError):
@@ -82,6 +84,14 @@ def require_sound_groups(model: ModelSpec, settings: Settings, frozen: Collectio
             "%s will sometimes normalise a group of only two images, whose gradient can be many times too large. "
             "Change --batch-size, or the model's batch_norm_group, so that no group is left with two.",
             name,
+        )
+
+
+def warn_of_too_few_photos(model: ModelSpec, classes: int, photos: int) -> None:
+    if (weights := sum(layer.parameters for layer in shape_layers(model, classes))) > MAX_WEIGHTS_PER_PHOTO * photos:
+        log.warning(
+            f"{photos:,} photos are too few to teach {weights:,} random weights much. `alexnet-cupy adapt`, with this "
+            "--data and another --run, builds on a net that knows ImageNet, and needs only thirty of each class."
         )
 
 

@@ -17,6 +17,7 @@ from alexnet_cupy.console import ShowProgress, progress
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.inference.metrics import Labels, mean_class_error
 from alexnet_cupy.network.network import Network
+from alexnet_cupy.published import describe_known_error, has_known_run
 from alexnet_cupy.training.checkpointer import Checkpointer
 from alexnet_cupy.training.health import FEW_IMAGES, DivergenceError, LossMonitor
 from alexnet_cupy.training.signals import Interruption
@@ -50,6 +51,10 @@ class Trainer:
         self._scored_step, self._latest = self.step, Scores()
         self._signal: Signals | None = None
         self._save_is_due = False
+        self._has_known_run = has_known_run(start)
+        # An older checkpoint has only each epoch's speed.
+        earlier = sum(self.settings.train_images / epoch.images_per_second for epoch in self.state.history)
+        self._began = time.monotonic() - (self.state.elapsed_seconds or earlier)
         self._restore(start)
         if checkpointer:
             network.allocate_snapshot()
@@ -143,6 +148,7 @@ class Trainer:
     def _save(self, throttled: bool = False) -> None:
         def save() -> None:
             assert self._checkpointer
+            self.state.elapsed_seconds = time.monotonic() - self._began
             self._checkpointer.save(self._network, self.step, throttled)
 
         self._network.world.from_rank_0(save)  # so that every rank hears if the weights are not finite
@@ -190,7 +196,9 @@ class Trainer:
         log.info(
             "%s",
             f"epoch {number:>{len(str(epochs))}}/{epochs}  lr {epoch.lr:<7.2g} loss {epoch.train_loss:.3f}  "
-            f"{self._describe_errors(epoch)}  {epoch.images_per_second:,.0f} images/s",
+            f"{self._describe_errors(epoch)}  {epoch.images_per_second:,.0f} images/s"
+            + f"  ({describe_known_error(number)})"
+            * self._has_known_run,
         )
         self._save(throttled=not self._save_is_due)
         if self._network.world.rank == 0:
@@ -212,6 +220,7 @@ class Trainer:
             val_top5_error=validation.top5_error,
             images_per_second=training.images / seconds,
             data_wait_fraction=current.data_wait_seconds / seconds,
+            elapsed_seconds=round(time.monotonic() - self._began, 3),
             val_mean_class_error=mean_class_error(labels, validation.missed_labels) if self._reports_classes else None,
         )
 

@@ -1,7 +1,7 @@
 """`adapt`: fits a new last layer of a pretrained net to some photos. The other layers stay frozen."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,13 +11,15 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from alexnet_cupy.backends.interface import Device
+from alexnet_cupy.batch import with_top5
+from alexnet_cupy.checkpoint.run_folder import remember_data
 from alexnet_cupy.checkpoint.state import Adaptation
 from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights, write_weights
 from alexnet_cupy.console import progress
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.locking import locked_folder
 from alexnet_cupy.inference.classifier import Classifier, Floats, Pixels
-from alexnet_cupy.inference.metrics import ErrorRates, argsort_smallest
+from alexnet_cupy.inference.metrics import ErrorRates, are_uneven, argsort_smallest
 from alexnet_cupy.inference.surgery import cut_after
 from alexnet_cupy.interchange.pretrained import locate
 from alexnet_cupy.models.geometry import Shape
@@ -29,12 +31,15 @@ from alexnet_cupy.pipelines.dataset.split import Split, open_split, require_clas
 from alexnet_cupy.pipelines.jobs.data import Batches, as_prepared, is_seen
 from alexnet_cupy.text import composed, printable, some
 from alexnet_cupy.training.linear_fit import LinearFit, blurred, bytes_to_fit, fit_last_layer, is_clearly_better
+from alexnet_cupy.training.run_log import recording
 
 log = logging.getLogger(__name__)
 
 MIRRORED_CROPS, UNMIRRORED_CROPS = (0, 1, 2, 9), (0, 2, 8)
 """Indices into the ten crops: the centre and two opposite corners, with mirror images or without. More gain nothing."""
 FEW_PHOTOS = 10
+ROUGH_BELOW = 100
+"""With this many validation photos, their error is accurate to about ten points."""
 UNSCORED = -1
 """The prediction for a photo that cannot be left out, since its class would then have none."""
 
@@ -56,6 +61,16 @@ class Adapted:
     def interval(self) -> tuple[float, float]:
         return self.rates.interval(self.groups)
 
+    def summary(self, run: Path) -> Iterator[str]:
+        rates, photos, (low, high) = self.rates, len(self.groups), self.interval
+        errors = f"{rates.error(1):.1%}{with_top5(rates.error(5), len(self.class_names))}"
+        yield f"{run / 'best.h5'}: cross-validation error {errors} on {photos:,} photos, with the centre crop."
+        yield f"Each was scored by a fit without it. The true error may be {low:.0%} to {high:.0%} (a 95% interval)."
+        if ROUGH_BELOW <= (count := self.is_validation.sum()) < photos:
+            yield f"On the {count:,} validation photos alone it is {self.among(self.is_validation).rates.error(1):.1%}."
+        if are_uneven(rates.labels):
+            yield f"The classes are uneven. The mean error per class is {rates.mean_class_error:.1%}."
+
 
 def adapt(
     weights: Path, layer: str | None, data: Path, run: Path, devices: Sequence[Device], batch_size: int | None
@@ -64,7 +79,7 @@ def adapt(
     if not data.exists():  # before any download
         raise AlexNetError(f"There is no folder '{data}'. Give --data your photos, in one folder for each class.")
     taken, unusable = f"Another command is using {run}. Wait for it", f"Cannot use {run} as the run folder"
-    with locked_folder(run, "--run", if_taken=taken, if_unusable=unusable) as lock:
+    with recording() as run_log, locked_folder(run, "--run", if_taken=taken, if_unusable=unusable) as lock:
         earlier_classes = _earlier_classes(run)
         pretrained = read_weights(locate(weights))
         if layer is not None:
@@ -94,12 +109,17 @@ def adapt(
             origin=printable(weights.name),
             penalty=fit.penalty,
             val_top1_error=result.rates.error(1),
+            val_top5_error=result.rates.error(5),
+            val_mean_class_error=result.rates.mean_class_error if are_uneven(result.rates.labels) else None,
         )
         layers = pretrained.weights | {list(pretrained.weights)[-1]: {"weight": fit.weight, "bias": fit.bias}}
         model = with_mirrors(pretrained.model, mirrors)
         adapted = WeightsFile(model, training.classes, training.class_names, pretrained.mean, layers, digests=digests)
         adapted = replace(adapted, adaptation=adaptation, sample_ranges=training.sample_ranges)
         write_weights(lock.locate() / "best.h5", adapted, lock)
+        remember_data(data, lock)
+        run_log.open(lock)
+        run_log.add(*result.summary(run))
     return result
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import starmap
 from pathlib import Path
+from statistics import fmean, stdev
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,12 @@ from alexnet_cupy.config import Fit
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.outputs import Row, write_csv
 from alexnet_cupy.inference.classifier import Ensemble, Floats
-from alexnet_cupy.inference.metrics import ErrorRates, are_uneven, top_predictions
+from alexnet_cupy.inference.metrics import ErrorRates, are_uneven, argsort_smallest, top_predictions
 from alexnet_cupy.interchange.pretrained import locate
 from alexnet_cupy.pipelines.dataset.photos import Photos
 from alexnet_cupy.pipelines.dataset.split import require_fit
-from alexnet_cupy.pipelines.jobs.data import Batches
+from alexnet_cupy.pipelines.jobs.data import WHOLE, Batches
+from alexnet_cupy.published import describe_papers_errors, is_ilsvrc_2012
 from alexnet_cupy.text import class_order, composed, describe_difference, some
 
 log = logging.getLogger(__name__)
@@ -44,30 +46,36 @@ class Evaluation:
     classes: list[str]
     """The data's classes, and then the net's other classes."""
     errors: ErrorRates
+    member_errors: list[ErrorRates]
     probabilities: Floats
     """The probabilities of the top five predictions."""
     error_among_present: float | None
     """The top-1 error if the net may choose only the data's classes, as on ImageNet-R and -A. None if that is all."""
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self, weights: Sequence[Path]) -> dict[str, Any]:
         counts = {"images": len(self.batches.rows), "seen": self.batches.seen}
         errors = {"top1_error": self.errors.error(1), "top5_error": self.errors.error(5)}
         if are_uneven(self.errors.labels):
             errors["mean_class_error"] = self.errors.mean_class_error
         if self.error_among_present is not None:
             errors["top1_error_among_present"] = self.error_among_present
-        return {**counts, **errors, "split": self.batches.split, "crops": self.crops}
+        members = [
+            {"weights": str(path), "top1_error": member.error(1), "top5_error": member.error(5)}
+            for path, member in zip(weights, self.member_errors, strict=True)
+        ]
+        how = {"split": self.batches.split, "crops": self.crops, "weights": list(map(str, weights))}
+        return {**counts, **errors, **how, "members": members}
 
-    def describe(self, weights: Path, data: Path) -> Iterator[str]:
+    def describe(self, weights: Sequence[Path], data: Path) -> Iterator[str]:
         members = self.ensemble.members
-        nets = f"the mean of {len(members)} nets" if len(members) > 1 else weights
+        nets = f"the ensemble of {len(members)} nets" if len(members) > 1 else weights[0]
         crops = members[0].view if self.crops == 1 else "ten crops"
         if self.crops > 1 and not any(member.model.training.mirrors for member in members):
             crops = "five crops, since mirrors would mislead it"
-        errors = f"top-1 error {self.errors.error(1):.2%}"
-        if has_top5(len(self.classes)):
-            errors += f", top-5 error {self.errors.error(5):.2%}"
-        yield f"{errors}: {nets}, {crops}, {self.batches.describe('images')} of {data}"
+        yield f"{self._in_words(self.errors)}: {nets}, {crops}, {self.batches.describe('images')} of {data}"
+        if len(members) > 1:
+            yield from (f"{self._in_words(own)}: {path}" for own, path in zip(self.member_errors, weights, strict=True))
+            yield f"{self._in_words(*self.member_errors)}: the members' mean and standard deviation"
         if (error := self.error_among_present) is not None:
             present = len(self.batches.images.classes)
             yield f"top-1 error {error:.2%} if it may choose only among the data's {present:,} classes"
@@ -75,6 +83,16 @@ class Evaluation:
             yield self.batches.describe_seen()
         if are_uneven(self.errors.labels):
             yield self._describe_classes()
+        is_validation = self.batches.split in ("val", WHOLE) and is_ilsvrc_2012(self.batches.images.classes)
+        if is_validation and members[0].fit == "crop":
+            yield from describe_papers_errors(self.crops, len(members), len(self.batches.rows))
+
+    def _in_words(self, *nets: ErrorRates) -> str:
+        phrases = []
+        for top in (1, 5) if has_top5(len(self.classes)) else (1,):
+            errors = [net.error(top) for net in nets]
+            phrases.append(f"top-{top} error {fmean(errors):.2%}" + (f" ± {stdev(errors):.2%}" if errors[1:] else ""))
+        return ", ".join(phrases)
 
     def _describe_classes(self) -> str:
         names = self.batches.images.class_names
@@ -115,13 +133,15 @@ def score_split(ensemble: Ensemble, batches: Batches, crops: int) -> Evaluation:
 
     results, columns, present = [], np.array(order), len(split.classes)
     for _, squares in batches:
-        probabilities = ensemble.probabilities([squares] * len(ensemble.members), crops).take(columns, axis=1)
-        results.append((*top_predictions(probabilities, 5), probabilities[:, :present].argmax(axis=1)))
-    predictions, probabilities, among_present = map(np.concatenate, zip(*results, strict=True))
+        by_member = ensemble.probabilities([squares] * len(ensemble.members), crops).take(columns, axis=2)
+        mean, each = by_member.mean(axis=0), [argsort_smallest(-own, 5) for own in by_member]
+        results.append((*top_predictions(mean, 5), mean[:, :present].argmax(axis=1), *each))
+    predictions, probabilities, among_present, *members = map(np.concatenate, zip(*results, strict=True))
     classes = [*split.classes, *(ensemble.classes[output] for output in order[present:])]
     labels = split.labels[batches.rows]
     error = float(np.mean(among_present != labels)) if 1 < present < len(classes) else None
-    return Evaluation(ensemble, batches, crops, classes, ErrorRates(labels, predictions), probabilities, error)
+    errors, member_errors = ErrorRates(labels, predictions), [ErrorRates(labels, own) for own in members]
+    return Evaluation(ensemble, batches, crops, classes, errors, member_errors, probabilities, error)
 
 
 def data_classes_first(of_net: Sequence[str], of_data: Sequence[str]) -> list[int]:

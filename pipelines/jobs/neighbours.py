@@ -20,7 +20,7 @@ from alexnet_cupy.figures.drawing import caption, save_photos
 from alexnet_cupy.inference import retrieval
 from alexnet_cupy.inference.classifier import Classifier, Floats, Pixels
 from alexnet_cupy.inference.retrieval import CodeIndex, FeatureIndex, train_encoder
-from alexnet_cupy.interchange.pretrained import locate
+from alexnet_cupy.interchange.pretrained import default_data, locate
 from alexnet_cupy.models.schema import ModelSpec
 from alexnet_cupy.models.shapes import hidden_units
 from alexnet_cupy.models.weights import by_full_name
@@ -46,14 +46,14 @@ class NeighbourSearch:
     def __init__(
         self,
         weights: Path | None,
-        data: Path,
+        data: Path | None,
         index: Path | None,
         bits: int | None,
         gpus: list[int],
         cpu: bool,
         batch_size: int | None,
     ) -> None:
-        weights = locate(weights)
+        weights, data = locate(weights), data or default_data(weights)
         file = read_weights(weights)
         self._net = Classifier(file, choose_test_devices(gpus, cpu), batch_size)
         split, *self._validation = open_to_search(data, ["train", "val"] if bits else ["train"], self._net)

@@ -30,7 +30,7 @@ def predict(
     header = ["file", *(f"{what}{rank}" for rank in ranks for what in ("guess", "name", "probability"))]
     with progress("Classifying") as show, growing_csv(csv, header) if csv else nullcontext() as add_rows:
         for readable, squares in read_photos(paths, ensemble.members, on_error, ensemble.batch_size):
-            best, results = top_predictions(ensemble.probabilities(squares, crops), max(top, BARS)), []
+            best, results = top_predictions(ensemble.probabilities(squares, crops).mean(axis=0), max(top, BARS)), []
             for path, square, predictions, probabilities in zip(readable, squares[0], *best, strict=True):
                 listed = zip(predictions[:top], probabilities[:top].tolist(), strict=True)
                 ranking = [{"class": keys[label], "name": names[label], "probability": p} for label, p in listed]

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from alexnet_cupy.backends.devices import choose_devices, describe
 from alexnet_cupy.backends.interface import Device
 from alexnet_cupy.backends.process_group import ProcessGroup
+from alexnet_cupy.checkpoint.run_folder import remember_data
 from alexnet_cupy.checkpoint.state import Epoch
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.config import Hyperparameters, RunOptions, TrainConfig
@@ -26,9 +27,11 @@ from alexnet_cupy.pipelines.dataset.split import Split, open_split
 from alexnet_cupy.pipelines.feeds.loaders import Sampling, choose_loader, open_feeds
 from alexnet_cupy.pipelines.feeds.plan import TrainingPlan, validation_plans
 from alexnet_cupy.pipelines.jobs.starting_point import peek_model, starting_point
+from alexnet_cupy.published import KNOWN_LOSSES, has_known_run, introduce_known_run
+from alexnet_cupy.text import in_units
 from alexnet_cupy.training.checkpointer import Checkpointer, open_run_folder
 from alexnet_cupy.training.fine_tuning import frozen_layers
-from alexnet_cupy.training.health import warn_of_idle_replicas
+from alexnet_cupy.training.health import warn_of_idle_replicas, warn_of_too_few_photos
 from alexnet_cupy.training.loop import Trainer
 from alexnet_cupy.training.replicas import (
     assign_devices,
@@ -37,6 +40,7 @@ from alexnet_cupy.training.replicas import (
     init_process_group,
     restart_as_replicas,
 )
+from alexnet_cupy.training.run_log import RunLog, recording
 from alexnet_cupy.training.signals import FROM_THE_FIRST_STEP, Interruption
 
 log = logging.getLogger(__name__)
@@ -47,6 +51,7 @@ class Outcome:
     run: Path
     """Where the run folder is now. It may have been moved during training."""
     summary: list[str]
+    is_finished: bool
     signal: Signals | None
     gpu_id: int | None
 
@@ -72,20 +77,22 @@ def train(config: TrainConfig, caller: Caller) -> Outcome:
             f"Start the script with `mpiexec -n {count} python`, or use `alexnet-cupy train`."
         )
     # Photos are prepared first: once the ranks have met, they do not wait that long for one another.
-    with _prepared_data(config, caller) as data, init_process_group() as world:
+    with recording() as run_log, _prepared_data(config, caller) as prepared, init_process_group() as world:
         if world.size > 1:
             devices = assign_devices(world, config, world.from_rank_0(lambda: peek_model(config).columns))
         else:
             devices = choose_devices(config.gpu_ids, config.cpu, config.precision, not caller.owns_process)
-        outcome = train_on(replace(config, data=data), devices, world, caller)
+        outcome = train_on(config, prepared, devices, world, caller, run_log)
         if world.rank == 0:
             caller.report(outcome)  # before the other ranks exit, since a launcher may then end this one
         return outcome
 
 
-def train_on(config: TrainConfig, devices: Sequence[Device], world: ProcessGroup, caller: Caller) -> Outcome:
+def train_on(
+    config: TrainConfig, prepared: Path, devices: Sequence[Device], world: ProcessGroup, caller: Caller, run_log: RunLog
+) -> Outcome:
     # 1. Open the data.
-    training, validation = open_split(config.data, "train"), open_split(config.data, "val")
+    training, validation = open_split(prepared, "train"), open_split(prepared, "val")
     _require_same_job(world, config, training)
     if world.size > 1 and devices[0].gpu_id is None:  # these replicas share one memory, and each would claim half
         config = replace(config, no_cache=True)
@@ -107,6 +114,9 @@ def train_on(config: TrainConfig, devices: Sequence[Device], world: ProcessGroup
         settings, last_step = start.run_settings, start.run_settings.last_step(config.steps)
         if start.has_reached(last_step):
             log.info("The run in %s has already reached step %s.", config.run, f"{start.step:,}")
+            step = start.step
+            if checkpointer:
+                remember_data(Path(config.data), checkpointer.lock)
         else:
             # 3. Build the network, and start the data loaders at the run's current step.
             _announce(start, devices, world, training)
@@ -123,13 +133,20 @@ def train_on(config: TrainConfig, devices: Sequence[Device], world: ProcessGroup
             by_class = settings.balance or are_uneven(training.labels) or are_uneven(validation.labels)
             trainer = Trainer(network, start, training.labels, checkpointer, interruption, by_class, caller.on_epoch)
             del start  # half a gigabyte that the devices now hold
+            _announce_memory(devices)
+            if checkpointer:
+                remember_data(Path(config.data), checkpointer.lock)
+                run_log.open(checkpointer.lock)
             signal = trainer.run(batches, held_out, validation.labels[unseen], last_step)
+            step = trainer.step
 
         # 5. Finish writing, while signals are still caught.
         if not checkpointer:
-            return Outcome(Path(config.run), [], signal, devices[0].gpu_id)
+            return Outcome(Path(config.run), [], False, signal, devices[0].gpu_id)
         checkpointer.finish()
-        return Outcome(checkpointer.path, checkpointer.summary(), signal, devices[0].gpu_id)
+        summary, is_finished = checkpointer.summary(), step == settings.total_steps and not signal
+        run_log.add(*[f"Stopped by {signal.name}."] if signal else [], *summary)
+        return Outcome(checkpointer.path, summary, is_finished, signal, devices[0].gpu_id)
 
 
 @contextmanager
@@ -169,6 +186,11 @@ def _announce(start: WeightsFile, devices: Sequence[Device], world: ProcessGroup
     action = f"Continuing from step {start.step:,}: training" if start.momentum else "Training"
     log.info("%s %s on %s%s.", action, start.model.name, _replicas(world), describe(devices))
     warn_of_idle_replicas(start.model, start.run_settings.batch_size, world)
+    if not (start.run_settings.init or start.step):
+        warn_of_too_few_photos(start.model, len(start.classes), len(training))
+    if has_known_run(start):
+        losses = ", ".join(f"{loss} after {images:,}" for images, loss in KNOWN_LOSSES.items())
+        log.info("%s Its loss was %s images.", introduce_known_run(start), losses)
     if not are_uneven(training.labels):
         return
     uneven = describe_unevenness(training.labels, training.class_names)
@@ -176,6 +198,15 @@ def _announce(start: WeightsFile, devices: Sequence[Device], world: ProcessGroup
         log.info("%s Each class is shown equally often; with --no-balance, each image would be.", uneven)
     else:
         log.warning("%s Without --balance a net may never get a rare class right: watch the mean per class.", uneven)
+
+
+def _announce_memory(devices: Sequence[Device]) -> None:
+    """Every buffer exists before the first step, so this is the run's need, with that of any other program."""
+    for gpu_id, gpu in {device.gpu_id: device for device in devices if device.gpu_id is not None}.items():
+        total = gpu.total_bytes()
+        log.info(
+            "GPU %d has %s of its %s of memory in use.", gpu_id, in_units(total - gpu.free_bytes()), in_units(total)
+        )
 
 
 def _unseen_rows(validation: Split, start: WeightsFile) -> NDArray[np.int64]:

@@ -107,8 +107,8 @@ class Activations:
 
     def _draw_photo(self, slide: Slide, top: float, side: int) -> None:
         slide.picture(self._crop, MARGIN, top, side)
-        shape = f"{self._probe.view}, {len(self._crop)}x{len(self._crop)}"
-        slide.text(MARGIN + side / 2, top + side + 10, shape, 16, ha="center", color=FAINT)
+        shape = f"{self._probe.view},\n{len(self._crop)}x{len(self._crop)}"
+        slide.text(MARGIN + side / 2, top + side + 10, shape, SMALL, ha="center", color=FAINT)
 
     def _draw_predictions(self, slide: Slide, x: float, top: float, width: float) -> None:
         for rank, (name, probability) in enumerate(self.predictions):
@@ -121,7 +121,7 @@ class Activations:
 def _label_stage(slide: Slide, stage: Stage, middle: float, width: float) -> None:
     weight = "bold" if stage.has_weights else "normal"
     slide.text(middle, TOP + 5, caption(stage.name, letters_in(width, 22)), 22, ha="center", weight=weight)
-    slide.text(middle, TOP + 38, str(stage.shape), 16, ha="center", color=FAINT)
+    slide.text(middle, TOP + 38, str(stage.shape), SMALL, ha="center", color=FAINT)
 
 
 def _most_varied(maps: Floats) -> NDArray[np.int64]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 from scipy.special import log_softmax
@@ -109,7 +110,8 @@ def draw_mistakes(mistakes: Mistakes, model: str, which: str) -> Slide:
         slide.text(x, y + 206, caption(mistake.label, 19), SMALL, weight="bold")
         predicted = f"→ {caption(mistake.prediction, 18)} ({mistake.probability:.0%})"
         slide.text(x, y + 230, predicted, 17, color=FAINT if mistake.prediction == mistake.label else "firebrick")
-        slide.text(x, y + 254, _path_caption(mistake.path), 14, color=FAINT)
+        folder, slash, name = mistake.path.rpartition("/")
+        slide.text(x, y + 254, f"{caption(folder + slash, 28)}\n{caption(name, 28)}".lstrip(), 14, color=FAINT)
     return slide
 
 
@@ -118,6 +120,8 @@ def _draw_matrix(slide: Slide, mistakes: Mistakes) -> None:
     axes, size = slide.chart(MARGIN + 210, TOP, 620, 680), min(24, 1000 / len(names) / len(str(counts.max())))
     shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto")
+    for label in range(mistakes.classes):
+        axes.add_patch(Rectangle((label - 0.5, label - 0.5), 1, 1, fill=False))
     for label, prediction in np.argwhere(counts):
         colour = "white" if shares[label, prediction] > 0.55 else "black"
         style = {"ha": "center", "va": "center", "color": colour, "size": 0.9 * size * POINTS_PER_PIXEL}
@@ -147,14 +151,3 @@ def _name_rows(axes: Axes, names: Sequence[str]) -> None:
     for row, name in enumerate(names):
         place = axes.get_yaxis_transform()
         axes.text(-0.015, row, name, transform=place, ha="right", va="center", size=SMALL * POINTS_PER_PIXEL)
-
-
-def _path_caption(path: str, letters: int = 28) -> str:
-    """Returns the end of a path in two lines, since the file's name matters most."""
-    folder, _, name = path.rpartition("/")
-    if len(name) > letters:
-        folder, name = f"{folder}/{name[:-letters]}".lstrip("/"), name[-letters:]
-    elif folder:
-        folder += "/"
-    lines = [folder if len(folder) <= letters else f"…{folder[1 - letters :]}", name]
-    return "\n".join(caption(line, 2 * letters) for line in lines if line)

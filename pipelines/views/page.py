@@ -6,6 +6,7 @@ from functools import partial
 from importlib.metadata import version
 from io import BytesIO
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -13,18 +14,20 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from PIL import Image
 
 from alexnet_cupy.checkpoint.state import file_name
+from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.figures.curves import draw_panel, run_marker
 from alexnet_cupy.figures.drawing import write_picture
 from alexnet_cupy.files.atomic import replacing
-from alexnet_cupy.models.schema import ModelSpec, NamedSpec
-from alexnet_cupy.pipelines.jobs.compare import Run, error_table
+from alexnet_cupy.pipelines.jobs.compare import about_errors, about_known_run, error_table
 from alexnet_cupy.pipelines.views.mistakes import MAX_MATRIX, Mistakes
 from alexnet_cupy.pipelines.views.report import Chapter
-from alexnet_cupy.text import printable
+from alexnet_cupy.pipelines.views.settings import compare_settings
+from alexnet_cupy.text import printable, some
 
-UNSET = "-"
-_SET_BY_FLAGS = {"batch_size", "epochs", "learning_rate", "schedule", "warmup", "milestones"}
 PHOTO_PIXELS = 256
+
+ClassRow = tuple[str, str, list[float | None]]
+"""A class's name, its number of photos and each run's error rate."""
 
 
 def write_page(path: Path, chapters: Sequence[Chapter]) -> None:
@@ -38,19 +41,22 @@ def write_page(path: Path, chapters: Sequence[Chapter]) -> None:
     )
     jpeg = partial(_data_url, kind="jpeg", quality=82, subsampling="4:4:4")
     templates.filters.update(
-        png=partial(_data_url, kind="png"), jpeg=jpeg, percent="{:.0%}".format, count="{:,}".format
+        png=partial(_data_url, kind="png"), jpeg=jpeg, percent="{:.0%}".format, count="{:,}".format, method=_method
     )
     runs = [chapter.run for chapter in chapters]
+    known_run = about_known_run(runs)
     page = templates.get_template("page.html").render(
         version=version("alexnet-cupy"),
         chapters=chapters,
         runs=runs,
-        names=[run.name for run in runs],
+        verdict=_verdict(chapters),
+        known_run=known_run,
+        about_errors=about_errors(runs),
         results=error_table(runs),
-        settings=_compare_settings(runs),
-        class_rows=_class_rows([chapter.mistakes for chapter in chapters if chapter.mistakes]),
+        settings=compare_settings(runs),
+        class_tables=_class_tables(chapters),
         max_matrix=MAX_MATRIX,
-        draw_panel=draw_panel,
+        draw_panel=partial(draw_panel, [run.curve for run in runs], bool(known_run)),
         run_marker=run_marker,
     )
     with replacing(path) as stream:
@@ -64,63 +70,55 @@ def _data_url(picture: Any, kind: str, **options: Any) -> str:
     return f"data:image/{kind};base64,{b64encode(stream.getvalue()).decode()}"
 
 
-def _class_rows(runs: Sequence[Mistakes]) -> list[tuple[str, str, list[float | None]]]:
-    """Returns each class's name, its number of photos and each run's error rate. The hardest class is first."""
+def _verdict(chapters: Sequence[Chapter]) -> str:
+    """Says which run is best: by the mean error per class if all have one, since their classes are then uneven."""
+    results = {chapter.run.name: best for chapter in chapters if (best := chapter.run.best)}
+    if not results:
+        return "No epoch has finished yet, so there is no error to report."
+    by_class = all(best.val_mean_class_error is not None for best in results.values())
+    what, field = ("mean error per class", "val_mean_class_error") if by_class else ("top-1 error", "val_top1_error")
+    (lowest, name), *others = sorted((getattr(best, field), name) for name, best in results.items())
+    if not others:
+        return f"{name} has a {what} of {lowest:.1%}, on photos that it has not learnt from."
+    figures = f"{what} is {lowest:.1%}, against {some(f'{error:.1%} for {other}' for error, other in others)}."
+    if any(chapter.run.set_name for chapter in chapters):
+        return f"These runs learnt from different data, so their errors may not compare. For {name} the {figures}"
+    if f"{lowest:.1%}" == f"{(second := others[0][0]):.1%}":
+        return f"No run is best. For {name} the {figures}"
+    photos = min((chapter.mistakes.images for chapter in chapters if chapter.mistakes), default=0)
+    is_close = photos and second - lowest < 2 * ((lowest * (1 - lowest) + second * (1 - second)) / photos) ** 0.5
+    doubt = f" With {photos:,} validation photos, so small a lead may be chance." if is_close else ""
+    return f"{name} is {'best' if others[1:] else 'better'}: its {figures}{doubt}"
+
+
+def _method(file: WeightsFile) -> str:
+    """Says what was done, to follow "This is"."""
+    if made := file.adaptation:
+        return (
+            f"the net of {file_name(made.origin)}, adapted: only a new last layer was fitted, to {made.train_images:,} "
+            f"photos in {len(file.classes):,} classes. The other layers were not trained here, and are that net's."
+        )
+    if not (run := file.settings):
+        return f"{file.model.name}, from weights that do not record their training."
+    flags = ", ".join([*["from random weights"] * (not run.init), *run.departures])
+    photos = f"{run.train_images:,} photos in {len(file.classes):,} classes"
+    return f"{file.model.name} ({flags}), trained for {len(file.run_state.history)} of {run.epochs} epochs on {photos}."
+
+
+def _class_tables(chapters: Sequence[Chapter]) -> list[tuple[list[str], list[ClassRow]]]:
+    """Returns some runs' names and their rows, for each set of classes."""
+    groups: dict[tuple[str, ...], dict[str, Mistakes]] = {}
+    for chapter in chapters:
+        if mistakes := chapter.mistakes:
+            groups.setdefault(tuple(mistakes.names[: mistakes.classes]), {})[chapter.run.name] = mistakes
+    return [(list(group), _class_rows(list(group.values()))) for group in groups.values()]
+
+
+def _class_rows(runs: Sequence[Mistakes]) -> list[ClassRow]:
     rows = []
     for label, by_run in enumerate(zip(*(mistakes.class_errors() for mistakes in runs), strict=True)):
         photos, errors = [count for count, _ in by_run], [error if count else None for count, error in by_run]
         if any(photos):  # the runs' counts differ if they have learnt from different photos
             counts = " to ".join(f"{count:,}" for count in sorted({min(photos), max(photos)}))
             rows.append((runs[0].names[label], counts, errors))
-    return sorted(rows, key=lambda row: -sum(filter(None, row[2])))
-
-
-def _compare_settings(runs: Sequence[Run]) -> dict[str, list[list[str]]]:
-    """Returns the "differing" settings as a name and each run's value, and the "shared" ones as a name and a value."""
-    by_run = [_settings_of(run) for run in runs]
-    differing, shared = [], []
-    for name in dict.fromkeys(name for settings in by_run for name in settings):
-        if len(distinct := {settings.get(name, UNSET) for settings in by_run if settings}) > 1:
-            differing.append([name, *(settings.get(name, UNSET) if settings else "?" for settings in by_run)])
-        elif distinct != {UNSET}:
-            shared.append([name, *distinct])
-    return {"differing": differing, "shared": shared}
-
-
-def _settings_of(run: Run) -> dict[str, str]:
-    if not (file := run.header):
-        return {}
-    values: dict[str, Any] = {"model": file.model.name, "classes": len(file.classes)}
-    if made := file.settings or file.adaptation:
-        values |= made.model_dump(exclude={"val_top1_error", "init_key"}) | {"data": f"set {made.data[:8]}"}
-        values |= {name: file_name(values[name]) for name in values.keys() & {"init", "origin"}}
-    if file.state:
-        schedule = file.state.schedule
-        unused = set() if schedule.kind == "plateau" else {"plateau_patience", "plateau_drops"}
-        unused |= {"batch_norm_group"} if file.model.images_together == 1 else set()
-        values["lr divided at steps"] = [step for step in schedule.milestones if step < schedule.end]
-        values |= file.model.training.model_dump(exclude=_SET_BY_FLAGS | unused)
-    values["mirrors"] = file.model.training.mirrors  # `adapt` chooses this too
-    values |= {"columns": file.model.columns} | file.model.input.model_dump()
-    return {name.replace("_", " "): _in_words(value) for name, value in values.items()} | _layers(file.model)
-
-
-def _layers(model: ModelSpec) -> dict[str, str]:
-    """Describes each layer. An unnamed one is keyed by the last named one, so that removing it shifts no other."""
-    layers, named = {}, ""
-    for spec in model.layers:
-        named = spec.name if isinstance(spec, NamedSpec) else named
-        key = f"layer {named}" if isinstance(spec, NamedSpec) else f"{spec.type} after {named}"
-        while key in layers:
-            key += ", again"
-        options = spec.model_dump(exclude={"name", "type"}, exclude_defaults=True)
-        layers[key] = "; ".join([spec.type, *(f"{name} {_in_words(value)}" for name, value in options.items())])
-    return layers
-
-
-def _in_words(value: Any) -> str:
-    if value is None or value is False or value == []:
-        return UNSET
-    if isinstance(value, list | tuple):
-        return ", ".join(map(_in_words, value))
-    return "yes" if value is True else f"{value:g}" if isinstance(value, float) else str(value)
+    return sorted(rows, key=lambda row: -fmean(error for error in row[2] if error is not None))

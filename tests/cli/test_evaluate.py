@@ -9,9 +9,9 @@ from PIL import Image
 
 from alexnet_cupy import load
 from alexnet_cupy.checkpoint.weights_file import read_weights, write_weights
-from alexnet_cupy.interchange.importing import IMAGENET
 from alexnet_cupy.models.reading import read_model
 from alexnet_cupy.pipelines import open_split
+from alexnet_cupy.published import IMAGENET
 from tests.commands import metrics, refusal, succeed, train_words
 from tests.nets import TINY, save_random_weights
 

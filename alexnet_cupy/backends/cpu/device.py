@@ -128,6 +128,8 @@ class CpuDevice:
     def free_bytes(self) -> int:
         return self._budget
 
+    total_bytes = free_bytes
+
     def enable_peer_access(self, other: Device) -> None:
         pass
 

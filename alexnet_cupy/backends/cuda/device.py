@@ -145,6 +145,9 @@ class CudaDevice:
     def free_bytes(self) -> int:
         return int(self._gpu.mem_info[0])
 
+    def total_bytes(self) -> int:
+        return int(self._gpu.mem_info[1])
+
     def enable_peer_access(self, other: Device) -> None:
         if other.gpu_id == self.gpu_id or not runtime.deviceCanAccessPeer(self.gpu_id, other.gpu_id):
             return

@@ -1,0 +1,56 @@
+"""What other commands find in a run folder: its weights, and where its data is.
+
+Weights get shared, and a path may be private. So the path is in a file of its own.
+"""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.files.atomic import replacing
+from alexnet_cupy.files.locking import FolderLock
+from alexnet_cupy.files.outputs import is_same_place, require_replaceable
+
+DATA_PATH = "data-path.json"
+DEFAULT_DATA = Path("prepared")
+
+
+def best_weights(run: Path) -> Path:
+    for name in ("best.h5", "last.h5"):
+        if (run / name).exists():
+            return run / name
+    raise AlexNetError(
+        f"There is no {run}/best.h5 or {run}/last.h5. Run `alexnet-cupy train` or `alexnet-cupy adapt`, "
+        "or give --weights: a file, a run folder, or caffe."
+    )
+
+
+def remember_data(data: Path, lock: FolderLock) -> None:
+    """The relative path holds if the run and the data move together, and the absolute one if only the run moves."""
+    run, place = lock.locate(), data.parent.resolve() / data.name
+    require_replaceable(run / DATA_PATH, "--run")
+    with replacing(run / DATA_PATH, lock) as file:
+        file.write(json.dumps({"relative": os.path.relpath(place, run.resolve()), "absolute": str(place)}).encode())
+
+
+def data_of(runs: Sequence[Path]) -> Path:
+    """Returns the default of `--data`: what these runs learnt from, if that is one place. Else it is `prepared`."""
+    places = list(dict.fromkeys(_remembered(run) for run in runs if (run / DATA_PATH).exists()))
+    if places and places[0].exists() and all(is_same_place(place, places[0]) for place in places):
+        return places[0]
+    if places and not DEFAULT_DATA.exists():
+        problem = "which is not there now" if len(places) == 1 else "so there is no default"
+        raise AlexNetError(f"The weights learnt from {' and '.join(map(str, places))}, {problem}. Give --data.")
+    return DEFAULT_DATA
+
+
+def _remembered(run: Path) -> Path:
+    try:
+        paths = json.loads((run / DATA_PATH).read_bytes())
+        nearby = Path(os.path.normpath(run.resolve() / paths["relative"]))
+        place = nearby if nearby.exists() else Path(paths["absolute"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise AlexNetError(f"{run / DATA_PATH} is damaged. Give --data, or delete that file.") from error
+    return place.relative_to(Path.cwd()) if place.is_relative_to(Path.cwd()) else place

@@ -16,12 +16,12 @@ TEST_EXTRA := $(or $(GPU_EXTRA),cuda12)
 TORCH := $(if $(filter cuda12,$(GPU_EXTRA)),$(shell [ $(CAPABILITY) -ge 70 ] && echo 2.9.1 || echo 2.7.1),2.13.0)
 REFERENCE := .venv/reference/installed-$(TORCH)
 
-.PHONY: demo test test-all test-installs lint types imports bench gpu-report
+.PHONY: demo test test-all test-installs lint types imports browser bench gpu-report
 
 demo: .venv/installed
 	$(BIN)/alexnet-cupy demo
 
-test: lint types imports $(REFERENCE)
+test: lint types imports browser $(REFERENCE)
 	$(BIN)/pytest -n 2 --dist worksteal
 
 test-all:
@@ -39,6 +39,12 @@ types: .venv/installed-for-tests
 
 imports: .venv/installed-for-tests
 	$(BIN)/lint-imports --no-cache --no-logo
+
+# The tests open reports in Chromium: the system's, which root can install, or else Playwright's own.
+browser: .venv/installed-for-tests
+	command -v chromium \
+		|| { [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -qq --no-install-recommends chromium >/dev/null; } \
+		|| $(BIN)/playwright install --only-shell chromium
 
 bench: .venv/installed-for-tests $(REFERENCE)
 	$(BIN)/python -m benchmarks.versus_pytorch

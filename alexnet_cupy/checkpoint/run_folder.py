@@ -1,6 +1,6 @@
 """What other commands find in a run folder: its weights, and where its data is.
 
-Weights get shared, and a path may be private. So the path is in a file of its own.
+Weights and runs get shared, and a path may be private. So the path is relative, and in a file of its own.
 """
 
 import json
@@ -28,11 +28,13 @@ def best_weights(run: Path) -> Path:
 
 
 def remember_data(data: Path, lock: FolderLock) -> None:
-    """The relative path holds if the run and the data move together, and the absolute one if only the run moves."""
-    run, place = lock.locate(), data.parent.resolve() / data.name
+    """The path from the run holds if the two move together, and the path as it was typed if only the run moves."""
+    run = lock.locate()
+    paths = {"from_run": os.path.relpath(data.parent.resolve() / data.name, run.resolve())}
+    paths |= {} if data.is_absolute() else {"as_typed": str(data)}
     require_replaceable(run / DATA_PATH, "--run")
     with replacing(run / DATA_PATH, lock) as file:
-        file.write(json.dumps({"relative": os.path.relpath(place, run.resolve()), "absolute": str(place)}).encode())
+        file.write(f"{json.dumps(paths)}\n".encode())
 
 
 def data_of(runs: Sequence[Path]) -> Path:
@@ -49,8 +51,9 @@ def data_of(runs: Sequence[Path]) -> Path:
 def _remembered(run: Path) -> Path:
     try:
         paths = json.loads((run / DATA_PATH).read_bytes())
-        nearby = Path(os.path.normpath(run.resolve() / paths["relative"]))
-        place = nearby if nearby.exists() else Path(paths["absolute"])
+        place = Path(os.path.normpath(run.resolve() / paths["from_run"]))
+        if not place.exists() and Path(typed := paths.get("as_typed", place)).exists():
+            return Path(typed)
     except (ValueError, KeyError, TypeError) as error:
         raise AlexNetError(f"{run / DATA_PATH} is damaged. Give --data, or delete that file.") from error
     return place.relative_to(Path.cwd()) if place.is_relative_to(Path.cwd()) else place

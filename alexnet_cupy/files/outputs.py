@@ -30,7 +30,7 @@ _TABLES = (
 _STARTS = {
     ".csv": rb"(%b)\r\n" % b"|".join(_TABLES),
     ".jsonl": rb'\{"epoch":\d+,"step":\d+,"lr":[^,]+,"train_loss":[^,]+,"train_top1_error":',
-    ".json": rb'\{"relative": ".*", "absolute": "',
+    ".json": rb'\{"from_run": "',
     ".log": LOG_TITLE,
     ".onnx": rb"\x08.\x12\x0calexnet-cupy",  # the IR version, then the producer's name
     **dict.fromkeys((".html", ".htm"), rb'.{0,500}<meta name="generator" content="alexnet-cupy'),

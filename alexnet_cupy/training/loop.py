@@ -54,7 +54,7 @@ class Trainer:
         self._has_known_run = has_known_run(start)
         # An older checkpoint has only each epoch's speed.
         earlier = sum(self.settings.train_images / epoch.images_per_second for epoch in self.state.history)
-        self._began = time.monotonic() - (self.state.elapsed_seconds or earlier)
+        self._began = time.monotonic() - (self.state.elapsed_seconds or earlier + self.state.current.seconds)
         self._restore(start)
         if checkpointer:
             network.allocate_snapshot()

@@ -79,7 +79,10 @@ def adapt(
     if not data.exists():  # before any download
         raise AlexNetError(f"There is no folder '{data}'. Give --data your photos, in one folder for each class.")
     taken, unusable = f"Another command is using {run}. Wait for it", f"Cannot use {run} as the run folder"
-    with recording() as run_log, locked_folder(run, "--run", if_taken=taken, if_unusable=unusable) as lock:
+    with (
+        recording(data, run, weights) as run_log,
+        locked_folder(run, "--run", if_taken=taken, if_unusable=unusable) as lock,
+    ):
         earlier_classes = _earlier_classes(run)
         pretrained = read_weights(locate(weights))
         if layer is not None:
@@ -118,8 +121,8 @@ def adapt(
         adapted = replace(adapted, adaptation=adaptation, sample_ranges=training.sample_ranges)
         write_weights(lock.locate() / "best.h5", adapted, lock)
         remember_data(data, lock)
-        run_log.open(lock)
-        run_log.add(*result.summary(run))
+        with run_log.writing(lock):
+            run_log.add(*result.summary(run))
     return result
 
 

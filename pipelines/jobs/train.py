@@ -77,7 +77,11 @@ def train(config: TrainConfig, caller: Caller) -> Outcome:
             f"Start the script with `mpiexec -n {count} python`, or use `alexnet-cupy train`."
         )
     # Photos are prepared first: once the ranks have met, they do not wait that long for one another.
-    with recording() as run_log, _prepared_data(config, caller) as prepared, init_process_group() as world:
+    with (
+        recording(config.data, config.run, config.init, config.model) as run_log,
+        _prepared_data(config, caller) as prepared,
+        init_process_group() as world,
+    ):
         if world.size > 1:
             devices = assign_devices(world, config, world.from_rank_0(lambda: peek_model(config).columns))
         else:
@@ -136,7 +140,7 @@ def train_on(
             _announce_memory(devices)
             if checkpointer:
                 remember_data(Path(config.data), checkpointer.lock)
-                run_log.open(checkpointer.lock)
+                stack.enter_context(run_log.writing(checkpointer.lock))
             signal = trainer.run(batches, held_out, validation.labels[unseen], last_step)
             step = trainer.step
 

@@ -121,7 +121,9 @@ class Activations:
 def _label_stage(slide: Slide, stage: Stage, middle: float, width: float) -> None:
     weight = "bold" if stage.has_weights else "normal"
     slide.text(middle, TOP + 5, caption(stage.name, letters_in(width, 22)), 22, ha="center", weight=weight)
-    slide.text(middle, TOP + 38, str(stage.shape), SMALL, ha="center", color=FAINT)
+    slide.text(
+        middle, TOP + 38, shape := str(stage.shape), min(SMALL, 1.5 * width / len(shape)), ha="center", color=FAINT
+    )
 
 
 def _most_varied(maps: Floats) -> NDArray[np.int64]:

@@ -79,7 +79,7 @@ def _verdict(chapters: Sequence[Chapter]) -> str:
     what, field = ("mean error per class", "val_mean_class_error") if by_class else ("top-1 error", "val_top1_error")
     (lowest, name), *others = sorted((getattr(best, field), name) for name, best in results.items())
     if not others:
-        return f"{name} has a {what} of {lowest:.1%}, on photos that it has not learnt from."
+        return f"The {what} of {name} is {lowest:.1%}, on photos that it has not learnt from."
     figures = f"{what} is {lowest:.1%}, against {some(f'{error:.1%} for {other}' for error, other in others)}."
     if any(chapter.run.set_name for chapter in chapters):
         return f"These runs learnt from different data, so their errors may not compare. For {name} the {figures}"
@@ -88,7 +88,7 @@ def _verdict(chapters: Sequence[Chapter]) -> str:
     photos = min((chapter.mistakes.images for chapter in chapters if chapter.mistakes), default=0)
     is_close = photos and second - lowest < 2 * ((lowest * (1 - lowest) + second * (1 - second)) / photos) ** 0.5
     doubt = f" With {photos:,} validation photos, so small a lead may be chance." if is_close else ""
-    return f"{name} is {'best' if others[1:] else 'better'}: its {figures}{doubt}"
+    return f"The {'best' if others[1:] else 'better'} run is {name}: its {figures}{doubt}"
 
 
 def _method(file: WeightsFile) -> str:

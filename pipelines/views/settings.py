@@ -89,5 +89,5 @@ def _in_words(value: Any) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, list | tuple):
-        return " ".join(map(_in_words, value)) or NONE
+        return ", ".join(map(_in_words, value)) or NONE
     return NONE if value is None else f"{value:g}" if isinstance(value, float) else str(value)

@@ -54,7 +54,7 @@ def test_thirty_photos_a_class_give_84_percent_as_reported_and_fine_tuning_keeps
 
 @pytest.mark.parametrize("model", [TINY, TINY_MODERN], ids=["after dropout", "on maps"])
 def test_only_the_last_layer_is_new_and_eval_agrees(model, tiny_set, tmp_path, monkeypatch):
-    monkeypatch.setattr("alexnet_cupy.cli.train.ROUGH_BELOW", 16)
+    monkeypatch.setattr("alexnet_cupy.pipelines.jobs.adapt.ROUGH_BELOW", 16)
     pretrained = save_random_weights(tmp_path / "net.h5", model, 3)
     said = succeed(*ADAPT, tiny_set).stdout
     adapted = read_weights(tmp_path / "run/best.h5")
@@ -69,7 +69,7 @@ def test_only_the_last_layer_is_new_and_eval_agrees(model, tiny_set, tmp_path, m
 @pytest.mark.parametrize(("model", "layer"), [(TINY, "conv1"), (TINY, "norm1"), (TINY, "fc6"), (TINY_MODERN, "conv2")])
 def test_an_earlier_layer_gives_a_net_that_every_command_can_use(model, layer, tiny_set, tmp_path, monkeypatch, gpus):
     monkeypatch.setattr("alexnet_cupy.inference.surgery.PROBE_FEATURES", 300)
-    monkeypatch.setattr("alexnet_cupy.cli.train.ROUGH_BELOW", 1)
+    monkeypatch.setattr("alexnet_cupy.pipelines.jobs.adapt.ROUGH_BELOW", 1)
     save_random_weights(tmp_path / "net.h5", model, 3)
     said = succeed(*ADAPT, tiny_set, "--layer", layer).stdout
     Image.fromarray(open_split(tiny_set, "val").image(0)).save("photo.png")
@@ -129,7 +129,7 @@ def test_every_photo_counts_towards_the_error_and_each_class_has_its_interval(tm
     for photos, wrong, *interval in rows.values():
         assert (photos, interval) == (12, [round(100 * end) for end in binomtest(wrong, 12).proportion_ci()])
     assert f"error {sum(row[1] for row in rows.values()) / 84:.1%} (top-5" in result.stdout
-    assert "is from `adapt`" in refusal("compare", "run")
+    assert f"error {succeed('compare', 'run').stdout.splitlines()[1].split()[1]} (top-5" in result.stdout
 
 
 @pytest.mark.parametrize("kind", ["copies", "resized", "subjects"])

@@ -45,7 +45,7 @@ def test_an_ensemble_averages_probabilities(tiny_set, tiny_run, tmp_path):
     result = succeed(*words, members[1], *outputs)
     misses = expected.argmax(axis=1) != split.labels
     assert f"top-1 error {misses.mean():.2%}" in result.stdout
-    assert "the mean of 2 nets" in result.stdout
+    assert "the ensemble of 2 nets" in result.stdout
     assert "Warning" not in result.stderr
     rows = table(tmp_path / "images.csv")
     assert [(row["file"], row["guess1"]) for row in rows] == [
@@ -144,10 +144,10 @@ def test_bad_input(tiny_set, tiny_run, tmp_path):
     assert "not one of" in refusal(*words, good, "--crops", 5)
 
 
-def test_slips_in_paths_are_named_before_the_work(tiny_run, tmp_path, monkeypatch):
+def test_slips_in_paths_are_named_before_the_work(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "folder.csv").mkdir()
     assert "it is a folder" in refusal("eval", "--per-class", "folder.csv")
     assert "would both write" in refusal("eval", "--per-class", "a.csv", "--predictions", tmp_path / "a.csv")
-    assert "such as a run's best.h5" in refusal("export", "--weights", tiny_run)
+    assert "no folder.csv/best.h5 or folder.csv/last.h5" in refusal("export", "--weights", "folder.csv")
     assert "`alexnet-cupy import` converts" in refusal("export", "--weights", "net.safetensors")

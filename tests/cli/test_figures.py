@@ -43,13 +43,13 @@ def test_five_classes_have_no_top_5_and_do_not_compare_with_eight(tiny_set, tiny
     succeed("prepare", "--imagenet", "photos", "--size", 28)
     said = succeed(*train_words("prepared", "run", "--epochs", 1)).output + str(drawn)
     said += succeed("info", "run").output + succeed("eval", "--cpu").output + succeed("compare", "run").output
-    assert (said.count("validation error"), "top-5" in said) == (3, False)
+    assert (said.count("validation error"), "top-5" in said) == (4, False)
 
     (tmp_path / "eight").symlink_to(tiny_run)
     result = succeed("compare", "eight", "run")
     assert "different data, so their errors may not compare (set 1: eight; set 2: run)" in result.stderr
     assert {"eight (set 1)", "run (set 2)"} <= set(drawn)
-    assert [line[-1] for line in result.stdout.splitlines()] == ["5", "%", "-"]
+    assert [line.count("%") for line in result.stdout.splitlines()] == [0, 4, 3]
     assert "Warning" not in succeed("compare", "eight", tiny_run).stderr
 
 

@@ -122,7 +122,7 @@ def test_weights_and_reports_hold_no_absolute_path(tiny_run, tmp_path):
         assert b"home-of" not in path.read_bytes(), path
     page = (tmp_path / "report.html").read_text()
     assert "old/run, new/run, tuned, earlier" in page
-    assert "<code>disc/000" in page
+    assert "<code>disc/<wbr>000" in page
 
 
 def test_two_pretrained_nets_of_one_name_are_told_apart_also_in_a_run_that_stored_the_path(tmp_path):

@@ -4,6 +4,7 @@ from base64 import b64decode
 from html.parser import HTMLParser
 from io import BytesIO
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +13,10 @@ from PIL import Image
 from alexnet_cupy.checkpoint.weights_file import read_weights
 from alexnet_cupy.figures.drawing import Slide
 from alexnet_cupy.figures.filters import draw_filters
+from alexnet_cupy.models.reading import read_model
 from alexnet_cupy.pipelines.dataset.examples import draw_photos
+from alexnet_cupy.pipelines.views.page import _verdict
+from alexnet_cupy.pipelines.views.settings import compare_settings
 from tests.commands import metrics, refusal, succeed, train_words
 from tests.test_released import VERSION_1
 
@@ -65,12 +69,14 @@ def test_two_runs(tiny_set, tiny_run):
     succeed("report", "run", "plain", "--data", tiny_set, "--cpu")
     page = Page()
 
-    assert page.table("setting") == (
+    runs, differing = page.table("setting")
+    assert "lrn 1" in differing.pop("order of the layers")[0]
+    assert (runs, differing) == (
         ["run", "plain"],
-        {"lr": ["0.01", "0.02"], "without": ["-", "lrn"], "lrn after conv1": ["lrn; k 1; alpha 0.1", "-"]},
+        {"lr": ["0.01", "0.02"], "without": ["none", "lrn"], "lrn 1": ["lrn; k 1; alpha 0.1", "none"]},
     )
     best = min(line["val_top1_error"] for line in metrics(Path("plain")))
-    assert page.table("run")[1]["plain"][4] == f"{best:.1%}"
+    assert page.table("run")[1]["plain"][0] == f"{best:.1%}"
     succeed("eval", "--weights", "plain/best.h5", "--data", tiny_set, "--cpu", "--per-class", "errors.csv")
     scored = [line.split(",") for line in Path("errors.csv").read_text().splitlines()[1:]]
     by_class = {name: [cells[0], cells[2]] for name, cells in page.table("class")[1].items()}
@@ -81,7 +87,7 @@ def test_two_runs(tiny_set, tiny_run):
     for picture, name, width in ((3, "best.h5", 1200), (9, "last.h5", 600)):
         expected = draw_filters(read_weights(tiny_run / name), "conv1", width)
         np.testing.assert_array_equal(opened(page.pictures[picture]), expected)
-    for heading in ("What training shows it", "way through", "units of conv3", "Where it looks", "highest loss"):
+    for heading in ("what training shows it", "way through", "units of conv3", "where it looks", "highest loss"):
         assert page.text.count(heading) == 2
 
     assert all(opened(source).load() for source in page.pictures)
@@ -122,11 +128,17 @@ def test_runs_of_every_kind_without_their_photos(tiny_set, tiny_run):
     succeed(*train_words(tiny_set, "begun", "--steps", 2))
     Path("bare").mkdir()
     shutil.copy(tiny_run / "metrics.jsonl", "bare")
+    for run in ("adapted", "begun"):
+        Path(run, "data-path.json").unlink()
     assert "Give --data" in succeed("report", "adapted", "begun", "bare", "--cpu").stderr
     page, error = Page(), read_weights(Path("adapted/best.h5")).adaptation.val_top1_error
     results = page.table("run")[1]
-    assert (results["adapted"][4], results["begun"][4], results["bare"][0]) == (f"{error:.1%}", "-", "10")
-    assert (page.text.count("What needs its photos is left out"), "Curves" in page.text) == (2, True)
+    assert (results["adapted"][0], results["begun"][2], results["bare"][2][-5:]) == (
+        f"{error:.1%}",
+        "none yet",
+        "of 10",
+    )
+    assert (page.text.count("What needs its photos is left out"), "Validation is solid" in page.text) == (2, True)
     assert page.text.count("It has no weights") == 1
 
 
@@ -145,8 +157,56 @@ def test_data_need_only_fit_one_run(tiny_set, tiny_run):
     assert not Path("report.html").exists()
     shutil.copytree(tiny_set, "prepared")
     succeed("report", "old", tiny_run, "--cpu")
-    assert Page().table("class")[0] == ["photos", tiny_run.name]
-    assert "learnt from different prepared sets" in Page().text
+    assert Page().table("class")[0] == ["photos", f"error of {tiny_run.name}"]
+    assert "learnt from different data" in Page().text
+
+
+def test_each_run_is_shown_with_its_own_photos_and_classes(tiny_set, tiny_run):
+    shutil.copytree(tiny_set.parent / "photos", "fewer", ignore=shutil.ignore_patterns("checks", "cross", "disc"))
+    succeed(*train_words("fewer", "five", "--epochs", 1))
+    succeed("report", tiny_run, "five", "--cpu")
+    page = Page()
+    eight, five = (table for table in page.tables if table[0][0] == "class")
+    assert (len(eight), five[0][2:]) == (9, ["error of five"])
+    assert {row[0] for row in five[1:]} == {"dots", "ring", "stripes", "target", "triangle"}
+    assert ("better" in page.text.partition("Validation is solid")[0], "prepared was prepared from" in page.text) == (
+        False,
+        True,
+    )
+
+
+def test_layers_are_aligned_by_their_order():
+    files = (
+        SimpleNamespace(model=read_model(name), classes=[], settings=None, adaptation=None, state=None)
+        for name in ("mini", "mini-modern")
+    )
+    rows = dict(compare_settings([SimpleNamespace(header=file) for file in files]))
+    assert [name for name in rows if "pooling" in name and ["none"] not in rows[name]] == [
+        f"pooling {n}" for n in (1, 2, 3)
+    ]
+    assert (rows["lrn 1"][1], rows["batch norm 1"][0]) == (["none"], ["none"])
+    for first, second in (rows[f"convolution {n}"] for n in range(1, 6)):
+        assert [phrase.split()[0] for phrase in first] == [phrase.split()[0] for phrase in second]
+
+
+@pytest.mark.parametrize(
+    ("top1", "per_class", "verdict"),
+    [
+        ((0.85, 0.4), (None, None), "The better run is b: its top-1 error is 40.0%, against 85.0% for a."),
+        (
+            (0.4, 0.42),
+            (0.9, None),
+            "is a: its top-1 error is 40.0%, against 42.0% for b. "
+            "With 600 validation photos, so small a lead may be chance.",
+        ),
+        ((0.1, 0.2), (0.5, 0.3), "is b: its mean error per class is 30.0%, against 50.0% for a."),
+        ((0.4, 0.4), (None, None), "No run is best. For a the top-1 error is 40.0%, against 40.0% for b."),
+    ],
+)
+def test_the_verdict(top1, per_class, verdict):
+    results = [SimpleNamespace(val_top1_error=a, val_mean_class_error=b) for a, b in zip(top1, per_class, strict=True)]
+    runs = [SimpleNamespace(name=name, best=best, set_name="") for name, best in zip("ab", results, strict=True)]
+    assert _verdict([SimpleNamespace(run=run, mistakes=SimpleNamespace(images=600)) for run in runs]).endswith(verdict)
 
 
 def test_bad_input(tiny_run):

@@ -73,7 +73,7 @@ def test_so_do_mistakes_reports_and_other_sets(mixed, tiny_run, tmp_path):
     images, seen = counts(tiny_run / "last.h5", "prepared")
     with h5py.File("prepared/val-00000.h5") as shard:
         assert (images + seen, seen) == (32, sum(name.startswith(b"IMG_") for name in shard["names"]))
-    succeed("report", tiny_run, "--cpu")
+    succeed("report", tiny_run, "--data", "prepared", "--cpu")
     page = (tmp_path / "report.html").read_text()
     assert f"leave out {seen} validation" in page
     assert f"Of {images} validation photos" in page

@@ -201,7 +201,7 @@ def test_a_long_path_keeps_its_end_on_two_lines(spotter, caplog):
     mistake = Mistake(f"{'deep/' * 9}café/photo.jpg", "a", "b", 1, 1, np.zeros((4, 4, 3), np.uint8))
     slide = draw_mistakes(Mistakes(["a", "b"], 2, Counter([(0, 1)]), [mistake]), "net", "one photo")
     drawing.save_picture(slide.figure, Path("mistakes.png"))
-    assert (slide.canvas.texts[-1].get_text(), caplog.text) == ("…p/deep/deep/deep/deep/café/\nphoto.jpg", "")
+    assert (slide.canvas.texts[-1].get_text(), caplog.text) == ("deep/deep/…deep/deep/café/\nphoto.jpg", "")
 
 
 def test_a_prediction_outside_the_datas_classes_is_a_mistake_too(spotter, slides):

@@ -51,7 +51,7 @@ def test_the_three_commands_with_the_full_network(tmp_path):
         ids = ("0", "1" if SIMULATED else "0")
         log = command("train", "--gpus", *ids, "--steps", "2", "--batch-size", "4", "--run", run, *flags)
         assert "Training alexnet on GPU 0" in log
-        assert "Warning" not in log
+        assert (log.count("Warning"), "photos are too few" in log) == (1, True)
         return log, read_weights(tmp_path / run / "last.h5", with_momentum=True)
 
     command("prepare", "--imagenet", photos, "--raw")

@@ -3,6 +3,7 @@
 kill_at: [place, n]       SIGKILL on the n-th arrival at one of the places below
 signal_at: [name, place, n]
 hold_at: [place, n]       print "held" there, and wait to be signalled or killed
+stops_parent_at: [place, n]  send the parent SIGTERM, and wait for it to pass a signal on
 save_seconds: s           the time between saves
 file_limit: bytes         no file may grow beyond this, as on a full disk
 read_fails_after: n       the disk under the prepared set fails after n images, which do not fit in memory
@@ -17,6 +18,7 @@ import itertools
 import json
 import os
 import resource
+import select
 import signal
 import sys
 import threading
@@ -48,6 +50,13 @@ def on_arrival(place, arrival, action):
 def hold():
     print("held", flush=True)
     threading.Event().wait(300)
+
+
+def stop_parent():
+    reader, writer = os.pipe2(os.O_NONBLOCK)
+    signal.set_wakeup_fd(writer)
+    os.kill(os.getppid(), signal.SIGTERM)
+    assert select.select([reader], [], [], 300)[0]
 
 
 def fail_reads_after(count):
@@ -97,6 +106,8 @@ if __name__ == "__main__":
         on_arrival(*where, lambda: os.kill(os.getpid(), signal.Signals[name]))
     if "hold_at" in faults:
         on_arrival(*faults["hold_at"], hold)
+    if "stops_parent_at" in faults:
+        on_arrival(*faults["stops_parent_at"], stop_parent)
     if "file_limit" in faults:
         resource.setrlimit(resource.RLIMIT_FSIZE, (faults["file_limit"],) * 2)
     if "read_fails_after" in faults:

@@ -158,7 +158,7 @@ def test_the_best_is_the_start_until_an_epoch_beats_it(stops, tmp_path, monkeypa
         read_weights(tmp_path / "run/best.h5").weights, read_weights(tmp_path / "pretrained/best.h5").weights, 0
     )
     assert [line["epoch"] for line in metrics(tmp_path / "run")] == [1, 2]
-    assert succeed("compare", "run").stdout.split()[-2:] == ["0", "0.0%"]
+    assert succeed("compare", "run").stdout.splitlines()[1].split()[1:4] == ["0.0%", "0", "of"]
 
     save_random_weights(tmp_path / "blank.h5", TINY, ["green", "red"], seed=1)
     assert "best.h5: epoch" in succeed(*tune("colours", "better", "blank.h5", "--lr", 0.01)).stdout

@@ -130,4 +130,4 @@ def test_with_balance_that_mean_picks_the_best_epoch(flags, best, uneven_set, tm
     assert ("Warning: The classes are uneven" in log) == bool(flags)
     assert len(read_weights(tmp_path / "best.h5").state.history) == best
     row = succeed("compare", tmp_path, "--out", tmp_path / "compare.png").stdout.splitlines()[1].split()
-    assert (row[4], row[-1]) == (str(best), "75.0%" if flags else "25.0%")
+    assert row[3:5] == ["75.0%" if flags else "25.0%", str(best)]

@@ -60,7 +60,7 @@ def test_killed_at_random_moments_it_ends_bit_for_bit_the_same(flags, tiny_set, 
 
 def test_killed_between_the_last_checkpoint_and_its_other_files(tiny_set, tmp_path):
     words = train_words(tiny_set, tmp_path / "killed", "--epochs", 1)
-    assert finish(start(words, kill_at=("sync", 4)))[0] == -signal.SIGKILL  # the filters' history has two
+    assert finish(start(words, kill_at=("sync", 6)))[0] == -signal.SIGKILL  # each of two earlier files has two
     assert not (tmp_path / "killed/best.h5").exists()
     assert "already reached step 5" in succeed(*words).stderr
     succeed(*train_words(tiny_set, tmp_path / "whole", "--epochs", 1))

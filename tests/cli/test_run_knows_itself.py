@@ -57,6 +57,7 @@ def test_bare_commands_after_adapt(tiny_set):
 
 
 def test_the_data_is_found_when_things_move(tiny_set, tmp_path, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("alexnet_cupy"), "propagate", False)  # xdist cannot pass on such a name
     name = Path("photos").rename("caf\udce9 photos")
     succeed(*train_words(name, "run", "--epochs", 1))
     monkeypatch.chdir(shutil.move(tmp_path / "work", tmp_path / "moved"))

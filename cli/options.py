@@ -54,7 +54,12 @@ class EnsembleCommand(DeviceCommand):
         takes_photos = any(isinstance(parameter, click.Argument) for parameter in self.params)
         words: list[str] = []
         for word in args:
-            if words[-2:-1] == ["--weights"] and not word.startswith("-") and (not takes_photos or _are_weights(word)):
+            if word.startswith("--weights="):
+                words.append("--weights")
+                word = word.partition("=")[2]
+            elif (
+                words[-2:-1] == ["--weights"] and not word.startswith("-") and (not takes_photos or _are_weights(word))
+            ):
                 words.append("--weights")
             words.append(word)
         return super().parse_args(ctx, words)

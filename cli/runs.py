@@ -8,6 +8,7 @@ from alexnet_cupy.cli.options import PATH, DeviceCommand, data_option, device_op
 from alexnet_cupy.cli.terminal import say, say_table
 from alexnet_cupy.console import note
 from alexnet_cupy.files.outputs import PICTURES
+from alexnet_cupy.text import in_units
 
 
 @click.command()
@@ -33,21 +34,21 @@ def compare(runs: tuple[Path, ...], out: Path) -> None:
 
 
 @click.command(cls=DeviceCommand)
-@click.argument("runs", nargs=-1, required=True, type=PATH, metavar="RUN...")
+@click.argument("runs", nargs=-1, type=PATH, metavar="[RUN]...")
 @data_option
 @output_option("--out", [".html", ".htm"], "The page to write.", default="report.html")
 @device_options
 def report(
     runs: tuple[Path, ...], data: Path | None, out: Path, gpus: list[int], cpu: bool, batch_size: int | None
 ) -> None:
-    """Write one HTML page about some runs, which needs no other file.
+    """Write one HTML page about some runs, by default `run`. It needs no other file.
 
     It says which run is best, and holds the curves, the errors by class, the filters and how they developed, the
     views of `show`, and the settings that differ.
 
     \b
     Example:
-      alexnet-cupy report run
+      alexnet-cupy report
       alexnet-cupy report run no-lrn --data photos --out lrn.html
     """
     from alexnet_cupy.backends.devices import choose_test_devices
@@ -55,6 +56,6 @@ def report(
     from alexnet_cupy.pipelines.views.page import write_page
     from alexnet_cupy.pipelines.views.report import gather_chapters
 
-    found = read_runs(runs, require_epochs=False)
+    found = read_runs(runs or [Path("run")], require_epochs=False)
     write_page(out, gather_chapters(found, data, choose_test_devices(gpus, cpu), batch_size))
-    say(f"{out}: {out.stat().st_size / 1e6:.1f} MB. Open it in a browser.")
+    say(f"{out}: {in_units(out.stat().st_size)}. Open it in a browser.")

@@ -6,6 +6,7 @@ Weights and runs get shared, and a path may be private. So the path is relative,
 import json
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from alexnet_cupy.errors import AlexNetError
@@ -28,10 +29,13 @@ def best_weights(run: Path) -> Path:
 
 
 def remember_data(data: Path, lock: FolderLock) -> None:
-    """The path from the run holds if the two move together, and the path as it was typed if only the run moves."""
+    """The path from the run holds if the two move together, and the path as it was typed if only the run moves.
+
+    From another folder, that path may lead to other data. The inode tells.
+    """
     run = lock.locate()
-    paths = {"from_run": os.path.relpath(data.parent.resolve() / data.name, run.resolve())}
-    paths |= {} if data.is_absolute() else {"as_typed": str(data)}
+    paths: dict[str, object] = {"from_run": os.path.relpath(data.parent.resolve() / data.name, run.resolve())}
+    paths |= {} if data.is_absolute() else {"as_typed": str(data), "inode": data.stat().st_ino}
     require_replaceable(run / DATA_PATH, "--run")
     with replacing(run / DATA_PATH, lock) as file:
         file.write(f"{json.dumps(paths)}\n".encode())
@@ -43,8 +47,9 @@ def data_of(runs: Sequence[Path]) -> Path:
     if places and places[0].exists() and all(is_same_place(place, places[0]) for place in places):
         return places[0]
     if places and not DEFAULT_DATA.exists():
-        problem = "which is not there now" if len(places) == 1 else "so there is no default"
-        raise AlexNetError(f"The weights learnt from {' and '.join(map(str, places))}, {problem}. Give --data.")
+        if places[1:]:
+            raise AlexNetError(f"These runs learnt from {' and '.join(map(str, places))}. Choose one with --data.")
+        raise AlexNetError(f"The run's data is not at {places[0]}, so one of the two has moved. Give --data.")
     return DEFAULT_DATA
 
 
@@ -52,8 +57,9 @@ def _remembered(run: Path) -> Path:
     try:
         paths = json.loads((run / DATA_PATH).read_bytes())
         place = Path(os.path.normpath(run.resolve() / paths["from_run"]))
-        if not place.exists() and Path(typed := paths.get("as_typed", place)).exists():
-            return Path(typed)
+        with suppress(OSError, KeyError):
+            if (typed := Path(paths["as_typed"])).stat().st_ino == paths["inode"]:
+                return typed
     except (ValueError, KeyError, TypeError) as error:
         raise AlexNetError(f"{run / DATA_PATH} is damaged. Give --data, or delete that file.") from error
     return place.relative_to(Path.cwd()) if place.is_relative_to(Path.cwd()) else place

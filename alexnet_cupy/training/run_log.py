@@ -23,7 +23,8 @@ class RunLog(logging.Handler):
 
     def __init__(self, private: Iterable[Path]) -> None:
         super().__init__()
-        self._private = sorted({f"{folder}/" for folder in private if folder.is_absolute()}, key=len, reverse=True)
+        outside = (f"{folder}/" for folder in private if folder.is_absolute() or ".." in folder.parts[:-1])
+        self._private = sorted(outside, key=len, reverse=True)
         self._thread, self._waiting = get_ident(), ""
         self._folder: FolderLock | None = None
 

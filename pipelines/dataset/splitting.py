@@ -53,7 +53,8 @@ class Source:
         return replace(self, splits=splits, held_out=held_out, dropped=dropped)
 
     def path_of(self, file: File) -> str:
-        return str(file).removeprefix(self.table.root + os.sep)
+        root = self.table.root + os.sep
+        return str(file).removeprefix(root).removeprefix(f".{os.sep}{root}")  # an archive in the current folder
 
     @cached_property
     def subject_of(self) -> dict[File, int]:

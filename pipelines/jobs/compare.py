@@ -118,7 +118,7 @@ def about_errors(runs: Sequence[Run]) -> str:
         " A trained run's are on the validation photos, at the best epoch. Its training error is a running mean, "
         "with any dropout and augmentation on."
     )
-    adapted = " An adapted run's are by cross-validation, on all of its photos."
+    adapted = " An adapted run's are by cross-validation, which can use the training photos too."
     has_trained, has_adapted = any(run.history for run in runs), any(run.adaptation for run in runs)
     return "The errors are for the centre crop." + trained * has_trained + adapted * has_adapted
 

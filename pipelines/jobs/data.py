@@ -71,6 +71,8 @@ def open_to_score(data: Path, split: str | None, nets: Sequence[Classifier]) -> 
     ranges = nets[0].header.sample_ranges
     if any(net.header.sample_ranges != ranges for net in nets):
         raise AlexNetError("These nets scale images of more than 8 bits differently. Score each by itself.")
+    if len(sizes := sorted({net.model.input.size for net in nets})) > 1:
+        raise AlexNetError(f"These nets take images of {sizes[0]} and {sizes[-1]} pixels. Score each by itself.")
     images: Images
     if is_photos(data):
         images, split = _photos_to_score(data, split, nets)

@@ -1,5 +1,6 @@
 """Writes the report's HTML page from the templates. Every picture is embedded, and every name is escaped."""
 
+import shlex
 from base64 import b64encode
 from collections.abc import Sequence
 from functools import partial
@@ -41,7 +42,12 @@ def write_page(path: Path, chapters: Sequence[Chapter]) -> None:
     )
     jpeg = partial(_data_url, kind="jpeg", quality=82, subsampling="4:4:4")
     templates.filters.update(
-        png=partial(_data_url, kind="png"), jpeg=jpeg, percent="{:.0%}".format, count="{:,}".format, method=_method
+        png=partial(_data_url, kind="png"),
+        jpeg=jpeg,
+        percent="{:.0%}".format,
+        count="{:,}".format,
+        method=_method,
+        quote=shlex.quote,
     )
     runs = [chapter.run for chapter in chapters]
     known_run = about_known_run(runs)
@@ -88,21 +94,25 @@ def _verdict(chapters: Sequence[Chapter]) -> str:
     photos = min((chapter.mistakes.images for chapter in chapters if chapter.mistakes), default=0)
     is_close = photos and second - lowest < 2 * ((lowest * (1 - lowest) + second * (1 - second)) / photos) ** 0.5
     doubt = f" With {photos:,} validation photos, so small a lead may be chance." if is_close else ""
-    return f"The {'best' if others[1:] else 'better'} run is {name}: its {figures}{doubt}"
+    is_mixed = len({type(best) for best in results.values()}) > 1
+    mixed = " An adapted run's error is by cross-validation, so it is not on quite the same photos." * is_mixed
+    return f"The {'best' if others[1:] else 'better'} run is {name}: its {figures}{doubt}{mixed}"
 
 
 def _method(file: WeightsFile) -> str:
     """Says what was done, to follow "This is"."""
     if made := file.adaptation:
         return (
-            f"the net of {file_name(made.origin)}, adapted: only a new last layer was fitted, to {made.train_images:,} "
-            f"photos in {len(file.classes):,} classes. The other layers were not trained here, and are that net's."
+            f"{file.model.name} from {file_name(made.origin)}, adapted: only a new last layer was fitted, "
+            f"to {made.train_images:,} photos in {len(file.classes):,} classes. The others were not trained here."
         )
     if not (run := file.settings):
         return f"{file.model.name}, from weights that do not record their training."
     flags = ", ".join([*["from random weights"] * (not run.init), *run.departures])
     photos = f"{run.train_images:,} photos in {len(file.classes):,} classes"
-    return f"{file.model.name} ({flags}), trained for {len(file.run_state.history)} of {run.epochs} epochs on {photos}."
+    epochs, in_vain = len(file.run_state.history), file.run_state.history and file.run_state.best_step == 0
+    outcome = " No epoch beat the net that it began with, so that net is the one reported." if in_vain else ""
+    return f"{file.model.name} ({flags}), trained for {epochs} of {run.epochs} epochs on {photos}.{outcome}"
 
 
 def _class_tables(chapters: Sequence[Chapter]) -> list[tuple[list[str], list[ClassRow]]]:

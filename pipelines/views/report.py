@@ -150,9 +150,9 @@ def gather_chapters(
             data_classes_first(file.classes, training.classes)
         except AlexNetError as error:
             return error
-        if file.trained_on not in (None, training.fingerprint) and not file.digests.size:
-            doubt = f"It learnt from other photos than {data} now holds, so it may have seen some of those scored."
-            chapter.remark(doubt, data)
+        if file.trained_on not in (None, training.fingerprint):
+            doubt = "its views have other errors" if file.digests.size else "it may have seen some of those scored"
+            chapter.remark(f"It learnt from other photos than {data} now holds, so {doubt}.", data)
         try:
             chapter.add_views(Probe(file, devices, batch_size), training, validation)
         except AllSeenError as error:

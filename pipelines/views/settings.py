@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from statistics import fmean
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from alexnet_cupy.checkpoint.state import file_name
@@ -33,7 +33,7 @@ class Setting(NamedTuple):
 
 
 def compare_settings(runs: Sequence[Run]) -> list[Setting]:
-    by_run = [_settings_of(run.header) if run.header else {} for run in runs]
+    by_run = [_settings_of(run.header, run.set_name) if run.header else {} for run in runs]
     rows = [
         Setting(name.replace("_", " "), [[_in_words(own[name])] if name in own else [] for own in by_run])
         for name in dict.fromkeys(name for own in by_run for name in own)
@@ -42,13 +42,13 @@ def compare_settings(runs: Sequence[Run]) -> list[Setting]:
     return [row for row in rows if any(cell != [NONE] for cell in row.values)]
 
 
-def _settings_of(file: WeightsFile) -> dict[str, Any]:
+def _settings_of(file: WeightsFile, set_name: str) -> dict[str, Any]:
     values: dict[str, Any] = {"model": file.model.name, "classes": len(file.classes)}
     if made := file.settings or file.adaptation:
         values["command"] = "train" if file.settings else "adapt"
         values |= {name: value for name, value in made if not name.startswith(("val_", "init_key"))}
         values |= {name: file_name(values[name]) for name in values.keys() & {"init", "origin"}}
-        values["data"] = f"set {made.data[:8]}"
+        values["data"] = f"set {set_name}" if set_name else None
     if file.state:
         schedule = file.state.schedule
         unused = set() if schedule.kind == "plateau" else {"plateau_patience", "plateau_drops"}
@@ -69,11 +69,13 @@ def _numbered(model: ModelSpec) -> dict[str, LayerSpec]:
 
 
 def _layers(nets: Sequence[dict[str, LayerSpec]]) -> Iterator[Setting]:
-    def depth(name: str) -> float:
-        return fmean((list(net).index(name) + 1) / len(net) for net in nets if name in net)
-
+    order: list[str] = []
+    for net in nets:
+        for before, name in pairwise(["", *net]):
+            if name not in order:
+                order.insert(order.index(before) + 1 if before else 0, name)
     yield Setting("order of the layers", [list(net) for net in nets])
-    for name in sorted(dict.fromkeys(name for net in nets for name in net), key=depth):
+    for name in order:
         specs = [net[name] for net in nets if name in net]
         shown = {key for spec in specs for key in spec.model_dump(exclude_defaults=True)} - {"name"}
         yield Setting(name, [_phrases(net[name], shown) if name in net else [NONE] * bool(net) for net in nets])

@@ -180,10 +180,12 @@ def test_layers_are_aligned_by_their_order():
         SimpleNamespace(model=read_model(name), classes=[], settings=None, adaptation=None, state=None)
         for name in ("mini", "mini-modern")
     )
-    rows = dict(compare_settings([SimpleNamespace(header=file) for file in files]))
+    rows = dict(compare_settings([SimpleNamespace(header=file, set_name="") for file in files]))
     assert [name for name in rows if "pooling" in name and ["none"] not in rows[name]] == [
         f"pooling {n}" for n in (1, 2, 3)
     ]
+    for order in rows["order of the layers"]:
+        assert [name for name in rows if name in order] == order
     assert (rows["lrn 1"][1], rows["batch norm 1"][0]) == (["none"], ["none"])
     for first, second in (rows[f"convolution {n}"] for n in range(1, 6)):
         assert [phrase.split()[0] for phrase in first] == [phrase.split()[0] for phrase in second]

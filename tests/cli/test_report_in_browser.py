@@ -138,6 +138,8 @@ def test_an_adapted_run_says_what_was_done(visit):
     assert "only a new last layer was fitted, to 40 photos in 8 classes" in text
     assert "filters, kept unchanged from pretrained" in text
     assert not re.search("epoch|dropout|training shows", text)
+    assert "not on quite the same photos" in page.inner_text("#verdict")
+    assert "show mistakes --weights adapted --split train" in text
     assert "unchanged" not in page.locator("#run-1").inner_text()
     assert [bool(cell) for cell in rows(page, "#results")["adapted"]] == [True, True, False, False, False]
     assert "different data" not in page.inner_text("body")  # though they are of two sizes

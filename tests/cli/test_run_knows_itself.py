@@ -52,6 +52,8 @@ def test_bare_commands_after_adapt(tiny_set):
     shutil.rmtree("prepared")
     assert "photos/val/" in succeed("show", "mistakes", "--cpu").stdout
     assert "on 40 photos" in succeed("show", "units", "conv1", "--cpu").stdout
+    succeed("report", "--cpu")
+    assert "Paths are relative to photos." in Path("report.html").read_text()
     assert "batch.png" in succeed("show", "batch").stdout
     assert "disc" in succeed("neighbours", "photos/train/disc/0000.jpg", "--cpu").stdout.splitlines()[1]
 
@@ -69,15 +71,28 @@ def test_the_data_is_found_when_things_move(tiny_set, tmp_path, monkeypatch):
     assert scored("--weights", run) == "caf\\udce9 photos"
 
     name.rename("renamed")
-    assert "photos, which is not there now. Give --data." in refusal("eval", "--weights", run)
+    shutil.copytree("renamed", name)  # other data, as far as the run can tell
+    assert "so one of the two has moved. Give --data." in refusal("eval", "--weights", run)
     assert "already reached" in succeed(*train_words("renamed", run, "--epochs", 1)).stderr
     assert scored("--weights", run) == "renamed"
     succeed(*train_words(tiny_set, "other", "--epochs", 1))
-    assert f"learnt from renamed and {tiny_set}, so there is no" in refusal("eval", "--weights", run, "other")
+    assert f"learnt from renamed and {tiny_set}. Choose one" in refusal("eval", "--weights", run, "other")
     shutil.copytree(tiny_set, "prepared")
     assert scored("--weights", run, "other") == "prepared"
     Path(run, "data-path.json").write_text("[]")
     assert "data-path.json is damaged. Give --data" in refusal("eval", "--weights", run)
+
+
+def test_an_archive_in_the_current_folder_is_named_once_in_a_path():
+    shutil.make_archive("photos", "tar", base_dir="photos")
+    succeed(*train_words("photos.tar", "run", "--epochs", 1))
+    assert succeed("show", "mistakes", "--cpu").stdout.splitlines()[1].startswith("photos.tar/photos/val/")
+
+
+def test_nets_of_two_sizes_are_not_scored_together(tiny_run):
+    larger = TINY.model_copy(update={"input": TINY.input.model_copy(update={"size": 32})})
+    save_random_weights(Path("larger.h5"), larger, read_weights(tiny_run / "best.h5").classes)
+    assert "images of 28 and 32 pixels" in refusal("eval", "--cpu", "--weights", tiny_run, "larger.h5")
 
 
 def test_a_run_inside_its_photos_is_not_taken_for_labels(monkeypatch):
@@ -108,6 +123,7 @@ def test_a_glob_of_run_folders_gives_each_member_and_the_ensemble_in_one_pass(ti
         zip(map("{:.2%},".format, errors), files, strict=True)
     )
     assert errors.std() and spread.startswith(f"top-1 error {errors.mean():.2%} ± {errors.std(ddof=1):.2%}, top-5")
+    assert succeed(*words[:-1], f"--weights={runs[0]}", *runs[1:]).stdout.startswith(first)
     assert "no photos/best.h5" in refusal(*words, *runs, "photos")
 
     photo, repeated = "photos/val/disc", [word for file in files for word in ("--weights", file)]

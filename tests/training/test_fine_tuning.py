@@ -159,6 +159,9 @@ def test_the_best_is_the_start_until_an_epoch_beats_it(stops, tmp_path, monkeypa
     )
     assert [line["epoch"] for line in metrics(tmp_path / "run")] == [1, 2]
     assert succeed("compare", "run").stdout.splitlines()[1].split()[1:4] == ["0.0%", "0", "of"]
+    (tmp_path / "run/data-path.json").unlink()  # the views take long
+    succeed("report", "--cpu")
+    assert "No epoch beat the net that it began with" in (tmp_path / "report.html").read_text()
 
     save_random_weights(tmp_path / "blank.h5", TINY, ["green", "red"], seed=1)
     assert "best.h5: epoch" in succeed(*tune("colours", "better", "blank.h5", "--lr", 0.01)).stdout

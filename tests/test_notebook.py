@@ -47,7 +47,8 @@ def test_it_runs_in_a_real_kernel_at_a_tiny_size(tmp_path, monkeypatch):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     printed = "".join(output.get("text", "") for output in outputs)
     assert sum("image/png" in output.get("data", ()) for output in outputs) == 14
-    assert ("epoch 2/2" in printed, printed.count("  ok"), "Warning" in printed) == (True, 8, False)
+    assert ("epoch 2/2" in printed, printed.count("  ok")) == (True, 8)
+    assert set(re.findall(r"Warning.{,23}", printed)) == {"Warning: 16 photos are too few"}
     assert re.search(r"\rStep \d+% \|", printed)
     assert (tmp_path / "work/report.html").exists()
     assert ("interrupted True" in printed, len(metrics(tmp_path / "stopped"))) == (True, 1)

@@ -119,7 +119,7 @@ def test_a_run_of_the_first_release_reports_without_the_filters_history():
     shutil.copy(VERSION_1 / "weights.h5", "old/last.h5")
     result = succeed("report", "old", "--data", VERSION_1 / "prepared", "--cpu")
     text = Page().text
-    assert ("sea snake" in text, "layer's filters" in text, "How they developed" in text) == (True, True, False)
+    assert ("sea snake" in text, "layer's filters" in text, "how they developed" in text) == (True, True, False)
     assert "Warning" not in result.stderr
 
 

@@ -177,6 +177,7 @@ def batch(weights: Path | None, model: str | None, data: Path | None, out: Path)
       alexnet-cupy show batch
       alexnet-cupy show batch --model mini --data photos
     """
+    from alexnet_cupy.checkpoint.run_folder import DEFAULT_DATA
     from alexnet_cupy.checkpoint.weights_file import read_weights
     from alexnet_cupy.interchange.pretrained import default_data, locate
     from alexnet_cupy.models.reading import read_model
@@ -190,7 +191,7 @@ def batch(weights: Path | None, model: str | None, data: Path | None, out: Path)
         raise AlexNetError("There is no run here yet. Give --model, such as mini, or --weights.")
     file = None if model else read_weights(locate(weights), with_weights=False)
     spec, settings = (file.model, file.settings) if file else (read_model(str(model)), None)
-    with as_prepared(data or (default_data() if model else default_data(weights)), spec.input.size) as folder:
+    with as_prepared(data or (DEFAULT_DATA if model else default_data(weights)), spec.input.size) as folder:
         split = open_split(folder, "train")
         draw_batch(spec, settings, split, file.title if file else spec.name).save(out)
     is_the_runs = settings and settings.data == split.fingerprint

@@ -9,14 +9,13 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from signal import SIGHUP, SIGINT, SIGTERM, SIGUSR1
 from statistics import fmean, stdev
 from subprocess import TimeoutExpired
 from typing import Any
 
 from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights
 from alexnet_cupy.published import TABLE_2, TRAIN_IMAGES, VAL_IMAGES, is_ilsvrc_2012
-from alexnet_cupy.training.signals import Interruption
+from alexnet_cupy.training.signals import FROM_THE_FIRST_STEP, FROM_THE_START, Interruption
 from experiments.runs import run_command, start_training
 from experiments.tables import markdown_table
 
@@ -53,7 +52,7 @@ def main(words: Sequence[str]) -> None:
 
 def _train(run: Path, *flags: object) -> None:
     """Passes a signal on and waits for the run to be saved, so that the same command can continue at once."""
-    with Interruption().by((SIGINT, SIGTERM, SIGUSR1, SIGHUP)) as interruption:
+    with Interruption().by((*FROM_THE_START, *FROM_THE_FIRST_STEP)) as interruption:
         training = start_training(run, *flags)
         while training.poll() is None and not interruption.signal:
             with suppress(TimeoutExpired):

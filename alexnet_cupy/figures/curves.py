@@ -41,7 +41,7 @@ def draw_curves(run: WeightsFile) -> Figure:
     history = run.run_state.history
     title = ", ".join(caption(phrase, 40) for phrase in (run.model.name, *run.run_settings.departures))
     figure.suptitle(title if history else f"{title}: no epoch has finished yet")
-    epochs = [epoch.epoch for epoch in history]
+    epochs, with_known_run = [epoch.epoch for epoch in history], has_known_run(run)
     loss, error, _ = panels = figure.subplots(1, 3)
     for axes, (name, lines) in zip(panels, _PANELS.items(), strict=True):
         for field, label, style in lines:
@@ -49,7 +49,7 @@ def draw_curves(run: WeightsFile) -> Figure:
             is_missing = "class" in field and all(value is None for value in values)
             if not is_missing and ("top5" not in field or has_top5(len(run.classes))):
                 axes.plot(epochs, values, style, label=label, marker="." if len(history) <= 30 else "")
-        if has_known_run(run):
+        if with_known_run:
             _plot_known_run(axes, [field for field, _, _ in lines], len(history))
         _finish(axes, name)
     loss.legend()

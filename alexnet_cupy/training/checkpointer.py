@@ -209,10 +209,13 @@ class Checkpointer:
         self.wait()
         self._draw_curves()
 
+    @property
+    def saved_step(self) -> int:
+        return self._saved_progress[0] if self._saved_progress else 0
+
     def summary(self) -> list[str]:
         """Returns lines that say what `last.h5` and `best.h5` hold."""
-        step = self._saved_progress[0] if self._saved_progress else 0
-        lines = [f"{self.path / 'last.h5'}: step {step:,} of {self._run.run_settings.total_steps:,}."]
+        lines = [f"{self.path / 'last.h5'}: step {self.saved_step:,} of {self._run.run_settings.total_steps:,}."]
         file = self.read("best.h5", with_weights=False)
         if file and file.state and (best := file.state.newest):
             errors = f"{best.val_top1_error:.1%}{with_top5(best.val_top5_error, len(self._run.classes))}"

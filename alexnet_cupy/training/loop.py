@@ -193,12 +193,11 @@ class Trainer:
             self._keep_best(error)
         if self._checkpointer:
             self._checkpointer.keep_filters(self._network, number)
+        known = f"  ({describe_known_error(number)})" if self._has_known_run else ""
         log.info(
             "%s",
             f"epoch {number:>{len(str(epochs))}}/{epochs}  lr {epoch.lr:<7.2g} loss {epoch.train_loss:.3f}  "
-            f"{self._describe_errors(epoch)}  {epoch.images_per_second:,.0f} images/s"
-            + f"  ({describe_known_error(number)})"
-            * self._has_known_run,
+            f"{self._describe_errors(epoch)}  {epoch.images_per_second:,.0f} images/s{known}",
         )
         self._save(throttled=not self._save_is_due)
         if self._network.world.rank == 0:

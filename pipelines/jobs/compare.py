@@ -21,7 +21,7 @@ _ERRORS = {"val_top1_error": "top-1 error", "val_top5_error": "top-5 error", "va
 _LAST_ERRORS = {"val_top1_error": "last validation error", "train_top1_error": "last training error"}
 
 
-@dataclass(eq=False)
+@dataclass
 class Run:
     folder: Path
     name: str

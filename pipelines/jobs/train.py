@@ -118,7 +118,6 @@ def train_on(
         settings, last_step = start.run_settings, start.run_settings.last_step(config.steps)
         if start.has_reached(last_step):
             log.info("The run in %s has already reached step %s.", config.run, f"{start.step:,}")
-            step = start.step
             if checkpointer:
                 remember_data(Path(config.data), checkpointer.lock)
         else:
@@ -142,13 +141,12 @@ def train_on(
                 remember_data(Path(config.data), checkpointer.lock)
                 stack.enter_context(run_log.writing(checkpointer.lock))
             signal = trainer.run(batches, held_out, validation.labels[unseen], last_step)
-            step = trainer.step
 
         # 5. Finish writing, while signals are still caught.
         if not checkpointer:
             return Outcome(Path(config.run), [], False, signal, devices[0].gpu_id)
         checkpointer.finish()
-        summary, is_finished = checkpointer.summary(), step == settings.total_steps and not signal
+        summary, is_finished = checkpointer.summary(), checkpointer.saved_step == settings.total_steps and not signal
         run_log.add(*[f"Stopped by {signal.name}."] if signal else [], *summary)
         return Outcome(checkpointer.path, summary, is_finished, signal, devices[0].gpu_id)
 

@@ -1,6 +1,7 @@
 """Every release opens the weights, models and commands of every earlier one. Never make these files again."""
 
 import hashlib
+import json
 import shutil
 from pathlib import Path
 
@@ -18,17 +19,17 @@ from alexnet_cupy.models.reading import read_model
 from alexnet_cupy.models.weights import by_full_name
 from alexnet_cupy.network.network import Network
 from alexnet_cupy.training.filter_history import read_filter_history
-from tests.commands import metrics, succeed
+from tests.commands import metrics, refusal, succeed
 
 VERSION_1 = Path(__file__).parent / "released" / "v1"
-BATCH_NORM = VERSION_1 / "batch-norm"
+BATCH_NORM, DEEP, ON_PHOTOS = VERSION_1 / "batch-norm", VERSION_1 / "deep", VERSION_1 / "on-photos"
 
 DEVICE_FLAGS = "--gpus --cpu --batch-size"
 FEED_FLAGS = "--loader --workers --hw-decoder-load"
 FLAGS = {
     "prepare": "--imagenet --download --out --size --labels --val-fraction --workers",
     "train": f"--data --run --model {DEVICE_FLAGS} --epochs --lr --schedule --seed --steps --without --activation "
-    f"--precision {FEED_FLAGS} --init --freeze --tensorboard --gpus-per-replica --warmup",
+    f"--precision {FEED_FLAGS} --init --freeze --tensorboard --gpus-per-replica --warmup --no-cache",
     "eval": f"--weights --crops --data --split --per-class --predictions --json {DEVICE_FLAGS}",
     "predict": f"--weights --crops --top --figure --json {DEVICE_FLAGS}",
     "neighbours": f"--weights --data --top --codes --index --figure --json {DEVICE_FLAGS}",
@@ -105,6 +106,41 @@ def test_an_adapted_net_opens_whole():
     assert (made.train_images, made.origin, made.penalty, made.val_top1_error) == (6, "run/last.h5", 0.01, 0)
     assert digest(file.weights) == "b3a4f2279469661b354cc5f2f64313299571df2702cbb9eca7c621eadda3802c"
     assert first_prediction(VERSION_1 / "adapted.h5") == pytest.approx([0.0637107, 0.8853479, 0.0509415], rel=1e-4)
+
+
+def test_png_shards_open_whole_with_their_digests_and_sample_range():
+    split = alexnet_cupy.pipelines.open_split(DEEP / "prepared", "train")
+    pixels = hashlib.sha256(np.stack([split.image(i) for i in range(8)])).hexdigest()
+    assert pixels == "3b6e9210b7b36ef608b01208bd217b7ad6c1aecca603e8ea9a4d97ac2300c1f8"
+    assert split.fingerprint == "a265cc4e17f47301041e2bc1adfba6799df881316ffb5e62c8afb9b937897104"
+    assert (split.jpeg(0)[:4], split.paths[4]) == (b"\x89PNG", "train/down/0.png")
+    assert (split.digests[4], split.sample_ranges) == (4711862816930234204, {"integer": (0, 4095)})
+
+
+def test_weights_keep_their_sample_range_and_know_their_photos():
+    file = read_weights(DEEP / "run/best.h5")
+    assert digest(file.weights) == "f84ede128b731d8333b716a2b720aea535d33455bee4465c024138d341729ff8"
+    assert (file.sample_ranges, len(file.digests)) == ({"integer": (0, 4095)}, 8)
+    found = alexnet_cupy.load(DEEP / "run/best.h5", "cpu").predict([DEEP / "scans/val/down/0.png"])
+    assert found[0].tolist() == pytest.approx([0.4711703, 0.5288297], rel=1e-4)
+    assert "learnt from all 8" in refusal("eval", "--cpu", "--weights", DEEP / "run", "--data", DEEP / "scans/train")
+
+
+@pytest.mark.parametrize("released", [DEEP, ON_PHOTOS], ids=["a set", "photos"])
+def test_a_run_still_finds_its_data(released, tmp_path):
+    run = shutil.copytree(released, tmp_path / "moved") / "run"
+    scores = json.loads(succeed("eval", "--cpu", "--weights", run, "--json").stdout)
+    assert (scores["images"], scores["top1_error"]) == (2, 0)
+
+
+def test_a_run_on_photos_that_stopped_halfway_continues(tmp_path):
+    file = read_weights(ON_PHOTOS / "run/last.h5", with_momentum=True)
+    assert digest(file.weights, file.momentum) == "4b361d17d1c08c0bd35ba0f9a26f68e0827add54570b5ca32c27368cec28f4ca"
+    copy = shutil.copytree(ON_PHOTOS, tmp_path / "copy")
+    succeed("train", "--cpu", "--data", copy / "photos", "--model", copy / "model.toml", "--run", copy / "run")
+    last = metrics(copy / "run")[-1]
+    assert (last["step"], last["train_loss"], last["val_loss"]) == pytest.approx((6, 1.149305, 0.492219), rel=1e-4)
+    assert (copy / "run/run.log").read_bytes().startswith((ON_PHOTOS / "run/run.log").read_bytes())
 
 
 @pytest.mark.parametrize(

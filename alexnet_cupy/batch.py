@@ -1,5 +1,6 @@
 """The batches that a data loader gives to the network, and the scores that come back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -23,6 +24,10 @@ class Augmentations:
         corner = np.full(images, (size - crop) // 2, np.int32)
         return Augmentations(corner, corner, np.zeros(images, np.bool_), np.zeros((images, 3), np.float32))
 
+    @property
+    def corners(self) -> NDArray[np.int32]:
+        return np.array([self.top, self.left]).T
+
     def apply(self, photos: NDArray[Any], crop: int) -> NDArray[np.float32]:
         """Returns the augmented photos, computed on the host. In training, `Stream.augment` computes them."""
         crops = [
@@ -34,36 +39,49 @@ class Augmentations:
 
 @dataclass(frozen=True)
 class PixelBatch:
-    """Decoded uint8 images, (images, size, size, 3), for the backend to augment. Or float32 crops, as DALI's are."""
+    """Images on the host, as bytes or floats: whole photos, (images, size, size, 3), or their unmirrored crops."""
 
     labels: NDArray[np.int32]
     views: Augmentations
     pixels: NDArray[Any]
-    is_pinned: bool = False
-    """Whether the pixels are in one of `InputStage.pinned_buffers`."""
+
+    @property
+    def rows(self) -> NDArray[np.int64]:
+        return np.arange(len(self.labels))
 
 
-@dataclass(frozen=True)
-class CachedBatch:
-    """Like a `PixelBatch`, but the images are rows of the network's pixel cache."""
+@dataclass
+class Share:
+    """The images of a batch that come from one device. Decoded ones lie in its memory, or in pinned memory."""
+
+    cache: Any = ()
+    """The device's cached photos. The last rows are still to be filled, with `photos`."""
+    photos: Any = ()
+    crops: Any = ()
+    """Of the decoded images for which the cache has no room."""
+    windows: Any = ()
+    """The row, top and left of each crop to cut from the cache."""
+
+    @property
+    def count(self) -> int:
+        return len(self.crops) + len(self.windows)
+
+
+@dataclass
+class SharedBatch:
+    """A data loader's batch, with a share for each device. `network/input_stage.py` gathers the shares' crops."""
 
     labels: NDArray[np.int32]
     views: Augmentations
-    rows: NDArray[np.int64]
-
-
-@dataclass(frozen=True)
-class CropBatch:
-    """Images that DALI has already augmented, as a tensor of (images, crop, crop, 3) on the first device."""
-
-    labels: NDArray[np.int32]
-    views: Augmentations
-    """Still needed, to crop the mean image in the same way."""
-    crops: Any
+    rows: NDArray[np.integer[Any]]
+    """Each image's place among the gathered crops or, if the shares have none, in the cache."""
+    shares: Sequence[Share]
+    is_divided: bool = False
+    """Whether the devices have different images, and so must send each other their crops."""
     keep_alive: object = None
 
 
-Batch = PixelBatch | CachedBatch | CropBatch
+Batch = PixelBatch | SharedBatch
 
 
 @dataclass(frozen=True)

@@ -83,11 +83,14 @@ class DeviceOptions:
 @dataclass(kw_only=True)
 class LoaderOptions:
     loader: Decoder | None = flag(
-        None, "What streams the images.  [default: the set's raw pixels if any, else dali on a GPU]"
+        None, "What decodes the images.  [default: the set's raw pixels if any, else dali on a GPU]"
     )
     workers: int | None = flag(None, "Decoding threads.  [default: one per core, up to 16]", "N", ge=1, le=1024)
     hw_decoder_load: float = flag(0.65, "DALI's share of JPEGs for the card's hardware decoder.", "F", ge=0, le=1)
-    no_cache: bool = flag(False, "Stream the images, even if they would all fit on the device.")
+    cache_gb: float | None = flag(
+        None, "The most that decoded images may take on each device.  [default: most of what is free]", "N", ge=0
+    )
+    no_cache: bool = flag(False, "Keep no decoded images, as with --cache-gb 0.")
 
 
 @dataclass(kw_only=True)

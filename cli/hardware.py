@@ -13,6 +13,12 @@ from alexnet_cupy.cli.options import PATH, DeviceCommand, device_options, feed_o
 from alexnet_cupy.cli.terminal import say, say_table
 from alexnet_cupy.config import Decoder, GpuPrecision, LoaderOptions
 
+_LIMITS = {
+    "step": "the step itself",
+    "decoder": "the data loader. More --workers, more memory for the cache or `prepare --raw` may help",
+    "link": "getting the crops to the GPUs: the link, or the core that queues the copies",
+}
+
 
 @click.command(cls=DeviceCommand)
 @device_options
@@ -46,7 +52,7 @@ def check(model: str, batch_size: int | None, gpus: list[int], cpu: bool, precis
 @model_option
 @device_options
 @precision_option
-@click.option("--data", type=PATH, metavar="DIR", help="A set or photos for the loader.  [default: drawn pictures]")
+@click.option("--data", type=PATH, metavar="DIR", help="A set or photos, for which the whole run's time is forecast.")
 @feed_options
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def bench(
@@ -59,6 +65,7 @@ def bench(
     loader: Decoder | None,
     workers: int | None,
     hw_decoder_load: float,
+    cache_gb: float | None,
     as_json: bool,
 ) -> None:
     """Measure the training step, the data loader and each layer.
@@ -66,7 +73,7 @@ def bench(
     \b
     Example:
       alexnet-cupy bench --gpus 0 1
-      alexnet-cupy bench --data prepared --workers 16
+      alexnet-cupy bench --gpus 0 1 --data prepared
     """
     from alexnet_cupy.backends.devices import choose_devices
     from alexnet_cupy.models.reading import read_model
@@ -75,7 +82,7 @@ def bench(
 
     spec, devices = read_model(model), choose_devices(gpus, cpu, precision)
     with as_prepared(data, spec.input.size) if data else nullcontext() as folder:
-        options = LoaderOptions(loader=loader, workers=workers, hw_decoder_load=hw_decoder_load)
+        options = LoaderOptions(loader=loader, workers=workers, hw_decoder_load=hw_decoder_load, cache_gb=cache_gb)
         report = bench(spec, devices, batch_size, folder, options)
     if as_json:
         click.echo(json.dumps(report, indent=2))
@@ -104,3 +111,8 @@ def _print(report: dict[str, Any]) -> None:
             (layer["layer"], *(f"{ms:.3f}" if ms else "" for ms in (*times, sum(times))), plain.get(layer["layer"], ""))
         )
     say_table(table)
+    if run := report["run"]:
+        time = f"{run['hours']:,.1f} hours" if run["hours"] >= 1 else f"{60 * run['hours']:.2g} minutes"
+        say("")
+        say(f"{run['epochs']} epochs on {run['images']:,} images, {run['cached_share']:.0%} cached, would take {time}.")
+        say(f"The limit is {_LIMITS[run['limit']]}.")

@@ -179,7 +179,7 @@ weights_option = click.option(
 model_option = config_option("model", default="alexnet", help="A preset (see `info`) or a TOML file.")
 precision_option = config_option("precision")
 device_options = _all_of(*map(config_option, ("gpus", "cpu", "batch_size")))
-feed_options = _all_of(*map(config_option, ("loader", "workers", "hw_decoder_load")))
+feed_options = _all_of(*map(config_option, ("loader", "workers", "hw_decoder_load", "cache_gb")))
 ensemble_options = _all_of(
     click.option(
         "--weights",

@@ -17,4 +17,4 @@ def test_the_gpu_tests_are_selected_and_absent_packages_skip(tmp_path):
     words = ["-m", "gpu", "-k", "same_pixels", "--basetemp", tmp_path, feeds, "tests/test_notebook.py"]
     command = [sys.executable, "-c", WITHOUT_DALI_AND_JUPYTER, *words]
     output = subprocess.check_output(command, cwd=ROOT, text=True)
-    assert all(text in output for text in ("needs DALI", "needs nbformat", "2 passed, 2 skipped")), output
+    assert all(text in output for text in ("needs DALI", "needs nbformat", "3 passed, 4 skipped")), output

@@ -119,6 +119,9 @@ class Stream(Protocol):
     def borrow(self, tensor: Any) -> Array:
         """Returns a DALI tensor as an array, without copying it. DALI must have been given this stream."""
 
+    def crop(self, photos: Array, windows: Array, crops: Array) -> None:
+        """Cuts crops out of photos, as bytes. A row of `windows` holds a photo's row, and its crop's top and left."""
+
     def augment(
         self,
         pixels: Array,
@@ -133,7 +136,7 @@ class Stream(Protocol):
         """images = (crop of (pixels - mean) + lighting) * scales for the first `count` images, and 0 for the others.
 
         Each row of `views` holds the image's row in `pixels`, the crop's top and left, and whether to mirror.
-        Pixels that are not uint8 are already cropped, mirrored and colour-shifted, so then only the mean is cropped.
+        If the pixels are no larger than the images, they are already cropped, and only the mean is.
         """
 
     def im2col(self, layout: PatchLayout, maps: Array, patches: Array) -> None:
@@ -284,6 +287,8 @@ class Device(Protocol):
 
     name: str
     gpu_id: int | None
+    uses_host_memory: bool
+    """True for the CPU, and for a GPU that has no memory of its own."""
     precision: Precision
     dtype: np.dtype[Any]
     """The type of feature maps, of the weights that matrix products read, and of the gradients of both."""
@@ -331,11 +336,12 @@ class Device(Protocol):
         """
 
 
-def synchronize(stream: Stream) -> None:
-    """Blocks the host until the stream has finished everything queued so far."""
-    event = stream.event()
-    event.record()
-    event.synchronize()
+def synchronize(*streams: Stream) -> None:
+    """Blocks the host until the streams have finished everything queued so far."""
+    for stream in streams:
+        event = stream.event()
+        event.record()
+        event.synchronize()
 
 
 def relative_error(found: ArrayLike, expected: ArrayLike, norm: float = 2) -> float:

@@ -23,18 +23,19 @@ class Channel:
     def __init__(self, sender: Stream, receiver: Stream, inbox: Array, staged: bool) -> None:
         self._sender, self._receiver, self._inbox = sender, receiver, inbox
         self._staging = sender.device.pinned(inbox.shape, inbox.dtype) if staged else None
-        self._sent = sender.event()
+        self._sent, self._rows = sender.event(), slice(0)
 
-    def send(self, array: Array) -> None:
-        """`array` may have fewer rows than the inbox."""
+    def send(self, array: Array, start: int = 0) -> None:
+        """`array` goes to the inbox's rows from `start` on."""
+        self._rows = slice(start, start + len(array))
         target = self._inbox if self._staging is None else self._staging
-        self._sender.copy(array, target[: len(array)])
+        self._sender.copy(array, target[self._rows])
         self._sent.record()
 
     def receive(self) -> None:
         self._receiver.wait(self._sent)
         if self._staging is not None:
-            self._receiver.copy(self._staging, self._inbox)
+            self._receiver.copy(self._staging[self._rows], self._inbox[self._rows])
 
 
 class PeerCopy:

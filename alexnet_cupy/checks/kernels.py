@@ -5,6 +5,7 @@ Compared one operation at a time, the results must agree to the last bit of the 
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,11 +17,19 @@ from scipy.stats import poisson
 
 from alexnet_cupy.backends.cpu.device import CpuDevice
 from alexnet_cupy.backends.cuda.device import CudaDevice
-from alexnet_cupy.backends.interface import ARITHMETIC, Array, Device, Patches, Precision, SgdParameter, relative_error
+from alexnet_cupy.backends.interface import (
+    ARITHMETIC,
+    Array,
+    Device,
+    Patches,
+    Precision,
+    SgdParameter,
+    relative_error,
+    synchronize,
+)
 from alexnet_cupy.backends.master_weights import join_master
-from alexnet_cupy.batch import CropBatch
 from alexnet_cupy.checks.findings import Finding
-from alexnet_cupy.checks.speed import random_batch
+from alexnet_cupy.checks.speed import random_batch, resident_batch
 from alexnet_cupy.checks.whole_step import trial_network
 from alexnet_cupy.models.schema import ModelSpec
 
@@ -124,16 +133,19 @@ def _comparable(
 
 
 def exercise(model: ModelSpec, classes: int, devices: Sequence[Device], batch_size: int) -> None:
-    """Runs every operation of a step, and also the operations that only DALI's batches and replicas need."""
+    """Runs every operation of a step, and also the operations that only other kinds of batch and replicas need."""
     network = trial_network(model, classes, devices, batch_size)
     short_batch = random_batch(model, classes, max(batch_size - 1, 1))
     network.train(short_batch, step=1, lr=0.01)
     network.collect(everything=True)
 
-    crops = short_batch.pixels[:, : model.input.crop, : model.input.crop]
-    tensor = devices[0].empty(crops.shape, np.float16 if devices[0].dtype.itemsize == 2 else np.float32)
-    devices[0].upload(crops, tensor)
-    network.input_stage.load(CropBatch(short_batch.labels, short_batch.views, tensor))
+    cached = resident_batch(network)
+    windows = np.column_stack([cached.rows, cached.views.corners])
+    cut = replace(cached, shares=[replace(share, windows=windows) for share in cached.shares])
+    for batch in (cached, cut, replace(short_batch, pixels=short_batch.pixels.astype(np.float32))):
+        network.input_stage.load(batch)
+        for device in devices:
+            synchronize(device.main)  # each is loaded from the same pinned memory
 
     first = network.weighted[0]
     for parameter in first.parameters:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from alexnet_cupy.backends.interface import Device
-from alexnet_cupy.batch import Augmentations, Batch, CachedBatch, PixelBatch
+from alexnet_cupy.batch import Augmentations, Batch, PixelBatch, Share, SharedBatch
 from alexnet_cupy.layers.base import Layer
 from alexnet_cupy.models.schema import ModelSpec
 from alexnet_cupy.models.shapes import weighted_layers
@@ -67,22 +67,25 @@ def bench_network(
     return network
 
 
-def resident_batch(network: Network) -> Batch:
-    """Returns a batch of random pixels, which are in the device's cache if they fit."""
-    pixels = random_batch(network.model, network.loss.probabilities.shape[1], network.batch_size)
-    if not network.input_stage.can_cache(network.batch_size):
-        return pixels
-    network.input_stage.cache(network.batch_size, [pixels.pixels])
-    return CachedBatch(pixels.labels, pixels.views, np.arange(network.batch_size))
+def resident_batch(network: Network) -> SharedBatch:
+    """Returns a batch of random pixels that every device has in its cache."""
+    batch = random_batch(network.model, network.loss.probabilities.shape[1], network.batch_size)
+    shares = [Share(device.empty(batch.pixels.shape, np.uint8)) for device in network.devices]
+    for device, share in zip(network.devices, shares, strict=True):
+        device.upload(batch.pixels, share.cache)
+    return SharedBatch(batch.labels, batch.views, batch.rows, shares)
 
 
-def step_seconds(network: Network, batches: Iterator[Batch] | None = None) -> float:
+def step_seconds(network: Network, batches: Iterator[Batch] | None = None, validates: bool = False) -> float:
     """Times augmentation, forward, backward and update. Without `batches`, the pixels are already on the device."""
     batches = batches or repeat(resident_batch(network))
     steps = count()
 
     def step() -> None:
-        network.train(next(batches), next(steps), LEARNING_RATE)
+        if validates:
+            network.infer(next(batches))
+        else:
+            network.train(next(batches), next(steps), LEARNING_RATE)
         network.collect()
 
     seconds = seconds_each(network.devices[0], step)

@@ -127,13 +127,7 @@ class Classifier:
             rows, crop_numbers = np.divmod(np.arange(start, min(start + self.batch_size, total)), len(crops))
             top, left, mirror = np.array(crops, np.int32)[crop_numbers].T
             views = Augmentations(top, left, mirror == 1, np.zeros((len(rows), 3), np.float32))
-            pixels = squares[rows]
-            # The backend takes floats as finished crops, and then crops only the mean.
-            if self.fit == "whole":
-                pixels = pixels.astype(np.float32)
-            elif pixels.dtype != np.uint8:
-                pixels = views.apply(pixels, self.model.input.crop)
-            self._network.infer(PixelBatch(np.zeros(len(rows), np.int32), views, pixels))
+            self._network.infer(PixelBatch(np.zeros(len(rows), np.int32), views, squares[rows]))
             self._network.collect(everything=True)
             yield len(rows)
 

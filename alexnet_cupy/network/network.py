@@ -77,7 +77,7 @@ class Network:
         layer_decay = {spec.name: spec.weight_decay for spec in model.layers if isinstance(spec, WeightedSpec)}
         self.sgd = Sgd(self.layers, model.training, layer_decay)
         lrs = {device: params[device].lr for device in devices}
-        self.step = Step(self.layers, self.sgd, lrs, self.loss_scale, world)
+        self.step = Step(self.layers, self.sgd, lrs, self.loss_scale, world, self.input_stage.exchanged)
         self._inference = devices[0].compile(self.step.infer)
         if input_gradient:
             self._backward = devices[0].compile(self.step.backward)

@@ -15,6 +15,7 @@ Both rules depend only on the layers, so runs are reproducible. On one GPU nothi
 """
 
 from collections.abc import Collection, Sequence
+from itertools import pairwise, product
 
 from alexnet_cupy.backends.interface import Device, Stream
 from alexnet_cupy.layers.activation import FusedActivation
@@ -41,19 +42,22 @@ class MicroBatched:
     """Runs some layers forward as two micro-batches: one on the main streams, and one on the side streams."""
 
     def __init__(self, layers: Sequence[Divisible], devices: Sequence[Device], images: int) -> None:
-        self._layers, self._first, self._second = layers, MicroBatch(0, images // 2), MicroBatch(images // 2, images)
-        self._first_exchange = next(layer for layer in layers if isinstance(layer, Exchange))
+        self._batches = MicroBatch(0, images // 2), MicroBatch(images // 2, images)
+        ends = [number + 1 for number, layer in enumerate(layers) if isinstance(layer, Exchange)]
+        self._stretches = [layers[start:end] for start, end in pairwise([0, *ends])]
         self._forks = [StreamWait(device.main, device.side) for device in devices]
         self._joins = [StreamWait(device.side, device.main) for device in devices]
 
     def forward(self, training: bool) -> None:
-        for layer in self._layers:
-            if layer is self._first_exchange:  # any earlier, and the second micro-batch would only delay the first
-                for fork in self._forks:
-                    fork()
-            layer.forward(training, self._first)
-        for layer in self._layers:
-            layer.forward(training, self._second)
+        # The micro-batches take turns, so that their crossings are queued in the order in which they become ready.
+        # Without peer access, a copy that is still waiting for its kernels holds up all that were queued after it.
+        first_exchange = self._stretches[0][-1]
+        for stretch, batch in product(self._stretches, self._batches):
+            for layer in stretch:
+                if layer is first_exchange and not batch.start:  # any earlier, and the second would delay the first
+                    for fork in self._forks:
+                        fork()
+                layer.forward(training, batch)
         for join in self._joins:
             join()
 

@@ -9,7 +9,7 @@ Two GPUs each run half of a layer, so `layers` lists both halves, and they meet 
 
 from collections.abc import Mapping, Sequence
 
-from alexnet_cupy.backends.interface import Array, Device, Stream
+from alexnet_cupy.backends.interface import Array, Device, Event, Stream
 from alexnet_cupy.backends.process_group import ProcessGroup
 from alexnet_cupy.layers.base import Layer, MicroBatch
 from alexnet_cupy.layers.exchange import Exchange
@@ -20,7 +20,13 @@ from alexnet_cupy.network.sgd import LossScale, Sgd
 
 class Step:
     def __init__(
-        self, layers: Sequence[Layer], sgd: Sgd, lrs: Mapping[Device, Array], scale: LossScale, world: ProcessGroup
+        self,
+        layers: Sequence[Layer],
+        sgd: Sgd,
+        lrs: Mapping[Device, Array],
+        scale: LossScale,
+        world: ProcessGroup,
+        exchanged: Sequence[Event],
     ) -> None:
         self._layers, self._sgd, self._lrs, self._scale, self._devices = layers, sgd, lrs, scale, list(lrs)
         self._trainable = [layer for layer in layers if layer.parameters]
@@ -40,7 +46,8 @@ class Step:
         # returned gradient, or at a second two-way exchange (three, counting fc8's). Otherwise it needs an extra wait.
         exchanges = [layer for layer in layers if isinstance(layer, Exchange)]
         self._batch_done = StreamWait(*(device.main for device in self._devices)) if 0 < len(exchanges) < 3 else None
-        self._gradient_crosses = any(exchange.has_gradient for exchange in exchanges)
+        self._last_exchange = next((exchange for exchange in exchanges if exchange.has_gradient), None)
+        self._exchanged = exchanged if exchanges else ()
 
     def train(self) -> None:
         for stage in self._forward_order:
@@ -48,6 +55,8 @@ class Step:
 
         for layer in reversed(self._layers):
             layer.backward()  # the gradient of its input, which is all that the earlier layers need
+            if layer is self._last_exchange:
+                self._release_link()
             if layer in self._due:
                 self._forks[layer]()  # the backward pass is done with these weights, so the side stream may update them
                 for trainable in self._due[layer]:
@@ -59,7 +68,7 @@ class Step:
             join()
         if self._scale.dynamic:
             self._update_unless_overflowed()
-        if not self._gradient_crosses:
+        if not self._last_exchange:
             self._hold_second_device()
 
     def infer(self) -> None:
@@ -102,3 +111,9 @@ class Step:
     def _hold_second_device(self) -> None:
         if self._batch_done:
             self._batch_done()
+        self._release_link()
+
+    def _release_link(self) -> None:
+        """Lets a later batch's crops cross (`network/input_stage.py`)."""
+        for event in self._exchanged:
+            event.record()

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from alexnet_cupy.backends.interface import Array, Device
-from alexnet_cupy.batch import Batch, CachedBatch, Scores
+from alexnet_cupy.batch import Batch, Scores
 
 STEPS_AHEAD_OF_A_GPU = 8
 
@@ -57,10 +57,9 @@ class StepQueue:
         assert len(self._queued) < self.slots, "collect() makes room"
         record = self._records[self.next_slot]
         images, views = len(batch.labels), batch.views
-        rows = batch.rows if isinstance(batch, CachedBatch) else np.arange(images)
         record["lr"], record["step"], record["count"] = lr, step % 2**32, (count, divisor)
         record["labels"][0, :images] = batch.labels
-        record["views"][0, :images] = np.stack([rows, views.top, views.left, views.mirror], axis=1)
+        record["views"][0, :images] = np.array([batch.rows, views.top, views.left, views.mirror]).T
         record["lighting"][0, :images] = views.lighting
         for device, params in self.params.items():
             device.main.copy(record.view(np.uint8), params.bytes)

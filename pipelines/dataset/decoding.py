@@ -1,10 +1,10 @@
 """Decodes a split's JPEGs with Pillow, on several threads and ahead of their use."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import closing
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,13 +13,22 @@ from alexnet_cupy.backends.cpu.cores import CORES
 from alexnet_cupy.pipelines.dataset.split import Split
 
 Item = TypeVar("Item")
+Corners = NDArray[np.int32] | None
 
 BATCHES_AHEAD = 4
 
-ReadPixels = Callable[[NDArray[np.int64], NDArray[np.uint8]], None]
-"""A function that writes the given rows of a split into an array of images."""
-
 DEFAULT_THREADS = min(CORES, 16)  # for each of two data loaders; more would only wait for the GPU or the GIL
+
+
+class ReadPixels(Protocol):
+    def __call__(self, rows: NDArray[np.int64], images: NDArray[np.uint8], corners: Corners = None) -> None:
+        """Writes these rows of a split into `images`: whole, or the crop at each top and left in `corners`."""
+
+
+def windows(images: NDArray[np.uint8], corners: Corners) -> list[tuple[slice, slice]]:
+    """Returns the part of a photo that goes into each of `images`."""
+    side, starts = images.shape[1], [(0, 0)] * len(images) if corners is None else corners.tolist()
+    return [(slice(top, top + side), slice(left, left + side)) for top, left in starts]
 
 
 def read_ahead(items: Iterator[Item]) -> Generator[Item, None, None]:
@@ -34,20 +43,12 @@ def read_ahead(items: Iterator[Item]) -> Generator[Item, None, None]:
         thread.shutdown(cancel_futures=True)
 
 
-def in_chunks(read: ReadPixels, rows: Sequence[int], size: int, chunk: int) -> Iterator[NDArray[np.uint8]]:
-    for start in range(0, len(rows), chunk):
-        chunk_rows = np.array(rows[start : start + chunk])
-        pixels = np.empty((len(chunk_rows), size, size, 3), np.uint8)
-        read(chunk_rows, pixels)
-        yield pixels
-
-
 def decoder(split: Split, threads: Executor) -> ReadPixels:
-    def decode_one(row: int, image: NDArray[np.uint8]) -> None:
-        image[...] = split.image(row)
+    def decode_one(row: int, window: tuple[slice, slice], image: NDArray[np.uint8]) -> None:
+        image[...] = split.image(row)[window]
 
-    def decode(rows: NDArray[np.int64], images: NDArray[np.uint8]) -> None:
-        list(threads.map(decode_one, rows.tolist(), images))
+    def decode(rows: NDArray[np.int64], images: NDArray[np.uint8], corners: Corners = None) -> None:
+        list(threads.map(decode_one, rows.tolist(), windows(images, corners), images))
 
     return decode
 
@@ -56,8 +57,12 @@ def in_order(
     split: Split, batch_size: int, rows: Sequence[int], workers: int = DEFAULT_THREADS
 ) -> Generator[NDArray[np.uint8], None, None]:
     """Yields batches of the images in these rows, decoded ahead of their use."""
-    with (
-        ThreadPoolExecutor(workers, "alexnet-decode") as threads,
-        closing(read_ahead(in_chunks(decoder(split, threads), rows, split.size, batch_size))) as batches,
-    ):
-        yield from batches
+
+    def batches() -> Iterator[NDArray[np.uint8]]:
+        for start in range(0, len(rows), batch_size):
+            some = np.array(rows[start : start + batch_size])
+            decoder(split, threads)(some, pixels := np.empty((len(some), split.size, split.size, 3), np.uint8))
+            yield pixels
+
+    with ThreadPoolExecutor(workers, "alexnet-decode") as threads, closing(read_ahead(batches())) as decoded:
+        yield from decoded

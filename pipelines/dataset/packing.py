@@ -26,6 +26,7 @@ from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files import hdf5
 from alexnet_cupy.files.deep_samples import SampleRanges, common_ranges
 from alexnet_cupy.files.images import MAX_FILE_BYTES, Square, UnreadableImageError, deep_extremes, read_square
+from alexnet_cupy.models.geometry import ceil_div
 from alexnet_cupy.pipelines.dataset.colours import ColourSums
 from alexnet_cupy.pipelines.dataset.manifest import find_shards, shard_path
 from alexnet_cupy.pipelines.dataset.records import RecordReader
@@ -35,9 +36,12 @@ from alexnet_cupy.pipelines.dataset.splitting import Sample, Source
 from alexnet_cupy.pipelines.dataset.workers import ctrl_c_deferred, worker_pool
 from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES
 from alexnet_cupy.pipelines.sources.stores import Content, Extent
+from alexnet_cupy.text import in_units
 
 IMAGES_PER_SHARD = 8192
 IMAGES_PER_JOB = 32
+IMAGES_TO_MEASURE = 128
+BYTES_PER_ROW = 200  # an image's names, label and checksums
 # Starting a process takes about as long as converting this many photos.
 IMAGES_WORTH_A_WORKER = 100
 # Jobs are handed out this far ahead, so that the workers stay busy while a shard is being written.
@@ -132,14 +136,18 @@ class Packer:
                 extremes += filter(None, found)
         return common_ranges(extremes)
 
-    def pack(self, parts: list[Part], encoding: Encoding, is_finished: bool) -> int:
-        """Writes the shards that an earlier run has not. Returns the number of files that the earlier run covered."""
+    def pack(self, parts: list[Part], encoding: Encoding, is_finished: bool, raw_bytes: int) -> int:
+        """Writes the shards that an earlier run has not. Returns the number of files that the earlier run covered.
+
+        It first makes sure that the disk has room for them, beside `raw_bytes`.
+        """
 
         def is_written(part: Part) -> bool:
             made_from, stored_encoding = _origin(part.path) if part.path.exists() else ("", "")
             return made_from == part.made_from and (is_finished or stored_encoding == json.dumps(encoding))
 
-        missing = [part for part in parts if not is_written(part)]
+        if missing := [part for part in parts if not is_written(part)]:
+            self._require_room(missing, encoding, raw_bytes)
         total = sum(len(part.samples) for part in parts)
         done = reused = total - sum(len(part.samples) for part in missing)
         jobs = (job for part in missing for job in _runs(part.samples, IMAGES_PER_JOB))
@@ -156,6 +164,22 @@ class Packer:
                     self.show_progress(done, total, part.split)
                 write_shard(part, images, encoding, sums if part.split == "train" else None)
         return reused
+
+    def _require_room(self, parts: list[Part], encoding: Encoding, raw_bytes: int) -> None:
+        """JPEGs differ tenfold in size. So unless there is room even for their pixels, a few are made and measured."""
+        out, samples = parts[0].path.parent, [sample for part in parts for sample in part.samples]
+        free = shutil.disk_usage(out).free + sum(part.path.stat().st_size for part in parts if part.path.exists())
+        tables = len(samples) * (SIDE**2 * 3 + BYTES_PER_ROW) + len(parts) * ColourSums.zero(self.size).pixels.nbytes
+        if raw_bytes + tables + len(samples) * (self.size**2 * 3 + 1000) < free:
+            return
+        tried = samples[:: ceil_div(len(samples), IMAGES_TO_MEASURE)]
+        jobs = self._map(partial(convert, encoding), _runs(tried, 1), self.workers, True)
+        size = sum(len(image.jpeg) for (image,), _ in jobs if isinstance(image, Converted))
+        if (needed := raw_bytes + tables + size * len(samples) // len(tried)) > free:
+            raise AlexNetError(
+                f"The prepared images need about {in_units(needed)}, and the disk of {out} has {in_units(free)} free. "
+                f"Make room{', or leave out --raw' * bool(raw_bytes)}."
+            )
 
     def sum_training_colours(self, parts: list[Part], training: list[Sample], encoding: Encoding) -> ColourSums:
         """Sums the colours of `training`. Only images that have joined or left it since packing are decoded again."""

@@ -114,8 +114,8 @@ def write_set(
                 f"{out} already holds a set made from other files or settings, or by a release that read them "
                 "otherwise. It can still be trained on. For a new one, delete it or choose another folder with --out."
             )
-        if raw:
-            announce(require_room(out, {p.path: len(p.samples) for p in parts if p.split in RAW_SPLITS}, size))
+        raw_images = {part.path: len(part.samples) for part in parts if part.split in RAW_SPLITS}
+        raw_bytes = require_room(out, raw_images, size, announce) if raw else 0
 
         # 2. Choose the encoding. A finished set can only lack shards, which are made again as they were.
         packer = Packer(size, workers or CORES, in_threads, show_progress)
@@ -130,7 +130,7 @@ def write_set(
             announce(f"In all {kind} samples of more than 8 bits, {black:g} is black and {white:g} is white.")
 
         # 3. Pack the photos into shards.
-        reused = packer.pack(parts, encoding, is_finished=bool(finished))
+        reused = packer.pack(parts, encoding, bool(finished), raw_bytes)
         lists.write_skipped(parts)
 
         if not finished:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from alexnet_cupy.console import ShowProgress
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files import hdf5
-from alexnet_cupy.pipelines.dataset.decoding import in_order
+from alexnet_cupy.pipelines.dataset.decoding import Corners, in_order, windows
 from alexnet_cupy.pipelines.dataset.records import RecordFile, RecordReader, position_in_file
 from alexnet_cupy.pipelines.dataset.split import Shard, Split, open_split
 from alexnet_cupy.text import in_units
@@ -28,8 +28,8 @@ CHUNK_BYTES = 32 << 20
 IMAGES_PER_TASK = 16
 
 
-def require_room(out: Path, images_by_shard: Mapping[Path, int], size: int) -> str:
-    """Refuses a disk that is too full. Returns a line that says how much room the raw pixels take."""
+def require_room(out: Path, images_by_shard: Mapping[Path, int], size: int, announce: Callable[[str], None]) -> int:
+    """Refuses a disk that is too full. Returns the bytes that are still to be written."""
     image_bytes, free = size * size * 3, shutil.disk_usage(out).free
     needed = image_bytes * sum(images for path, images in images_by_shard.items() if not _raw_path(path).exists())
     if needed > free:
@@ -37,7 +37,8 @@ def require_room(out: Path, images_by_shard: Mapping[Path, int], size: int) -> s
             f"The raw pixels need {in_units(needed)}, and the disk of {out} has {in_units(free)} free. "
             "Make room, or leave out --raw."
         )
-    return f"The raw pixels take {in_units(sum(images_by_shard.values()) * image_bytes)}; {in_units(free)} are free."
+    announce(f"The raw pixels take {in_units(sum(images_by_shard.values()) * image_bytes)}; {in_units(free)} are free.")
+    return needed
 
 
 def write_raw(
@@ -46,7 +47,7 @@ def write_raw(
     """Writes the raw pixels of each shard that has none. The caller holds the folder's lock."""
     splits = [open_split(out, name) for name in RAW_SPLITS]
     size, total = splits[0].size, sum(map(len, splits))
-    announce(require_room(out, {shard.path: len(shard) for split in splits for shard in split.shards}, size))
+    require_room(out, {shard.path: len(shard) for split in splits for shard in split.shards}, size, announce)
     done, chunk_size = 0, max(CHUNK_BYTES // (size * size * 3), 1)
     for split in splits:
         for shard, end in zip(split.shards, accumulate(map(len, split.shards)), strict=True):
@@ -82,13 +83,14 @@ class RawPixels:
 
     def __init__(self, split: Split, threads: Executor) -> None:
         self._reader, self._threads = RecordReader([_open_raw(shard, split.size) for shard in split.shards]), threads
+        self._shape = (split.size, split.size, 3)
 
-    def __call__(self, rows: NDArray[np.int64], images: NDArray[np.uint8]) -> None:
-        records, targets = self._reader.fetch(rows, self._threads), images.reshape(len(rows), -1)
+    def __call__(self, rows: NDArray[np.int64], images: NDArray[np.uint8], corners: Corners = None) -> None:
+        records, parts = self._reader.fetch(rows, self._threads)(), windows(images, corners)
 
         def copy(first: int) -> None:  # NumPy lets other threads run while it copies
             for i in range(first, min(first + IMAGES_PER_TASK, len(rows))):
-                targets[i] = np.frombuffer(records[i], np.uint8)
+                images[i] = np.ndarray(self._shape, np.uint8, records[i])[parts[i]]
 
         list(self._threads.map(copy, range(0, len(rows), IMAGES_PER_TASK)))
 

@@ -10,7 +10,8 @@ import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
+from itertools import chain
 from math import inf
 from pathlib import Path
 
@@ -20,6 +21,8 @@ from numpy.typing import NDArray
 
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files import hdf5
+
+Records = Sequence[bytes | memoryview]
 
 # ImageNet's 157 training shards all stay open, within macOS's usual limit of 256 files.
 MAX_OPEN_FILES = 192
@@ -65,6 +68,7 @@ class RecordReader:
         self._file_numbers = np.repeat(np.arange(len(files), dtype=np.int32), [len(file) for file in files])
         self._starts = np.concatenate([file.offsets[:-1] for file in files])
         self._ends = np.concatenate([file.offsets[1:] for file in files])
+        self._sizes = [int(file.offsets[-1]) for file in files]
         self._crc32 = np.concatenate([file.crc32 for file in files])
         self._is_checked = np.zeros(len(self._starts), np.bool_)
         # A map takes a second descriptor, and any slice of it holds that open.
@@ -86,31 +90,39 @@ class RecordReader:
             raise self.damage(number, fault)
         return data
 
-    def fetch(self, numbers: NDArray[np.int64], threads: Executor) -> list[bytes | memoryview]:
-        """Returns many records. Each is read and checked on first use, and is a slice of a memory map after that.
+    def fetch(self, numbers: NDArray[np.int64], threads: Executor) -> Callable[[], Records]:
+        """Starts reading many records, and returns a function that waits for them.
 
-        Several threads read, because a cold disk or NFS answers many requests as fast as one.
+        Each is read and checked on first use, and is a slice of a memory map after that. Several threads read,
+        because a cold disk or NFS answers many requests as fast as one.
         """
         is_mapped = self._is_checked[numbers] & self._may_map
         try:
-            slices = iter(self._slices(numbers[is_mapped]))
+            mapped = self._slices(numbers[is_mapped])
         except OSError:  # some file systems and limits allow no maps; if the file is at fault, reading will say so
             self._may_map = False
             return self.fetch(numbers, threads)
-        rest = numbers[~is_mapped].tolist()
+        if not (rest := numbers[~is_mapped].tolist()):
+            return mapped
         tasks = [rest[first : first + READS_PER_TASK] for first in range(0, len(rest), READS_PER_TASK)]
-        read = (data for task in threads.map(lambda task: [*map(self.read, task)], tasks) for data in task)
-        records = [next(slices) if mapped else next(read) for mapped in is_mapped.tolist()]
-        self._is_checked[numbers] = True
-        return records
+        read = chain.from_iterable(threads.map(lambda task: [*map(self.read, task)], tasks))
+
+        @cache
+        def wait() -> Records:
+            sources = read, iter(mapped())
+            records: Records = [next(sources[source]) for source in is_mapped.tolist()]
+            self._is_checked[numbers] = True
+            return records
+
+        return wait
 
     def damage(self, number: int, symptom: str) -> AlexNetError:
         file = self._file_numbers[number]
         row = number % len(self._starts) - int(self._file_numbers.searchsorted(file))
         return self._files[int(file)].damage(number, row, symptom)
 
-    def _slices(self, numbers: NDArray[np.int64]) -> list[memoryview]:
-        """Returns slices of the memory maps. If the set outgrows memory, their pages are prefetched all at once.
+    def _slices(self, numbers: NDArray[np.int64]) -> Callable[[], Records]:
+        """Like `fetch`, from the memory maps. If the set outgrows memory, the pages are prefetched all at once.
 
         While the set stays in memory, prefetching would only cost time.
         """
@@ -118,22 +130,24 @@ class RecordReader:
         self._outgrows_memory |= faults - self._page_faults > STRAY_PAGE_FAULTS and len(numbers) > 0
         self._page_faults = faults
 
-        columns = (numbers, self._file_numbers[numbers], self._starts[numbers], self._ends[numbers])
-        wanted = list(zip(*(column.tolist() for column in columns), strict=True))
+        files, starts, ends = (column[numbers].tolist() for column in (self._file_numbers, self._starts, self._ends))
         maps: dict[int, _Map] = {}
-        for number, file, _, _ in wanted:
-            if file not in maps:
-                opened = self._open(file)
-                if os.fstat(opened.descriptor).st_size < self._files[file].offsets[-1]:
-                    raise self.damage(number, "is in a file that has been cut short")
-                maps[file] = opened.map
-        if self._outgrows_memory:
-            for _, file, start, end in wanted:
-                maps[file].prefetch(start, end)
-            for number, file, start, end in wanted:
+        for file in set(files):
+            opened = self._open(file)
+            if os.lseek(opened.descriptor, 0, os.SEEK_END) < self._sizes[file]:
+                raise self.damage(numbers[files.index(file)], "is in a file that has been cut short")
+            maps[file] = opened.map
+        prefetched = list(zip(numbers, files, starts, ends, strict=True)) if self._outgrows_memory else []
+        for _, file, start, end in prefetched:
+            maps[file].prefetch(start, end)
+
+        def wait() -> Records:
+            for number, file, start, end in prefetched:
                 if not maps[file].load(start, end):
                     raise self.damage(number, f"cannot be read ({os.strerror(errno.EIO)})")
-        return [maps[file].bytes[start:end] for _, file, start, end in wanted]
+            return [maps[file].bytes[start:end] for file, start, end in zip(files, starts, ends, strict=True)]
+
+        return wait
 
 
 class _OpenFile:

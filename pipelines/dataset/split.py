@@ -4,6 +4,7 @@ import hashlib
 import io
 import os
 import struct
+from collections.abc import Callable
 from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from alexnet_cupy.files import hdf5
 from alexnet_cupy.files.images import Digests, to_square
 from alexnet_cupy.models.schema import ModelSpec
 from alexnet_cupy.pipelines.dataset.manifest import read_manifest, shard_path
-from alexnet_cupy.pipelines.dataset.records import RecordFile, RecordReader, position_in_file
+from alexnet_cupy.pipelines.dataset.records import RecordFile, RecordReader, Records, position_in_file
 from alexnet_cupy.text import short_names
 
 SHARD_KIND = "prepared shard"
@@ -111,8 +112,8 @@ class Split:
             raise IndexError(f"There is no image {i} among {len(self)}.")
         return self._reader.read(i)
 
-    def jpegs(self, rows: NDArray[np.int64], threads: Executor) -> list[bytes | memoryview]:
-        """Returns many stored images, for training. Each is checked only the first time that it is read."""
+    def jpegs(self, rows: NDArray[np.int64], threads: Executor) -> Callable[[], Records]:
+        """Starts reading many stored images, for training. Each is checked only the first time that it is read."""
         return self._reader.fetch(rows, threads)
 
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import psutil
 from numpy.typing import NDArray
 from PIL import Image
 
+from alexnet_cupy.backends.cpu.memory import available_bytes
 from alexnet_cupy.backends.interface import Device
 from alexnet_cupy.batch import with_top5
 from alexnet_cupy.checkpoint.run_folder import remember_data
@@ -139,7 +139,7 @@ def _require_fittable(pretrained: WeightsFile, training: Split) -> None:
     require_fit(pretrained.model, training)
     images, units, classes = len(training), hidden_units(pretrained.model), len(training.classes)
     shape_layers(pretrained.model, classes)  # which limits its size
-    if (needed := bytes_to_fit(images, units, classes)) > (free := psutil.virtual_memory().available):
+    if (needed := bytes_to_fit(images, units, classes)) > (free := available_bytes()):
         raise AlexNetError(
             f"Fitting {classes:,} classes to {units:,} features of {images:,} photos needs {needed / 1e9:.1f} GB of "
             f"memory, and {free / 1e9:.1f} GB are free. Give fewer photos, or use `train --init`, which streams them."

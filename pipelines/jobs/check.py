@@ -1,27 +1,27 @@
 """`check`: tests, one after another, every part that can run on this machine's GPUs."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from alexnet_cupy.backends.devices import NoGpuError, choose_devices, count_gpus, describe
 from alexnet_cupy.backends.interface import Device, Precision
+from alexnet_cupy.batch import Scores
 from alexnet_cupy.checks.findings import Finding, check_jpeg_engine, check_one_cupy
-from alexnet_cupy.checks.whole_step import check_steps, without_idle_biases
-from alexnet_cupy.config import LoaderOptions
+from alexnet_cupy.checks.whole_step import check_steps, trial_network, without_idle_biases
+from alexnet_cupy.config import Decoder, LoaderOptions
 from alexnet_cupy.models.reading import read_model
 from alexnet_cupy.models.schema import ModelSpec
 from alexnet_cupy.pipelines.dataset.examples import synthetic_set
-from alexnet_cupy.pipelines.dataset.split import open_split
-from alexnet_cupy.pipelines.feeds.loaders import MAX_GREY_LEVELS, grey_levels_apart, has_dali
+from alexnet_cupy.pipelines.dataset.split import Split, open_split
+from alexnet_cupy.pipelines.feeds.loaders import MAX_GREY_LEVELS, Sampling, has_dali, open_feeds
 from alexnet_cupy.pipelines.feeds.plan import TrainingPlan
 
 CLASSES = 1001  # one more than ImageNet, so that the logits need padding
-PARTS = ("devices", "kernels", "whole step", "two-device exchange", "DALI feed")
-BATCH_SIZE, BATCHES = 7, 6  # for DALI: of 24 images, the fourth batch is short and the fifth starts an epoch
+PARTS = ("devices", "kernels", "whole step", "two-device exchange", "cache", "DALI feed")
+BATCH_SIZE, BATCHES = 7, 6  # for the feeds: of 16 images, the third batch is short and the fourth starts an epoch
 
 
 def check(name: str, batch_size: int, gpus: list[int], cpu: bool, precision: Precision | None) -> Iterator[Finding]:
@@ -50,25 +50,47 @@ def check(name: str, batch_size: int, gpus: list[int], cpu: bool, precision: Pre
     yield Finding("passed", "devices", f"{describe(devices)}; the driver supports CUDA {driver_version()}")
     yield from guarded("kernels", lambda: check_kernels(*trial, extra=read_model(str(EXTRA_LAYERS))))
     yield from guarded("whole step", lambda: check_steps(*trial))
-    yield from guarded("DALI feed", lambda: [_check_dali_feed(model, devices[0])])
+    with TemporaryDirectory() as folder:
+        split = open_split(synthetic_set(Path(folder), model.input.size, train=2, val=1), "train")
+        yield from guarded("cache", lambda: [_check_cache(model, devices, split, "pillow")])
+        yield from guarded("DALI feed", lambda: _check_dali(model, devices, split))
     if has_dali():
         yield from check_jpeg_engine(compute_capability(ids[0]))
 
 
-def _check_dali_feed(model: ModelSpec, device: Device) -> Finding:
-    if not has_dali():
-        return Finding("skipped", PARTS[-1], "DALI is not installed")
-    from alexnet_cupy.pipelines.feeds.dali_feed import crop_batches, jpeg_batches
+def _check_cache(model: ModelSpec, devices: Sequence[Device], split: Split, loader: Decoder) -> Finding:
+    """Two epochs must give the same losses whether the cache holds none of the images, some, or all."""
+    network = trial_network(model, CLASSES, devices, BATCH_SIZE)
+    plan = TrainingPlan(model, len(split), BATCH_SIZE, 0, split.eigenvalues, split.eigenvectors)
 
-    with TemporaryDirectory() as folder, ThreadPoolExecutor(2) as threads:
-        split, spec = (open_split(synthetic_set(Path(folder), model.input.size, train=3, val=1), "train"), model.input)
-        plan = TrainingPlan(model, len(split), BATCH_SIZE, 0, split.eigenvalues, split.eigenvectors)
-        jpegs = jpeg_batches(split, plan.batch_plans(), spec, threads)
-        with closing(crop_batches(jpegs, spec.crop, device, BATCH_SIZE, 2, LoaderOptions.hw_decoder_load)) as feed:
-            # All batches are fetched before any is read, as in training, to test that DALI does not overwrite them.
-            batches = list(islice(feed, BATCHES))
-            apart = max(
-                grey_levels_apart(batch, batch_plan, split, spec.crop, device, threads)
-                for batch, batch_plan in zip(batches, plan.batch_plans(), strict=False)
-            )
-    return Finding.within(PARTS[-1], apart, MAX_GREY_LEVELS, "grey levels from Pillow's")
+    def losses(share: float) -> list[Scores]:
+        options = LoaderOptions(loader=loader, cache_gb=share * len(split) * split.size**2 * 3 / 1e9)
+        sampling = Sampling(split, plan.batch_plans(), len(split))
+        with open_feeds(loader, options, network.input_stage, [sampling]) as (batches,):
+            # All are queued before any is awaited, as in training, to test that none is overwritten too early.
+            for step, batch in enumerate(islice(batches, BATCHES)):
+                network.train(batch, step, lr=0)
+            return network.collect(everything=True)
+
+    part = "cache, filled by DALI" if loader == "dali" else "cache"
+    if losses(0) == losses(0.35) == losses(2):
+        return Finding("passed", part, "the same bits with none, some or all of the images cached")
+    if loader == "dali":  # nvJPEG may give an image to the hardware decoder or to a kernel, and these round differently
+        detail = "its size changes the last bits, so resume with the same --cache-gb, or try --hw-decoder-load 0"
+        return Finding("warning", part, detail)
+    return Finding("failed", part, "the losses depend on how many images are cached")
+
+
+def _check_dali(model: ModelSpec, devices: Sequence[Device], split: Split) -> Iterator[Finding]:
+    if not has_dali():
+        yield Finding("skipped", PARTS[-1], "DALI is not installed")
+        return
+    from alexnet_cupy.pipelines.feeds import dali_feed
+
+    crop, load = model.input.crop, LoaderOptions.hw_decoder_load
+    decoders = [dali_feed.Decoder(device, crop, len(split), 2, load) for device in devices]
+    with ThreadPoolExecutor(2) as threads:
+        apart = dali_feed.grey_levels_apart(decoders, split, BATCH_SIZE, threads)
+    yield Finding.within(PARTS[-1], apart, MAX_GREY_LEVELS, "grey levels from Pillow's")
+    if apart <= MAX_GREY_LEVELS:
+        yield _check_cache(model, devices, split, "dali")

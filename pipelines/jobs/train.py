@@ -2,9 +2,10 @@
 
 import logging
 import os
+import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import cycle
 from pathlib import Path
 from signal import Signals
@@ -98,8 +99,7 @@ def train_on(
     # 1. Open the data.
     training, validation = open_split(prepared, "train"), open_split(prepared, "val")
     _require_same_job(world, config, training)
-    if world.size > 1 and devices[0].gpu_id is None:  # these replicas share one memory, and each would claim half
-        config = replace(config, no_cache=True)
+    local_ranks = world.gather(host := socket.gethostname()).count(host)
     loader = choose_loader(config.loader, devices[0], [training, validation])
 
     with ExitStack() as stack:
@@ -128,7 +128,7 @@ def train_on(
             samplings = _samplings(network, start, training, validation, unseen)
             interruption = caller.interruption
             batches, held_out = stack.enter_context(
-                open_feeds(loader, config, network.input_stage, samplings, log.info, lambda: bool(interruption.signal))
+                open_feeds(loader, config, network.input_stage, samplings, log.info, local_ranks)
             )
 
             # 4. Train, validate and save, until the last step or a signal.
@@ -245,8 +245,8 @@ def _samplings(
     settings = start.run_settings
     colours, labels = (training.eigenvalues, training.eigenvectors), training.labels if settings.balance else None
     plan = TrainingPlan(start.model, len(training), settings.batch_size, settings.seed, *colours, labels)
-    centres = validation_plans(start.model, rows, settings.batch_size)
+    centres = [batch.share(network.places) for batch in validation_plans(start.model, rows, settings.batch_size)]
     return [
-        (training, (batch.share(network.places) for batch in plan.batch_plans(start.step))),
-        (validation, cycle([batch.share(network.places) for batch in centres])),
+        Sampling(training, (batch.share(network.places) for batch in plan.batch_plans(start.step)), len(training)),
+        Sampling(validation, cycle(centres), sum(len(batch.rows) for batch in centres)),
     ]

@@ -78,6 +78,6 @@ def test_maps_and_weights_move_16_bytes_at_a_time(machine):
         if file == "softmax.cu":  # a few hundred kilobytes, in rows of any length
             continue
         assert re.search(r"STG\.E\.128", listings[number]), file
-        if file != "augment.cu" and "int CHANNELS = 3;" not in source:  # these gather single colours
+        if file not in ("augment.cu", "crop.cu") and "int CHANNELS = 3;" not in source:  # these gather single colours
             assert re.search(r"LDG\.E\.128", listings[number]), file
             assert not re.search(r"(LDG|STG)\.E\.[US](8|16)", listings[number]), file

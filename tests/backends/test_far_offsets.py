@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from alexnet_cupy.backends.devices import choose_devices
-from alexnet_cupy.batch import CachedBatch
+from alexnet_cupy.batch import Share, SharedBatch
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.layers import activation
 from alexnet_cupy.models.reading import read_model
@@ -24,22 +24,24 @@ PAST_2_GB, PAST_4_GB = 2**31 // IMAGE_BYTES + 1, 2**32 // IMAGE_BYTES + 1
 LARGEST_BATCH = 5057
 
 
-def agrees_with_upload(rows, ids, **options):
-    network, batch = build(TINY, choose_devices(ids), **options), random_batch(TINY, CLASSES, len(rows))
-    network.input_stage.cache(PAST_4_GB + 1, [])
+def agrees_with_upload(rows, is_cut, **options):
+    network, batch = build(TINY, choose_devices([0]), **options), random_batch(TINY, CLASSES, len(rows))
+    cache = network.devices[0].empty((PAST_4_GB + 1, *batch.pixels.shape[1:]), np.uint8)
     for row, pixels in zip(rows, batch.pixels, strict=True):
-        network.devices[0].upload(pixels, network.input_stage._caches[0][row])
-    return np.array_equal(
-        logits(network, CachedBatch(batch.labels, batch.views, np.array(rows))), logits(network, batch)
-    )
+        network.devices[0].upload(pixels, cache[row])
+    share = Share(cache, windows=np.column_stack([rows, batch.views.corners]) if is_cut else ())
+    cached = SharedBatch(batch.labels, batch.views, batch.rows if is_cut else np.array(rows), [share])
+    return np.array_equal(logits(network, cached), logits(network, batch))
 
 
-@pytest.mark.parametrize("row_wise", [True, False], ids=["augment_im2col", "augment"])
-def test_the_cache(row_wise, machine, monkeypatch):
+@pytest.mark.parametrize("kernel", ["augment_im2col", "augment", "crop"])
+def test_the_cache(kernel, machine, monkeypatch):
     machine.hardware.poisons_memory = False
-    assert agrees_with_upload([0, PAST_2_GB - 1, PAST_2_GB, PAST_4_GB], [0], row_wise=row_wise)
-    planted = plant(monkeypatch, "size_t(view[0])", "unsigned(view[0])")
-    assert not agrees_with_upload([PAST_4_GB], [0], row_wise=row_wise)
+    options = {"is_cut": kernel == "crop", "row_wise": kernel != "augment"}
+    assert agrees_with_upload([0, PAST_2_GB - 1, PAST_2_GB, PAST_4_GB], **options)
+    row = "window[0]" if kernel == "crop" else "view[0]"
+    planted = plant(monkeypatch, f"size_t({row})", f"unsigned({row})")
+    assert not agrees_with_upload([PAST_4_GB], **options)
     assert planted
 
 
@@ -50,10 +52,10 @@ def short_reaches(machine, batch_size=LARGEST_BATCH):
     # With more blocks, the last of a kernel that strides over the maps has less far to go.
     with without_trial(), mock.patch.object(activation, "MAX_BIAS_PARTS", 2**14):
         network = Network(model, 1000, random_mean(model), choose_devices([0], precision="fp32"), batch_size)
-    network.input_stage.cache(1, [])
     one = random_batch(model, 1000, 1)
+    cache = network.devices[0].empty(one.pixels.shape, np.uint8)
     machine.records = records = []
-    network.train(CachedBatch(one.labels, one.views, np.zeros(1, np.int64)), 0, 0.01)
+    network.train(SharedBatch(one.labels, one.views, one.rows, [Share(cache)]), 0, 0.01)
 
     short, far = set(), set()
     for record in records:

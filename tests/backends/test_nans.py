@@ -114,7 +114,7 @@ def test_through_every_operation(model, precision, specialised, gpus):
     passed, wrong = follow_nans(model, gpus, precision, specialised)
     assert not wrong
     assert set(PLACES) - passed == unused_operations(model, precision) - {"adjust_loss_scale"}
-    assert set(ARITHMETIC) - set(PLACES) == {"adjust_loss_scale"}  # which is given no data
+    assert set(ARITHMETIC) - set(PLACES) == {"adjust_loss_scale", "crop"}  # which are given no floats
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,17 @@
 import json
+from itertools import islice
 
 import pytest
 
 from alexnet_cupy.backends.devices import choose_devices
 from alexnet_cupy.checks import speed
+from alexnet_cupy.config import LoaderOptions
+from alexnet_cupy.pipelines import open_split
 from alexnet_cupy.pipelines.feeds.loaders import has_dali
-from alexnet_cupy.pipelines.jobs import bench
+from alexnet_cupy.pipelines.jobs import bench, forecast
 from tests.backends.planting import plant
 from tests.commands import refusal, run, succeed
-from tests.nets import TINY, TINY_FILE, assert_close
+from tests.nets import TINY, TINY_FILE, assert_close, build
 
 
 def test_info(tiny_set):
@@ -38,7 +41,9 @@ def test_check_passes(gpus):
         ),
         "whole step in fp32",
         "two-device exchange",
-        *["DALI feed"] * has_dali(),
+        "crop in",
+        "cache  ",
+        *["DALI feed", "cache, filled by DALI"] * has_dali(),
     ):
         assert f"passed   {part}" in report
     assert report.endswith(f"0 failed, {0 if has_dali() else 1} skipped.\n")
@@ -52,7 +57,7 @@ def test_check_skips_with_the_reason(machine):
     machine.hardware.gpus = 0
     report = succeed("check").stdout
     assert "no NVIDIA driver" in report
-    assert report.endswith("0 passed, 0 failed, 5 skipped.\n")
+    assert report.endswith("0 passed, 0 failed, 6 skipped.\n")
     assert "no NVIDIA driver" in refusal("check", "--gpus", 0)
 
 
@@ -74,7 +79,7 @@ def test_bench_reports_every_figure(place, request, monkeypatch):
     for module, name, value in (
         (speed, "SECONDS_PER_ROUND", 1e-4),
         (speed, "CEILING_SIDE", 256),
-        (bench, "FEED_SECONDS", 0.01),
+        (forecast, "FEED_SECONDS", 0.01),
     ):
         monkeypatch.setattr(module, name, value)
     words = [
@@ -101,6 +106,37 @@ def test_bench_reports_every_figure(place, request, monkeypatch):
     assert [row["load"] for row in report["hw_decoder_loads"]] == list(bench.DECODER_LOADS) * has_dali()
     assert all(row["images_per_second"] > 0 for row in report["hw_decoder_loads"])
     assert [layer["layer"] for layer in report["plain_im2col_layers_ms"]] == ["conv1", "conv2", "conv3"]
+
+
+def test_check_fails_if_the_cache_changes_the_images(machine, monkeypatch):
+    plant(monkeypatch, "(window[1] + y) * SIDE", "y * SIDE")
+    assert "FAILED   cache  " in run("check", "--model", TINY_FILE).stdout
+
+
+@pytest.mark.parametrize(
+    ("cached", "later", "alone", "limit"),
+    [(999, 1.1, 0, "step"), (13, 2, 1.9, "decoder"), (13, 2, 1, "link"), (0, 3, 3, "decoder")],
+)
+def test_the_forecast(cached, later, alone, limit, tiny_set, machine, monkeypatch):
+    monkeypatch.setattr(forecast.FeedTrial, "seconds", lambda *_, validates=False: 0.5 if validates else later)
+    monkeypatch.setattr(forecast.FeedTrial, "seconds_alone", lambda *_: alone)
+    network, options = build(TINY, choose_devices([0, 1]), 16), LoaderOptions(cache_gb=(cached + 0.5) * 2352e-9)
+    trial = forecast.FeedTrial(network, open_split(tiny_set, "train"), "pillow", options)
+    run, epochs = forecast.forecast(trial, 16, step=1, streamed=3), TINY.training.epochs
+    assert (run["limit"], run["cached_share"]) == (limit, {999: 1, 13: 0.25, 0: 0}[cached])
+    assert run["hours"] * 3600 == pytest.approx((3 * 3 + (epochs - 1) * 3 * later + epochs * 0.5) / 0.97)
+
+
+@pytest.mark.parametrize(("held", "is_divided"), [(0, False), (0.5, True), (1, True), (1, False)])
+def test_the_forecast_is_timed_with_the_real_share_cached(held, is_divided, tiny_set, machine):
+    network = build(TINY, choose_devices([0, 1]), 8)
+    trial = forecast.FeedTrial(network, open_split(tiny_set, "train"), "pillow", LoaderOptions())
+    with trial._batches(held, is_divided) as batches:
+        _, *later = islice(batches, 6)
+    assert sum(len(share.crops) + len(share.photos) for batch in later for share in batch.shares) == pytest.approx(
+        40 * (1 - held) if held else 40
+    )
+    assert {batch.is_divided for batch in later} == {is_divided or not held}
 
 
 def test_timing_the_layers_leaves_the_weights_alone(monkeypatch):

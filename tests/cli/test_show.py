@@ -21,6 +21,7 @@ from alexnet_cupy.inference.probe import Probe
 from alexnet_cupy.models.reading import validate_model
 from alexnet_cupy.network.network import Network
 from alexnet_cupy.pipelines import open_split
+from alexnet_cupy.pipelines.feeds.cache import ImageCache
 from alexnet_cupy.pipelines.views.focus import GradCam
 from alexnet_cupy.pipelines.views.mistakes import Mistake, Mistakes, draw_mistakes
 from alexnet_cupy.pipelines.views.units import GREY, TopPatches, find_top_patches
@@ -242,14 +243,16 @@ def test_many_classes_get_their_most_confused_pairs():
 
 @pytest.mark.parametrize("flags", [(), ("--seed", 5, "--batch-size", 7, "--balance"), ("--without", "crops")])
 def test_batch_shows_what_the_network_was_given(flags, tiny_set, tmp_path, monkeypatch, slides):
-    given, train = [], Network.train
+    given, plans, train, route = [], [], Network.train, ImageCache.route
 
     def watch(network, batch, step, *rest):
         train(network, batch, step, *rest)
         views, crops = batch.views, network.input_stage.images[0].value.copy()
-        given.extend(zip(batch.rows, views.top, views.left, views.mirror, crops, strict=False))
+        (rows,) = (plan.rows for plan in plans if plan.views is views)
+        given.extend(zip(rows, views.top, views.left, views.mirror, crops, strict=False))
 
     monkeypatch.setattr(Network, "train", watch)
+    monkeypatch.setattr(ImageCache, "route", lambda cache, plan: plans.append(plan) or route(cache, plan))
     succeed(*train_words(tiny_set, tmp_path, "--epochs", 6, *flags))
     file, split = read_weights(tmp_path / "last.h5"), open_split(tiny_set, "train")
     succeed("show", "batch", "--weights", tmp_path / "last.h5", "--data", tiny_set, "--out", tmp_path / "batch.png")

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -57,17 +58,17 @@ def test_the_three_commands_with_the_full_network(tmp_path):
     command("prepare", "--imagenet", photos, "--raw")
     log, cached = train("run")
     command("dump-filters", "conv1")
-    assert "decoded and in memory" in log
+    assert "The cache will hold all" in log
     assert (cached.step, cached.settings.precision) == (2, "bf16")
     assert 1 < cached.state.current.scores.mean_loss < 10
     assert all(arrays["weight"].any() for arrays in cached.momentum.values())
     assert Image.open(tmp_path / "conv1.png").mode == "RGB"
 
     log, raw = train("raw", "--no-cache")
-    assert "images, fed by the set's raw pixels" in log
+    assert "fed by the set's raw pixels" in log
     assert_close(raw.momentum, cached.momentum, 0)
-    log, streamed = train("dali", "--no-cache", "--loader", "dali")
-    assert "fed by DALI" in log
+    log, streamed = train("dali", "--cache-gb", "0.0025", "--loader", "dali")
+    assert re.search(r"fed by DALI\. The cache will hold .*%.*, each on one GPU", log)
     assert streamed.state.current.scores.mean_loss == pytest.approx(cached.state.current.scores.mean_loss, rel=0.01)
 
 

@@ -56,7 +56,7 @@ def cudaRuntimeGetVersion(version):
 
 def cudaDeviceGetAttribute(value, attribute, gpu):
     major, minor = machine.hardware.compute_capability
-    put(value, {75: major, 76: minor}.get(attribute, 1024), c_int)
+    put(value, {18: machine.hardware.is_integrated, 75: major, 76: minor}.get(attribute, 1024), c_int)
 
 
 def cudaGetDeviceProperties(properties, gpu):

@@ -25,8 +25,8 @@ def replace_gpu_pipeline():
             super().__init__(device_id=None, **options)
             self._card_stream = None if device_id is None else machine.new_stream(device_id)
 
-        def run(self, stream=None, /):
-            outputs = super().run()
+        def share_outputs(self, stream=None):
+            outputs = super().share_outputs()
             if self._card_stream is None:
                 return outputs
             return [_Tensor(np.array(output.as_tensor()), self._card_stream, stream) for output in outputs]
@@ -49,14 +49,24 @@ def _on_the_cpu(operator, stand_in):
 class _Tensor:
     def __init__(self, values, producer, consumer):
         gpu = machine.gpu_of(producer)
+        if consumer is not None and machine.gpu_of(consumer.__cuda_stream__()[1]) != gpu:
+            machine.faults.append("DALI is given another card's stream")
+        if machine.memory.used(gpu) + values.nbytes > machine.hardware.memory_bytes:
+            raise RuntimeError("Can't allocate memory on the device")
         block = machine.memory.allocate(values.nbytes, gpu)
-        _write(producer, block, "DALI's output", lambda: ctypes.memmove(block.address, values.ctypes.data, block.size))
+        _write(
+            producer,
+            block,
+            f"DALI's output on GPU {gpu}",
+            lambda: ctypes.memmove(block.address, values.ctypes.data, block.size),
+        )
         if consumer is None:
             machine.host_waits(machine.ordering.now(producer))
         else:
             machine.ordering.follow(consumer.__cuda_stream__()[1], machine.ordering.now(producer))
 
-        weakref.finalize(self, _release, producer, block, machine.ordering).atexit = False
+        bound = consumer and consumer.__cuda_stream__()[1]
+        weakref.finalize(self, _release, producer, bound, block, machine.ordering).atexit = False
         # Like the real one, this names no stream. There is no DLPack here, whose deleter waits for the whole card.
         self.__cuda_array_interface__ = {
             "version": 2,
@@ -70,8 +80,10 @@ class _Tensor:
         return self
 
 
-def _release(producer, block, ordering):
+def _release(producer, bound, block, ordering):
     if ordering is machine.ordering:  # not a leftover of an earlier test
+        if bound and bound not in machine.streams:
+            machine.faults.append("DALI frees a tensor on a stream that has been destroyed")
         _write(producer, block, "DALI's reuse of a batch", lambda: ctypes.memset(block.address, POISON, block.size))
     machine.memory.free(block)
 

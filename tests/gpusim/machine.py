@@ -30,6 +30,7 @@ class Hardware:
     driver_version: int = 13000
     compute_capability: tuple[int, int] = (9, 0)
     memory_bytes: int = 16 << 30
+    is_integrated: bool = False
     peer_access: bool = True
     corrupts_peer_copies: bool = False
     zero_batch_stride: str = "works"

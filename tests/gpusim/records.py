@@ -56,3 +56,8 @@ class Record:
     """Its number on that stream."""
     after: dict
     """For each stream, the last tick that it is known to follow."""
+
+    @property
+    def crosses(self) -> bool:
+        """Whether it is a copy from one card to another."""
+        return isinstance(self.detail, Copy) and not self.detail.within_card and len(self.regions) == 2

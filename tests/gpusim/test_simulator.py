@@ -127,5 +127,6 @@ def test_a_dali_batch_released_too_soon_is_a_race(card, complaints):
     with pipeline:
         pipeline.set_outputs(dali.types.Constant(np.ones(4, np.float32), device="gpu"))
     target = card.empty((2, 4))
-    card.feed.copy(card.feed.borrow(pipeline.run(card.feed)[0].as_tensor()), target)
+    pipeline.schedule_run()
+    card.feed.copy(card.feed.borrow(pipeline.share_outputs(card.feed)[0].as_tensor()), target)
     assert "DALI's reuse of a batch is not ordered after copy" in complaints()

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from alexnet_cupy.backends.devices import choose_devices
-from alexnet_cupy.batch import Augmentations, CachedBatch, PixelBatch
+from alexnet_cupy.batch import Augmentations, PixelBatch
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.layers.convolution import RowWiseConvolution
 from alexnet_cupy.models.weights import initial_weights
@@ -52,29 +52,6 @@ def test_padding_weights_stay_at_zero(place, request):
         inner = layer.weight.read()
         assert inner.size > START[layer.name]["weight"].size
         assert np.count_nonzero(inner) == START[layer.name]["weight"].size
-
-
-@pytest.mark.parametrize("place", ["cpu", "two gpus"])
-def test_cached_pixels_give_what_uploaded_ones_do(place, request):
-    network, batch = build(TINY, devices_for(place, request)), random_batch(TINY, CLASSES, 3)
-    network.input_stage.cache(5, [batch.pixels[:2], batch.pixels[::-1]])
-    network.infer(batch)
-    (uploaded,) = network.collect(everything=True)
-    network.infer(CachedBatch(batch.labels, batch.views, np.array([0, 3, 2])))
-    assert network.collect(everything=True) == [uploaded]
-
-
-def test_a_cache_may_take_half_of_what_is_free(machine):
-    def capacity(ids):
-        network = build(TINY, choose_devices(ids))
-        return network.input_stage, network.devices[0].free_bytes() // (28 * 28 * 3)
-
-    for ids, share in (([0, 1], 2), ([0, 0], 4)):
-        input_stage, images = capacity(ids)
-        assert (input_stage.can_cache(images // share - 1), input_stage.can_cache(images // share + 10**5)) == (
-            True,
-            False,
-        )
 
 
 def test_scores_come_back_in_order_while_the_host_runs_ahead(gpus):

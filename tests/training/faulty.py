@@ -60,8 +60,8 @@ def stop_parent():
 
 
 def fail_reads_after(count):
-    from alexnet_cupy.network.input_stage import InputStage
     from alexnet_cupy.pipelines.dataset import records
+    from alexnet_cupy.pipelines.feeds import cache
 
     pread, madvise, reads = os.pread, records._madvise, itertools.count()
 
@@ -77,7 +77,7 @@ def fail_reads_after(count):
         return madvise(*arguments)
 
     os.pread, records._madvise, records.STRAY_PAGE_FAULTS = failing_pread, failing_madvise, -1
-    InputStage.can_cache = lambda *_: False
+    cache.HOST_SHARE = 0
 
 
 if __name__ == "__main__":

@@ -91,7 +91,7 @@ from alexnet_cupy.cli.main import main
 main()"""
     words = [sys.executable, "-c", script, *train_words(tiny_set, tmp_path / "run")]
     status, log = finish(subprocess.Popen(words, stderr=subprocess.PIPE, text=True))
-    assert (status, "Stopped" in log, "decoded and in memory" in log) == (128 + signal.Signals[name], True, False)
+    assert (status, "Stopped" in log, "epoch 1" in log) == (128 + signal.Signals[name], True, False)
     if name == "SIGINT":
         assert not list(tmp_path.iterdir())
     else:
@@ -177,7 +177,7 @@ def test_weights_that_overflow_in_the_last_step_are_not_saved(tiny_set, tmp_path
 @pytest.mark.parametrize("loader", ["pillow", "dali"])
 def test_a_feed_that_fails_ends_the_run_with_its_cause(loader, tiny_set, tmp_path):
     status, log = finish(
-        start(train_words(tiny_set, tmp_path, "--loader", loader, "--epochs", 50), read_fails_after=300)
+        start(train_words(tiny_set, tmp_path, "--loader", loader, "--epochs", 50), read_fails_after=600)
     )
     assert status == 1
     assert "cannot be read (Input/output error)" in log.splitlines()[-1]

@@ -10,6 +10,12 @@ from alexnet_cupy.backends.cpu.matmul import im2col_images
 from alexnet_cupy.backends.interface import Array, Patches
 
 
+def crop(photos: Array, windows: Array, crops: Array) -> None:
+    side = crops.shape[1]
+    for (row, top, left), target in zip(windows, crops, strict=True):
+        target[...] = photos[row, top : top + side, left : left + side]
+
+
 def augment(
     pixels: Array,
     views: Array,
@@ -20,7 +26,7 @@ def augment(
     images: Array,
     patches: Patches | None = None,
 ) -> None:
-    is_cropped, gains = pixels.dtype != np.uint8, np.array(scales, images.dtype)
+    is_cropped, gains = pixels.shape[1] == images.shape[1], np.array(scales, images.dtype)
     images[count:] = 0
 
     def augment_images(piece: slice) -> None:
@@ -38,12 +44,11 @@ def _augment(
     real, crop = images.dtype.type, images.shape[1]
     for image in range(len(images)):
         row, top, left, mirror = views[image]
+        pixel_top, pixel_left = (0, 0) if is_cropped else (top, left)
         for y in range(crop):
             for x in range(crop):
-                from_y, from_x = top + y, unsigned(left + (crop - 1 - x if mirror else x))
+                from_x = crop - 1 - x if mirror else x
+                pixel_x, mean_x = unsigned(pixel_left + from_x), unsigned(left + from_x)
                 for c in range(3):
-                    if is_cropped:
-                        value = real(pixels[row, y, x, c]) - mean[from_y, from_x, c]
-                    else:
-                        value = real(pixels[row, from_y, from_x, c]) - mean[from_y, from_x, c] + lighting[image, c]
+                    value = real(pixels[row, pixel_top + y, pixel_x, c]) - mean[top + y, mean_x, c] + lighting[image, c]
                     images[image, y, x, c] = value * scales[c]

@@ -7,13 +7,13 @@ from math import prod
 from typing import Any
 
 import numpy as np
-import psutil
 from numpy.typing import DTypeLike, NDArray
 
 from alexnet_cupy.backends.cpu import activation, batch_norm, learning
 from alexnet_cupy.backends.cpu import augment as inputs
 from alexnet_cupy.backends.cpu import matmul as products
 from alexnet_cupy.backends.cpu.cores import CORES, one_blas_thread
+from alexnet_cupy.backends.cpu.memory import available_bytes
 from alexnet_cupy.backends.interface import Array, Device, Event, Precision
 from alexnet_cupy.errors import AlexNetError
 
@@ -33,6 +33,7 @@ class CpuEvent:
 
 
 class CpuStream:
+    crop = staticmethod(inputs.crop)
     augment = staticmethod(inputs.augment)
     im2col = staticmethod(products.im2col)
     col2im = staticmethod(products.col2im)
@@ -78,6 +79,7 @@ class CpuStream:
 class CpuDevice:
     name = f"the CPU ({CORES} core{'s' * (CORES > 1)})"
     gpu_id: int | None = None
+    uses_host_memory = True
 
     def __init__(self, precision: Precision = "fp32") -> None:
         if precision not in ("fp32", "fp64"):
@@ -86,14 +88,14 @@ class CpuDevice:
         self.dtype = self.master_dtype = np.dtype(np.float64 if precision == "fp64" else np.float32)
         self.main = self.side = self.feed = CpuStream(self)
         # Memory is only claimed when written. Without a budget, a model that is too large is killed in its first step.
-        self._budget = int(psutil.virtual_memory().available)
+        self._budget = available_bytes()
         self._scratch = self.zeros((0,))
 
     def zeros(self, shape: Sequence[int], dtype: DTypeLike | None = None) -> Array:
         dtype = np.dtype(dtype or self.dtype)
         if prod(shape) * dtype.itemsize > self._budget:
             raise AlexNetError(
-                f"The model needs more than the {psutil.virtual_memory().available / 1e9:.1f} GB of memory "
+                f"The model needs more than the {available_bytes() / 1e9:.1f} GB of memory "
                 "that are free. Lower --batch-size or choose a smaller model."
             )
         array = np.zeros(shape, dtype)

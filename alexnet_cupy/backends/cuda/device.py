@@ -22,7 +22,7 @@ MAX_VALUES = 2**31 - 1
 _DTYPES = {"fp32": np.float32, "tf32": np.float32, "bf16": ml_dtypes.bfloat16, "fp16": np.float16}
 _AMPERE = 8  # the first compute capability with bf16 and tf32
 _OLDEST_FOR_CUDA_12 = (5, 0)
-_COMPUTE_CAPABILITY = (75, 76)  # cudaDeviceAttr: major and minor
+_INTEGRATED, _COMPUTE_CAPABILITY = 18, (75, 76)  # cudaDeviceAttr; the capability's major and minor
 _OUT_OF_MEMORY, _PEER_ACCESS_ALREADY_ENABLED = 2, 704  # cudaError_t
 
 
@@ -89,6 +89,7 @@ class CudaDevice:
         self.gpu_id, self.precision, self.dtype = gpu_id, precision, np.dtype(_DTYPES[precision])
         self.name = f"GPU {gpu_id} ({runtime.getDeviceProperties(gpu_id)['name'].decode()})"
         self._gpu = cupy.cuda.Device(gpu_id)
+        self.uses_host_memory = bool(runtime.deviceGetAttribute(_INTEGRATED, gpu_id))
         with _naming_failure(self.name):
             self.main, self.side, self.feed = CudaStream(self), CudaStream(self), CudaStream(self)
 

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 log = logging.getLogger(__name__)
 
@@ -22,8 +22,7 @@ class StreamHandle:
     stream: Any
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     handle: StreamHandle
     run: Callable[[], object]
     """Must be called with the handle's GPU current. A kernel launch also needs the handle's stream to be current."""
@@ -40,8 +39,12 @@ def submit(call: Call) -> None:
     """Runs the call now, or records it if a step is being compiled."""
     if (tape := _tape.get()) is not None:
         tape.append(call)
+    elif call.crosses_streams:
+        with call.handle.gpu:
+            call.run()
     else:
-        _run([call])
+        with call.handle.gpu, call.handle.stream:
+            call.run()
 
 
 def compile_calls(work: Callable[[], None], origin: StreamHandle) -> Callable[[], None]:

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from math import gcd
 from typing import Any
 
-import numpy as np
-
 from alexnet_cupy.backends.cuda import tiling
 from alexnet_cupy.backends.cuda.launcher import THREADS, Constants
 from alexnet_cupy.backends.cuda.stream import BaseCudaStream
@@ -34,6 +32,11 @@ class CudaStream(BaseCudaStream):
     uses_specialised_kernels = True
     """`check` turns this off to test the general kernels on the same shapes."""
 
+    def crop(self, photos: Array, windows: Array, crops: Array) -> None:
+        pack = gcd(16, crops.shape[1] * 3)
+        constants = {"SIDE": photos.shape[1], "CROP": crops.shape[1], "PACK": pack}
+        self._for_each("crop.cu:crop", constants, crops.size // pack, photos, windows, crops)
+
     def augment(
         self,
         pixels: Array,
@@ -45,9 +48,9 @@ class CudaStream(BaseCudaStream):
         images: Array,
         patches: Patches | None = None,
     ) -> None:
-        is_cropped, crop = pixels.dtype != np.uint8, images.shape[1]
-        if pixels.shape[1:] != (images.shape[1:] if is_cropped else mean.shape) or (is_cropped and len(pixels) < count):
-            raise ValueError(f"{count} images cannot be made from pixels of shape {pixels.shape}")
+        is_cropped, crop = pixels.shape[1:] == images.shape[1:], images.shape[1]
+        if not is_cropped and pixels.shape[1:] != mean.shape:
+            raise ValueError(f"images of shape {images.shape} cannot be made from pixels of shape {pixels.shape}")
         source = {"Pixel": pixels.dtype, "IS_CROPPED": is_cropped, "SIDE": len(mean), "CROP": crop}
         inputs = (pixels, views, lighting, mean, *scales, count)
         if patches and self.uses_specialised_kernels and (band := tiling.augment_band(patches.layout, images.itemsize)):

@@ -108,6 +108,10 @@ class CudaEvent:
         return float(cupy.cuda.get_elapsed_time(earlier.event, self.event)) / 1000
 
 
+_lent_streams: dict[int, cupy.cuda.Stream] = {}
+"""These are never destroyed. DALI uses one to free a tensor, which the garbage collector may leave until last."""
+
+
 class BaseCudaStream:
     def __init__(self, device: Device) -> None:
         self.device, gpu = device, cupy.cuda.Device(device.gpu_id)
@@ -118,6 +122,7 @@ class BaseCudaStream:
 
     def __cuda_stream__(self) -> tuple[int, int]:
         """Implements the CUDA stream protocol, through which DALI accepts a stream."""
+        _lent_streams[self.handle.stream.ptr] = self.handle.stream
         return 0, self.handle.stream.ptr
 
     def event(self, timed: bool = False) -> Event:

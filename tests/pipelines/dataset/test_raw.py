@@ -3,6 +3,7 @@
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import h5py
 import numpy as np
@@ -75,13 +76,13 @@ def test_train_uses_them_unless_given_a_loader(folder, tmp_path):
     def train(name, *flags):
         return succeed(*train_words(folder, tmp_path / name, "--epochs", 2, *flags)).stderr
 
-    assert "Streaming 56 images, fed by Pillow" in train("pillow", "--no-cache", "--loader", "pillow")
-    assert "Streaming 56 images, fed by the set's raw pixels" in train("raw", "--no-cache")
-    assert "cache, fed by the set's raw pixels" in train("cached")
-    assert "Streaming 56 images, fed by DALI" in train("dali", "--no-cache", "--loader", "dali")
-    for name in ("raw", "cached"):
+    assert "fed by Pillow. None of the 56 is cached" in train("pillow", "--no-cache", "--loader", "pillow")
+    assert "fed by the set's raw pixels. None" in train("raw", "--no-cache")
+    assert "fed by the set's raw pixels. The cache will hold 21 (37%)" in train("some", "--cache-gb", 5e-5)
+    assert "fed by the set's raw pixels. The cache will hold all 56" in train("cached")
+    assert "fed by DALI. None" in train("dali", "--no-cache", "--loader", "dali")
+    for name in ("raw", "some", "cached", "dali"):
         assert_same_run(tmp_path / name, tmp_path / "pillow")
-    assert_same_training(tmp_path / "dali", tmp_path / "pillow")  # which lights first, and so rounds otherwise
 
     status, log = finish(start(train_words(folder, tmp_path / "replicas", "--epochs", 2), ranks=2))
     assert (status, "fed by the set's raw pixels" in log) == (0, True)
@@ -130,6 +131,26 @@ def test_too_little_room_is_refused_before_any_work(plain, photos, tmp_path, mon
         "prepare", "--imagenet", photos, "--out", tmp_path / "new", "--size", 28, "--raw"
     )
     assert not list((tmp_path / "new").glob("*.h5"))
+
+
+def test_the_jpegs_need_room_too(photos, tmp_path, monkeypatch):
+    def words(name, *flags):
+        return "prepare", "--imagenet", photos, "--out", tmp_path / name, "--size", 256, *flags
+
+    def leave(free):
+        monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=int(free)))
+
+    succeed(*words("first"))
+    size = sum(path.stat().st_size for path in (tmp_path / "first").glob("*-*.h5"))
+    leave(0.9 * size)
+    assert "The prepared images need about" in refusal(*words("second"))
+    assert not list((tmp_path / "second").glob("*.h5"))
+    leave(56 * 256 * 256 * 3 + 0.9 * size)
+    assert "or leave out --raw" in refusal(*words("second", "--raw"))
+    leave(2 * size)  # which is less than their pixels take
+    succeed(*words("second"))
+    leave(0)
+    succeed(*words("second"))
 
 
 def test_alone_it_needs_a_finished_set_and_changes_no_setting(plain, tmp_path):

@@ -84,10 +84,10 @@ def test_training_checks_an_image_once_and_then_maps_it(folder, monkeypatch):
     monkeypatch.setattr(zlib, "crc32", lambda data: checked.append(data) or crc32(data))
     with ThreadPoolExecutor(2) as threads:
         for some in (rows[:2], rows, rows):
-            assert train.jpegs(some, threads) == [jpegs[row] for row in some]
+            assert train.jpegs(some, threads)() == [jpegs[row] for row in some]
         assert len(checked) == 4
         monkeypatch.setattr(records, "STRAY_PAGE_FAULTS", -1)  # as for a set that outgrows memory
-        assert train.jpegs(rows, threads) == [jpegs[row] for row in rows]
+        assert train.jpegs(rows, threads)() == [jpegs[row] for row in rows]
 
         os.truncate(folder / SHARD, 100)
         with pytest.raises(AlexNetError, match=f"{SHARD} is damaged: image 6 .*cut short"):
@@ -99,7 +99,7 @@ def test_where_files_cannot_be_mapped_they_are_read(folder, monkeypatch):
     train, rows = open_split(folder, "train"), np.arange(12)
     with ThreadPoolExecutor(2) as threads:
         for _ in range(3):
-            assert train.jpegs(rows, threads) == [train.jpeg(row) for row in rows]
+            assert train.jpegs(rows, threads)() == [train.jpeg(row) for row in rows]
     assert mmap.mmap.call_count == 1
 
 

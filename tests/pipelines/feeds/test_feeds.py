@@ -1,5 +1,7 @@
+import gc
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from itertools import count, islice
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -10,13 +12,19 @@ from alexnet_cupy.pipelines import open_split
 from alexnet_cupy.pipelines.dataset.decoding import BATCHES_AHEAD, decoder
 from alexnet_cupy.pipelines.dataset.examples import synthetic_set
 from alexnet_cupy.pipelines.feeds import loaders
-from alexnet_cupy.pipelines.feeds.loaders import pixel_batches
+from alexnet_cupy.pipelines.feeds.cache import ImageCache
+from alexnet_cupy.pipelines.feeds.loaders import Sampling, host_batches, pinned_buffers
 from alexnet_cupy.pipelines.feeds.plan import TrainingPlan
 from tests.commands import refusal, succeed, train_words
 from tests.conftest import SIMULATED
 from tests.nets import TINY, build, devices_for
 
 DALI, PILLOW = (LoaderOptions(loader=name, no_cache=True) for name in ("dali", "pillow"))
+OPTIONS = {
+    f"{loader}, {images} cached": LoaderOptions(loader=loader, cache_gb=images * 28 * 28 * 3 / 1e9)
+    for loader in ("dali", "pillow")
+    for images in (0, 13, 99)
+}
 STREAM_BY_DALI = ("--loader", "dali", "--no-cache")
 
 
@@ -28,9 +36,8 @@ def inputs_seen(options, devices, split, model=TINY):
     """What each device's first layer reads, and the labels, over 5 steps, the third of them short."""
     network = build(model, devices, batch_size=16, classes=8)
     seen, labels = [], []
-    with loaders.open_feeds(
-        options.loader or "pillow", options, network.input_stage, [(split, plan_for(split, model))]
-    ) as (batches,):
+    sampling = Sampling(split, plan_for(split, model), len(split))
+    with loaders.open_feeds(options.loader, options, network.input_stage, [sampling]) as (batches,):
         for batch in islice(batches, 5):
             network.train(batch, step=0, lr=0)
             network.collect(everything=True)
@@ -41,14 +48,14 @@ def inputs_seen(options, devices, split, model=TINY):
 
 
 @pytest.mark.parametrize("place", ["cpu", "two gpus"])
-@pytest.mark.parametrize("options", [DALI, PILLOW, LoaderOptions()], ids=["dali", "pillow", "cached"])
+@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
 def test_every_feed_shows_the_same_pixels(options, place, tiny_set, request):
     split = open_split(tiny_set, "train")
     expected, labels = inputs_seen(PILLOW, devices_for("cpu", request), split)
     found, found_labels = inputs_seen(options, devices_for(place, request), split)
     assert (found_labels, len(labels)) == (labels, 72)
     assert found[2, :, 7].any() and not found[2, :, 8:].any()
-    if SIMULATED or place == "cpu" or options is not DALI:
+    if SIMULATED or place == "cpu" or options.loader != "dali":
         assert np.abs(found - expected).max() < 1e-3
     else:  # nvJPEG rounds differently
         assert np.abs(found - expected).mean() < 1.5
@@ -62,22 +69,13 @@ def test_dali_reaches_every_offset(size, crop, tmp_path):
     assert np.abs(dalis - pillows).max() < 1e-3
 
 
-@pytest.mark.parametrize("loader", ["dali", "pillow"])
-def test_a_set_that_fits_stays_on_the_device_with_either_loader(loader, tiny_set, tmp_path, machine):
-    words = ("--gpus", 0, "--loader", loader, "--epochs", 1)
-    assert "All 56 images are decoded and in memory" in succeed(*train_words(tiny_set, tmp_path / "a", *words)).stderr
-    assert not machine.launches["DALI's output"]
-    assert "Streaming 56 images" in succeed(*train_words(tiny_set, tmp_path / "b", *words, "--no-cache")).stderr
-    assert bool(machine.launches["DALI's output"]) == (loader == "dali")
-
-
 @pytest.mark.parametrize("claimed", [BATCHES_AHEAD, BATCHES_AHEAD - 1])
 def test_a_pinned_buffer_is_not_refilled_while_a_card_may_read_it(claimed, tiny_set, machine):
     split, network = open_split(tiny_set, "train"), build(TINY, choose_devices([0]), batch_size=16, classes=8)
     with ThreadPoolExecutor(1) as thread:
-        batches = pixel_batches(
-            split, decoder(split, thread), plan_for(split), network.input_stage.pinned_buffers(claimed)
-        )
+        routes = map(ImageCache(split.labels, [()], False).route, plan_for(split))
+        pinned = pinned_buffers(network.input_stage, claimed)
+        batches = host_batches(decoder(split, thread), routes, TINY.input, pinned)
         coming = list(islice(batches, BATCHES_AHEAD))
         for _ in range(30):  # as `read_ahead` would, were it always as far ahead as it may be
             coming.append(next(batches))
@@ -101,34 +99,74 @@ def test_the_gpu_graph_serialises():
     dali, dali_feed = import_dali()
     pipeline = getattr(dali.Pipeline, "real", dali.Pipeline)(batch_size=4, num_threads=1, device_id=None)
     with pipeline:
-        crops = dali_feed.define_graph(iter(()), TINY.input.crop, True, True, 0.5)
-    pipeline.set_outputs(crops)
+        outputs = dali_feed.define_graph(TINY.input.crop, True, 0.5)
+    pipeline.set_outputs(*outputs)
     graph = pipeline.serialize()
-    assert crops.device == "gpu"
-    assert all(word in graph for word in (b"mixed", b"hw_decoder_load", b"CropMirrorNormalize"))
-    assert "CropMirrorNormalize" in dali.backend.RegisteredGPUOps()
-    assert b"Arithmetic" not in graph  # which would turn whole photos into floats
+    assert [output.device for output in outputs] == ["gpu", "gpu"]
+    assert all(word in graph for word in (b"mixed", b"hw_decoder_load", b"Slice"))
+    assert "Slice" in dali.backend.RegisteredGPUOps()
 
 
-def spoil_dali(monkeypatch, spoil):
-    _, dali_feed = import_dali()
-    define_graph = dali_feed.define_graph
-    monkeypatch.setattr(dali_feed, "define_graph", lambda *arguments: spoil(define_graph(*arguments)))
+def spoil_dali(monkeypatch, spoil, pipelines=range(4)):
+    """On two GPUs, the pipelines are numbered 0 and 1 for training, and 2 and 3 for validation."""
+    dali, dali_feed = import_dali()
+    define_graph, numbers = dali_feed.define_graph, count()
+
+    def spoilt(*arguments):
+        outputs = define_graph(*arguments)
+        return spoil(dali, *outputs) if next(numbers) in pipelines else outputs
+
+    monkeypatch.setattr(dali_feed, "define_graph", spoilt)
 
 
-@pytest.mark.parametrize(
-    "spoil",
-    [lambda crops: import_dali()[0].fn.flip(crops), lambda crops: crops * float("nan")],
-    ids=["mirrored", "nan"],
-)
-def test_train_stops_if_dalis_first_batch_is_wrong(spoil, tiny_set, tmp_path, monkeypatch):
-    spoil_dali(monkeypatch, spoil)
-    assert "first batch differs from Pillow's" in refusal(*train_words(tiny_set, tmp_path, *STREAM_BY_DALI))
+FAULTS = {
+    "mirrored crops": lambda dali, photos, crops: (photos, dali.fn.flip(crops)),
+    "mirrored photos": lambda dali, photos, crops: (dali.fn.flip(photos), crops),
+    "floats": lambda dali, photos, crops: (photos, crops * 1.0),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("pipeline", [0, 3])
+def test_train_stops_if_dali_is_wrong_on_either_gpu(fault, pipeline, tiny_set, tmp_path, gpus, monkeypatch):
+    spoil_dali(monkeypatch, FAULTS[fault], [pipeline])
+    words = train_words(tiny_set, tmp_path, "--gpus", *gpus, *STREAM_BY_DALI)
+    assert "first batch differs from Pillow's" in refusal(*words)
 
 
 def test_but_not_for_a_decoders_rounding(tiny_set, tmp_path, monkeypatch):
-    spoil_dali(monkeypatch, lambda crops: crops + 2)
+    spoil_dali(monkeypatch, lambda dali, *outputs: [each | dali.types.Constant(3).uint8() for each in outputs])
     assert "step 1 of" in succeed(*train_words(tiny_set, tmp_path, *STREAM_BY_DALI, "--steps", 1)).stdout
+
+
+@pytest.mark.parametrize("fault", [FAULTS["mirrored crops"], Mock(side_effect=RuntimeError("No nvJPEG"))])
+def test_unless_dali_was_asked_for_pillow_stands_in(fault, tiny_set, tmp_path, gpus, monkeypatch):
+    spoil_dali(monkeypatch, fault)
+    log = succeed(*train_words(tiny_set, tmp_path, "--gpus", *gpus, "--steps", 1)).stderr
+    assert "Warning: Pillow will decode" in log
+    assert "fed by Pillow" in log
+
+
+def test_a_batch_may_outlive_its_device(tiny_set, machine):
+    """As when a traceback holds both."""
+    split, network = open_split(tiny_set, "train"), build(TINY, choose_devices([0]), batch_size=16, classes=8)
+    with loaders.open_feeds("dali", DALI, network.input_stage, [Sampling(split, plan_for(split), 40)]) as (batches,):
+        batch = next(batches)
+    del network
+    gc.collect()
+    del batch
+    assert not machine.faults
+
+
+@pytest.mark.parametrize(("ids", "cached", "usual"), [([0], 0, 16), ([0, 1], 0, 8), ([0, 1], 10, 4), ([0, 1], 99, 16)])
+def test_dalis_first_batch_has_the_usual_size(ids, cached, usual, tiny_set, machine, monkeypatch):
+    """It fixes how many images of every later batch go to the hardware decoder."""
+    _, dali_feed = import_dali()
+    monkeypatch.setattr(dali_feed, "read_jpegs", read := Mock(wraps=dali_feed.read_jpegs))
+    split, network = open_split(tiny_set, "train"), build(TINY, choose_devices(ids), batch_size=4, classes=8)
+    options = LoaderOptions(cache_gb=(cached + 0.5) * 28 * 28 * 3 / 1e9)
+    with loaders.open_feeds("dali", options, network.input_stage, [Sampling(split, plan_for(split), 40)]):
+        assert [len(call.args[1][0].passing) for call in read.call_args_list] == [usual, 16, 3] * len(ids)
 
 
 def test_without_dali_a_gpu_is_fed_by_pillow(tiny_set, tmp_path, gpus, monkeypatch):

@@ -1,5 +1,5 @@
 // Section 4.1: subtract the mean image, crop, mirror and shift the colours.
-// The source is either whole photos, or crops that DALI has already cut, mirrored and colour-shifted.
+// The source is either whole photos, or crops that are already cut.
 // Constants: Pixel, IS_CROPPED, SIDE, CROP.
 
 constexpr int SOURCE_SIDE = IS_CROPPED ? CROP : SIDE;
@@ -26,9 +26,9 @@ struct Augmentation {
     __device__ Stripe stripe(int image, int x, int colour) const {
         const int* view = views + 4 * image;
         const Pixel* source = pixels + size_t(view[0]) * (SOURCE_SIDE * SOURCE_SIDE * 3);
-        const int in_photo = (view[1] * SIDE + view[2] + (view[3] ? CROP - 1 - x : x)) * 3 + colour;
+        const int in_line = (view[3] ? CROP - 1 - x : x) * 3 + colour;
+        const int in_photo = (view[1] * SIDE + view[2]) * 3 + in_line;
         const float scale = colour == 0 ? red_scale : colour == 1 ? green_scale : blue_scale;
-        if (IS_CROPPED) return {source + x * 3 + colour, mean + in_photo, 0, scale};
-        return {source + in_photo, mean + in_photo, lighting[3 * image + colour], scale};
+        return {source + (IS_CROPPED ? in_line : in_photo), mean + in_photo, lighting[3 * image + colour], scale};
     }
 };

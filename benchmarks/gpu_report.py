@@ -24,7 +24,7 @@ from benchmarks.estimate.kept import kept_launches
 from benchmarks.runner import COMMAND, Runner, show_ratio
 from benchmarks.versus_pytorch import compare
 
-PARTS = {"check": 130, "step": 50, "pytorch": 120, "launches": 20, "bench": 90, "train": 100, "sanitizer": 60}
+PARTS = {"check": 130, "step": 50, "pytorch": 120, "launches": 20, "bench": 90, "train": 120, "sanitizer": 60}
 """Each one's seconds. It also gets those that the parts before it have left."""
 DRAWN_PER_CLASS = 256
 DRAW = """
@@ -72,8 +72,8 @@ class Report:
 
     def bench(self) -> None:
         data = ["--data", self._prepared] if self._prepared else []  # without, it draws pictures of its own
-        loader = ["--loader", "dali"] if has_dali() else []
-        self.runner.run("bench", [*COMMAND, "bench", "--model", self.model, "--gpus", 0, *data, *loader], show=True)
+        loader, gpus = ["--loader", "dali"] if has_dali() else [], sorted(set(self._pair))
+        self.runner.run("bench", [*COMMAND, "bench", "--model", self.model, "--gpus", *gpus, *data, *loader], show=True)
 
     def train(self) -> None:
         if not self._prepared:
@@ -81,10 +81,25 @@ class Report:
             return
         show_ratio("against the step alone", self._train("train, pixels cached", "--epochs", 12), self._step_rate)
         self._train("train, raw pixels streamed", "--no-cache", "--epochs", 3)
-        if has_dali():
-            self._train("train, JPEGs streamed through DALI", "--no-cache", "--epochs", 3, "--loader", "dali")
-        else:
-            self.runner.skip("train, JPEGs streamed through DALI", "DALI is not installed")
+        # As with ImageNet on two H100s, each device holds 29% of the images.
+        raw_bytes = sum(path.stat().st_size for path in self._prepared.glob("*.raw.h5"))
+        partly = (
+            "--gpus",
+            *self._pair,
+            "--cache-gb",
+            0.29 * raw_bytes / 1e9 * (1 if self.cards > 1 else 2),
+            "--epochs",
+            4,
+        )
+        self._train("train on two devices, part cached, raw pixels", *partly)
+        for title, flags in {
+            "train, JPEGs streamed through DALI": ("--no-cache", "--epochs", 3),
+            "train on two devices, part cached, DALI": partly,
+        }.items():
+            if has_dali():
+                self._train(title, *flags, "--loader", "dali")
+            else:
+                self.runner.skip(title, "DALI is not installed")
 
     def sanitizer(self) -> None:
         if not (program := shutil.which("compute-sanitizer")):
@@ -94,6 +109,10 @@ class Report:
             command = [program, "--tool", tool, "--error-exitcode", 1, "--report-api-errors", "no"]
             if output := self.runner.run(tool, [*command, *COMMAND, "check", "--model", "mini"]):
                 print(f"compute-sanitizer {tool}: {output.splitlines()[-1]}", flush=True)
+
+    @property
+    def _pair(self) -> list[int]:
+        return [0, min(self.cards - 1, 1)][: read_model(self.model).columns]
 
     @cached_property
     def _step_rate(self) -> float | None:
@@ -112,7 +131,7 @@ class Report:
     def _train(self, title: str, *flags: object) -> float | None:
         """From the epochs that it finishes. The first is left out, since it includes the warm-up."""
         run = Path(tempfile.mkdtemp(dir=self.scratch))
-        where = ["--data", self._prepared, "--run", run, "--gpus", 0]
+        where = ["--data", self._prepared, "--run", run, *([] if "--gpus" in flags else ["--gpus", 0])]
         self.runner.run(title, [*COMMAND, "train", "--model", self.model, *where, *flags])
         metrics = run / "metrics.jsonl"
         epochs = [json.loads(line) for line in metrics.read_text().splitlines()] if metrics.exists() else []

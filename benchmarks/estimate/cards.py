@@ -39,6 +39,9 @@ class Card:
     product_sharpness: float
     """See `soft_maximum`."""
 
+    memory_bytes: int
+    has_peer_access: bool = True
+
     @property
     def is_turing(self) -> bool:
         return self.architecture < 80
@@ -95,6 +98,7 @@ CARDS = {
         product_write_rate=2.46e6,
         tile_time=0.94,
         product_sharpness=7.9,
+        memory_bytes=81_559 << 20,
     ),
     # A T4 throttles at 70 W, far below its 1,590 MHz and 65 TFLOP/s.
     "t4": Card(
@@ -119,11 +123,12 @@ CARDS = {
         product_write_rate=220e3,
         tile_time=1.5,
         product_sharpness=4.0,
+        memory_bytes=15_360 << 20,
     ),
 }
 
 
-def choose_card(name: str, cards: int | None = None, link: float | None = None) -> Card:
+def choose_card(name: str, cards: int | None = None, link: float | None = None, peer_access: bool = True) -> Card:
     """`link` is in GB/s, each way."""
-    card = CARDS[name]
+    card = replace(CARDS[name], has_peer_access=peer_access)
     return replace(card, count=cards or card.count, link_rate=1e3 * link if link else card.link_rate)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from benchmarks.estimate.cards import Card
 from benchmarks.estimate.kernel_time import kernel_time, sample_profile
@@ -45,14 +46,18 @@ class StepModel:
             launches.append(TimedLaunch(record, timing, dram_bytes))
         return launches
 
-    def microseconds(self, card: Card) -> float:
+    def microseconds(self, card: Card, first: int | None = None) -> float:
         """Streams hide each other's gaps and small launches. Launches that fill the card, or the link, take turns."""
-        launches = self.launches(card)
-        numbers = {(record.stream, record.tick): number for number, record in enumerate(self._records)}
+        launches, records = self.launches(card), self._records[:first]
+        numbers = {(record.stream, record.tick): number for number, record in enumerate(records)}
         waiting = {
             number: [numbers[key] for key in record.after.items() if key in numbers]
-            for number, record in enumerate(self._records)
+            for number, record in enumerate(records)
         }
+        if not card.has_peer_access:  # then a card's copies are reported to start in the order of their queuing
+            for gpu in range(card.count):
+                for earlier, later in pairwise(n for n, r in enumerate(records) if r.gpu == gpu and r.crosses):
+                    waiting[later].append(earlier)
         ends, busy_until = {}, defaultdict(float)
         while waiting:
             start, number = min(

@@ -5,8 +5,10 @@ from collections import defaultdict
 import numpy as np
 import pytest
 
-from benchmarks.estimate.__main__ import estimate, show
-from benchmarks.estimate.cards import CARDS
+from alexnet_cupy.network import overlap
+from benchmarks.estimate.__main__ import estimate, show, show_run
+from benchmarks.estimate.cards import CARDS, choose_card
+from benchmarks.estimate.imagenet import estimate_run
 from benchmarks.estimate.kept import kept_launches, without_copies
 from benchmarks.estimate.product_time import product_time
 from benchmarks.estimate.step_time import StepModel
@@ -35,6 +37,34 @@ def test_the_modelled_rate(card, least, machine, capsys):
 def test_the_second_card_pays(machine):
     one, two = (estimate(machine, "h100", cards, link=25)["images_per_second"] for cards in (1, 2))
     assert 1.35 < two / one < 2
+
+
+def test_also_without_peer_access_since_crossings_are_queued_as_they_become_ready(machine, monkeypatch):
+    def step():
+        return estimate(machine, "h100", 2, peer_access=False)["step_microseconds"]
+
+    in_turns = step()
+    assert in_turns < 1.01 * estimate(machine, "h100", 2)["step_microseconds"]
+    monkeypatch.setattr(overlap, "product", lambda stretches, batches: [(s, b) for b in batches for s in stretches])
+    assert step() > 1.05 * in_turns
+
+
+@pytest.mark.parametrize(
+    ("cards", "link", "least", "most", "limit"),
+    [
+        (2, 25, 22, 30, "step"),
+        (1, 25, 70, 80, "decoder"),
+        pytest.param(2, 8, 46, 70, "link", marks=further),
+    ],
+)
+def test_the_whole_run(cards, link, least, most, limit, machine, capsys):
+    report = estimate_run(machine, choose_card("h100", cards, link))
+    assert (least < report["minutes"] <= most, report["limit"]) == (True, limit)
+    assert report["cached_images"] == pytest.approx(cards * 390_000, rel=0.02)
+    # 15 MB of maps leave each of two cards in a step, and half of a batch's crops.
+    assert report["later_step_microseconds"]["link"] == pytest.approx((cards - 1) * 24_600 / link, rel=0.03)
+    show_run(report)
+    assert "Modelled, not measured" in capsys.readouterr().out
 
 
 def test_the_kept_launches_are_the_models(machine):

@@ -24,8 +24,8 @@ if sys.argv[0] == "-m":
     machine = gpusim.install(with_dali=False)
     atexit.register(lambda: machine.faults and (print(machine.faults), os._exit(1)))
     from alexnet_cupy.checks import speed
-    from alexnet_cupy.pipelines.jobs import bench
-    speed.CEILING_SIDE, speed.SECONDS_PER_ROUND, bench.FEED_SECONDS = 64, 0, 0.01
+    from alexnet_cupy.pipelines.jobs import forecast
+    speed.CEILING_SIDE, speed.SECONDS_PER_ROUND, forecast.FEED_SECONDS = 64, 0, 0.01
 """
 
 
@@ -53,12 +53,14 @@ def test_the_whole_report_on_a_bare_machine(report, capsys):
     assert {title: run["output"] for title, run in runs.items() if run["status"] != "done"} == {
         "PyTorch": "AssertionError: it finds no GPU",
         "train, JPEGs streamed through DALI": "DALI is not installed",
+        "train on two devices, part cached, DALI": "DALI is not installed",
         "compute-sanitizer": "it is not on the PATH",
     }
     assert "0 failed, 1 skipped" in runs["check"]["output"]
     assert "feed alone (raw)" in runs["bench"]["output"]
     rates = ["--gpus 0", "--gpus 0 0", "--gpus 0 1", "train, pixels cached", "train, raw pixels streamed"]
-    assert list(contents["images_per_second"]) == rates
+    assert list(contents["images_per_second"]) == [*rates, "train on two devices, part cached, raw pixels"]
+    assert "cached, would take" in runs["bench"]["output"]
     assert {"gemm", "softmax_loss", "update"} < {launch["name"] for launch in contents["launches"]}
     assert not any(launch["modelled_microseconds"] for launch in contents["launches"])  # which are alexnet's alone
     assert "after 12 epochs" in capsys.readouterr().out

@@ -20,7 +20,7 @@ DECODER_RATE = 19_000 / 1e6
 CONTEXT_BYTES = 1.5e9
 """Assumed for the driver, cuBLAS and DALI's decoders."""
 HOST_STEP, HOST_IMAGE, HOST_FIRST_USE = 600, 6, 30
-"""Python's time for a step, for each decoded image, and for reading it once. From `benchmarks.host_time`."""
+"""Python's time for a step, for each decoded image, and for reading it once: `benchmarks.host_time` on a busy core."""
 FEW_STEPS, MORE_STEPS = 2, 5
 
 

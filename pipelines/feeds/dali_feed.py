@@ -18,6 +18,8 @@ from alexnet_cupy.pipelines.dataset.records import Records
 from alexnet_cupy.pipelines.dataset.split import Split
 from alexnet_cupy.pipelines.feeds.cache import Request, Route
 
+_FAILURES = RuntimeError, ValueError, MemoryError  # what DALI's C++ exceptions become
+
 
 class DaliError(AlexNetError):
     pass
@@ -90,7 +92,7 @@ class Decoder:
     def close(self) -> None:
         """Waits until DALI has read its last input."""
         if self._inputs:
-            with suppress(RuntimeError):
+            with suppress(*_FAILURES):
                 self._pipeline.share_outputs()  # with no stream, this blocks the host
 
 
@@ -162,6 +164,6 @@ def grey_levels_apart(decoders: Sequence[Decoder], split: Split, usual: int, thr
 def _naming_failure() -> Iterator[None]:
     try:
         yield
-    except RuntimeError as error:
+    except _FAILURES as error:
         cause = " ".join(str(error).partition("Stacktrace")[0].split())[-300:]
         raise DaliError(f"DALI failed ({cause}). Run `alexnet-cupy check`, or use --loader pillow.") from error

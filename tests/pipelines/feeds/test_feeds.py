@@ -139,7 +139,9 @@ def test_but_not_for_a_decoders_rounding(tiny_set, tmp_path, monkeypatch):
     assert "step 1 of" in succeed(*train_words(tiny_set, tmp_path, *STREAM_BY_DALI, "--steps", 1)).stdout
 
 
-@pytest.mark.parametrize("fault", [FAULTS["mirrored crops"], Mock(side_effect=RuntimeError("No nvJPEG"))])
+@pytest.mark.parametrize(
+    "fault", [FAULTS["mirrored crops"], *(Mock(side_effect=kind) for kind in (RuntimeError, ValueError))]
+)
 def test_unless_dali_was_asked_for_pillow_stands_in(fault, tiny_set, tmp_path, gpus, monkeypatch):
     spoil_dali(monkeypatch, fault)
     log = succeed(*train_words(tiny_set, tmp_path, "--gpus", *gpus, "--steps", 1)).stderr

@@ -12,12 +12,14 @@ from tests.nets import CLASSES, TINY, build, random_batch
 from tests.zoo import LATE_MEETING, ZOO
 
 DALI, UPLOADED, CACHED = ("--loader", "dali", "--no-cache"), ("--loader", "pillow", "--no-cache"), ()
-SOME_CACHED = ("--cache-gb", 3e-5)  # 12 images on each card
+SOME_CACHED = ("--loader", "dali", "--cache-gb", 3e-5)  # 12 images on each card
 
 RUNS = {
-    "two cards, DALI": ([0, 1], "bf16", SOME_CACHED, {}),
+    "two cards, DALI": ([0, 1], "bf16", DALI, {}),
+    "two cards, some cached": ([0, 1], "bf16", SOME_CACHED, {}),
     "two cards, uploads, fp16": ([0, 1], "fp16", UPLOADED, {}),
-    "two cards, through the host": ([0, 1], "bf16", SOME_CACHED, {"corrupts_peer_copies": True}),
+    "two cards, through the host": ([0, 1], "bf16", CACHED, {"corrupts_peer_copies": True}),
+    "two cards, crops through the host": ([0, 1], "bf16", SOME_CACHED, {"corrupts_peer_copies": True}),
     "one card, DALI": ([0], "bf16", DALI, {}),
     "one card twice": ([0, 0], "bf16", CACHED, {}),
 }

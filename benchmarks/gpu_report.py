@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -83,21 +84,15 @@ class Report:
         self._train("train, raw pixels streamed", "--no-cache", "--epochs", 3)
         # As with ImageNet on two H100s, each device holds 29% of the images.
         raw_bytes = sum(path.stat().st_size for path in self._prepared.glob("*.raw.h5"))
-        partly = (
-            "--gpus",
-            *self._pair,
-            "--cache-gb",
-            0.29 * raw_bytes / 1e9 * (1 if self.cards > 1 else 2),
-            "--epochs",
-            4,
-        )
-        self._train("train on two devices, part cached, raw pixels", *partly)
-        for title, flags in {
-            "train, JPEGs streamed through DALI": ("--no-cache", "--epochs", 3),
-            "train on two devices, part cached, DALI": partly,
-        }.items():
+        cache_gb = 0.29 * raw_bytes / 1e9 * (1 if self.cards > 1 else 2)
+        partly = ("--cache-gb", cache_gb, "--epochs", 4)
+        self._train("train on two devices, part cached, raw pixels", *partly, gpus=self._pair)
+        for title, flags, gpus in (
+            ("train, JPEGs streamed through DALI", ("--no-cache", "--epochs", 3), [0]),
+            ("train on two devices, part cached, DALI", partly, self._pair),
+        ):
             if has_dali():
-                self._train(title, *flags, "--loader", "dali")
+                self._train(title, *flags, "--loader", "dali", gpus=gpus)
             else:
                 self.runner.skip(title, "DALI is not installed")
 
@@ -128,10 +123,10 @@ class Report:
         prepare = [*COMMAND, "prepare", "--imagenet", photos, "--out", data, "--size", size, "--raw"]
         return data if self.runner.run("prepare", prepare) else None
 
-    def _train(self, title: str, *flags: object) -> float | None:
+    def _train(self, title: str, *flags: object, gpus: Sequence[int] = (0,)) -> float | None:
         """From the epochs that it finishes. The first is left out, since it includes the warm-up."""
         run = Path(tempfile.mkdtemp(dir=self.scratch))
-        where = ["--data", self._prepared, "--run", run, *([] if "--gpus" in flags else ["--gpus", 0])]
+        where = ["--data", self._prepared, "--run", run, "--gpus", *gpus]
         self.runner.run(title, [*COMMAND, "train", "--model", self.model, *where, *flags])
         metrics = run / "metrics.jsonl"
         epochs = [json.loads(line) for line in metrics.read_text().splitlines()] if metrics.exists() else []

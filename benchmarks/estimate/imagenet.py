@@ -32,17 +32,16 @@ def estimate_run(machine, card: Card) -> dict:
     held, val_held = (sum(own) / images for own, images in zip(sizes, IMAGES, strict=True))
 
     later, validation = _limits(machine, card, held, "train"), _limits(machine, card, val_held, "infer")
-    first = later | _decoding(card, held=0, host_image=HOST_IMAGE + HOST_FIRST_USE)
-    first_validation = validation | _decoding(card, held=0, host_image=HOST_IMAGE + HOST_FIRST_USE)
+    first_use = _decoding(card, held=0, host_image=HOST_IMAGE + HOST_FIRST_USE)
+    first, first_validation = later | first_use, validation | first_use
     steps, val_steps = (ceil_div(images, BATCH_SIZE) for images in IMAGES)
     val_time, first_val_time = (val_steps * max(limits.values()) for limits in (validation, first_validation))
     first_time, later_time = steps * max(first.values()) + first_val_time - val_time, steps * max(later.values())
 
     limit = max(later, key=later.get)
-    if limit == "step" and later["link"] > StepModel(trace_step(machine, card), card).microseconds(
-        replace(card, link_rate=inf)
-    ):
-        limit = "link"  # the step waits for its crossings, so it is always slower than the link alone
+    if limit == "step":  # it waits for its crossings, so it is always slower than the link alone
+        unhindered = StepModel(trace_step(machine, card), card).microseconds(replace(card, link_rate=inf))
+        limit = "link" if later["link"] > unhindered else "step"
     return {
         "minutes": run_seconds(model.training.epochs, first_time / 1e6, later_time / 1e6, val_time / 1e6) / 60,
         "limit": limit,

@@ -58,11 +58,15 @@ def in_order(
 ) -> Generator[NDArray[np.uint8], None, None]:
     """Yields batches of the images in these rows, decoded ahead of their use."""
 
-    def batches() -> Iterator[NDArray[np.uint8]]:
+    def batches(decode: ReadPixels) -> Iterator[NDArray[np.uint8]]:
         for start in range(0, len(rows), batch_size):
             some = np.array(rows[start : start + batch_size])
-            decoder(split, threads)(some, pixels := np.empty((len(some), split.size, split.size, 3), np.uint8))
+            pixels = np.empty((len(some), split.size, split.size, 3), np.uint8)
+            decode(some, pixels)
             yield pixels
 
-    with ThreadPoolExecutor(workers, "alexnet-decode") as threads, closing(read_ahead(batches())) as decoded:
+    with (
+        ThreadPoolExecutor(workers, "alexnet-decode") as threads,
+        closing(read_ahead(batches(decoder(split, threads)))) as decoded,
+    ):
         yield from decoded

@@ -13,7 +13,7 @@ from nvidia import dali
 from alexnet_cupy.backends.interface import Array, Device, synchronize
 from alexnet_cupy.batch import SharedBatch
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.pipelines.dataset.decoding import decoder
+from alexnet_cupy.pipelines.dataset.decoding import decoder, windows
 from alexnet_cupy.pipelines.dataset.records import Records
 from alexnet_cupy.pipelines.dataset.split import Split
 from alexnet_cupy.pipelines.feeds.cache import Request, Route
@@ -145,8 +145,8 @@ def grey_levels_apart(decoders: Sequence[Decoder], split: Split, usual: int, thr
     corners = np.random.default_rng(0).integers(0, split.size - crop + 1, (len(rows), 2), np.int32)
     photos, crops = (np.empty((len(rows), side, side, 3), np.uint8) for side in (split.size, crop))
     decoder(split, threads)(rows, photos)
-    for photo, (top, left), target in zip(photos, corners, crops, strict=True):
-        target[...] = photo[top : top + crop, left : left + crop]
+    for photo, window, target in zip(photos, windows(crops, corners), crops, strict=True):
+        target[...] = photo[window]
 
     worst = 0.0
     for own in decoders:

@@ -31,10 +31,8 @@ def bench(
     with TemporaryDirectory() as scratch:
         split = open_split(data or synthetic_set(Path(scratch), model.input.size, train=32, val=1), "train")
         require_fit(model, split)
-        loader, val_images = (
-            choose_loader(feed.loader, devices[0], [split]),
-            len(open_split(data, "val")) if data else 0,
-        )
+        loader = choose_loader(feed.loader, devices[0], [split])
+        val_images = len(open_split(data, "val")) if data else 0
         log.info("Measuring %s on %s.", model.name, describe(devices))
         report = {"model": model.name, "devices": describe(devices), "batch_size": batch_size, "loader": loader}
         return report | _measure(model, devices, batch_size, split, val_images, loader, feed)

@@ -39,7 +39,7 @@ def submit(call: Call) -> None:
     """Runs the call now, or records it if a step is being compiled."""
     if (tape := _tape.get()) is not None:
         tape.append(call)
-    elif call.crosses_streams:
+    elif call.crosses_streams:  # it names its stream, and making that current too would slow every batch
         with call.handle.gpu:
             call.run()
     else:

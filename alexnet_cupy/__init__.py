@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from alexnet_cupy.errors import AlexNetError
 
 if TYPE_CHECKING:
-    from alexnet_cupy.api import Model, load
     from alexnet_cupy.pipelines.api import train
+    from alexnet_cupy.pipelines.model import Model, load
 
 __all__ = ["AlexNetError", "Model", "load", "train"]
 
@@ -19,7 +19,7 @@ def __getattr__(name: str) -> object:
     """On first use, so that the command line's `--help` need not wait for NumPy."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module("alexnet_cupy.pipelines.api" if name == "train" else "alexnet_cupy.api"), name)
+    return getattr(import_module(f"alexnet_cupy.pipelines.{'api' if name == 'train' else 'model'}"), name)
 
 
 def __dir__() -> list[str]:

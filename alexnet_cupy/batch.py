@@ -39,7 +39,7 @@ class Augmentations:
 
 @dataclass(frozen=True)
 class PixelBatch:
-    """Images on the host, as bytes or floats: whole photos, (images, size, size, 3), or their unmirrored crops."""
+    """Images on the host, as bytes or floats: (images, size, size, 3)."""
 
     labels: NDArray[np.int32]
     views: Augmentations

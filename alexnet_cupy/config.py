@@ -35,6 +35,12 @@ class RunOptions:
     init: StrPath | None = flag(None, "Start from these weights: a file, a run, caffe or torchvision.", "FILE|NAME")
     steps: int | None = flag(None, "Save and stop at this step, leaving the schedule as it is.", "N", ge=0)
     tensorboard: bool = flag(False, "Also log to RUN/tensorboard.")
+    fit: Fit | None = flag(
+        None, "The centre crop, as in the paper; or the whole image, scaled to the net's input.  [default: the net's]"
+    )
+    sample_range: tuple[float, float] | None = flag(
+        None, "The scale of images of more than 8 bits.  [default: the net's, or else theirs]", "BLACK WHITE"
+    )
 
 
 @dataclass(kw_only=True)
@@ -53,6 +59,7 @@ class Hyperparameters:
     balance: bool | None = flag(
         None, "Show the classes equally often, and judge by the mean error per class.  [default: if they are uneven]"
     )
+    mirrors: bool | None = flag(None, "Flip photos at random.  [default: unless that would confuse the classes]")
     seed: int = flag(0, "For the weights, the order, the crops and dropout.", "N", ge=0, le=2**32 - 1)
     without: Ablation | Sequence[Ablation] | None = flag((), "Leave out one of the paper's ideas. May be repeated.")
     activation: Literal["relu", "tanh", "sigmoid"] | None = flag(

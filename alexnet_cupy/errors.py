@@ -8,6 +8,15 @@ class AlexNetError(Exception):
     """Bad input or an unusable machine. The message is one line: the cause, then the remedy."""
 
 
+class UnreadableImageError(AlexNetError):
+    def __init__(self, reason: str, name: str = "the image", remedy: str = "Replace it or leave it out.") -> None:
+        super().__init__(reason, name, remedy)
+        self.reason, self.name, self.remedy = reason, name, remedy
+
+    def __str__(self) -> str:
+        return f"Cannot read {self.name}: {self.reason}. {self.remedy}"
+
+
 def one_line(error: Exception) -> str:
     """Shortens a library's error message to fit inside one of ours."""
     return " ".join(str(error).split())[:200]

@@ -18,14 +18,14 @@ from PIL import Image
 
 import alexnet_cupy
 from alexnet_cupy.backends.devices import choose_devices
-from alexnet_cupy.checkpoint.weights_file import write_weights
-from alexnet_cupy.inference.classifier import Ensemble
+from alexnet_cupy.checkpoint.weights_file import read_weights, write_weights
+from alexnet_cupy.inference.classifier import Classifier, Ensemble
 from alexnet_cupy.models.reading import read_model
 from alexnet_cupy.pipelines import open_split
 from alexnet_cupy.pipelines.dataset.examples import synthetic_set
+from alexnet_cupy.pipelines.dataset.images import Batches
 from alexnet_cupy.pipelines.dataset.prepare import prepare
 from alexnet_cupy.pipelines.jobs import evaluate
-from alexnet_cupy.pipelines.jobs.data import Batches
 from alexnet_cupy.pipelines.sources.table import Flags
 from alexnet_cupy.training.checkpointer import Checkpointer
 from benchmarks.inference_rate import untrained
@@ -78,7 +78,7 @@ def ranking(counts: list[int], scratch: Path) -> None:
         prepare(photos, data, 28, Flags(val_fraction=1e-6))
         split = open_split(data, "train")
         write_weights(weights, untrained(read_model(MODEL), split.classes))
-        ensemble = Ensemble([weights], choose_devices(cpu=True), None)
+        ensemble = Ensemble([Classifier(read_weights(weights), choose_devices(cpu=True))])
         batches = Batches(split, ensemble.batch_size, "Scoring")
         report(f"ranking, {len(split):,} images", evaluate.score_split, ensemble, batches, 1)
 

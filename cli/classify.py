@@ -3,28 +3,27 @@
 import json
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from alexnet_cupy.cli.options import (
     DeviceCommand,
-    DeviceFlags,
     EnsembleCommand,
     data_option,
     default_picture,
-    device_options,
     ensemble_options,
-    fit_option,
     images_argument,
+    net_options,
     output_option,
     split_option,
-    weights_option,
 )
 from alexnet_cupy.cli.terminal import BadFiles, say
-from alexnet_cupy.config import Fit
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.outputs import PICTURES, is_same_place
+
+if TYPE_CHECKING:
+    from alexnet_cupy.inference.classifier import Ensemble
 
 
 @click.command("eval", cls=EnsembleCommand)
@@ -34,17 +33,8 @@ from alexnet_cupy.files.outputs import PICTURES, is_same_place
 @output_option("--per-class", [".csv"], "Write each class's errors here, as CSV.")
 @output_option("--predictions", [".csv"], "Write each image's five best predictions here, as CSV.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-@device_options
 def evaluate(
-    weights: tuple[Path, ...],
-    crops: int,
-    fit: Fit,
-    data: Path | None,
-    split: str | None,
-    per_class: Path | None,
-    predictions: Path | None,
-    as_json: bool,
-    **devices: Unpack[DeviceFlags],
+    data: Path | None, split: str | None, per_class: Path | None, predictions: Path | None, as_json: bool, **flags: Any
 ) -> None:
     """Measure the top-1 and top-5 error, as in the paper's tables.
 
@@ -56,22 +46,17 @@ def evaluate(
       alexnet-cupy eval --data heldout --predictions predictions.csv
       alexnet-cupy eval --weights seed-* --per-class errors.csv
     """
-    from alexnet_cupy.inference.classifier import require_crops
-    from alexnet_cupy.interchange.pretrained import default_data, file_or_name
     from alexnet_cupy.pipelines.jobs.data import open_to_score
-    from alexnet_cupy.pipelines.jobs.evaluate import open_ensemble, score_split
+    from alexnet_cupy.pipelines.jobs.evaluate import score_split
 
     if per_class and predictions and is_same_place(per_class, predictions):
         raise AlexNetError(f"--per-class and --predictions would both write {per_class}. Give two names.")
-    require_crops(crops, fit)
-    weights = tuple(map(file_or_name, weights or [None]))
-    data = data or default_data(*weights)
-    ensemble = open_ensemble(weights, fit, **devices)
-    evaluation = score_split(ensemble, open_to_score(data, split, ensemble.members), crops)
+    ensemble = _open_ensemble(**flags)
+    evaluation = score_split(ensemble, open_to_score(data, split, ensemble.members), flags["crops"])
     if as_json:
-        click.echo(json.dumps(evaluation.summary(weights)))
+        click.echo(json.dumps(evaluation.summary()))
     else:
-        for line in evaluation.describe(weights, data):
+        for line in evaluation.describe():
             say(line)
     if per_class:
         evaluation.write_class_errors(per_class)
@@ -86,19 +71,10 @@ def evaluate(
 @output_option("--figure", PICTURES, "Draw the first 32 photos above their five bars, as in Figure 4.")
 @output_option("--csv", [".csv"], "Write each photo's predictions here too, as CSV, while it works.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON array.")
-@device_options
 def predict(
-    images: tuple[Path, ...],
-    weights: tuple[Path, ...],
-    crops: int,
-    fit: Fit,
-    top: int,
-    figure: Path | None,
-    csv: Path | None,
-    as_json: bool,
-    **devices: Unpack[DeviceFlags],
+    images: tuple[Path, ...], top: int, figure: Path | None, csv: Path | None, as_json: bool, **flags: Any
 ) -> None:
-    """Classify photos, given as files or folders.
+    """Classify photos, given as files, folders or archives.
 
     A file that cannot be read is reported, the rest are classified, and the status is 1.
 
@@ -107,15 +83,20 @@ def predict(
       alexnet-cupy predict cat.jpg --weights caffe
       alexnet-cupy predict cat.jpg holiday/ --figure predictions.png
     """
-    from alexnet_cupy.inference.classifier import require_crops
-    from alexnet_cupy.pipelines.jobs.evaluate import open_ensemble
     from alexnet_cupy.pipelines.jobs.predict import predict
 
-    require_crops(crops, fit)
     bad_files = BadFiles()
-    results = predict(open_ensemble(weights, fit, **devices), images, crops, top, csv, figure, bad_files.report)
+    results = predict(_open_ensemble(**flags), images, flags["crops"], top, csv, figure, bad_files.report)
     _print(results, as_json, "predictions", "  {probability:6.1%}  {name}")
     bad_files.exit_if_any()
+
+
+def _open_ensemble(weights: tuple[Path, ...], crops: int, **flags: Any) -> "Ensemble":
+    from alexnet_cupy.inference.classifier import Classifier, Ensemble, require_crops
+    from alexnet_cupy.pipelines.jobs.data import open_net
+
+    require_crops(crops, flags["fit"])
+    return Ensemble([open_net(Classifier, path, **flags) for path in weights or (None,)])
 
 
 def _print(results: Iterable[dict[str, Any]], as_json: bool, key: str, line: str) -> None:
@@ -131,41 +112,40 @@ def _print(results: Iterable[dict[str, Any]], as_json: bool, key: str, line: str
 
 @click.command(cls=DeviceCommand)
 @images_argument
-@weights_option
 @click.option("--layers", metavar="LIST", help="Such as conv1,pool5,fc7.  [default: every layer]")
-@fit_option("whole")
 @click.option("--pool", type=click.IntRange(1), metavar="N", help="Average each larger map down to N x N.")
 @click.option("--rdm", is_flag=True, help="Add each layer's dissimilarity matrix, and draw them beside the file.")
 @click.option("--split", metavar="NAME", help="Of a prepared set, only train, val or test.  [default: each]")
 @output_option("--out", [".h5"], "The file to write.", default="features.h5")
-@device_options
+@net_options(default="whole", help="The centre crop, or the whole image scaled to the net's input.")
 def features(
     images: tuple[Path, ...],
-    weights: Path | None,
     layers: str | None,
-    fit: Fit,
     pool: int | None,
     rdm: bool,
     split: str | None,
     out: Path,
-    **devices: Unpack[DeviceFlags],
+    **flags: Any,
 ) -> None:
     """Write any layers' activations for some images, as HDF5.
 
-    Give files, folders or a prepared set. The rows are in the order given, with each folder's images sorted by path,
-    and the dataset `files` names them. A file that cannot be read is reported and has no row, and the status is 1.
+    Give files, folders, archives or a prepared set. The rows are in the order given, with each folder's images sorted
+    by path and numbers by value. The dataset `files` names them. A file that cannot be read is reported and has no
+    row, and the status is 1.
 
     \b
     Example:
       alexnet-cupy features stimuli --weights caffe --rdm
       alexnet-cupy features prepared --layers pool5,fc7 --pool 1
     """
+    from alexnet_cupy.inference.probe import FeatureExtractor
+    from alexnet_cupy.pipelines.jobs.data import open_net
     from alexnet_cupy.pipelines.jobs.features import FeatureFile
 
     bad_files, figure = BadFiles(), default_picture(out.with_suffix("")) if rdm else None
-    file = FeatureFile(out, weights, layers, fit, pool, **devices)
-    count = file.write(images, split, figure, bad_files.report)
-    say(f"{out}: {', '.join(file.shapes)} for {count:,} image(s), from {file.view}.")
+    file = FeatureFile(out, open_net(FeatureExtractor, **flags), layers, pool)
+    for line in file.write(images, split, figure, bad_files.report):
+        say(line)
     if figure:
         say(f"{figure}: each layer's dissimilarity matrix.")
     bad_files.exit_if_any()
@@ -179,7 +159,6 @@ def _whole_bytes(context: click.Context, option: click.Parameter, bits: int | No
 
 @click.command(cls=DeviceCommand)
 @images_argument
-@weights_option
 @data_option
 @click.option("--top", type=click.IntRange(1, 1000), default=6, metavar="N", help="Neighbours of each photo.")
 @click.option(
@@ -192,17 +171,16 @@ def _whole_bytes(context: click.Context, option: click.Parameter, bits: int | No
 @output_option("--index", [".h5"], "Where the features are kept.  [default: beside the weights]")
 @output_option("--figure", PICTURES, "Draw the first 32 photos beside their neighbours, as in Figure 4.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON array.")
-@device_options
+@net_options()
 def neighbours(
     images: tuple[Path, ...],
-    weights: Path | None,
     data: Path | None,
     top: int,
     codes: int | None,
     index: Path | None,
     figure: Path | None,
     as_json: bool,
-    **devices: Unpack[DeviceFlags],
+    **flags: Any,
 ) -> None:
     """Find the training images that look most like some photos.
 
@@ -212,9 +190,11 @@ def neighbours(
     Example:
       alexnet-cupy neighbours cat.jpg --figure alike.png
     """
+    from alexnet_cupy.inference.classifier import Classifier
+    from alexnet_cupy.pipelines.jobs.data import open_net
     from alexnet_cupy.pipelines.jobs.neighbours import NeighbourSearch
 
-    bad_files = BadFiles()
-    results = NeighbourSearch(weights, data, index, codes, **devices).find(images, top, figure, bad_files.report)
+    bad_files, search = BadFiles(), NeighbourSearch(open_net(Classifier, **flags), data, index, codes)
+    results = search.find(images, top, figure, bad_files.report)
     _print(results, as_json, "neighbours", "  {distance:8.4g}  {file}  {name}")
     bad_files.exit_if_any()

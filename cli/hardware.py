@@ -3,15 +3,14 @@
 import json
 import platform
 from collections import Counter
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import click
 
-from alexnet_cupy.cli.options import PATH, DeviceCommand, device_options, feed_options, model_option, precision_option
+from alexnet_cupy.cli.options import PATH, DeviceCommand, config_option, device_options, feed_options, model_option
 from alexnet_cupy.cli.terminal import say, say_table
-from alexnet_cupy.config import Decoder, GpuPrecision, LoaderOptions
+from alexnet_cupy.config import GpuPrecision, LoaderOptions
 
 _LIMITS = {
     "step": "the step itself",
@@ -23,7 +22,7 @@ _LIMITS = {
 @click.command(cls=DeviceCommand)
 @device_options
 @model_option
-@precision_option
+@config_option("precision")
 def check(model: str, batch_size: int | None, gpus: list[int], cpu: bool, precision: GpuPrecision | None) -> None:
     """Test this machine's GPUs against NumPy, before trusting them with a long run.
 
@@ -51,7 +50,7 @@ def check(model: str, batch_size: int | None, gpus: list[int], cpu: bool, precis
 @click.command(cls=DeviceCommand)
 @model_option
 @device_options
-@precision_option
+@config_option("precision")
 @click.option("--data", type=PATH, metavar="DIR", help="A set or photos, for which the whole run's time is forecast.")
 @feed_options
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
@@ -59,14 +58,10 @@ def bench(
     model: str,
     gpus: list[int],
     cpu: bool,
-    batch_size: int | None,
     precision: GpuPrecision | None,
     data: Path | None,
-    loader: Decoder | None,
-    workers: int | None,
-    hw_decoder_load: float,
-    cache_gb: float | None,
     as_json: bool,
+    **feed: Any,
 ) -> None:
     """Measure the training step, the data loader and each layer.
 
@@ -78,12 +73,9 @@ def bench(
     from alexnet_cupy.backends.devices import choose_devices
     from alexnet_cupy.models.reading import read_model
     from alexnet_cupy.pipelines.jobs.bench import bench
-    from alexnet_cupy.pipelines.jobs.data import as_prepared
 
     spec, devices = read_model(model), choose_devices(gpus, cpu, precision)
-    with as_prepared(data, spec.input.size) if data else nullcontext() as folder:
-        options = LoaderOptions(loader=loader, workers=workers, hw_decoder_load=hw_decoder_load, cache_gb=cache_gb)
-        report = bench(spec, devices, batch_size, folder, options)
+    report = bench(spec, devices, feed.pop("batch_size"), data, LoaderOptions(**feed))
     if as_json:
         click.echo(json.dumps(report, indent=2))
     else:

@@ -7,13 +7,13 @@ from dataclasses import fields
 from functools import wraps
 from math import isfinite
 from pathlib import Path
-from typing import Any, Literal, TypedDict, TypeVar, get_args, get_origin
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import click
 from click.shell_completion import CompletionItem
 
 import alexnet_cupy
-from alexnet_cupy.config import Fit, TrainConfig
+from alexnet_cupy.config import TrainConfig
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.outputs import PICTURES, require_no_loop, require_replaceable
 
@@ -22,14 +22,6 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 PATH = click.Path(path_type=Path)
 
 _IDS = re.compile(r"[0-9,]+")
-
-
-class DeviceFlags(TypedDict):
-    """The keywords that `device_options` gives a command."""
-
-    gpus: list[int]
-    cpu: bool
-    batch_size: int | None
 
 
 class DeviceCommand(click.Command):
@@ -66,7 +58,9 @@ class EnsembleCommand(DeviceCommand):
 
 
 def _are_weights(path: str) -> bool:
-    return path.endswith(".h5") or any(os.path.lexists(f"{path}/{name}") for name in ("best.h5", "last.h5"))
+    from alexnet_cupy.checkpoint.run_folder import RunFolder
+
+    return path.endswith(".h5") or (os.path.isdir(path) and bool(RunFolder(Path(path)).files()))  # noqa: PTH112
 
 
 def _parse_ids(context: click.Context, option: click.Parameter, text: str | None) -> list[int]:
@@ -93,6 +87,8 @@ def config_option(name: str, **overrides: Any) -> Callable[[Function], Function]
         settings |= {"default": None, "callback": _parse_ids}
     elif name == "model":
         settings |= {"shell_complete": complete_model}
+    elif name == "sample_range":
+        settings |= {"type": float, "nargs": 2}
     elif bool in kinds:
         flag += f"/--no-{flag[2:]}" if field.default is None else ""
         settings |= {"is_flag": True}
@@ -112,6 +108,12 @@ def with_train_config(command: Callable[[TrainConfig], None]) -> Callable[..., N
     """Gives a command all of `TrainConfig`'s flags, and calls it with their values as one object."""
     add_options = _all_of(*(config_option(field.name) for field in fields(TrainConfig)))
     return add_options(wraps(command)(lambda **values: command(TrainConfig(**values))))
+
+
+def net_options(with_weights: bool = True, **fit: Any) -> Callable[[Function], Function]:
+    """Gives a command the flags that `open_net` takes. The keywords change `--fit`."""
+    seeing = config_option("fit", **fit), config_option("sample_range")
+    return _all_of(*[weights_option] * with_weights, *seeing, device_options)
 
 
 def _all_of(*options: Callable[[Function], Function]) -> Callable[[Function], Function]:
@@ -151,11 +153,6 @@ def default_picture(stem: str | Path) -> Path:
     return out
 
 
-def fit_option(default: Fit = "crop") -> Callable[[Function], Function]:
-    help = "The centre crop, as in the paper; or the whole image, scaled to the net's input."
-    return click.option("--fit", type=click.Choice(get_args(Fit)), default=default, help=help)
-
-
 def complete_model(context: click.Context, option: click.Parameter, start: str) -> list[CompletionItem]:
     presets = sorted(path.stem for path in (Path(alexnet_cupy.__file__).parent / "models").glob("*.toml"))
     return [CompletionItem(name) for name in presets if name.startswith(start)] or [CompletionItem(start, "file")]
@@ -177,7 +174,6 @@ weights_option = click.option(
     help="A file, a run folder, or ImageNet's by name: caffe or torchvision.  [default: run]",
 )
 model_option = config_option("model", default="alexnet", help="A preset (see `info`) or a TOML file.")
-precision_option = config_option("precision")
 device_options = _all_of(*map(config_option, ("gpus", "cpu", "batch_size")))
 feed_options = _all_of(*map(config_option, ("loader", "workers", "hw_decoder_load", "cache_gb")))
 ensemble_options = _all_of(
@@ -195,5 +191,5 @@ ensemble_options = _all_of(
         default=1,
         help="The centre crop; or it and the corners, each also mirrored.",
     ),
-    fit_option(),
+    net_options(with_weights=False),
 )

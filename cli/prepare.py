@@ -1,6 +1,7 @@
 """`alexnet-cupy prepare`"""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -43,18 +44,7 @@ from alexnet_cupy.cli.terminal import say
 )
 @click.option("--workers", type=click.IntRange(1), metavar="N", help="Processes.  [default: one per core]")
 def prepare(
-    imagenet: Path | None,
-    download: str | None,
-    out: Path,
-    size: int | None,
-    labels: Path | None,
-    file_column: str | None,
-    label_column: str | None,
-    class_depth: int | None,
-    group_by: str | None,
-    val_fraction: float | None,
-    raw: bool,
-    workers: int | None,
+    imagenet: Path | None, download: str | None, out: Path, size: int | None, raw: bool, workers: int | None, **how: Any
 ) -> None:
     """Resize and pack photos for training.
 
@@ -71,7 +61,7 @@ def prepare(
     from alexnet_cupy.pipelines.dataset import examples, prepare
     from alexnet_cupy.pipelines.sources.table import Flags
 
-    flags = Flags(labels, file_column, label_column, class_depth, group_by, val_fraction)
+    flags = Flags(**how)
     if raw and imagenet is None and download is None:
         if given := [name for name, value in {"size": size, **flags._asdict()}.items() if value is not None]:
             flag = given[0].replace("_", "-")

@@ -2,24 +2,21 @@
 
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from alexnet_cupy.cli.options import (
     DeviceCommand,
-    DeviceFlags,
     complete_model,
     data_option,
     default_picture,
-    device_options,
-    fit_option,
+    net_options,
     output_option,
     split_option,
     weights_option,
 )
 from alexnet_cupy.cli.terminal import BadFiles, say, say_table
-from alexnet_cupy.config import Fit
 from alexnet_cupy.console import note
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.outputs import PICTURES
@@ -46,13 +43,9 @@ def show() -> None:
 @show.command(cls=DeviceCommand)
 @click.argument("photo", type=_PHOTO)
 @click.option("--layer", metavar="NAME", help="Draw all of this layer's maps instead.")
-@weights_option
 @output_option("--out", PICTURES, "The picture to write.  [default: maps.png, or maps-LAYER.png]")
-@fit_option()
-@device_options
-def maps(
-    photo: Path, layer: str | None, weights: Path | None, out: Path | None, fit: Fit, **devices: Unpack[DeviceFlags]
-) -> None:
+@net_options()
+def maps(photo: Path, layer: str | None, out: Path | None, **flags: Any) -> None:
     """Follow a photo through every layer, with the columns apart.
 
     \b
@@ -60,10 +53,14 @@ def maps(
       alexnet-cupy show maps cat.jpg --weights caffe
       alexnet-cupy show maps cat.jpg --layer conv1
     """
+    from alexnet_cupy.pipelines.jobs.data import open_images
     from alexnet_cupy.pipelines.views.maps import Activations
 
-    probe = _probe(weights, fit, **devices, default_batch_size=1)
-    activations = Activations(probe, photo.name, probe.square(photo))
+    probe = _probe(flags, default_batch_size=1)
+    if len(images := open_images([photo], probe.preprocessing)) > 1:
+        raise AlexNetError(f"{photo} holds {len(images):,} images. Give one photo.")
+    ((_, square),) = images.each([0], "Reading")
+    activations = Activations(probe, photo.name, square.pixels)
     slide = activations.draw_network() if layer is None else activations.draw_layer(layer)
     out = out or default_picture("maps" if layer is None else f"maps-{layer}")
     slide.save(out)
@@ -86,20 +83,10 @@ def _ranges(context: click.Context, option: click.Parameter, text: str | None) -
     metavar="LIST",
     help="Such as 0-15,40.  [default: all; of more than 96, 32 evenly spaced]",
 )
-@weights_option
 @data_option
 @output_option("--out", PICTURES, "The picture to write.  [default: units-LAYER.png]")
-@fit_option()
-@device_options
-def units(
-    layer: str,
-    units: list[range],
-    weights: Path | None,
-    data: Path | None,
-    out: Path | None,
-    fit: Fit,
-    **devices: Unpack[DeviceFlags],
-) -> None:
+@net_options()
+def units(layer: str, units: list[range], data: Path | None, out: Path | None, **flags: Any) -> None:
     """Find the patches of the training photos that activate each unit most.
 
     \b
@@ -107,14 +94,13 @@ def units(
       alexnet-cupy show units conv2
       alexnet-cupy show units conv5 --units 0-15 --weights caffe --data photos
     """
-    from alexnet_cupy.interchange.pretrained import default_data
-    from alexnet_cupy.pipelines.jobs.data import open_to_search
+    from alexnet_cupy.pipelines.jobs.data import open_splits
     from alexnet_cupy.pipelines.views.units import choose_units, find_top_patches
 
-    probe = _probe(weights, fit, **devices)
+    probe = _probe(flags)
     stage = probe.stage_called(layer)
     chosen, out = choose_units(stage, units), out or default_picture(f"units-{layer}")
-    (images,) = open_to_search(data or default_data(weights), ["train"], probe)
+    (images,) = open_splits(probe, data, "train")
     (patches,) = find_top_patches(probe, images, {stage: chosen})
     patches.draw().save(out)
     say(f"{out}: {patches.describe()}, on {patches.photos:,} photos.")
@@ -126,19 +112,9 @@ def units(
 @click.argument("photos", nargs=-1, required=True, type=_PHOTO, metavar="PHOTO...")
 @click.option("--class", "target", metavar="NAME", help="The class to explain.  [default: the prediction]")
 @click.option("--layer", metavar="NAME", help="An earlier one is finer, but vaguer.  [default: the last convolution]")
-@weights_option
 @output_option("--out", PICTURES, "The picture to write.", default="focus.png")
-@fit_option()
-@device_options
-def focus(
-    photos: tuple[Path, ...],
-    target: str | None,
-    layer: str | None,
-    weights: Path | None,
-    out: Path,
-    fit: Fit,
-    **devices: Unpack[DeviceFlags],
-) -> None:
+@net_options()
+def focus(photos: tuple[Path, ...], target: str | None, layer: str | None, out: Path, **flags: Any) -> None:
     """Show where the net looks, by Grad-CAM, in up to 32 photos.
 
     A file that cannot be read is reported, the rest are drawn, and the status is 1.
@@ -150,7 +126,7 @@ def focus(
     """
     from alexnet_cupy.pipelines.views.focus import choose_stage, draw_grad_cams, explain
 
-    probe, bad_files = _probe(weights, fit, **devices, default_batch_size=1), BadFiles()
+    probe, bad_files = _probe(flags, default_batch_size=1), BadFiles()
     stage = choose_stage(probe, layer)
     label = None if target is None else find_class(target, probe.classes, probe.class_names)
     if cams := explain(probe, photos, stage, label, bad_files.report):
@@ -179,10 +155,10 @@ def batch(weights: Path | None, model: str | None, data: Path | None, out: Path)
     """
     from alexnet_cupy.checkpoint.run_folder import DEFAULT_DATA
     from alexnet_cupy.checkpoint.weights_file import read_weights
+    from alexnet_cupy.files.preprocessing import Preprocessing
     from alexnet_cupy.interchange.pretrained import default_data, locate
     from alexnet_cupy.models.reading import read_model
-    from alexnet_cupy.pipelines.dataset.split import open_split
-    from alexnet_cupy.pipelines.jobs.data import as_prepared
+    from alexnet_cupy.pipelines.jobs.data import open_as_trained
     from alexnet_cupy.pipelines.views.augmentation import draw_batch
 
     if weights and model:
@@ -191,30 +167,20 @@ def batch(weights: Path | None, model: str | None, data: Path | None, out: Path)
         raise AlexNetError("There is no run here yet. Give --model, such as mini, or --weights.")
     file = None if model else read_weights(locate(weights), with_weights=False)
     spec, settings = (file.model, file.settings) if file else (read_model(str(model)), None)
-    with as_prepared(data or (DEFAULT_DATA if model else default_data(weights)), spec.input.size) as folder:
-        split = open_split(folder, "train")
-        draw_batch(spec, settings, split, file.title if file else spec.name).save(out)
+    preprocessing = Preprocessing.of(spec.input, file.sample_ranges if file else {})
+    split, _ = open_as_trained(data or (DEFAULT_DATA if model else default_data(weights)), preprocessing)
+    draw_batch(spec, settings, split, file.title if file else spec.name).save(out)
     is_the_runs = settings and settings.data == split.fingerprint
     say(f"{out}: what {'the run draws' if is_the_runs else 'a new run would draw'} for its first photos.")
 
 
 @show.command(cls=DeviceCommand)
-@weights_option
 @data_option
 @split_option
 @click.option("--top", type=click.IntRange(1), default=12, metavar="N", help="Photos to list. The first 12 are drawn.")
 @output_option("--out", PICTURES, "The picture to write.", default="mistakes.png")
-@fit_option()
-@device_options
-def mistakes(
-    weights: Path | None,
-    data: Path | None,
-    split: str | None,
-    top: int,
-    out: Path,
-    fit: Fit,
-    **devices: Unpack[DeviceFlags],
-) -> None:
+@net_options()
+def mistakes(data: Path | None, split: str | None, top: int, out: Path, **flags: Any) -> None:
     """Draw the confusion matrix, and the photos with the highest loss.
 
     Those are listed too, with their paths, since they are often wrongly labelled.
@@ -224,40 +190,29 @@ def mistakes(
       alexnet-cupy show mistakes
       alexnet-cupy show mistakes --data photos --split train --top 50
     """
-    from alexnet_cupy.interchange.pretrained import default_data
+    from alexnet_cupy.inference.classifier import Classifier
     from alexnet_cupy.pipelines.dataset.photos import Photos
-    from alexnet_cupy.pipelines.jobs.data import open_to_score
-    from alexnet_cupy.pipelines.jobs.evaluate import open_ensemble
+    from alexnet_cupy.pipelines.jobs.data import open_net, open_to_score
     from alexnet_cupy.pipelines.views.mistakes import draw_mistakes, find_mistakes
 
-    (net,) = open_ensemble([weights], fit, **devices).members
-    data = data or default_data(weights)
+    net = open_net(Classifier, **flags)
     batches = open_to_score(data, split, [net])
     found = find_mistakes(net, batches, top)
-    folder, which = data if isinstance(batches.images, Photos) else Path(), batches.describe("photos")
+    folder, which = batches.images.folder if isinstance(batches.images, Photos) else Path(), batches.describe("photos")
     rows = [(str(folder / worst.path), worst.label, worst.prediction, f"{worst.loss:.2f}") for worst in found.worst]
     say_table([("photo", "label", "prediction", "loss"), *rows], text_fields=3)
     draw_mistakes(found, net.header.title, which).save(out)
-    note(f"{out}: the error is {found.error:.1%} on {which}, with {net.view}.")
+    note(f"{out}: the error is {found.error:.1%} on {which}, with {net.preprocessing.view}.")
     if batches.seen:
         note(f"{batches.describe_seen()} --split train searches those.")
 
 
-def _probe(
-    weights: Path | None,
-    fit: Fit,
-    gpus: list[int],
-    cpu: bool,
-    batch_size: int | None,
-    default_batch_size: int | None = None,
-) -> "Probe":
-    from alexnet_cupy.backends.devices import choose_test_devices
-    from alexnet_cupy.checkpoint.weights_file import read_weights
+def _probe(flags: dict[str, Any], default_batch_size: int | None = None) -> "Probe":
     from alexnet_cupy.inference.probe import Probe
-    from alexnet_cupy.interchange.pretrained import locate
+    from alexnet_cupy.pipelines.jobs.data import open_net
 
-    probe = Probe(read_weights(locate(weights)), choose_test_devices(gpus, cpu), batch_size or default_batch_size)
-    return probe.with_fit(fit)
+    flags["batch_size"] = flags["batch_size"] or default_batch_size
+    return open_net(Probe, **flags)
 
 
 @click.command("dump-filters")
@@ -283,8 +238,7 @@ def dump_filters(layer: str, weights: Path | None, out: Path | None) -> None:
     weights, out = file_or_name(weights), out or default_picture(layer)
     file = read_weights(locate(weights))
     save_picture(draw_filters(file, layer), out)
-    when = f", at step {file.step:,}" if file.settings else ""
-    say(f"{out}: the {len(file.weights[layer]['weight'])} filters of {layer} in {weights}{when}.")
+    say(f"{out}: the {len(file.weights[layer]['weight'])} filters of {layer} in {file.called(weights)}.")
     if layer == next(iter(file.weights)):
         shares = colour_shares(file.weights[layer]["weight"], file.model.columns)
         by_column = ", ".join(f"{share:.0%} in column {column}" for column, share in enumerate(shares))

@@ -3,11 +3,11 @@
 import shlex
 from pathlib import Path
 from signal import SIGINT
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from alexnet_cupy.cli.options import PATH, DeviceCommand, config_option, device_options, with_train_config
+from alexnet_cupy.cli.options import PATH, DeviceCommand, config_option, net_options, with_train_config
 from alexnet_cupy.cli.terminal import say, say_table
 from alexnet_cupy.config import TrainConfig
 from alexnet_cupy.console import note
@@ -73,10 +73,8 @@ def _suggest_next(run: Path) -> None:
     "--layer", metavar="NAME", help="Fit to this layer's output, such as conv3.  [default: the last hidden one]"
 )
 @click.option("--run", type=PATH, default="run", metavar="DIR", help="Where best.h5 goes.")
-@device_options
-def adapt(
-    data: Path, weights: Path, layer: str | None, run: Path, gpus: list[int], cpu: bool, batch_size: int | None
-) -> None:
+@net_options(False, help="The centre crop, or the whole image.  [default: the better, for photos far from square]")
+def adapt(data: Path, weights: Path, layer: str | None, run: Path, gpus: list[int], cpu: bool, **flags: Any) -> None:
     """Make a classifier of your photos in a minute, from a net that knows ImageNet.
 
     Only a new last layer is fitted, in one pass over the photos. Thirty of each class are a good start. There is
@@ -90,10 +88,12 @@ def adapt(
     from alexnet_cupy.backends.devices import choose_test_devices
     from alexnet_cupy.pipelines.jobs.adapt import adapt
 
-    result = adapt(weights, layer, data, run, choose_test_devices(gpus, cpu), batch_size)
+    result = adapt(weights, layer, data, run, choose_test_devices(gpus, cpu), **flags)
     for line in result.summary(run):
         say(line)
-    rows = [_row(name, result.among(result.rates.labels == label)) for label, name in enumerate(result.class_names)]
+    rows = [
+        _row(name, result.among(result.rates.labels == label)) for label, name in enumerate(result.file.class_names)
+    ]
     say_table([("class", "photos", "wrong", "error", "95% interval"), *rows])
     _suggest_next(run)
 

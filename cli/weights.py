@@ -4,8 +4,9 @@ from pathlib import Path
 
 import click
 
-from alexnet_cupy.cli.options import PATH, output_option, weights_option
+from alexnet_cupy.cli.options import PATH, config_option, output_option, weights_option
 from alexnet_cupy.cli.terminal import say, say_table
+from alexnet_cupy.config import Fit
 from alexnet_cupy.console import note
 from alexnet_cupy.errors import AlexNetError
 
@@ -67,10 +68,11 @@ def import_(file: Path, out: Path, classes: Path | None, preprocessing: str | No
 @click.command()
 @weights_option
 @output_option("--out", [".onnx", ".safetensors"], "Its ending chooses the format.", default="model.onnx")
-def export(weights: Path | None, out: Path) -> None:
+@config_option("fit")
+def export(weights: Path | None, out: Path, fit: Fit | None) -> None:
     """Write a network as ONNX or safetensors.
 
-    The ONNX graph takes float32 (N, 3, crop, crop) RGB centre crops on 0..255, and returns probabilities.
+    The ONNX graph takes float32 (N, 3, crop, crop) RGB images on 0..255, and returns probabilities.
 
     \b
     Example:
@@ -81,7 +83,9 @@ def export(weights: Path | None, out: Path) -> None:
     from alexnet_cupy.interchange.pretrained import file_or_name, locate
 
     weights = file_or_name(weights)
-    file = read_weights(locate(weights))
+    file = read_weights(locate(weights)).seeing(fit)
     export_weights(file, out)
     size, crop = file.model.input.size, file.model.input.crop
-    say(f"{out}: {weights}, for the central {crop}x{crop} of {size}x{size} images, in {len(file.classes):,} classes.")
+    view = f"the central {crop}x{crop} of {size}x{size} images"
+    view = f"the whole image scaled to {crop}x{crop}" if file.preprocessing.fit == "whole" else view
+    say(f"{out}: {weights}, for {view}, in {len(file.classes):,} classes.")

@@ -11,13 +11,13 @@ from typing import Any, ParamSpec
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 
-from alexnet_cupy.api import Model, load
-from alexnet_cupy.checkpoint.run_folder import best_weights
+from alexnet_cupy.checkpoint.run_folder import RunFolder
 from alexnet_cupy.checkpoint.state import Epoch
 from alexnet_cupy.config import TrainConfig
 from alexnet_cupy.console import log_shown
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.pipelines.jobs import train as job
+from alexnet_cupy.pipelines.model import Model, load
 from alexnet_cupy.training.signals import FROM_THE_START, Interruption
 
 log = logging.getLogger(__name__)
@@ -89,7 +89,7 @@ def train(arguments: Arguments) -> Model:
             raise callback_errors[0]
         if interruption.signal:
             raise_signal(interruption.signal)  # now for the caller's own handler, which is back in place
-    return load(best_weights(outcome.run), "cpu" if outcome.gpu_id is None else outcome.gpu_id)
+    return load(RunFolder(outcome.run).weights(), "cpu" if outcome.gpu_id is None else outcome.gpu_id)
 
 
 def _report(outcome: job.Outcome) -> None:

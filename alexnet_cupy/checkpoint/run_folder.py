@@ -1,14 +1,17 @@
-"""What other commands find in a run folder: its weights, and where its data is.
+"""`RunFolder`: which weights a folder stands for, and where its data is.
 
 Weights and runs get shared, and a path may be private. So the path is relative, and in a file of its own.
 """
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.atomic import replacing
 from alexnet_cupy.files.locking import FolderLock
@@ -18,17 +21,51 @@ DATA_PATH = "data-path.json"
 DEFAULT_DATA = Path("prepared")
 
 
-def best_weights(run: Path) -> Path:
-    for name in ("best.h5", "last.h5"):
-        if (run / name).exists():
-            return run / name
-    raise AlexNetError(
-        f"There is no {run}/best.h5 or {run}/last.h5. Run `alexnet-cupy train` or `alexnet-cupy adapt`, "
-        "or give --weights: a file, a run folder, or caffe."
-    )
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    def files(self) -> list[Path]:
+        """Returns its weights files, the one that it stands for first."""
+        return [self.path / name for name in ("best.h5", "last.h5", "previous.h5") if (self.path / name).exists()]
+
+    def weights(self) -> Path:
+        if not (files := self.files()):
+            raise AlexNetError(
+                f"There is no {self.path}/best.h5 or {self.path}/last.h5. Run `alexnet-cupy train` or "
+                "`alexnet-cupy adapt`, or give --weights: a file, a run folder, or caffe."
+            )
+        return files[0]
+
+    def progress(self) -> WeightsFile | None:
+        """Returns the header of the newest checkpoint that can be read, or else that of `best.h5`."""
+        for path in sorted(self.files(), key=lambda path: path.name == "best.h5"):
+            with suppress(AlexNetError):
+                return read_weights(path, with_weights=False)
+        return None
+
+    def data(self) -> Path:
+        try:
+            paths = self._remembered()
+            place = Path(os.path.normpath(self.path.resolve() / paths["from_run"]))
+            with suppress(OSError, KeyError):
+                if (typed := Path(paths["as_typed"])).stat().st_ino == paths["inode"]:
+                    return typed
+        except (KeyError, TypeError) as error:
+            raise AlexNetError(f"{self.path / DATA_PATH} is damaged. Give --data, or delete that file.") from error
+        return place.relative_to(Path.cwd()) if place.is_relative_to(Path.cwd()) else place
+
+    def photos(self) -> dict[str, int]:
+        """Returns a hash for the path of each photo that the run began with, if it has recorded them."""
+        return dict(self._remembered().get("photos", {}))
+
+    def _remembered(self) -> dict[str, Any]:
+        with suppress(OSError, ValueError, TypeError):
+            return dict(json.loads((self.path / DATA_PATH).read_bytes()))
+        return {}
 
 
-def remember_data(data: Path, lock: FolderLock) -> None:
+def remember_data(data: Path, lock: FolderLock, photos: Mapping[str, int] | None = None) -> None:
     """The path from the run holds if the two move together, and the path as it was typed if only the run moves.
 
     From another folder, that path may lead to other data. The inode tells.
@@ -36,6 +73,7 @@ def remember_data(data: Path, lock: FolderLock) -> None:
     run = lock.locate()
     paths: dict[str, object] = {"from_run": os.path.relpath(data.parent.resolve() / data.name, run.resolve())}
     paths |= {} if data.is_absolute() else {"as_typed": str(data), "inode": data.stat().st_ino}
+    paths |= {"photos": photos} if photos else {}
     require_replaceable(run / DATA_PATH, "--run")
     with replacing(run / DATA_PATH, lock) as file:
         file.write(f"{json.dumps(paths)}\n".encode())
@@ -43,7 +81,7 @@ def remember_data(data: Path, lock: FolderLock) -> None:
 
 def data_of(runs: Sequence[Path]) -> Path:
     """Returns the default of `--data`: what these runs learnt from, if that is one place. Else it is `prepared`."""
-    places = list(dict.fromkeys(_remembered(run) for run in runs if (run / DATA_PATH).exists()))
+    places = list(dict.fromkeys(RunFolder(run).data() for run in runs if (run / DATA_PATH).exists()))
     if places and places[0].exists() and all(is_same_place(place, places[0]) for place in places):
         return places[0]
     if places and not DEFAULT_DATA.exists():
@@ -51,15 +89,3 @@ def data_of(runs: Sequence[Path]) -> Path:
             raise AlexNetError(f"These runs learnt from {' and '.join(map(str, places))}. Choose one with --data.")
         raise AlexNetError(f"The run's data is not at {places[0]}, so one of the two has moved. Give --data.")
     return DEFAULT_DATA
-
-
-def _remembered(run: Path) -> Path:
-    try:
-        paths = json.loads((run / DATA_PATH).read_bytes())
-        place = Path(os.path.normpath(run.resolve() / paths["from_run"]))
-        with suppress(OSError, KeyError):
-            if (typed := Path(paths["as_typed"])).stat().st_ino == paths["inode"]:
-                return typed
-    except (ValueError, KeyError, TypeError) as error:
-        raise AlexNetError(f"{run / DATA_PATH} is damaged. Give --data, or delete that file.") from error
-    return place.relative_to(Path.cwd()) if place.is_relative_to(Path.cwd()) else place

@@ -12,6 +12,8 @@ from alexnet_cupy.models.geometry import ceil_div
 from alexnet_cupy.models.schema import TrainingSpec
 
 NEVER = 2**62
+OF_PHOTOS = "photos-"
+"""Starts the fingerprint of photos, as opposed to a prepared set's."""
 
 
 class _Record(BaseModel):
@@ -86,7 +88,7 @@ class Settings(_Record, Hyperparameters):
     without: list[Ablation]
 
     data: str
-    """The prepared set's fingerprint."""
+    """The data's fingerprint."""
     train_images: PositiveInt
     init: str | None = None
     """The name of the --init file. Older checkpoints hold its whole path."""
@@ -178,7 +180,7 @@ class Adaptation(_Record):
     """What `adapt` did, in place of a run's settings and state."""
 
     data: str
-    """The prepared set's fingerprint."""
+    """The data's fingerprint."""
     train_images: PositiveInt
     origin: str
     penalty: PositiveFloat

@@ -11,12 +11,14 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 
 from alexnet_cupy.checkpoint.state import Adaptation, Settings, TrainerState
+from alexnet_cupy.config import Fit
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files import hdf5
-from alexnet_cupy.files.deep_samples import SampleRanges, parse_ranges
+from alexnet_cupy.files.deep_samples import SampleRanges, Span, parse_ranges
 from alexnet_cupy.files.images import NO_DIGESTS, Digests
 from alexnet_cupy.files.locking import FolderLock
-from alexnet_cupy.models.reading import first_problem, validate_model
+from alexnet_cupy.files.preprocessing import Preprocessing
+from alexnet_cupy.models.reading import first_problem, validate_model, with_fit
 from alexnet_cupy.models.schema import ModelSpec
 from alexnet_cupy.models.shapes import ArraySpec, declared_arrays
 from alexnet_cupy.models.weights import Weights, by_full_name
@@ -43,6 +45,15 @@ class WeightsFile:
     """The sorted digests of all photos that it was trained on, in any run."""
 
     @property
+    def preprocessing(self) -> Preprocessing:
+        return Preprocessing.of(self.model.input, self.sample_ranges)
+
+    def seeing(self, fit: Fit | None, sample_range: Span | None = None) -> "WeightsFile":
+        """Returns a copy with another preprocessing, as far as one is given."""
+        ranges = Preprocessing.of(self.model.input, self.sample_ranges, sample_range).ranges
+        return replace(self, model=with_fit(self.model, fit), sample_ranges=ranges)
+
+    @property
     def run_settings(self) -> Settings:
         """`settings`, for a file that is known to belong to a run."""
         assert self.settings
@@ -60,7 +71,7 @@ class WeightsFile:
 
     @property
     def trained_on(self) -> str | None:
-        """The fingerprint of the prepared set that it learnt from."""
+        """The fingerprint of the prepared set or the photos that it learnt from."""
         return made.data if (made := self.settings or self.adaptation) else None
 
     @property
@@ -68,6 +79,10 @@ class WeightsFile:
         """The model's name, and the ideas that the run's flags changed."""
         ideas = [idea for idea in (self.settings.departures if self.settings else ()) if idea.startswith("with")]
         return f"{self.model.name} ({', '.join(ideas)})" if ideas else self.model.name
+
+    def called(self, path: Path) -> str:
+        """Names the file with its step, since a run's files change as it goes on."""
+        return f"{path}, at step {self.step:,}" if self.settings else str(path)
 
     def with_digests(self, more: Digests) -> "WeightsFile":
         """Returns a copy that also records these training photos. A digest of 0 is unknown, and is dropped."""

@@ -13,18 +13,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import BinaryIO, Protocol
 
 from alexnet_cupy.errors import AlexNetError
-
-if TYPE_CHECKING:  # `locking` imports this module
-    from alexnet_cupy.files.locking import FolderLock
 
 _LETTERS_KEPT = 40  # of the target's name, which may be as long as a name can be
 
 
+class HeldFolder(Protocol):
+    descriptor: int
+
+    def locate(self) -> Path: ...
+
+
 @contextmanager
-def replacing(target: Path, lock: FolderLock | None = None) -> Iterator[BinaryIO]:
+def replacing(target: Path, lock: HeldFolder | None = None) -> Iterator[BinaryIO]:
     """Yields a temporary file beside `target`. Once the block has written it, it is synced and renamed into place.
 
     With a lock, the file goes into the locked folder, even if that folder has been renamed.
@@ -46,7 +49,7 @@ def replacing(target: Path, lock: FolderLock | None = None) -> Iterator[BinaryIO
                 return
 
 
-def duplicate(source: Path, target: Path, lock: FolderLock) -> None:
+def duplicate(source: Path, target: Path, lock: HeldFolder) -> None:
     """Duplicates a file within the locked folder: by a hard link, or by copying where there are no links."""
     with _folder_of(target, lock) as folder, _temporary_name(folder, target) as name:
         try:
@@ -66,9 +69,9 @@ def make_room_for(target: Path) -> None:
 
 
 def remove_abandoned(folder: int, target: str | None = None) -> None:
-    """Removes the unlocked temporary files of one target, or of all. Early releases named them `.NAME.partial`."""
-    stem, early = (re.escape(target[:_LETTERS_KEPT]), re.escape(target)) if target is not None else (".+", r".+\.h5")
-    pattern = re.compile(rf"\.({stem}\.[0-9a-f]{{16}}|{early})\.partial", re.DOTALL)
+    """Removes the unlocked temporary files of one target, or of all."""
+    stem = ".+" if target is None else re.escape(target[:_LETTERS_KEPT])
+    pattern = re.compile(rf"\.{stem}\.[0-9a-f]{{16}}\.partial", re.DOTALL)
     for name in filter(pattern.fullmatch, os.listdir(folder)):
         with suppress(OSError), open(name, "r+b", opener=partial(os.open, dir_fd=folder)) as stream:
             fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -87,7 +90,7 @@ def _temporary_name(folder: int, target: Path) -> Iterator[str]:
 
 
 @contextmanager
-def _folder_of(target: Path, lock: FolderLock | None) -> Iterator[int]:
+def _folder_of(target: Path, lock: HeldFolder | None) -> Iterator[int]:
     """Yields a file descriptor, which unlike a path still means the same folder after a rename."""
     try:
         folder = os.dup(lock.descriptor) if lock else os.open(target.parent, os.O_RDONLY)
@@ -103,7 +106,7 @@ def _folder_of(target: Path, lock: FolderLock | None) -> Iterator[int]:
         raise AlexNetError(f"Cannot write {target}: {reason}. Make room or choose another place.") from error
 
 
-def _rename(folder: int, name: str, target: Path, lock: FolderLock | None) -> None:
+def _rename(folder: int, name: str, target: Path, lock: HeldFolder | None) -> None:
     if lock:
         lock.locate()
     os.replace(name, target.name, src_dir_fd=folder, dst_dir_fd=folder)

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from alexnet_cupy.errors import UnreadableImageError
+
 SENSOR_WHITES = [2**bits - 1 for bits in (8, 10, 12, 14, 16)]
 OVERSHOOT = 1.5  # resampling leaves floats of 0..1 a little outside that
 NO_DATA = (-32768, -9999)
@@ -16,13 +18,14 @@ SATURATED = 65535  # in a photo, it says as little about the scale
 OUTLYING = 8
 """One image in a hundred may be clipped, if it would widen the others' range this many times."""
 
-SampleRanges = dict[str, tuple[float, float]]
+Span = tuple[float, float]
+SampleRanges = dict[str, Span]
 """For "integer" and for "float" samples, the values that stand for black and for white."""
 
 
 def extremes(samples: NDArray[Any]) -> SampleRanges:
     """Returns the image's minimum and maximum. To ignore hot and dead pixels, a value must fill a 3x3 patch."""
-    kind, samples = _kind(samples), samples.astype(np.float32)
+    kind, samples = kind_of(samples), samples.astype(np.float32)
     samples[~_is_data(samples) | (samples == SATURATED)] = np.nan
     if np.isnan(samples).all():
         return {}
@@ -55,20 +58,38 @@ def common_ranges(of_each_image: Iterable[SampleRanges]) -> SampleRanges:
     return ranges
 
 
-def ranges_holding(images: Iterable[NDArray[Any]]) -> SampleRanges:
-    """Like `common_ranges`, but no sample is taken for a hot pixel or an outlier. A stimulus may be one thin line."""
-    spans: SampleRanges = {}
-    for samples in images:
-        if (data := samples[_is_data(samples)]).size:
-            low, high = spans.get(_kind(samples), (np.inf, -np.inf))
-            spans[_kind(samples)] = min(low, float(data.min())), max(high, float(data.max()))
-    return common_ranges([spans])
+def own_range(samples: NDArray[Any]) -> SampleRanges:
+    """Returns the range of one image by itself. No sample is taken for a hot pixel: a stimulus may be one thin line."""
+    if not (data := samples[_is_data(samples)]).any():
+        return {}
+    is_widened = data.dtype.kind != "f" and not (data % np.int32(257)).any()  # as 8 bits are, when saved as 16
+    return common_ranges([{kind_of(samples): (float(data.min()), max(float(data.max()), SATURATED * is_widened))}])
+
+
+def is_far_outside(span: Span, of_net: Span) -> bool:
+    (low, high), (black, white) = span, of_net
+    return max(high - black, white - low) > OVERSHOOT * (white - black)
+
+
+def require_within(samples: NDArray[Any], ranges: SampleRanges) -> None:
+    black, white = ranges[kind := kind_of(samples)]
+    if black <= samples.min() and samples.max() <= white:  # which is quicker to tell
+        return
+    if (found := extremes(samples)) and is_far_outside(found[kind], (black, white)):
+        reason = "its values, {:g} to {:g}, lie far outside the range {:g} to {:g}".format(*found[kind], black, white)
+        raise UnreadableImageError(reason, remedy=range_advice(common_ranges([found])[kind]))
+
+
+def describe_range(kind: str, span: Span) -> str:
+    return "In all {} samples of more than 8 bits, {:g} is black and {:g} is white.".format(kind, *span)
+
+
+def range_advice(span: Span) -> str:
+    return "Say which values are black and white, as with --sample-range {:.9g} {:.9g}.".format(*span)
 
 
 def to_8_bits(samples: NDArray[Any], ranges: SampleRanges) -> NDArray[np.uint8]:
-    """Scales the samples. If `ranges` has no range for their kind, the image's own range is used."""
-    kind = _kind(samples)
-    black, white = ranges.get(kind) or common_ranges([extremes(samples)]).get(kind, (0, 255))
+    black, white = ranges.get(kind := kind_of(samples), (0, 255))
     levels = samples.astype(np.float32) - np.float32(black)
     if kind == "float" or black or white not in SENSOR_WHITES:
         levels = np.nan_to_num(levels * np.float32(255 / (white - black or 1)), copy=False).round()
@@ -89,7 +110,7 @@ def _is_data(samples: NDArray[Any]) -> NDArray[np.bool_]:
     return np.asarray((np.abs(samples) < 1e30) & ~np.isin(samples, NO_DATA))
 
 
-def _kind(samples: NDArray[Any]) -> str:
+def kind_of(samples: NDArray[Any]) -> str:
     return "float" if samples.dtype.kind == "f" else "integer"
 
 

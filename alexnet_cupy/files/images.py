@@ -1,15 +1,13 @@
-"""Decodes an image file into the sRGB square that the network sees. `prepare` and `predict` both use this."""
+"""Decodes an image file into the picture that a viewer shows."""
 
+import gzip
 import hashlib
 import io
-import os
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
-from os import PathLike
-from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -17,12 +15,13 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageChops, ImageCms, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
-from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.errors import UnreadableImageError
 from alexnet_cupy.files import jpeg
-from alexnet_cupy.files.deep_samples import SampleRanges, extremes, to_8_bits
+from alexnet_cupy.files.deep_samples import SampleRanges, extremes
 
 _ICC_MODES = {b"RGB ": "RGB", b"GRAY": "L", b"CMYK": "CMYK"}
 _SRGB_TOLERANCE = 2  # the many sRGB profiles differ by this many levels
+_NEARLY_WHITE = 250
 
 MAX_PIXELS, MAX_JPEG_PIXELS = 80_000_000, 250_000_000
 MAX_FILE_BYTES = 256 << 20
@@ -43,97 +42,49 @@ _TURN_UPRIGHT = {
 }
 
 
-class UnreadableImageError(AlexNetError):
-    def __init__(self, name: str, reason: str) -> None:
-        super().__init__(name, reason)
-        self.name, self.reason = name, reason
-
-    def __str__(self) -> str:
-        return f"Cannot read {self.name}: {self.reason}. Replace it or leave it out."
-
-
 class Opened(NamedTuple):
     header: Image.Image  # for the metadata
     pixels: Image.Image | NDArray[Any]  # an array if the samples have more than 8 bits
 
 
-Photo = str | PathLike[str] | bytes | Image.Image | Opened
-
+Photo = bytes | Image.Image
 Digests = NDArray[np.uint64]
 NO_DIGESTS: Digests = np.empty(0, np.uint64)
 
 
-class Square(NamedTuple):
-    image: Image.Image
-    digest: int  # of the photo's pixels: its name, its metadata and the square's size make no difference
-
-
-def read_square(photo: Photo, size: int, ranges: SampleRanges, squash: bool = False) -> Square:
-    digests = []
-
-    def resize(image: Image.Image) -> Image.Image:
-        digests.append(_digest(image))
-        return to_square(image, size, squash)
-
-    return Square(decode(photo, ranges, resize), *digests)
-
-
-def to_square(image: Image.Image, size: int, squash: bool) -> Image.Image:
-    return image.resize((size, size), Image.Resampling.BILINEAR) if squash else central_square(image, size)
-
-
-def float_square(samples: NDArray[np.float32], size: int, squash: bool) -> NDArray[np.float32]:
-    """Like `to_square`, without rounding. Pillow's images of floats have only one channel."""
-    channels = map(Image.fromarray, samples.transpose(2, 0, 1))
-    return np.dstack([np.asarray(to_square(channel, size, squash)) for channel in channels])
-
-
-def _digest(image: Image.Image) -> int:
+def digest_pixels(image: Image.Image) -> int:
     """Hashes a thumbnail, which is fast. Weights files store these digests, so the rule must never change."""
     small = image.reduce(max(min(image.size) // 64, 1)).convert("RGB")
     return int.from_bytes(hashlib.sha256(b"%dx%d" % image.size + small.tobytes()).digest()[:8], "little")
 
 
 def decode(
-    photo: Photo, ranges: SampleRanges | None = None, resize: Callable[[Image.Image], Image.Image] | None = None
+    photo: Photo,
+    scale: Callable[[NDArray[Any]], NDArray[np.uint8]],
+    resize: Callable[[Image.Image], Image.Image],
+    may_be_blank: bool = False,
 ) -> Image.Image:
     """Returns the picture that a viewer shows: upright, 8-bit sRGB, on white where it is transparent.
 
-    `resize` comes before the colour profile, which on all of a phone's pixels would cost more than decoding them.
+    `scale` reduces samples of more than 8 bits. `resize` comes before the colour profile, which on all of a phone's
+    pixels would cost more than decoding them.
     """
-    with opened(photo) as (header, pixels):
+    with _opened(photo) as (header, pixels):
         if isinstance(pixels, np.ndarray):
-            pixels = _from_deep(header, pixels, ranges or {})
+            pixels = _from_deep(header, pixels, scale(_colours(pixels)))
         pixels.load()  # a TIFF turns itself upright here
-        image, turn = _opaque(pixels), _turn_upright(header)
+        image, turn = _opaque(pixels, may_be_blank), _turn_upright(header)
         profile = header.info.get("icc_profile")
         image = image.convert("RGB") if image.mode == "CMYK" and not profile else image
-        image = image if turn is None else image.transpose(turn)
-        image = _to_srgb(resize(image) if resize else image, profile)
-        image = image.copy() if image is pixels else image
-        image.info = {}  # or decoding the result would turn and convert it again
-        return image
+        return _to_srgb(resize(image if turn is None else image.transpose(turn)), profile)
 
 
 def deep_extremes(data: bytes) -> SampleRanges:
     """Returns the extremes of an image of more than 8 bits. Other images are not decoded, and give nothing."""
     if data.startswith(jpeg.START):
         return {}
-    with opened(data) as (_, pixels):
+    with _opened(data) as (_, pixels):
         return extremes(_colours(pixels)) if isinstance(pixels, np.ndarray) else {}
-
-
-def deep_images(photos: Iterable[object]) -> Iterator[NDArray[Any]]:
-    """Yields the samples of those files and PIL images that have more than 8 bits. It decodes no others."""
-    for photo in photos:
-        if isinstance(photo, str | PathLike):  # a pipe can be read only once
-            if not os.path.isfile(photo) or Path(photo).suffix.lower() in (".jpg", ".jpeg"):  # noqa: PTH113
-                continue
-        elif not isinstance(photo, Image.Image):
-            continue
-        with suppress(UnreadableImageError), opened(photo) as (_, pixels):  # `decode` will report it
-            if isinstance(pixels, np.ndarray):
-                yield _colours(pixels)
 
 
 def central_square(image: Image.Image, size: int) -> Image.Image:
@@ -151,46 +102,34 @@ def looks_like_image(start: bytes) -> bool:
 
 
 @contextmanager
-def opened(photo: Photo) -> Iterator[Opened]:
-    """Reads a photo once, for any number of calls of `decode`. An error in the block is blamed on the photo."""
-    if isinstance(photo, Opened):
-        yield photo
-        return
+def _opened(photo: Photo) -> Iterator[Opened]:
+    """An error in the block is blamed on the photo."""
     try:
         with warnings.catch_warnings(action="ignore"):  # Pillow remarks on bad metadata in good photos
-            if isinstance(photo, Image.Image):
-                yield _with_all_bits(photo)
-                return
-            with io.BytesIO(photo) if isinstance(photo, bytes) else Path(photo).open("rb") as stream:
-                yield _read(stream)
-    except MemoryError:
+            yield _with_all_bits(photo) if isinstance(photo, Image.Image) else _read(photo)
+    except (MemoryError, UnreadableImageError):
         raise
     except Exception as error:  # on damaged files Pillow's parsers raise nearly anything
-        name = "the image" if isinstance(photo, bytes | Image.Image) else str(photo)
-        raise UnreadableImageError(name, _reason(error)) from error
+        raise UnreadableImageError(_reason(error)) from error
 
 
-def _read(stream: IO[bytes]) -> Opened:
-    if not stream.seekable():  # Pillow would read a pipe to its end
-        stream = io.BytesIO(stream.read(MAX_FILE_BYTES + 1))
-    if stream.seek(0, io.SEEK_END) > MAX_FILE_BYTES:
-        raise ValueError(TOO_LONG)
-    stream.seek(0)
-    start = stream.read(16)
-    stream.seek(0)
-    if start.startswith(jpeg.START):
-        return _read_jpeg(stream.read())
+def _read(data: bytes) -> Opened:
+    if data.startswith(b"\x1f\x8b"):  # a few of ILSVRC-2010's images are gzipped
+        data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_FILE_BYTES + 1)
+    if not 0 < len(data) <= MAX_FILE_BYTES:
+        raise ValueError(TOO_LONG if data else "it is empty")
+    if data.startswith(jpeg.START):
+        return _read_jpeg(data)
     Image.init()
     try:
-        return _with_all_bits(Image.open(stream, formats=[name for name in _FORMATS if name in Image.OPEN]))
+        return _with_all_bits(Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN]))
     except UnidentifiedImageError:
-        stream.seek(0)
-        if _HEIF.match(start):
+        if _HEIF.match(data):
             from pillow_heif import HeifImageFile  # not registered, which would change Pillow for our caller too
 
-            return _with_all_bits(HeifImageFile(stream))  # type: ignore[no-untyped-call]
-        if start.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")):  # colour in floats, or doubles
-            return Opened(Image.new("RGB", (1, 1)), _tiff_samples(stream))
+            return _with_all_bits(HeifImageFile(io.BytesIO(data)))  # type: ignore[no-untyped-call]
+        if data.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")):  # colour in floats, or doubles
+            return Opened(Image.new("RGB", (1, 1)), _tiff_samples(io.BytesIO(data)))
         raise
 
 
@@ -252,8 +191,8 @@ def _colours(samples: NDArray[Any]) -> NDArray[Any]:
     return samples if samples.ndim == 2 else samples[..., :3] if samples.shape[2] > 2 else samples[..., 0]
 
 
-def _from_deep(header: Image.Image, samples: NDArray[Any], ranges: SampleRanges) -> Image.Image:
-    image = Image.fromarray(to_8_bits(_colours(samples), ranges))
+def _from_deep(header: Image.Image, samples: NDArray[Any], levels: NDArray[np.uint8]) -> Image.Image:
+    image = Image.fromarray(levels)
     if getattr(header, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0:  # 0 is white, as in X-rays
         return ImageChops.invert(image)
     if header.mode == "RGBA":
@@ -270,13 +209,16 @@ def _turn_upright(image: Image.Image) -> Image.Transpose | None:
         return None
 
 
-def _opaque(image: Image.Image) -> Image.Image:
+def _opaque(image: Image.Image, may_be_blank: bool) -> Image.Image:
     """Puts a transparent image on white. The result is RGB, CMYK or grey, the modes that a profile can be for."""
     mode = "CMYK" if image.mode == "CMYK" else "L" if image.mode in ("1", "L", "LA") else "RGB"
     if image.has_transparency_data:
         layer = image if image.mode == "RGBA" else image.convert("RGBA")
         image = Image.new("RGB", layer.size, "white")
         image.paste(layer, mask=layer)
+        if not may_be_blank and np.min(image.getextrema()) >= _NEARLY_WHITE and np.asarray(layer)[..., 3].min() < 255:
+            reason = "it is blank once its transparent parts are made white"
+            raise UnreadableImageError(reason, remedy="Save it on a background, with no transparency.")
     return image if image.mode == mode else image.convert(mode)
 
 

@@ -1,25 +1,21 @@
-"""A trained network at test time (section 4.1), alone or in an ensemble (section 6).
-
-A "square" is a photo scaled to the size of the training images, from which the network's crops are taken.
-"""
+"""A trained network at test time (section 4.1), alone or in an ensemble (section 6)."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar, Self, get_args
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from alexnet_cupy.backends.interface import Device
 from alexnet_cupy.batch import Augmentations, PixelBatch
-from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights
+from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.config import Fit
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.files.deep_samples import ranges_holding
-from alexnet_cupy.files.images import Photo, decode, deep_images, float_square, to_square
+from alexnet_cupy.files.preprocessing import Pixels
 from alexnet_cupy.network.network import Network
 from alexnet_cupy.text import class_order, describe_difference, short_names
 
@@ -28,8 +24,6 @@ log = logging.getLogger(__name__)
 # On a CPU, a larger batch would only take more memory.
 CPU_BATCH_SIZE, GPU_BATCH_SIZE = 16, 128
 
-Pixels = NDArray[Any]
-"""On 0..255: uint8, or float32 if the user gave floats."""
 Floats = NDArray[np.float32]
 Crop = tuple[int, int, bool]
 """A crop's top and left, and whether it is mirrored."""
@@ -42,7 +36,7 @@ def ten_crops(size: int, crop: int) -> list[Crop]:
     return [(top, left, mirror) for top, left in corners for mirror in (False, True)]
 
 
-def require_crops(count: int, fit: Fit) -> None:
+def require_crops(count: int, fit: Fit | None) -> None:
     if count not in (1, 10):
         raise AlexNetError(f"crops is {count!r}. Give 1 or 10.")
     if count == 10 and fit == "whole":
@@ -51,10 +45,11 @@ def require_crops(count: int, fit: Fit) -> None:
 
 class Classifier:
     _network_options: ClassVar[dict[str, Any]] = {"learning": False}
-    fit: Fit = "crop"
+    weights = Path()
+    """The file or the name that a command was given for it."""
 
     def __init__(self, file: WeightsFile, devices: Sequence[Device], batch_size: int | None = None) -> None:
-        self.header, self.model = file.header(), file.model
+        self.header, self.model, self.preprocessing = file.header(), file.model, file.preprocessing
         self.classes, self.class_names = file.classes, file.class_names
         self.short_names = short_names(file.classes, file.class_names)
         self.batch_size = batch_size or (CPU_BATCH_SIZE if devices[0].gpu_id is None else GPU_BATCH_SIZE)
@@ -68,35 +63,11 @@ class Classifier:
     def as_file(self) -> WeightsFile:
         return replace(self.header, weights=self._network.read())
 
-    def with_fit(self, fit: Fit) -> Self:
-        """Returns the same network. With "whole", its square is all of a photo, scaled to the size of one crop."""
-        if fit not in get_args(Fit):
-            raise AlexNetError(f'fit is {fit!r}. Give "crop" or "whole".')
-        if fit == self.fit:
-            return self
-        fitted, model = copy(self), self.header.model
-        whole = model.input.model_copy(update={"size": model.input.crop, "resize": "squash"})
-        fitted.fit, fitted.model = fit, model.model_copy(update={"input": whole}) if fit == "whole" else model
+    def with_fit(self, fit: Fit | None) -> Self:
+        """Returns the same network, for squares that are made in another way."""
+        fitted = copy(self)
+        fitted.preprocessing = self.header.seeing(fit).preprocessing
         return fitted
-
-    def with_one_scale(self, photos: Iterable[object]) -> Self:
-        """Returns the same network, for photos that are to be compared. Those of over 8 bits then share one scale."""
-        scaled = copy(self)
-        ranges = ranges_holding(deep_images(photos)) | self.header.sample_ranges
-        scaled.header = replace(self.header, sample_ranges=ranges)
-        return scaled
-
-    def square(self, photo: Photo | Floats, zoom: int = 1) -> Pixels:
-        """Returns the photo at `zoom` times the size of the training images."""
-        size, squash = self.model.input.size * zoom, self.model.input.resize == "squash"
-        if isinstance(photo, np.ndarray):
-            return float_square(photo, size, squash)
-        return np.asarray(decode(photo, self.header.sample_ranges, lambda image: to_square(image, size, squash)))
-
-    @property
-    def view(self) -> str:
-        """What the network sees of a photo, in words."""
-        return "the whole image" if self.fit == "whole" else "the centre crop"
 
     def probabilities(self, squares: Pixels, crop_count: int) -> Floats:
         """Returns the softmax averaged over 1 or 10 crops. A net trained without mirror images is shown none."""
@@ -135,18 +106,15 @@ class Classifier:
 class Ensemble:
     """One or more networks whose probabilities are averaged. The classes are in the first network's order."""
 
-    def __init__(
-        self, paths: Sequence[Path], devices: Sequence[Device], batch_size: int | None, fit: Fit = "crop"
-    ) -> None:
-        self.members: list[Classifier] = []
-        self._orders: list[NDArray[np.int64]] = []
-        path_by_seed: dict[int, Path] = {}
-        for path in paths:
-            file = read_weights(path)
-            classes = self.members[0].classes if self.members else file.classes
-            if (order := class_order(file.classes, classes)) is None:
+    def __init__(self, members: Sequence[Classifier]) -> None:
+        first, path_by_seed = members[0], dict[int, Path]()
+        self.members, self.classes, self.class_names = members, first.classes, first.class_names
+        self.batch_size, self._orders = first.batch_size, list[NDArray[np.int64]]()
+        for path, file in ((member.weights, member.header) for member in members):
+            if (order := class_order(file.classes, self.classes)) is None:
+                difference = describe_difference(self.classes, file.classes)
                 raise AlexNetError(
-                    f"{paths[0]} and {path} have different classes ({describe_difference(classes, file.classes)}), "
+                    f"{first.weights} and {path} have different classes ({difference}), "
                     "so they cannot be averaged. Give weights that were trained on the same classes."
                 )
             if file.settings and (seed := file.settings.seed) in path_by_seed:
@@ -156,13 +124,10 @@ class Ensemble:
                 )
             elif file.settings:
                 path_by_seed[seed] = path
-            self.members.append(Classifier(file, devices, batch_size).with_fit(fit))
             self._orders.append(np.array(order))
-        self.classes, self.class_names = self.members[0].classes, self.members[0].class_names
-        self.batch_size = self.members[0].batch_size
 
     def probabilities(self, squares: Sequence[Pixels], crop_count: int) -> Floats:
-        """Returns (members, images, classes). `squares` holds the images once for each member, at its size."""
+        """Returns (members, images, classes). `squares` holds the images as each member sees them."""
         by_member = [
             member.probabilities(images, crop_count).take(order, axis=1)
             for member, images, order in zip(self.members, squares, self._orders, strict=True)

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from alexnet_cupy.backends.cpu.cores import in_pieces
-from alexnet_cupy.inference.classifier import Classifier, Floats, Pixels
+from alexnet_cupy.files.preprocessing import Pixels
+from alexnet_cupy.inference.classifier import Classifier, Floats
 from alexnet_cupy.models.shapes import Stage, stage_called, stages_of
 
 
@@ -50,13 +51,6 @@ class Probe(FeatureExtractor):
     @property
     def convolutions(self) -> list[Stage]:
         return [stage for stage in self.stages if stage.has_weights and stage.has_maps]
-
-    def centre_crop(self, square: Pixels) -> Pixels:
-        """Returns the part of a square that the network sees. The square may be zoomed."""
-        size, crop = self.model.input.size, self.model.input.crop
-        zoom, corner = len(square) // size, (size - crop) // 2
-        inside = slice(corner * zoom, (corner + crop) * zoom)
-        return square[inside, inside]
 
     def saliency(self, squares: Pixels, targets: Sequence[int] | None = None) -> Floats:
         """Returns the gradient of each image's target logit with respect to its pixels (Simonyan et al., 2013)."""

@@ -1,10 +1,9 @@
 """`export`: a weights file as ONNX or as safetensors.
 
-The ONNX graph takes (N, 3, crop, crop) centre crops on 0..255, and returns probabilities.
+The ONNX graph takes the (N, 3, crop, crop) pixels that the net sees, on 0..255, and returns probabilities.
 """
 
 import json
-from base64 import b64encode
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, assert_never
@@ -35,6 +34,7 @@ class Metadata(BaseModel):
     class_names: Json[list[str]]
     sample_ranges: Json[dict[str, tuple[FiniteFloat, FiniteFloat]]] = {}
     digests: Base64Bytes = b""
+    """Only files of release 0.2.0 have these hashes of the training photos."""
 
     @model_validator(mode="after")
     def _names_every_class(self) -> Self:
@@ -56,8 +56,6 @@ def export_weights(file: WeightsFile, path: Path) -> None:
     }
     if file.sample_ranges:
         metadata["sample_ranges"] = json.dumps(file.sample_ranges)
-    if file.digests.size:
-        metadata["digests"] = b64encode(file.digests.astype("<u8").tobytes()).decode()
     if path.suffix.lower() == ".onnx":
         graph, opsets = build_graph(file), [helper.make_opsetid("", OPSET)]
         proto = helper.make_model(graph, producer_name=SIGNATURE, opset_imports=opsets, ir_version=IR_VERSION)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from alexnet_cupy.checkpoint.run_folder import best_weights, data_of
+from alexnet_cupy.checkpoint.run_folder import RunFolder, data_of
 from alexnet_cupy.checkpoint.weights_file import read_weights, write_weights
 from alexnet_cupy.files.download import Remote, cache_folder, fetch
 from alexnet_cupy.files.hdf5 import DamagedFileError
@@ -35,7 +35,7 @@ def file_or_name(weights: Path | None) -> Path:
     """Replaces a run folder, by default `run`, with its best weights. A pretrained net's name wins over a folder."""
     if weights and (str(weights) in PRETRAINED or not weights.is_dir()):
         return weights
-    return best_weights(weights or Path("run"))
+    return RunFolder(weights or Path("run")).weights()
 
 
 def default_data(*weights: Path | None) -> Path:
@@ -46,12 +46,12 @@ def locate(weights: Path | None) -> Path:
     """Returns the file that `--weights` or `--init` stands for. A local file wins over a pretrained net's name."""
     if (name := str(weights := file_or_name(weights))) not in PRETRAINED or weights.is_file():
         return weights
-    if (path := cache_folder("weights") / f"{name}.h5").exists():
+    for path in (cache_folder("weights") / f"{name}{suffix}.h5" for suffix in ("", "-2")):  # the first may be unusable
+        if not path.exists():
+            break
         with suppress(DamagedFileError):
-            if (model := read_weights(path, with_weights=False).model) != _as_trained(model, name):
-                log.info("Padding conv1 in %s, once, so that its maps have the sizes that it was trained with.", path)
-                write_weights(path, replace(read_weights(path), model=_as_trained(model, name)))
-            return path
+            if (model := read_weights(path, with_weights=False).model) == _as_trained(model, name):
+                return path
 
     from alexnet_cupy.interchange.importing import import_weights  # slow to import
 

@@ -3,11 +3,12 @@
 import tomllib
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from pydantic import ValidationError
 
+from alexnet_cupy.config import Fit
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.models.schema import Activation, LayerSpec, ModelSpec, NamedSpec, PoolSpec
 from alexnet_cupy.models.shapes import shape_layers
@@ -78,6 +79,15 @@ def ablate(model: ModelSpec, without: Collection[str] = (), activation: Activati
     training = training.model_copy(update={idea: False for idea in ("crops", "mirrors") if idea in without})
     layers = tuple(edit(layer) for layer in model.layers if layer.type not in without)
     return model.model_copy(update={"layers": layers, "training": training})
+
+
+def with_fit(model: ModelSpec, fit: Fit | None) -> ModelSpec:
+    if fit not in (None, *get_args(Fit)):
+        raise AlexNetError(f'fit is {fit!r}. Give "crop" or "whole".')
+    if not fit or (fit == "whole") == (model.input.resize == "whole"):
+        return model
+    resize = "whole" if fit == "whole" else "shorter-side"
+    return model.model_copy(update={"input": model.input.model_copy(update={"resize": resize})})
 
 
 def with_mirrors(model: ModelSpec, mirrors: bool) -> ModelSpec:

@@ -28,7 +28,7 @@ class InputSpec(_Table):
     """From a photo to the network's input (sections 2 and 4.1 of the paper)."""
 
     size: _Side
-    resize: Literal["shorter-side", "squash"] = "shorter-side"
+    resize: Literal["shorter-side", "squash", "whole"] = "shorter-side"
     crop: _Side
     mean: Literal["image", "channels"] | tuple[_Number, _Number, _Number] = "image"
     scale: _Positive | tuple[_Positive, _Positive, _Positive] = 1.0

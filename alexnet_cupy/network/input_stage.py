@@ -114,8 +114,7 @@ class InputStage:
         if dtype not in self._buffers:
             self._buffers[dtype] = self._two_buffers(dtype)
         crops = self._pinned_crops[dtype][self._steps.next_slot, : len(batch.labels)]
-        corners = batch.views.corners * (batch.pixels.shape[1] > crop)
-        for photo, (top, left), target in zip(batch.pixels, corners.tolist(), crops, strict=True):
+        for photo, (top, left), target in zip(batch.pixels, batch.views.corners.tolist(), crops, strict=True):
             target[...] = photo[top : top + crop, left : left + crop]
         return SharedBatch(batch.labels, batch.views, batch.rows, [Share(crops=crops)] * len(self.devices))
 

@@ -220,7 +220,7 @@ class Checkpointer:
         if file and file.state and (best := file.state.newest):
             errors = f"{best.val_top1_error:.1%}{with_top5(best.val_top5_error, len(self._run.classes))}"
             which = f"epoch {best.epoch}" if best.epoch else "the net of --init, which no epoch has beaten"
-            lines.append(f"{self.path / 'best.h5'}: {which}, validation error {errors} with the centre crop.")
+            lines.append(f"{self.path / 'best.h5'}: {which}, validation error {errors} with {file.preprocessing.view}.")
             if (mean := best.val_mean_class_error) is not None:
                 lines.append(f"Its mean error per class is {mean:.1%}. `eval --per-class` lists the classes.")
         elif (best_step := self._run.run_state.best_step) is not None:

@@ -34,6 +34,8 @@ class LinearFit(NamedTuple):
     penalty: float
     left_out: Matrix
     """Each image's logits from the fit without its group. They are NaN if that group is its whole class."""
+    loss: float
+    """Their class-balanced loss, or infinity."""
 
 
 class _Calibration(NamedTuple):
@@ -95,18 +97,18 @@ def fit_last_layer(
             scores[rows] -= ((along_axes[rows] * shrunk) @ group_u + group_roots) @ grown
         return np.where(is_validated[labels, None], scores, np.nan)
 
-    penalty, sharpness, offsets = DEFAULT_PENALTY, DEFAULT_SHARPNESS, np.zeros(classes)
+    penalty, loss, sharpness, offsets = DEFAULT_PENALTY, np.inf, DEFAULT_SHARPNESS, np.zeros(classes)
     if is_validated.sum() > 1:
         validated = np.ix_(is_validated[labels], is_validated)
         validated_labels = np.unique_inverse(labels[is_validated[labels]]).inverse_indices
         trials = {p: _calibrate(left_out_scores(p)[validated], validated_labels) for p in PENALTIES}
-        penalty, (_, sharpness, offsets[is_validated]) = min(trials.items(), key=lambda trial: trial[1].loss)
+        penalty, (loss, sharpness, offsets[is_validated]) = min(trials.items(), key=lambda trial: trial[1].loss)
         offsets[(counts > 0) & ~is_validated] = offsets.max()
 
     weight = sharpness * (axes @ (projected / (variances + penalty)[:, None])).T
     bias = sharpness * mean_target + offsets - weight @ mean
     left_out = sharpness * left_out_scores(penalty) + offsets
-    return LinearFit(weight.astype(np.float32), bias.astype(np.float32), float(penalty), left_out)
+    return LinearFit(weight.astype(np.float32), bias.astype(np.float32), float(penalty), left_out, loss)
 
 
 def is_clearly_better(fit: LinearFit, other: LinearFit, labels: Labels, groups: NDArray[np.int64]) -> bool:

@@ -1,16 +1,14 @@
-"""Decodes a split's JPEGs with Pillow, on several threads and ahead of their use."""
+"""What the readers of images share: their threads, their crops, and reading ahead."""
 
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import closing
+from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from alexnet_cupy.backends.cpu.cores import CORES
-from alexnet_cupy.pipelines.dataset.split import Split
 
 Item = TypeVar("Item")
 Corners = NDArray[np.int32] | None
@@ -41,32 +39,3 @@ def read_ahead(items: Iterator[Item]) -> Generator[Item, None, None]:
             yield item
     finally:
         thread.shutdown(cancel_futures=True)
-
-
-def decoder(split: Split, threads: Executor) -> ReadPixels:
-    def decode_one(row: int, window: tuple[slice, slice], image: NDArray[np.uint8]) -> None:
-        image[...] = split.image(row)[window]
-
-    def decode(rows: NDArray[np.int64], images: NDArray[np.uint8], corners: Corners = None) -> None:
-        list(threads.map(decode_one, rows.tolist(), windows(images, corners), images))
-
-    return decode
-
-
-def in_order(
-    split: Split, batch_size: int, rows: Sequence[int], workers: int = DEFAULT_THREADS
-) -> Generator[NDArray[np.uint8], None, None]:
-    """Yields batches of the images in these rows, decoded ahead of their use."""
-
-    def batches(decode: ReadPixels) -> Iterator[NDArray[np.uint8]]:
-        for start in range(0, len(rows), batch_size):
-            some = np.array(rows[start : start + batch_size])
-            pixels = np.empty((len(some), split.size, split.size, 3), np.uint8)
-            decode(some, pixels)
-            yield pixels
-
-    with (
-        ThreadPoolExecutor(workers, "alexnet-decode") as threads,
-        closing(read_ahead(batches(decoder(split, threads)))) as decoded,
-    ):
-        yield from decoded

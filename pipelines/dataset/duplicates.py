@@ -2,16 +2,23 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.pipelines.dataset.packing import Part
-from alexnet_cupy.pipelines.dataset.similarity import SIDE, Numbers, Thumbnails, near_duplicates, signatures, union_find
-from alexnet_cupy.pipelines.dataset.split import Shard
+from alexnet_cupy.pipelines.dataset.similarity import (
+    SIDE,
+    Numbers,
+    Signatures,
+    Thumbnails,
+    near_duplicates,
+    perceptual_hashes,
+    union_find,
+)
 from alexnet_cupy.pipelines.dataset.splitting import Sample, Source, hold_out
 from alexnet_cupy.pipelines.sources.names import SPLIT_TITLES
 from alexnet_cupy.text import some
@@ -25,15 +32,57 @@ Group = list[tuple[str, Sample]]
 """The duplicates of one photo, each with its split."""
 
 
-def separate(source: Source, parts: list[Part], announce: Callable[[str], None]) -> tuple[Source, list[Group]]:
+class Looks(NamedTuple):
+    """What the search for duplicates knows of each image."""
+
+    hashed: NDArray[np.void]
+    checksums: Numbers
+    labels: NDArray[Any]
+    thumbnails_of: Callable[[Numbers], Thumbnails]
+
+    @staticmethod
+    def of(signatures: Signatures, labels: NDArray[Any]) -> "Looks":
+        thumbnails = signatures["thumbnail"]
+        return Looks(perceptual_hashes(thumbnails), signatures["checksum"], labels, thumbnails.__getitem__)
+
+    @staticmethod
+    def of_shards(parts: list[Part]) -> "Looks":
+        """Reads a shard's thumbnails at a time, since all of them would fill the memory."""
+        shards = [part.shard for part in parts]
+
+        def thumbnails_of(wanted: Numbers) -> Thumbnails:
+            result = np.empty((len(wanted), SIDE, SIDE, 3), np.uint8)
+            starts = np.cumsum([0, *map(len, shards)])
+            ends = np.searchsorted(wanted, starts)
+            for part, start, first, end in zip(parts, starts, ends, ends[1:], strict=False):
+                if first < end:
+                    result[first:end] = part.thumbnails()[wanted[first:end] - start]
+            return result
+
+        hashed = np.concatenate([perceptual_hashes(part.thumbnails()) for part in parts])
+        checksums = np.concatenate([np.diff(shard.offsets) << 32 | shard.crc32 for shard in shards])
+        return Looks(hashed, checksums, np.concatenate([shard.labels for shard in shards]), thumbnails_of)
+
+
+def separate(
+    source: Source, readable: list[Sample], skipped: list[Sample], looks: Looks, announce: Callable[[str], None]
+) -> tuple[Source, list[Group]]:
     """Drops the training duplicates of given validation or test images, and holds out only whole groups.
 
     Returns the source with its final splits, and the groups that span two splits or two classes.
     """
     has_given_splits = len(source.splits) > 1 + bool(source.held_out)
     may_drop = has_given_splits and not source.table.is_published
-    groups = _find_groups(source, parts, source.finds_near_duplicates and (may_drop or bool(source.held_out)))
-    unreadable = {id(sample) for part in parts for sample, _ in part.skipped}
+    group_of = _exact_duplicates(looks)
+    if source.finds_near_duplicates and (may_drop or source.held_out):
+        group_of, uniform_classes = _add_near_duplicates(group_of, looks)
+        if uniform_classes.size:
+            log.warning(
+                "Most images of %s look alike, as from a fixed camera, so they are not treated as duplicates. "
+                "If they show the same things, the validation error will be too low.",
+                some(source.class_names[label] for label in uniform_classes),
+            )
+    groups, unreadable = [[readable[n] for n in members] for members in _members(group_of)], set(map(id, skipped))
     relevant = {id(sample) for group in groups for sample in group} | unreadable
     index_of = {id(sample): index for index, sample in enumerate(source.pool) if id(sample) in relevant}
     in_pool = [[index_of[id(sample)] for sample in group if id(sample) in index_of] for group in groups]
@@ -81,58 +130,26 @@ def describe_leaks(groups: list[Group]) -> Iterator[str]:
         yield f"{count:,} image(s) have duplicates in another class"
 
 
-def group_related(shards: Sequence[Shard], thumbnails: Thumbnails) -> Numbers:
+def group_related(looks: Looks, subjects: NDArray[np.uint64]) -> Numbers:
     """Returns a group number for each image. Duplicates share a group, and so do the images of one subject."""
-    signed, labels = signatures(thumbnails), np.concatenate([shard.labels for shard in shards])
-    group, _ = _add_near_duplicates(_exact_duplicates(shards, signed), signed, thumbnails.__getitem__, labels)
-    subjects = np.concatenate([shard.column("subjects") for shard in shards])
+    group, _ = _add_near_duplicates(_exact_duplicates(looks), looks)
     known = np.flatnonzero(subjects)
     return union_find(group, np.stack([known, known[_first_equal(subjects[known])]]))
 
 
-def _find_groups(source: Source, parts: list[Part], also_near: bool) -> list[list[Sample]]:
-    """Returns the groups of duplicates among the images in the shards."""
-    shards = [part.shard for part in parts]
-    signed = np.concatenate([signatures(part.thumbnails()) for part in parts])
-    group = _exact_duplicates(shards, signed)
-
-    def thumbnails_of(wanted: Numbers) -> Thumbnails:  # a shard at a time, since all of them would fill the memory
-        result = np.empty((len(wanted), SIDE, SIDE, 3), np.uint8)
-        starts = np.cumsum([0, *map(len, shards)])
-        ends = np.searchsorted(wanted, starts)
-        for part, start, first, end in zip(parts, starts, ends, ends[1:], strict=False):
-            if first < end:
-                result[first:end] = part.thumbnails()[wanted[first:end] - start]
-        return result
-
-    if also_near:
-        labels = np.concatenate([shard.labels for shard in shards])
-        group, uniform_classes = _add_near_duplicates(group, signed, thumbnails_of, labels)
-        if uniform_classes.size:
-            log.warning(
-                "Most images of %s look alike, as from a fixed camera, so they are not treated as duplicates. "
-                "If they show the same things, the validation error will be too low.",
-                some(source.class_names[label] for label in uniform_classes),
-            )
-    samples = [sample for part in parts for sample in part.kept()]
-    return [[samples[number] for number in members] for members in _members(group)]
-
-
-def _exact_duplicates(shards: Sequence[Shard], signed: NDArray[Any]) -> Numbers:
+def _exact_duplicates(looks: Looks) -> Numbers:
     """Equal thumbnails would not do, since fine textures all shrink to the same grey."""
-    checksums = np.concatenate([np.diff(shard.offsets) << 32 | shard.crc32 for shard in shards])
-    return _first_equal(signed["hash"] ^ checksums.astype(np.uint64))
+    return _first_equal(looks.hashed["hash"] ^ looks.checksums.astype(np.uint64))
 
 
-def _add_near_duplicates(
-    group: Numbers, signed: NDArray[Any], thumbnails_of: Callable[[Numbers], Thumbnails], labels: Numbers
-) -> tuple[Numbers, Numbers]:
+def _add_near_duplicates(group: Numbers, looks: Looks) -> tuple[Numbers, Numbers]:
     """Merges the groups of exact duplicates that a chain of near duplicates connects.
 
     A chain that covers most of a class, as the photos of a fixed camera do, is ignored. Also returns those classes.
     """
+    hashed, _, labels, thumbnails_of = looks
     distinct, chain, classes = np.unique(group), np.arange(len(group)), int(labels.max()) + 1
-    chain[distinct] = distinct[near_duplicates(signed[distinct], lambda numbers: thumbnails_of(distinct[numbers]))]
+    chain[distinct] = distinct[near_duplicates(hashed[distinct], lambda numbers: thumbnails_of(distinct[numbers]))]
     pairs, counts = np.unique(chain[distinct] * classes + labels[distinct], return_counts=True)
     chains, of_class = np.divmod(pairs, classes)
     is_ignored = (counts >= LONG_CHAIN) & (2 * counts > np.bincount(labels[distinct])[of_class])

@@ -4,14 +4,13 @@
 the JPEGs.
 """
 
-import gzip
 import hashlib
 import io
 import json
 import shutil
 import zlib
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Container, Generator, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
@@ -20,12 +19,14 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import numpy as np
+from PIL import Image
 
 from alexnet_cupy.console import ShowProgress
-from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.errors import AlexNetError, UnreadableImageError
 from alexnet_cupy.files import hdf5
 from alexnet_cupy.files.deep_samples import SampleRanges, common_ranges
-from alexnet_cupy.files.images import MAX_FILE_BYTES, Square, UnreadableImageError, deep_extremes, read_square
+from alexnet_cupy.files.images import deep_extremes
+from alexnet_cupy.files.preprocessing import Preprocessing
 from alexnet_cupy.models.geometry import ceil_div
 from alexnet_cupy.pipelines.dataset.colours import ColourSums
 from alexnet_cupy.pipelines.dataset.manifest import find_shards, shard_path
@@ -35,7 +36,7 @@ from alexnet_cupy.pipelines.dataset.split import SHARD_KIND, Shard, open_shard
 from alexnet_cupy.pipelines.dataset.splitting import Sample, Source
 from alexnet_cupy.pipelines.dataset.workers import ctrl_c_deferred, worker_pool
 from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES
-from alexnet_cupy.pipelines.sources.stores import Content, Extent
+from alexnet_cupy.pipelines.sources.stores import Content, read_content
 from alexnet_cupy.text import in_units
 
 IMAGES_PER_SHARD = 8192
@@ -47,14 +48,15 @@ IMAGES_WORTH_A_WORKER = 100
 # Jobs are handed out this far ahead, so that the workers stay busy while a shard is being written.
 MAX_BYTES_AHEAD = 128 << 20
 
-_READ_ERRORS = (UnreadableImageError, OSError, EOFError, zlib.error)
 Result = TypeVar("Result")
 
 
 class Encoding(NamedTuple):
-    size: int
+    preprocessing: Preprocessing
     is_lossless: bool
-    sample_ranges: SampleRanges
+
+    def __str__(self) -> str:
+        return json.dumps([self.preprocessing.size, self.is_lossless, self.preprocessing.ranges])
 
 
 class Converted(NamedTuple):
@@ -104,13 +106,13 @@ class Part:
         return ColourSums(len(self.shard), pixels, self.shard.array("resume/channel_products", (3, 3), "i"))
 
 
-def cut_into_parts(source: Source, out: Path, size: int) -> list[Part]:
-    # A shard is gathered in memory, so it holds fewer images if they are large.
-    length = min(IMAGES_PER_SHARD, IMAGES_PER_SHARD * 256**2 // size**2)
+def cut_into_parts(source: Source, out: Path, size: int, exact: Container[str] = ()) -> list[Part]:
+    # A shard is gathered in memory, so it holds fewer images if they are large, or are in a split of `exact` pixels.
+    length = {split: IMAGES_PER_SHARD * (96 if split in exact else 256) ** 2 // size**2 for split in source.splits}
     return [
         Part(source, split, run, shard_path(out, split, number), size)
         for split, samples in source.splits.items()
-        for number, run in enumerate(_runs(samples, length))
+        for number, run in enumerate(_runs(samples, min(IMAGES_PER_SHARD, length[split])))
     ]
 
 
@@ -144,7 +146,7 @@ class Packer:
 
         def is_written(part: Part) -> bool:
             made_from, stored_encoding = _origin(part.path) if part.path.exists() else ("", "")
-            return made_from == part.made_from and (is_finished or stored_encoding == json.dumps(encoding))
+            return made_from == part.made_from and (is_finished or stored_encoding == str(encoding))
 
         if missing := [part for part in parts if not is_written(part)]:
             self._require_room(missing, encoding, raw_bytes)
@@ -244,19 +246,20 @@ class Packer:
 def convert(encoding: Encoding, contents: list[Content]) -> tuple[list[Converted | str], ColourSums]:
     """Returns each photo as it will be stored, or the reason why it is unreadable, and the sums of their colours."""
     images: list[Converted | str] = []
-    sums = ColourSums.zero(encoding.size, len(contents))
+    sums = ColourSums.zero(encoding.preprocessing.size, len(contents))
     for content in contents:
-        square = read_photo(content, encoding.size, encoding.sample_ranges)
-        if isinstance(square, str):
-            images.append(square)
+        try:
+            pixels, digest, *_ = encoding.preprocessing.read(read_content(content))
+        except UnreadableImageError as error:
+            images.append(error.reason)
             continue
         stream = io.BytesIO()
         if encoding.is_lossless:  # and uncompressed, so that the fingerprint does not depend on zlib's version
-            square.image.save(stream, "PNG", compress_level=0)
+            Image.fromarray(pixels).save(stream, "PNG", compress_level=0)
         else:
-            square.image.save(stream, "JPEG", quality=90, subsampling="4:4:4")
-        images.append(Converted(stream.getvalue(), square.digest, thumbnail(square.image)))
-        sums.add_image(np.asarray(square.image))
+            Image.fromarray(pixels).save(stream, "JPEG", quality=90, subsampling="4:4:4")
+        images.append(Converted(stream.getvalue(), digest, thumbnail(pixels)))
+        sums.add_image(pixels)
     return images, sums
 
 
@@ -286,7 +289,7 @@ def write_shard(
         reasons = [image[:100] if isinstance(image, str) else "" for image in images]
         store("resume/skip_reasons", hdf5.encode_text(reasons))
         if encoding:
-            file.attrs["encoding"] = hdf5.encode_text(json.dumps(encoding))
+            file.attrs["encoding"] = hdf5.encode_text(str(encoding))
             thumbnails = np.array([image.thumbnail for image in kept], np.uint8)
             store("resume/thumbnails", thumbnails.reshape(-1, SIDE, SIDE, 3))
         if sums:
@@ -315,29 +318,10 @@ def _runs(samples: list[Sample], length: int) -> Iterator[list[Sample]]:
     return (samples[first : first + length] for first in range(0, len(samples), length))
 
 
-def read_photo(content: Content, size: int, ranges: SampleRanges, squash: bool = False) -> Square | str:
-    """Returns the photo as a square, or the reason why it is unreadable."""
-    try:
-        return read_square(_read_bytes(content), size, ranges, squash)
-    except _READ_ERRORS as error:
-        return getattr(error, "reason", None) or getattr(error, "strerror", None) or str(error)
-
-
 def _find_extremes(contents: list[Content]) -> list[SampleRanges]:
     """Returns the darkest and the brightest value of each image that has more than 8 bits."""
     found = []
     for content in contents:
-        with suppress(*_READ_ERRORS):  # `convert` will report it
-            found.append(deep_extremes(_read_bytes(content)))
+        with suppress(UnreadableImageError):  # `convert` will report it
+            found.append(deep_extremes(read_content(content)))
     return found
-
-
-def _read_bytes(content: Content) -> bytes:
-    if isinstance(content, OSError):
-        raise content
-    data = content.read() if isinstance(content, Extent) else content
-    if not data:
-        raise OSError("it is empty")
-    if data.startswith(b"\x1f\x8b"):  # a few of ILSVRC-2010's images are gzipped
-        return gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_FILE_BYTES)
-    return data

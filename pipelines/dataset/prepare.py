@@ -4,20 +4,23 @@ import hashlib
 import json
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from alexnet_cupy.backends.cpu.cores import CORES
+from alexnet_cupy.checkpoint.state import OF_PHOTOS
 from alexnet_cupy.console import ShowProgress, progress
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.files.deep_samples import SampleRanges
+from alexnet_cupy.files.deep_samples import describe_range
 from alexnet_cupy.files.locking import FolderLock, locked_folder
 from alexnet_cupy.files.outputs import Row, write_listing
+from alexnet_cupy.files.preprocessing import Preprocessing
 from alexnet_cupy.pipelines.dataset import duplicates
 from alexnet_cupy.pipelines.dataset.manifest import INDEX_NAME, Manifest, read_manifest
 from alexnet_cupy.pipelines.dataset.packing import Encoding, Packer, Part, cut_into_parts, remove_stale_shards
@@ -33,6 +36,8 @@ log = logging.getLogger(__name__)
 MIN_SIZE, DEFAULT_SIZE, MAX_SIZE = 8, 256, 1024
 # JPEG would change the pixels of so small an image by about 5 levels.
 MAX_LOSSLESS_SIZE = 32
+# Exact pixels take five times the disk space of JPEGs. Of more photos than this holds, only validation gets them.
+MAX_EXACT_BYTES = 8e9
 # More unreadable files than both of these mean a damaged source, not a few odd photos.
 TOLERATED_FILES, TOLERATED_FRACTION = 5, 0.01
 CLASSES_SHOWN = 10
@@ -62,7 +67,7 @@ def prepare(
     require_size(DEFAULT_SIZE if size is None else size)
     source = open_source(photos, flags, announce)
     size = size or min(max(source.table.image_size or DEFAULT_SIZE, MIN_SIZE), MAX_SIZE)
-    return write_set(source, out, size, announce, raw=raw, workers=workers)
+    return write_set(source, out, Preprocessing(size), announce, is_temporary=False, raw=raw, workers=workers)
 
 
 def require_size(size: int) -> None:
@@ -92,18 +97,20 @@ def open_source(
 def write_set(
     source: Source,
     out: Path,
-    size: int,
+    preprocessing: Preprocessing,
     announce: Announce,
-    *,
+    on_progress: Callable[[], None] = lambda: None,
+    in_threads: bool = False,
+    is_temporary: bool = True,
     raw: bool = False,
     workers: int | None = None,
-    in_threads: bool = False,
-    net_ranges: SampleRanges | None = None,
-    is_temporary: bool = False,
-    on_progress: Callable[[], None] = lambda: None,
 ) -> Summary:
-    """Writes the shards, and then the index. `net_ranges` are the sample ranges of a net that the set is to test."""
-    parts, lists = cut_into_parts(source, out, size), _Lists(None if is_temporary else out, source)
+    """Writes the shards, and then the index. A temporary set is for one net, whose sample ranges it takes."""
+    size, count = preprocessing.size, sum(map(len, source.splits.values()))
+    is_exact = is_temporary and preprocessing.is_exact
+    is_lossless = size <= MAX_LOSSLESS_SIZE or (is_exact and 3 * size**2 * count <= MAX_EXACT_BYTES)
+    exact = list(source.splits) if is_lossless else ["val"] * is_exact
+    parts, lists = cut_into_parts(source, out, size, exact), _Lists(None if is_temporary else out, source)
     flags = [] if source.finds_near_duplicates else ["--group-by none"]
     listing = digest_of([source.classes, source.class_names, [part.made_from for part in parts], *flags])
     with _writing_to(out, on_progress) as (lock, show_progress):
@@ -120,14 +127,15 @@ def write_set(
         # 2. Choose the encoding. A finished set can only lack shards, which are made again as they were.
         packer = Packer(size, workers or CORES, in_threads, show_progress)
         if finished:
-            parts = cut_into_parts(split_as(source, finished), out, size)
-            encoding = Encoding(size, finished.is_lossless, finished.sample_ranges)
-        else:
-            ranges = packer.find_sample_ranges(source)
-            ranges |= {kind: span for kind, span in (net_ranges or {}).items() if kind in ranges}
-            encoding = Encoding(size, size <= MAX_LOSSLESS_SIZE, ranges)
-        for kind, (black, white) in encoding.sample_ranges.items():
-            announce(f"In all {kind} samples of more than 8 bits, {black:g} is black and {white:g} is white.")
+            parts = cut_into_parts(
+                source.resplit(set(finished.redrawn) or source.held_out, set(finished.dropped)), out, size
+            )
+            preprocessing, is_lossless = replace(preprocessing, ranges=finished.sample_ranges), finished.is_lossless
+        elif not is_temporary:
+            preprocessing = replace(preprocessing, ranges=packer.find_sample_ranges(source))
+        for kind, span in () if is_temporary else preprocessing.ranges.items():
+            announce(describe_range(kind, span))
+        encoding = Encoding(preprocessing, is_lossless)
 
         # 3. Pack the photos into shards.
         reused = packer.pack(parts, encoding, bool(finished), raw_bytes)
@@ -136,14 +144,18 @@ def write_set(
         if not finished:
             # 4. Keep duplicates in one split. They can be found only now that every photo has been decoded.
             remove_stale_shards(parts, out)  # this also refuses another program's file where a shard may be written
-            final, groups = duplicates.separate(source, parts, announce)
+            kept, skipped = [s for part in parts for s in part.kept()], [s for part in parts for s, _ in part.skipped]
+            final, groups = duplicates.separate(source, kept, skipped, duplicates.Looks.of_shards(parts), announce)
             lists.write_duplicates(groups)
             sums = packer.sum_training_colours(parts, final.splits["train"], encoding)
             if final.splits != source.splits:
-                old_parts, parts = parts, cut_into_parts(final, out, size)
+                old_parts, parts = parts, cut_into_parts(final, out, size, exact)
                 packer.repack(old_parts, parts)
                 remove_stale_shards(parts, out)
                 lists.write_skipped(parts)  # unreadable files may have changed their split too
+            if is_exact and not is_lossless:  # only now is it known which photos validate
+                parts = cut_into_parts(final, out, size, exact)
+                packer.pack([part for part in parts if part.split in exact], Encoding(preprocessing, True), False, 0)
 
             # 5. Write the index, which makes the folder a set.
             redrawn = [] if final.held_out == source.held_out else sorted(final.held_out)
@@ -152,15 +164,15 @@ def write_set(
                 source.class_names,
                 sums.mean_image(),
                 *sums.principal_components(),
-                *_identify(parts),
+                *_identify(parts, is_exact),
                 made_from=_made_from(listing, redrawn),
                 redrawn=redrawn,
                 dropped=sorted(final.dropped),
-                is_lossless=encoding.is_lossless,
-                sample_ranges=encoding.sample_ranges,
+                is_lossless=is_lossless,
+                sample_ranges=preprocessing.ranges,
             ).write(out, lock)
         elif reused < sum(len(part.samples) for part in parts):
-            shards, fingerprint = _identify(parts)
+            shards, fingerprint = _identify(parts, is_exact)
             replace(finished, shards=shards, fingerprint=fingerprint).write(out, lock)
 
         if raw:
@@ -185,9 +197,9 @@ def add_raw(out: Path, workers: int | None, announce: Announce) -> None:
         write_raw(out, workers or CORES, show_progress, announce)
 
 
-def split_as(source: Source, manifest: Manifest) -> Source:
-    """Returns the source with the splits of a finished set, which its duplicates may have changed."""
-    return source.resplit(set(manifest.redrawn) or source.held_out, set(manifest.dropped))
+def fingerprint_of_photos(classes: list[str], splits: Mapping[str, Iterable[NDArray[Any]]]) -> str:
+    """Hashes each split's digests and labels. It is the same for every net, and with or without a temporary set."""
+    return OF_PHOTOS + digest_of([classes, [column.tolist() for name in RAW_SPLITS for column in splits[name]]])
 
 
 def digest_of(value: object) -> str:
@@ -198,12 +210,17 @@ def _made_from(listing: str, redrawn: list[int]) -> str:
     return digest_of([listing, redrawn]) if redrawn else listing
 
 
-def _identify(parts: list[Part]) -> tuple[dict[str, list[str]], str]:
+def _identify(parts: list[Part], is_exact: bool) -> tuple[dict[str, list[str]], str]:
     """Returns the digests of each split's shards, and the fingerprint of the whole set."""
     source = parts[0].source
     shards = {split: [part.shard for part in parts if part.split == split] for split in source.splits}
     contents = {split: hashlib.sha256(b"".join(shard.table() for shard in shards[split])) for split in shards}
     fingerprint = digest_of([parts[0].size, source.classes, {split: contents[split].hexdigest() for split in shards}])
+    if is_exact:
+        columns = {
+            split: zip(*((s.column("digests"), s.labels) for s in shards[split]), strict=True) for split in shards
+        }
+        fingerprint = fingerprint_of_photos(source.classes, {s: map(np.concatenate, columns[s]) for s in shards})
     return {split: [shard.digest() for shard in shards[split]] for split in shards}, fingerprint
 
 

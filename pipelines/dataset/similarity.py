@@ -3,12 +3,15 @@
 A perceptual hash finds the candidates without comparing all pairs, and small thumbnails confirm them.
 """
 
+import zlib
 from collections.abc import Callable, Iterator
 from itertools import combinations
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
+
+from alexnet_cupy.files.preprocessing import Square
 
 SIDE = 16  # of a thumbnail, in pixels
 # Two hashes that differ in at most 6 of 9 blocks agree in the other 3, so sorting by those brings them together.
@@ -20,18 +23,24 @@ _NEIGHBOURS = 16  # a photo is compared with no more than this, so that many sim
 _LEVELS, _FINE_SHARE, _COARSE_SHARE = 2.0, 0.25, 0.08
 _COSINES = np.cos(np.outer(np.arange(8), np.arange(SIDE) + 0.5) * np.pi / SIDE)
 
-SIGNATURE = np.dtype([("hash", np.uint64), ("colour", np.float32, 3)])
+SIGNATURE = np.dtype([("row", "i8"), ("digest", "u8"), ("checksum", "i8"), ("thumbnail", "u1", (SIDE, SIDE, 3))])
+HASH = np.dtype([("hash", np.uint64), ("colour", np.float32, 3)])
+Signatures = NDArray[np.void]
 Numbers = NDArray[np.int64]
 Thumbnails = NDArray[np.uint8]
 
 
-def thumbnail(square: Image.Image) -> Thumbnails:
-    return np.asarray(square.resize((SIDE, SIDE), Image.Resampling.BILINEAR, reducing_gap=2))
+def thumbnail(square: NDArray[np.uint8]) -> Thumbnails:
+    return np.asarray(Image.fromarray(square).resize((SIDE, SIDE), Image.Resampling.BILINEAR, reducing_gap=2))
 
 
-def signatures(thumbnails: Thumbnails) -> NDArray[np.void]:
+def signature(row: int, square: Square) -> tuple[int, int, int, Thumbnails]:
+    return row, square.digest, zlib.crc32(square.pixels.tobytes()), thumbnail(square.pixels)
+
+
+def perceptual_hashes(thumbnails: Thumbnails) -> NDArray[np.void]:
     """Returns each photo's mean colour and its hash: a bit for each of the 64 lowest DCT frequencies of brightness."""
-    result, pixels = np.empty(len(thumbnails), SIGNATURE), thumbnails.astype(np.float32)
+    result, pixels = np.empty(len(thumbnails), HASH), thumbnails.astype(np.float32)
     grey = pixels @ np.array([0.299, 0.587, 0.114])
     dct = (_COSINES @ (grey - grey.mean(axis=(1, 2), keepdims=True)) @ _COSINES.T).reshape(-1, 64)
     # In a symmetric picture most are zero, and noise would decide their signs.
@@ -40,18 +49,18 @@ def signatures(thumbnails: Thumbnails) -> NDArray[np.void]:
     return result
 
 
-def near_duplicates(signed: NDArray[np.void], thumbnails_of: Callable[[Numbers], Thumbnails]) -> Numbers:
+def near_duplicates(hashed: NDArray[np.void], thumbnails_of: Callable[[Numbers], Thumbnails]) -> Numbers:
     """Returns, for each photo, the number of the first photo that a chain of near duplicates connects it to."""
-    is_candidate = np.zeros(len(signed), np.bool_)
-    for pairs in _close_pairs(signed):
+    is_candidate = np.zeros(len(hashed), np.bool_)
+    for pairs in _close_pairs(hashed):
         is_candidate[pairs] = True
     candidates = np.flatnonzero(is_candidate)
     thumbnails, chain = thumbnails_of(candidates), np.arange(len(candidates))
-    for pairs in _close_pairs(signed[candidates]):
+    for pairs in _close_pairs(hashed[candidates]):
         pairs = pairs[:, chain[pairs[0]] != chain[pairs[1]]]
         for batch in np.array_split(pairs, pairs.shape[1] // 8192 + 1, axis=1):
             chain = union_find(chain, batch[:, _look_alike(*thumbnails[batch].astype(np.float32))])
-    numbers = np.arange(len(signed))
+    numbers = np.arange(len(hashed))
     numbers[candidates] = candidates[chain]
     return numbers
 
@@ -67,9 +76,9 @@ def union_find(group: Numbers, pairs: Numbers) -> Numbers:
     return group
 
 
-def _close_pairs(signed: NDArray[np.void]) -> Iterator[Numbers]:
+def _close_pairs(hashed: NDArray[np.void]) -> Iterator[Numbers]:
     """Yields (2, n) pairs of photos with close hashes. Among many alike, it pairs those of the nearest mean colour."""
-    hashes, colours = np.ascontiguousarray(signed["hash"]), signed["colour"]
+    hashes, colours = np.ascontiguousarray(hashed["hash"]), hashed["colour"]
     by_channel = np.argsort(colours.T, kind="stable")
     for number, mask in enumerate(_MASKS):
         order = by_channel[number % 3]

@@ -7,22 +7,24 @@ import struct
 from collections.abc import Callable
 from concurrent.futures import Executor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from alexnet_cupy.checkpoint.state import OF_PHOTOS
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files import hdf5
-from alexnet_cupy.files.images import Digests, to_square
-from alexnet_cupy.models.schema import ModelSpec
+from alexnet_cupy.files.images import Digests
+from alexnet_cupy.files.preprocessing import Preprocessing, Square
+from alexnet_cupy.pipelines.dataset.decoding import Corners, ReadPixels, windows
+from alexnet_cupy.pipelines.dataset.images import Images
 from alexnet_cupy.pipelines.dataset.manifest import read_manifest, shard_path
 from alexnet_cupy.pipelines.dataset.records import RecordFile, RecordReader, Records, position_in_file
-from alexnet_cupy.text import short_names
 
 SHARD_KIND = "prepared shard"
 _REMEDY = "Copy it again, or delete it and run the same `alexnet-cupy prepare` again."
@@ -39,10 +41,8 @@ def split_names(folder: str | os.PathLike[str]) -> list[str]:
     return list(read_manifest(Path(folder)).shards)
 
 
-class Split:
+class Split(Images):
     """Labelled square images. The public part is `len()`, `classes`, `names`, `labels` and `image`."""
-
-    resize = "shorter-side"
 
     def __init__(self, folder: Path, split: str) -> None:
         manifest = read_manifest(folder)
@@ -52,6 +52,7 @@ class Split:
         self.mean, self.eigenvalues, self.eigenvectors = manifest.mean, manifest.eigenvalues, manifest.eigenvectors
         self.name, self.size = split, len(manifest.mean)
         self.fingerprint, self.sample_ranges = manifest.fingerprint, manifest.sample_ranges
+        self.preprocessing = Preprocessing(self.size)
 
         self.shards = [
             _open_listed_shard(shard_path(folder.absolute(), split, number), digest, len(self.classes))
@@ -60,41 +61,68 @@ class Split:
         if not any(map(len, self.shards)):
             raise AlexNetError(f"The split '{split}' of {folder} has no images. Prepare the set again.")
         self.labels: NDArray[np.int32] = np.concatenate([shard.labels for shard in self.shards], dtype=np.int32)
-        self._reader = RecordReader(self.shards, partial(_find_wrong_header, self.size, manifest.is_lossless))
+        self._reader = RecordReader(self.shards, partial(_find_wrong_header, self.size))
 
     def __len__(self) -> int:
         return len(self.labels)
 
     @cached_property
-    def names(self) -> list[str]:
+    def names(self) -> list[str]:  # type: ignore[override]
         """The images' file names in the source. They are read on first use, since training never needs them."""
         return [name for shard in self.shards for name in shard.names()]
 
     @cached_property
-    def paths(self) -> list[str]:
+    def paths(self) -> list[str]:  # type: ignore[override]
         """The images' paths within the source, or their names if the set stores no paths."""
         return [path for shard in self.shards for path in shard.names("paths")]
 
     @cached_property
-    def short_names(self) -> list[str]:
-        return short_names(self.classes, self.class_names)
+    def subjects(self) -> NDArray[np.uint64]:  # type: ignore[override]
+        return np.concatenate([shard.column("subjects") for shard in self.shards])
 
     @cached_property
-    def digests(self) -> Digests:
+    def digests(self) -> Digests:  # type: ignore[override]
         """The hash of each image's original photo, or 0 where it is not known.
 
         `prepare` leaves the few duplicates of a published set in both splits. They get 0 here, so that all of its
         validation images are scored, as others score them.
         """
-        digests = self.column("digests")
-        if self.name != "train" and digests.any():
+        digests = np.concatenate([shard.column("digests") for shard in self.shards])
+        if self.name != "train" and digests.any() and OF_PHOTOS not in self.fingerprint:
             with suppress(AlexNetError):  # a machine that only scores may lack the training shards
                 shared = np.isin(digests, Split(self.folder, "train").digests)
                 digests[shared & (shared.mean() <= BENCHMARK_OVERLAP)] = 0
         return digests
 
-    def column(self, name: str) -> NDArray[np.uint64]:
-        return np.concatenate([shard.column(name) for shard in self.shards])
+    def colours(self) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        return self.eigenvalues, self.eigenvectors
+
+    def as_seen_with(self, preprocessing: Preprocessing, may_stretch: bool = False) -> Self:
+        """Refuses a net that would see the photos otherwise. With `may_stretch`, "whole" is all of a stored square."""
+        ranges, size, fit = preprocessing.ranges, preprocessing.size, preprocessing.fit
+        if any(span != ranges.get(kind, span) for kind, span in self.sample_ranges.items()):
+            raise AlexNetError(
+                f"The images of more than 8 bits in {self.folder} were scaled otherwise than those that the net "
+                "learnt from. Give the photos themselves."
+            )
+        if fit != "crop" and not (may_stretch and fit == "whole"):
+            raise AlexNetError(
+                f"The net takes whole photos, but {self.folder} holds their central squares. "
+                f"Give the photos themselves{', or --fit crop' * (fit == 'whole')}."
+            )
+        if fit == "crop" and size != self.size:
+            raise AlexNetError(
+                f"The net takes {size}-pixel images, but {self.folder} holds {self.size}-pixel ones. "
+                f"Run prepare with --size {size} and another --out, or choose another model."
+            )
+        self.preprocessing = replace(preprocessing, ranges=self.sample_ranges | ranges)
+        return self
+
+    def fetch(self, row: int, preprocessing: Preprocessing) -> Callable[[], Square]:
+        digest = int(self.digests[row])
+        if preprocessing.size == self.size and preprocessing.fit == "crop":
+            return lambda: Square(self.image(row), digest)
+        return lambda: preprocessing.read(self.jpeg(row))._replace(digest=digest)
 
     def image(self, i: int) -> NDArray[np.uint8]:
         """Returns image `i` as (size, size, 3) RGB."""
@@ -117,50 +145,19 @@ class Split:
         return self._reader.fetch(rows, threads)
 
 
-class ScaledSplit(Split):
-    """A split whose squares are scaled to another size, for a net that is to see the whole of each."""
+def decoder(split: Split, threads: Executor) -> ReadPixels:
+    def decode_one(row: int, window: tuple[slice, slice], image: NDArray[np.uint8]) -> None:
+        image[...] = split.image(row)[window]
 
-    resize = "squash"
+    def decode(rows: NDArray[np.int64], images: NDArray[np.uint8], corners: Corners = None) -> None:
+        list(threads.map(decode_one, rows.tolist(), windows(images, corners), images))
 
-    def __init__(self, folder: Path, split: str, size: int) -> None:
-        super().__init__(folder, split)
-        self.size = size
-
-    def image(self, i: int) -> NDArray[np.uint8]:
-        return np.asarray(to_square(Image.fromarray(super().image(i)), self.size, squash=True))
-
-
-class Squares(Protocol):
-    """A `Split`, or photos that are read in place."""
-
-    folder: Path
-    size: int
-    resize: str
-
-
-def require_classes(split: Split) -> None:
-    if len(split.classes) < 2:
-        raise AlexNetError(
-            f"--data has a single class, '{split.classes[0]}', so there is nothing to learn. "
-            "It needs two or more: a folder for each, or a table of labels."
-        )
-
-
-def require_fit(model: ModelSpec, split: Squares) -> None:
-    if (size := model.input.size) != split.size:
-        raise AlexNetError(
-            f"{model.name} takes {size}-pixel images, but {split.folder} holds {split.size}-pixel ones. "
-            f"Run prepare with --size {size} and another --out, or choose another model."
-        )
-    if model.input.resize != split.resize:
-        raise AlexNetError(
-            f'{model.name} takes squashed photos, but --data gives central squares. Set resize = "shorter-side".'
-        )
+    return decode
 
 
 @dataclass
 class Shard(RecordFile):
-    """One file of a prepared set: JPEGs or small PNGs, end to end, and their labels. `write_shard` writes it."""
+    """One file of a prepared set: JPEGs or PNGs, end to end, and their labels. `write_shard` writes it."""
 
     labels: NDArray[np.int64]
 
@@ -216,9 +213,9 @@ def _open_listed_shard(path: Path, digest: str, class_count: int) -> Shard:
     return shard
 
 
-def _find_wrong_header(size: int, is_lossless: bool, data: bytes) -> str | None:
+def _find_wrong_header(size: int, data: bytes) -> str | None:
     """Returns what is wrong, unless the header is that of an 8-bit RGB image of this size."""
-    if is_lossless:
+    if data.startswith(b"\x89PNG"):
         header = struct.pack(">4sIIBB", b"IHDR", size, size, 8, 2)
         return None if data[12:26] == header else f"is not a {size}x{size} RGB PNG"
     header = struct.pack(">HHBHHB", 0xFFC0, 17, 8, size, size, 3)

@@ -1,36 +1,38 @@
 """`adapt`: fits a new last layer of a pretrained net to some photos. The other layers stay frozen."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
 from alexnet_cupy.backends.cpu.memory import available_bytes
 from alexnet_cupy.backends.interface import Device
 from alexnet_cupy.batch import with_top5
-from alexnet_cupy.checkpoint.run_folder import remember_data
+from alexnet_cupy.checkpoint.run_folder import RunFolder, remember_data
 from alexnet_cupy.checkpoint.state import Adaptation
 from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights, write_weights
+from alexnet_cupy.config import Fit
 from alexnet_cupy.console import progress
 from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.files.deep_samples import Span
 from alexnet_cupy.files.locking import locked_folder
-from alexnet_cupy.inference.classifier import Classifier, Floats, Pixels
+from alexnet_cupy.inference.classifier import Classifier, Floats
 from alexnet_cupy.inference.metrics import ErrorRates, are_uneven, argsort_smallest
 from alexnet_cupy.inference.surgery import cut_after
 from alexnet_cupy.interchange.pretrained import locate
-from alexnet_cupy.models.geometry import Shape
+from alexnet_cupy.models.geometry import Shape, ceil_div
 from alexnet_cupy.models.reading import with_mirrors
 from alexnet_cupy.models.shapes import hidden_units, shape_layers
-from alexnet_cupy.pipelines.dataset.duplicates import group_related
-from alexnet_cupy.pipelines.dataset.similarity import thumbnail
-from alexnet_cupy.pipelines.dataset.split import Split, open_split, require_classes, require_fit
-from alexnet_cupy.pipelines.jobs.data import Batches, as_prepared, is_seen
+from alexnet_cupy.pipelines.dataset.duplicates import Looks, group_related
+from alexnet_cupy.pipelines.dataset.images import Batches, Images, require_classes, unseen
+from alexnet_cupy.pipelines.dataset.photos import PhotoFolder, is_photos
+from alexnet_cupy.pipelines.jobs.data import open_as_trained
 from alexnet_cupy.text import composed, printable, some
-from alexnet_cupy.training.linear_fit import LinearFit, blurred, bytes_to_fit, fit_last_layer, is_clearly_better
+from alexnet_cupy.training.linear_fit import blurred, bytes_to_fit, fit_last_layer, is_clearly_better
 from alexnet_cupy.training.run_log import recording
 
 log = logging.getLogger(__name__)
@@ -40,13 +42,16 @@ MIRRORED_CROPS, UNMIRRORED_CROPS = (0, 1, 2, 9), (0, 2, 8)
 FEW_PHOTOS = 10
 ROUGH_BELOW = 100
 """With this many validation photos, their error is accurate to about ten points."""
-UNSCORED = -1
-"""The prediction for a photo that cannot be left out, since its class would then have none."""
+OBLONG, ASPECTS_SAMPLED = 1.25, 24
+"""The whole image is tried too if a quarter of the photos have sides in this ratio or more."""
+CLEAR_GAIN = 0.95
+"""It must bring the cross-validation loss below this share, since only the centre crop suits prepared sets too."""
 
 
 @dataclass(frozen=True)
 class Adapted:
-    class_names: list[str]
+    file: WeightsFile
+    loss: float
     rates: ErrorRates
     """Each photo is scored by a fit that has not learnt from it or from its group."""
     groups: NDArray[np.int64]
@@ -55,7 +60,7 @@ class Adapted:
 
     def among(self, chosen: NDArray[np.bool_]) -> "Adapted":
         rates = ErrorRates(self.rates.labels[chosen], self.rates.predictions[chosen])
-        return Adapted(self.class_names, rates, self.groups[chosen], self.is_validation[chosen])
+        return replace(self, rates=rates, groups=self.groups[chosen], is_validation=self.is_validation[chosen])
 
     @property
     def interval(self) -> tuple[float, float]:
@@ -63,8 +68,9 @@ class Adapted:
 
     def summary(self, run: Path) -> Iterator[str]:
         rates, photos, (low, high) = self.rates, len(self.groups), self.interval
-        errors = f"{rates.error(1):.1%}{with_top5(rates.error(5), len(self.class_names))}"
-        yield f"{run / 'best.h5'}: cross-validation error {errors} on {photos:,} photos, with the centre crop."
+        errors = f"{rates.error(1):.1%}{with_top5(rates.error(5), len(self.file.classes))}"
+        view = self.file.preprocessing.view
+        yield f"{run / 'best.h5'}: cross-validation error {errors} on {photos:,} photos, with {view}."
         yield f"Each was scored by a fit without it. The true error may be {low:.0%} to {high:.0%} (a 95% interval)."
         if ROUGH_BELOW <= (count := self.is_validation.sum()) < photos:
             yield f"On the {count:,} validation photos alone it is {self.among(self.is_validation).rates.error(1):.1%}."
@@ -73,7 +79,14 @@ class Adapted:
 
 
 def adapt(
-    weights: Path, layer: str | None, data: Path, run: Path, devices: Sequence[Device], batch_size: int | None
+    weights: Path,
+    layer: str | None,
+    data: Path,
+    run: Path,
+    devices: Sequence[Device],
+    batch_size: int | None,
+    fit: Fit | None,
+    sample_range: Span | None,
 ) -> Adapted:
     """Writes `best.h5` in `run`. The validation images are not learnt from, so that a later run can use them."""
     if not data.exists():  # before any download
@@ -84,59 +97,62 @@ def adapt(
         locked_folder(run, "--run", if_taken=taken, if_unusable=unusable) as lock,
     ):
         earlier_classes = _earlier_classes(run)
-        pretrained = read_weights(locate(weights))
+        pretrained = read_weights(locate(weights)).seeing(fit, sample_range)
         if layer is not None:
             pretrained = cut_after(pretrained, layer)
             log.info("The classifier reads %s as %s features.", layer, shape_layers(pretrained.model, 1)[-1].input)
-        with as_prepared(data, pretrained.model.input.size) as folder:
-            training, validation = open_split(folder, "train"), open_split(folder, "val")
-            _require_fittable(pretrained, training)
+        if photos := PhotoFolder(data) if is_photos(data) else None:
+            ranges = photos.scaled(pretrained.preprocessing, is_given=bool(sample_range)).ranges
+            pretrained = replace(pretrained, sample_ranges=ranges)
+        net = Classifier(pretrained, devices, batch_size)
+
+        def attempt(fit: Fit | None) -> Adapted:
+            training, validation = open_as_trained(photos or data, (file := pretrained.seeing(fit)).preprocessing)
+            _require_fittable(file, training)
             if lost := earlier_classes - set(map(composed, training.classes)):
                 raise AlexNetError(
                     f"{run / 'best.h5'} knows classes that these photos lack: {some(sorted(lost))}. "
                     "Delete it, or choose another --run."
                 )
-            _warn_of_scarce_classes(training)
-            fit, mirrors, result = _fit(Classifier(pretrained, devices, batch_size), training, validation)
-            digests = pretrained.with_digests(training.digests).digests
-            seen = np.r_[is_seen(training.digests, pretrained.digests), is_seen(validation.digests, digests)]
+            return _fit(net, file, printable(weights.name), training, validation)
 
-        if not (is_scored := ~seen & (result.rates.predictions[:, 0] != UNSCORED)).any():
-            raise AlexNetError("No photo is left to measure the error on: the net has learnt from them. Add others.")
-        if seen.any():
-            log.info("The error leaves out %s photos that the net has learnt from.", f"{seen.sum():,}")
-        result = result.among(is_scored)
-        adaptation = Adaptation(
-            data=training.fingerprint,
-            train_images=len(training),
-            origin=printable(weights.name),
-            penalty=fit.penalty,
-            val_top1_error=result.rates.error(1),
-            val_top5_error=result.rates.error(5),
-            val_mean_class_error=result.rates.mean_class_error if are_uneven(result.rates.labels) else None,
-        )
-        layers = pretrained.weights | {list(pretrained.weights)[-1]: {"weight": fit.weight, "bias": fit.bias}}
-        model = with_mirrors(pretrained.model, mirrors)
-        adapted = WeightsFile(model, training.classes, training.class_names, pretrained.mean, layers, digests=digests)
-        adapted = replace(adapted, adaptation=adaptation, sample_ranges=training.sample_ranges)
-        write_weights(lock.locate() / "best.h5", adapted, lock)
+        tries_both = photos and not fit and _are_oblong(photos.listed("train", pretrained.preprocessing))
+        result = _better_fit(attempt) if tries_both else attempt(None)
+        write_weights(lock.locate() / "best.h5", result.file, lock)
         remember_data(data, lock)
         with run_log.writing(lock):
             run_log.add(*result.summary(run))
     return result
 
 
+def _are_oblong(images: Images) -> bool:
+    sample = images.each(range(0, len(images), ceil_div(len(images), ASPECTS_SAMPLED)), "Looking at the photos")
+    is_oblong = [square.aspect >= OBLONG for _, square in sample]
+    return 4 * sum(is_oblong) >= len(is_oblong)
+
+
+def _better_fit(attempt: Callable[[Fit], Adapted]) -> Adapted:
+    trials = [best := attempt("whole")]
+    with suppress(AlexNetError):  # the centres may be all alike, which leaves nothing to fit
+        trials.append(cropped := attempt("crop"))
+        best = cropped if CLEAR_GAIN * cropped.loss <= best.loss else best
+    errors = " and ".join(f"{trial.rates.error(1):.1%} with {trial.file.preprocessing.view}" for trial in trials)
+    log.info("The photos are far from square. Their error is %s.", errors)
+    log.info("The net will see %s, unless you give --fit.", best.file.preprocessing.view)
+    return best
+
+
 def _earlier_classes(run: Path) -> set[str]:
     """Returns the classes of an earlier `adapt` in this folder. Only its weights may be replaced, not a run's."""
-    best = read_weights(run / "best.h5", with_weights=False) if (run / "best.h5").exists() else None
-    if (best and not best.adaptation) or any((run / name).exists() for name in ("last.h5", "previous.h5")):
+    files = RunFolder(run).files()
+    best = read_weights(files[0], with_weights=False) if files == [run / "best.h5"] else None
+    if files and not (best and best.adaptation):
         raise AlexNetError(f"{run} holds trained weights, which `adapt` will not replace. Choose another --run.")
     return set(map(composed, best.classes)) if best else set()
 
 
-def _require_fittable(pretrained: WeightsFile, training: Split) -> None:
+def _require_fittable(pretrained: WeightsFile, training: Images) -> None:
     require_classes(training)
-    require_fit(pretrained.model, training)
     images, units, classes = len(training), hidden_units(pretrained.model), len(training.classes)
     shape_layers(pretrained.model, classes)  # which limits its size
     if (needed := bytes_to_fit(images, units, classes)) > (free := available_bytes()):
@@ -144,42 +160,57 @@ def _require_fittable(pretrained: WeightsFile, training: Split) -> None:
             f"Fitting {classes:,} classes to {units:,} features of {images:,} photos needs {needed / 1e9:.1f} GB of "
             f"memory, and {free / 1e9:.1f} GB are free. Give fewer photos, or use `train --init`, which streams them."
         )
-
-
-def _warn_of_scarce_classes(training: Split) -> None:
-    names = training.class_names
-    learnt = np.bincount(training.labels, minlength=len(names))
+    learnt, names = np.bincount(training.labels, minlength=classes), training.class_names
     if few := [f"{names[label]} ({learnt[label]})" for label in np.flatnonzero(learnt < FEW_PHOTOS)]:
         log.warning("Too few training photos to learn well from: %s. Add more.", some(few))
 
 
-def _fit(net: Classifier, training: Split, validation: Split) -> tuple[LinearFit, bool, Adapted]:
-    """Returns the last layer, whether it learnt from mirror images, and its errors."""
+def _fit(net: Classifier, pretrained: WeightsFile, origin: str, training: Images, validation: Images) -> Adapted:
     maps, crop_sets = shape_layers(net.model, classes=1)[-1].input, [[0], [1], MIRRORED_CROPS, UNMIRRORED_CROPS]
-    (centre, mirror_image, *averaged), thumbnails = _features(net, training, crop_sets, maps)
-    (held_out,), held_out_thumbnails = _features(net, validation, [[0]], maps)
+    centre, mirror_image, *averaged = _features(net, training, crop_sets, maps)
+    (held_out,) = _features(net, validation, [[0]], maps)
     labels = np.concatenate([training.labels, validation.labels])
+    looks = Looks.of(np.concatenate([training.signatures, validation.signatures]), labels)
+    groups = group_related(looks, np.concatenate([training.subjects, validation.subjects]))
     with progress("Fitting the last layer") as show:
         show(0, None, "")
-        groups = group_related([*training.shards, *validation.shards], np.stack(thumbnails + held_out_thumbnails))
         task = training.labels, groups[: len(training)]
         fit, unmirrored = (fit_last_layer(features, centre, *task, len(training.classes)) for features in averaged)
     # Mirrors do harm if they make the fit worse, or if they turn a photo into another class.
     flipped = unmirrored._replace(left_out=mirror_image @ unmirrored.weight.T + unmirrored.bias)
-    if not (mirrors := not any(is_clearly_better(unmirrored, other, *task) for other in (fit, flipped))):
+    mirrors = not any(is_clearly_better(unmirrored, other, *task) for other in (fit, flipped))
+    if not mirrors:
         log.info("Mirror images would confuse these classes, so the net is shown none.")
         fit = unmirrored
+    last = {"weight": blurred(fit.weight, maps).astype(np.float32), "bias": fit.bias}
+    model, layers = with_mirrors(pretrained.model, mirrors), pretrained.weights | {list(pretrained.weights)[-1]: last}
+    file = WeightsFile(model, training.classes, training.class_names, pretrained.mean, layers)
+    file = replace(file, sample_ranges=training.preprocessing.ranges, digests=pretrained.digests)
+    file = file.with_digests(training.digests)
+
     logits = np.concatenate([fit.left_out, held_out @ fit.weight.T + fit.bias])
-    errors = ErrorRates(labels, np.where(np.isnan(logits[:, :1]), UNSCORED, argsort_smallest(-logits, 5)))
-    result = Adapted(training.class_names, errors, groups, np.arange(len(labels)) >= len(training))
-    return fit._replace(weight=blurred(fit.weight, maps).astype(np.float32)), mirrors, result
+    is_new = np.r_[unseen(training.digests, [pretrained]), unseen(validation.digests, [file])]
+    if not (is_scored := is_new & ~np.isnan(logits[:, 0])).any():  # NaN if its class would have no photo without it
+        raise AlexNetError("No photo is left to measure the error on: the net has learnt from them. Add others.")
+    if not is_new.all():
+        log.info("The error leaves out %s photos that the net has learnt from.", f"{np.sum(~is_new):,}")
+    rates = ErrorRates(labels[is_scored], argsort_smallest(-logits[is_scored], 5))
+    adaptation = Adaptation(
+        data=training.fingerprint,
+        train_images=len(training),
+        origin=origin,
+        penalty=fit.penalty,
+        val_top1_error=rates.error(1),
+        val_top5_error=rates.error(5),
+        val_mean_class_error=rates.mean_class_error if are_uneven(rates.labels) else None,
+    )
+    is_validation = np.flatnonzero(is_scored) >= len(training)
+    return Adapted(replace(file, adaptation=adaptation), fit.loss, rates, groups[is_scored], is_validation)
 
 
-def _features(
-    net: Classifier, split: Split, crop_sets: Sequence[Sequence[int]], maps: Shape
-) -> tuple[Floats, list[Pixels]]:
-    """Returns the last layer's input averaged over each set of crops, as (sets, photos, units), and the thumbnails."""
-    crops, thumbnails = sorted(set().union(*crop_sets)), []
+def _features(net: Classifier, split: Images, crop_sets: Sequence[Sequence[int]], maps: Shape) -> Floats:
+    """Returns the last layer's input averaged over each set of crops, as (sets, photos, units)."""
+    crops = sorted(set().union(*crop_sets))
     features = np.empty((len(crop_sets), len(split), maps.units), np.float32)
     for rows, squares in Batches(split, net.batch_size, "Extracting features"):
         by_crop = net.last_inputs(squares, [net.crops[number] for number in crops])
@@ -187,5 +218,4 @@ def _features(
             raise AlexNetError("The net's features are not finite. Choose other --weights.")
         for averaged, chosen in zip(features, crop_sets, strict=True):
             averaged[rows] = blurred(by_crop[:, np.isin(crops, chosen)].mean(axis=1, dtype=np.float64), maps)
-        thumbnails += [thumbnail(Image.fromarray(square)) for square in squares]
-    return features, thumbnails
+    return features

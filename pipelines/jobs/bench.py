@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,10 +13,12 @@ from alexnet_cupy.backends.devices import describe
 from alexnet_cupy.backends.interface import Device
 from alexnet_cupy.checks import speed
 from alexnet_cupy.config import LoaderOptions
+from alexnet_cupy.files.preprocessing import Preprocessing
 from alexnet_cupy.layers.convolution import Convolution
 from alexnet_cupy.models.schema import ModelSpec
 from alexnet_cupy.pipelines.dataset.examples import synthetic_set
-from alexnet_cupy.pipelines.dataset.split import Split, open_split, require_fit
+from alexnet_cupy.pipelines.dataset.photos import PhotoFolder, is_photos
+from alexnet_cupy.pipelines.dataset.split import Split, open_split
 from alexnet_cupy.pipelines.feeds.loaders import Loader, choose_loader
 from alexnet_cupy.pipelines.jobs.forecast import FeedTrial, forecast
 
@@ -28,9 +31,12 @@ def bench(
     model: ModelSpec, devices: Sequence[Device], batch_size: int | None, data: Path | None, feed: LoaderOptions
 ) -> dict[str, Any]:
     batch_size = batch_size or model.training.batch_size
-    with TemporaryDirectory() as scratch:
+    with TemporaryDirectory() as scratch, ExitStack() as stack:
+        if data and is_photos(data):
+            photos = PhotoFolder(data)
+            data = stack.enter_context(photos.prepared(photos.scaled(Preprocessing.of(model.input, {}))))
         split = open_split(data or synthetic_set(Path(scratch), model.input.size, train=32, val=1), "train")
-        require_fit(model, split)
+        split.as_seen_with(Preprocessing(model.input.size))
         loader = choose_loader(feed.loader, devices[0], [split])
         val_images = len(open_split(data, "val")) if data else 0
         log.info("Measuring %s on %s.", model.name, describe(devices))

@@ -2,16 +2,15 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from alexnet_cupy.batch import has_top5
-from alexnet_cupy.checkpoint.state import Adaptation, Epoch
-from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights
-from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.checkpoint.run_folder import RunFolder
+from alexnet_cupy.checkpoint.state import OF_PHOTOS, Adaptation, Epoch
+from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.published import has_known_run, introduce_known_run
 from alexnet_cupy.training.checkpointer import read_history
 
@@ -49,18 +48,11 @@ class Run:
         return self.adaptation or min(epochs, key=lambda epoch: epoch.deciding_error(balance), default=None)
 
 
-def read_header(folder: Path) -> WeightsFile | None:
-    for name in ("last.h5", "best.h5", "previous.h5"):
-        with suppress(AlexNetError):
-            return read_weights(folder / name, with_weights=False)
-    return None
-
-
 def read_runs(folders: Sequence[Path], require_epochs: bool) -> list[Run]:
     """Without `require_epochs`, a run of `train` may still be in its first epoch."""
     runs = []
     for folder in dict.fromkeys(folders):
-        header = read_header(folder)
+        header = RunFolder(folder).progress()
         if header and (header.adaptation or not require_epochs):
             history = header.state.history if header.state else []
         else:
@@ -85,8 +77,9 @@ def read_runs(folders: Sequence[Path], require_epochs: bool) -> list[Run]:
 
 
 def _have_same_data(first: WeightsFile, second: WeightsFile) -> bool:
-    """Nets of two sizes make two prepared sets of the same photos."""
-    if first.model.input.size == second.model.input.size or not first.digests.size:
+    """The same photos have other fingerprints in a prepared set, and in one of another size."""
+    kinds = {OF_PHOTOS in str(file.trained_on) or file.model.input.size for file in (first, second)}
+    if len(kinds) == 1 or not first.digests.size:
         return first.trained_on == second.trained_on
     return first.classes == second.classes and np.array_equal(first.digests, second.digests)
 
@@ -120,7 +113,8 @@ def about_errors(runs: Sequence[Run]) -> str:
     )
     adapted = " An adapted run's are by cross-validation, which can use the training photos too."
     has_trained, has_adapted = any(run.history for run in runs), any(run.adaptation for run in runs)
-    return "The errors are for the centre crop." + trained * has_trained + adapted * has_adapted
+    views = sorted({run.header.preprocessing.view if run.header else "the centre crop" for run in runs})
+    return f"The errors are for {' or '.join(views)}." + trained * has_trained + adapted * has_adapted
 
 
 def _cells(run: Run) -> dict[str, str]:

@@ -1,202 +1,156 @@
-"""Opens a command's images for a trained network: a prepared set, photos in class folders, or loose photos."""
+"""Opens what a command is given: its nets, and its images as those nets see them."""
 
 import logging
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
-from itertools import islice
+from decimal import Decimal
+from functools import cache, partial
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
-from alexnet_cupy.console import progress
-from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.files.deep_samples import SampleRanges
-from alexnet_cupy.files.images import NO_DIGESTS, Digests, UnreadableImageError, opened
-from alexnet_cupy.inference.classifier import Classifier, Pixels
-from alexnet_cupy.pipelines.dataset.decoding import DEFAULT_THREADS, in_order
-from alexnet_cupy.pipelines.dataset.manifest import read_manifest
-from alexnet_cupy.pipelines.dataset.photos import PhotoFolder, Photos, is_photos
-from alexnet_cupy.pipelines.dataset.split import ScaledSplit, Split, open_split
-from alexnet_cupy.pipelines.sources.tree import ScanCallbacks, open_folder
+from alexnet_cupy.backends.devices import choose_test_devices
+from alexnet_cupy.checkpoint.weights_file import read_weights
+from alexnet_cupy.config import Fit
+from alexnet_cupy.errors import AlexNetError, UnreadableImageError
+from alexnet_cupy.files.deep_samples import Span
+from alexnet_cupy.files.images import MAX_FILE_BYTES
+from alexnet_cupy.files.preprocessing import Pixels, Preprocessing
+from alexnet_cupy.inference.classifier import Classifier
+from alexnet_cupy.interchange.pretrained import default_data, file_or_name, locate
+from alexnet_cupy.pipelines.dataset.images import WHOLE, Batches, Images, OnError, stop
+from alexnet_cupy.pipelines.dataset.photos import Fetch, Files, PhotoFolder, is_photos, is_set
+from alexnet_cupy.pipelines.dataset.split import open_split, split_names
+from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES
+from alexnet_cupy.pipelines.sources.stores import SUFFIX, Content
+from alexnet_cupy.pipelines.sources.tree import ScanCallbacks, file_at, open_folder
+from alexnet_cupy.text import in_units
 
 log = logging.getLogger(__name__)
 
-Images = Split | Photos
-OnError = Callable[[AlexNetError], None]
+Net = TypeVar("Net", bound=Classifier)
 
-WHOLE = "all"
-"""The split's name when photos have no splits, and so are all scored."""
-
-
-class AllSeenError(AlexNetError):
-    """No image is left on which to measure an error."""
+MAX_UNPACKED_BYTES = 1 << 30
+_NUMBER = re.compile(r"((?:(?<![^_= ])-)?\d+(?:\.\d+)?)")  # a hyphen after a word is no minus sign
 
 
-def as_prepared(data: Path, size: int) -> AbstractContextManager[Path]:
-    """Gives the folder of a prepared set. Photos are prepared into a temporary one."""
-    return PhotoFolder(data).prepared(size) if is_photos(data) else nullcontext(data)
+def open_net(
+    kind: type[Net], weights: Path | None, fit: Fit | None, sample_range: Span | None, batch_size: int | None, **on: Any
+) -> Net:
+    file = read_weights(locate(weights := file_or_name(weights))).seeing(None, sample_range)
+    net = kind(file, choose_test_devices(**on), batch_size)
+    net.weights = weights
+    return net.with_fit(fit)
 
 
-def open_set(data: Path, split: str, ranges: SampleRanges, scaled_to: int | None = None) -> Split:
-    """Opens a prepared split for a net that scales images of more than 8 bits by these ranges."""
-    stored = read_manifest(data).sample_ranges
-    if any(stored[kind] != ranges[kind] for kind in stored.keys() & ranges.keys()):
-        raise AlexNetError(
-            f"The images of more than 8 bits in {data} were scaled otherwise than those that the net learnt from. "
-            "Give --data the photos themselves."
-        )
-    return ScaledSplit(data, split, scaled_to) if scaled_to else open_split(data, split)
+def as_each_sees(nets: Sequence[Classifier], images: Images, rows: Sequence[int], squares: Pixels) -> list[Pixels]:
+    """Returns a batch once for each net. It is read again only for a net with another preprocessing."""
+    again = (net.preprocessing != images.preprocessing and net.preprocessing for net in nets)
+    return [np.stack([images.read(row, own) for row in rows]) if own else squares for own in again]
 
 
-def open_set_for(net: Classifier, data: Path, split: str) -> Split:
-    return open_set(data, split, net.header.sample_ranges, net.model.input.size if net.fit == "whole" else None)
+def open_images(
+    places: Sequence[Path], preprocessing: Preprocessing, on_error: OnError = stop, split: str | None = None
+) -> Files:
+    """Returns files, and the images of folders, archives and prepared sets, in the order given."""
+    files: list[tuple[str, Fetch]] = []
+    for place in places:
+        try:
+            files += _files_at(place, preprocessing, on_error, split)
+        except AlexNetError as error:
+            (stop if is_set(place) else on_error)(error)
+    images = Files(files, preprocessing, on_error)
+    images.reads_ahead = all(os.path.isfile(at) or os.path.isdir(at) for at in places)  # noqa: PTH112, PTH113 (no pipe)
+    return images
 
 
-def open_to_search(data: Path, splits: Sequence[str], net: Classifier) -> list[Images]:
-    if is_photos(data):
+def _files_at(
+    place: Path, preprocessing: Preprocessing, on_error: OnError, split: str | None
+) -> Iterator[tuple[str, Fetch]]:
+    is_file = os.path.isfile(place)  # noqa: PTH113 (Path's own raises on a name that is too long)
+    if is_set(place):
+        for name in [split] if split else sorted(split_names(place), key=list(SPLIT_NAMES).index):
+            images = open_split(place, name).as_seen_with(preprocessing, may_stretch=True)
+            yield from ((path, partial(images.jpeg, row)) for row, path in enumerate(images.paths))
+    elif os.path.isdir(place) or (is_file and SUFFIX.search(place.name)):  # noqa: PTH112
+        yield from _files_in(place, lambda path, reason: on_error(UnreadableImageError(reason, path)))
+    else:
+        yield str(place), file_at(place).fetch if is_file else cache(partial(_read_pipe, place))
+
+
+def _files_in(place: Path, on_fault: Callable[[str, str], None]) -> list[tuple[str, Fetch]]:
+    """Sorts them by path, with numbers by value: `2.png` comes before `10.png`."""
+    if not (files := list(open_folder(place, ScanCallbacks(on_fault=on_fault)).all_images())):
+        raise AlexNetError(f"There are no images in {place}. Check the path.")
+    found = {Path(str(file)): file.fetch for file in files}
+    if files[0].store.sequential:  # it can be read quickly only in its own order
+        if (size := sum(file.size for file in files)) > MAX_UNPACKED_BYTES:
+            raise AlexNetError(f"{place} holds {in_units(size)} of images, too much for memory. Unpack it first.")
+        unpacked = {Path(str(file)): file.read() for file in sorted(files, key=lambda file: file.position)}
+        found = {path: partial(bytes, data) for path, data in unpacked.items()}
+    return [(str(path), found[path]) for path in sorted(found, key=lambda path: list(map(_by_value, path.parts)))]
+
+
+def _by_value(name: str) -> tuple[list[str | Decimal], str]:
+    """The "0" sorts a number among other characters as its digits would."""
+    return [Decimal(part) if n % 2 else f"{part}0" for n, part in enumerate(_NUMBER.split(name))], name
+
+
+def _read_pipe(path: Path) -> Content:
+    try:
+        with path.open("rb") as stream:
+            return stream.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        return error
+
+
+def open_splits(net: Classifier, data: Path | None, *names: str) -> list[Images]:
+    """Opens a prepared set or photos in classes, by default the net's own."""
+    if is_photos(data := data or default_data(net.weights)):
         photos = PhotoFolder(data)
-        return [photos.split(split, net.model.input, net.header.sample_ranges) for split in splits]
-    return [open_set_for(net, data, split) for split in splits]
+        return [photos.listed(name, net.preprocessing) for name in names]
+    may_stretch = net.header.preprocessing.fit == "crop"
+    return [open_split(data, name).as_seen_with(net.preprocessing, may_stretch) for name in names]
 
 
-def open_to_score(data: Path, split: str | None, nets: Sequence[Classifier]) -> "Batches":
+def open_as_trained(data: Path | PhotoFolder, preprocessing: Preprocessing) -> list[Images]:
+    """Returns the training and the validation images, as `train` divides them."""
+    if isinstance(data, Path) and not is_photos(data):
+        return [open_split(data, name).as_seen_with(preprocessing) for name in ("train", "val")]
+    splits = (PhotoFolder(data) if isinstance(data, Path) else data).settled(preprocessing)
+    return [splits["train"], splits["val"]]
+
+
+def open_to_score(data: Path | None, split: str | None, nets: Sequence[Classifier]) -> Batches:
     """Opens the requested split, by default "val". For photos that have none, the default is "test", or else all.
 
     Photos that any of the nets has learnt from are left out, unless the training split is requested.
     """
-    ranges = nets[0].header.sample_ranges
-    if any(net.header.sample_ranges != ranges for net in nets):
+    if any(net.preprocessing.ranges != nets[0].preprocessing.ranges for net in nets):
         raise AlexNetError("These nets scale images of more than 8 bits differently. Score each by itself.")
-    if len(sizes := sorted({net.model.input.size for net in nets})) > 1:
-        raise AlexNetError(f"These nets take images of {sizes[0]} and {sizes[-1]} pixels. Score each by itself.")
-    images: Images
-    if is_photos(data):
-        images, split = _photos_to_score(data, split, nets)
+    if is_photos(data := data or default_data(*(net.weights for net in nets))):
+        images = _photos_to_score(data, split, nets)
     else:
-        split = split or "val"
-        images = open_set_for(nets[0], data, split)
-    learnt = NO_DIGESTS if split == "train" else np.unique(np.concatenate([net.header.digests for net in nets]))
-    return Batches(images, nets[0].batch_size, "Scoring", learnt=learnt, split=split)
+        images, *_ = (open_splits(net, data, split or "val")[0] for net in nets)
+    return Batches(images, nets[0].batch_size, "Scoring", nets=[net.header for net in nets if split != "train"])
 
 
-def _photos_to_score(data: Path, split: str | None, nets: Sequence[Classifier]) -> tuple[Photos, str]:
-    spec, ranges = nets[0].model.input, nets[0].header.sample_ranges
+def _photos_to_score(data: Path, split: str | None, nets: Sequence[Classifier]) -> Images:
     photos = PhotoFolder(data, only_to_score=split is None)
-    source, fingerprint = photos.source, None
+    source = photos.source
     name = split or next((name for name in ("val", "test") if name in source.splits), WHOLE)
     if split and split not in source.splits:
         raise AlexNetError(f"{data} has no split '{split}'. Choose from: {', '.join(source.splits)}.")
-    if source.held_out and name != "test":  # the very photos that `train` holds out
-        with photos.prepared(nets[0].header.model.input.size) as folder:
-            images, fingerprint = photos.split(name, spec, ranges, folder), read_manifest(folder).fingerprint
+    if is_drawn := bool(source.held_out) and name != "test":  # the very photos that `train` holds out
+        images = photos.settled(nets[0].header.preprocessing)[name]
     else:
-        images = photos.split("train" if name == WHOLE else name, spec, ranges)
-    may_be_seen = name == WHOLE or (name == "val" and source.held_out)
-    without_digests = [net.header for net in nets if not net.header.digests.size]
-    if may_be_seen and any(header.trained_on not in (None, fingerprint) for header in without_digests):
+        images = photos.listed("train" if name == WHOLE else name, nets[0].preprocessing)
+    images.name, images.preprocessing = name, nets[0].preprocessing
+    without_digests = {net.header.trained_on for net in nets if not net.header.digests.size}
+    if (name == WHOLE or (name == "val" and is_drawn)) and without_digests - {None, is_drawn and images.fingerprint}:
         hint = " If they were trained on it, --split val scores what they held out." if name == WHOLE else ""
         message = "The weights do not record the photos that they learnt from, so any of those in %s are scored too.%s"
         log.warning(message, data, hint)
-    return images, name
-
-
-def each_image(images: Images, rows: Sequence[int]) -> Iterator[tuple[int, Pixels, int]]:
-    """Yields the row, the square and the digest of each image that can be read."""
-    if isinstance(images, Photos):
-        return images.each(rows)
-    squares = (square for batch in in_order(images, 64, rows) for square in batch)
-    return zip(rows, squares, images.digests[rows].tolist(), strict=True)
-
-
-def is_seen(digests: Digests | np.uint64, learnt: Digests) -> NDArray[np.bool_]:
-    """Returns whether each photo is among those that a net has `learnt` from, whose digests are sorted."""
-    return np.asarray(learnt.searchsorted(digests, "left") < learnt.searchsorted(digests, "right"))
-
-
-@dataclass
-class Batches:
-    """One pass over the images, with a progress bar. Images that a net has `learnt` from are left out."""
-
-    images: Images
-    batch_size: int
-    title: str
-    every: int = 1
-    """Only every n-th image is read."""
-    learnt: Digests = field(default_factory=lambda: NO_DIGESTS)
-    split: str = WHOLE
-    rows: list[int] = field(default_factory=list)
-    """The rows yielded so far."""
-    seen: int = 0
-    """The number of images left out so far."""
-
-    def __iter__(self) -> Iterator[tuple[list[int], Pixels]]:
-        """Yields each batch's rows and squares."""
-        unseen = self._unseen()
-        while batch := list(islice(unseen, self.batch_size)):
-            rows = [row for row, _ in batch]
-            self.rows += rows
-            yield rows, np.stack([square for _, square in batch])
-        if self.seen and not self.rows:
-            raise AllSeenError(
-                f"The net has learnt from all {self.seen:,} of these photos, so they cannot measure its error. "
-                "Give --data other photos. `eval --split train` scores those that it learnt from."
-            )
-
-    def _unseen(self) -> Iterator[tuple[int, Pixels]]:
-        wanted = range(0, len(self.images), self.every)
-        with progress(self.title) as show:
-            for done, (row, square, digest) in enumerate(each_image(self.images, wanted), 1):
-                if is_seen(np.uint64(digest), self.learnt):
-                    self.seen += 1
-                else:
-                    yield row, square
-                show(done, len(wanted), "")
-
-    def describe(self, noun: str) -> str:
-        if self.split != WHOLE:
-            return f"{len(self.rows):,} {self.split} {noun}"
-        return f"{'' if self.seen else 'all '}{len(self.rows):,} {noun}"
-
-    def describe_seen(self) -> str:
-        return f"Left out {self.seen:,} more, which the net has learnt from."
-
-
-def find_photos(places: Sequence[Path], on_error: OnError) -> list[Path]:
-    """Returns the files as given, with each folder replaced by its images at any depth, sorted by name."""
-    found, callbacks = [], ScanCallbacks(on_fault=lambda path, reason: on_error(UnreadableImageError(path, reason)))
-    for place in places:
-        try:
-            is_folder = os.path.isdir(place)  # noqa: PTH112 (Path's own raises on a name that is too long)
-            paths = sorted(Path(str(f)) for f in open_folder(place, callbacks).all_images()) if is_folder else [place]
-            if not paths:
-                raise AlexNetError(f"There are no images in {place}. Check the path.")
-            found += paths
-        except AlexNetError as error:
-            on_error(error)
-    return found
-
-
-def read_photos(
-    paths: Sequence[Path], nets: Sequence[Classifier], on_error: OnError, batch_size: int
-) -> Iterator[tuple[list[Path], list[Pixels]]]:
-    """Yields a batch of readable paths, and their squares at each net's size. Other files go to `on_error`."""
-
-    def read(path: Path) -> list[Pixels]:
-        with opened(path) as photo:
-            return [net.square(photo) for net in nets]
-
-    with ThreadPoolExecutor(DEFAULT_THREADS, "alexnet-decode") as threads:
-        for start in range(0, len(paths), batch_size):
-            readable, squares = [], []
-            for path, reading in [(path, threads.submit(read, path)) for path in paths[start : start + batch_size]]:
-                try:
-                    squares.append(reading.result())
-                    readable.append(path)
-                except AlexNetError as error:
-                    on_error(error)
-            if readable:
-                yield readable, [np.stack(for_net) for for_net in zip(*squares, strict=True)]
+    return images

@@ -11,17 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from alexnet_cupy.backends.devices import choose_test_devices
 from alexnet_cupy.batch import has_top5
-from alexnet_cupy.config import Fit
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.outputs import Row, write_csv
 from alexnet_cupy.inference.classifier import Ensemble, Floats
 from alexnet_cupy.inference.metrics import ErrorRates, are_uneven, argsort_smallest, top_predictions
-from alexnet_cupy.interchange.pretrained import locate
+from alexnet_cupy.pipelines.dataset.images import WHOLE, Batches
 from alexnet_cupy.pipelines.dataset.photos import Photos
-from alexnet_cupy.pipelines.dataset.split import require_fit
-from alexnet_cupy.pipelines.jobs.data import WHOLE, Batches
+from alexnet_cupy.pipelines.jobs.data import as_each_sees
 from alexnet_cupy.published import describe_papers_errors, is_ilsvrc_2012
 from alexnet_cupy.text import class_order, composed, describe_difference, some
 
@@ -30,12 +27,6 @@ log = logging.getLogger(__name__)
 WNID = re.compile(r"n\d{8}(?![^\W_])")
 """A WordNet id, alone or before a name: n01443537, or n01443537-goldfish."""
 IMAGENET_CLASSES = 1000
-
-
-def open_ensemble(
-    weights: Sequence[Path | None], fit: Fit, gpus: Sequence[int], cpu: bool, batch_size: int | None
-) -> Ensemble:
-    return Ensemble([locate(path) for path in weights or [None]], choose_test_devices(gpus, cpu), batch_size, fit)
 
 
 @dataclass(frozen=True)
@@ -52,7 +43,8 @@ class Evaluation:
     error_among_present: float | None
     """The top-1 error if the net may choose only the data's classes, as on ImageNet-R and -A. None if that is all."""
 
-    def summary(self, weights: Sequence[Path]) -> dict[str, Any]:
+    def summary(self) -> dict[str, Any]:
+        weights = [member.weights for member in self.ensemble.members]
         counts = {"images": len(self.batches.rows), "seen": self.batches.seen}
         errors = {"top1_error": self.errors.error(1), "top5_error": self.errors.error(5)}
         if are_uneven(self.errors.labels):
@@ -63,18 +55,19 @@ class Evaluation:
             {"weights": str(path), "top1_error": member.error(1), "top5_error": member.error(5)}
             for path, member in zip(weights, self.member_errors, strict=True)
         ]
-        how = {"split": self.batches.split, "crops": self.crops, "weights": list(map(str, weights))}
+        how = {"split": self.batches.images.name, "crops": self.crops, "weights": list(map(str, weights))}
         return {**counts, **errors, **how, "members": members}
 
-    def describe(self, weights: Sequence[Path], data: Path) -> Iterator[str]:
-        members = self.ensemble.members
-        nets = f"the ensemble of {len(members)} nets" if len(members) > 1 else weights[0]
-        crops = members[0].view if self.crops == 1 else "ten crops"
+    def describe(self) -> Iterator[str]:
+        members, data = self.ensemble.members, self.batches.images.folder
+        nets = f"the ensemble of {len(members)} nets" if len(members) > 1 else members[0].weights
+        views = " or ".join(dict.fromkeys(member.preprocessing.view for member in members))
+        crops = views if self.crops == 1 else "ten crops"
         if self.crops > 1 and not any(member.model.training.mirrors for member in members):
             crops = "five crops, since mirrors would mislead it"
         yield f"{self._in_words(self.errors)}: {nets}, {crops}, {self.batches.describe('images')} of {data}"
         if len(members) > 1:
-            yield from (f"{self._in_words(own)}: {path}" for own, path in zip(self.member_errors, weights, strict=True))
+            yield from map("{}: {.weights}".format, map(self._in_words, self.member_errors), members)
             yield f"{self._in_words(*self.member_errors)}: the members' mean and standard deviation"
         if (error := self.error_among_present) is not None:
             present = len(self.batches.images.classes)
@@ -83,8 +76,8 @@ class Evaluation:
             yield self.batches.describe_seen()
         if are_uneven(self.errors.labels):
             yield self._describe_classes()
-        is_validation = self.batches.split in ("val", WHOLE) and is_ilsvrc_2012(self.batches.images.classes)
-        if is_validation and members[0].fit == "crop":
+        is_validation = self.batches.images.name in ("val", WHOLE) and is_ilsvrc_2012(self.batches.images.classes)
+        if is_validation and members[0].preprocessing.fit != "whole":
             yield from describe_papers_errors(self.crops, len(members), len(self.batches.rows))
 
     def _in_words(self, *nets: ErrorRates) -> str:
@@ -128,12 +121,11 @@ class Evaluation:
 def score_split(ensemble: Ensemble, batches: Batches, crops: int) -> Evaluation:
     split = batches.images
     order = data_classes_first(ensemble.classes, split.classes)
-    for member in ensemble.members:
-        require_fit(member.model, split)
-
     results, columns, present = [], np.array(order), len(split.classes)
-    for _, squares in batches:
-        by_member = ensemble.probabilities([squares] * len(ensemble.members), crops).take(columns, axis=2)
+    for rows, squares in batches:
+        by_member = ensemble.probabilities(as_each_sees(ensemble.members, split, rows, squares), crops).take(
+            columns, axis=2
+        )
         mean, each = by_member.mean(axis=0), [argsort_smallest(-own, 5) for own in by_member]
         results.append((*top_predictions(mean, 5), mean[:, :present].argmax(axis=1), *each))
     predictions, probabilities, among_present, *members = map(np.concatenate, zip(*results, strict=True))

@@ -6,9 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from alexnet_cupy.batch import with_top5
+from alexnet_cupy.checkpoint.run_folder import RunFolder
 from alexnet_cupy.checkpoint.state import file_name
 from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights
 from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.files.deep_samples import describe_range
 from alexnet_cupy.interchange.pretrained import PRETRAINED, locate
 from alexnet_cupy.models.reading import PRESETS, read_model
 from alexnet_cupy.models.schema import DropoutSpec, LrnSpec, ModelSpec, NamedSpec, PoolSpec, SlidingSpec
@@ -26,15 +28,16 @@ def describe(name: str | None) -> Description:
         return [], [(preset, str(file)) for preset, file in PRESETS.items()]
     if name in PRESETS or name.lower().endswith(".toml"):
         return _describe_model(read_model(name), IMAGENET_CLASSES)
-    path = next(filter(Path.exists, (Path(name, "last.h5"), Path(name, "best.h5"))), Path(name))
-    if path.is_dir():
+    if (path := Path(name)).is_dir() and not RunFolder(path).files():
         return list(_describe_set(path)), []
     if not (path.exists() or name in PRETRAINED):
         raise AlexNetError(f"There is no file, folder or preset called {name}. The presets are {', '.join(PRESETS)}.")
-    path = locate(path)
-    file = read_weights(path)
+    file, newest = read_weights(weights := locate(path)), RunFolder(path).progress()
     lines, table = _describe_model(file.model, len(file.classes))
-    return [f"{path}: weights at step {file.step:,}", *_describe_training(file), *lines], table
+    about = [f"{weights}: weights at step {file.step:,}", *_describe_training(file)]
+    if newest and newest.settings:
+        about.insert(1, f"the run has reached step {newest.step:,} of {newest.settings.total_steps:,}")
+    return [*about, *(describe_range(*each) for each in file.sample_ranges.items()), *lines], table
 
 
 def _describe_set(folder: Path) -> Iterator[str]:
@@ -57,8 +60,7 @@ def _describe_training(file: WeightsFile) -> Iterator[str]:
     if made := file.adaptation:
         error = f"validation error {made.val_top1_error:.1%}"
         yield f"adapted from {file_name(made.origin)} to {made.train_images:,} images; {error}"
-    if file.state and file.state.history:
-        last = file.state.history[-1]
+    if file.state and (last := file.state.newest):
         errors = f"{last.val_top1_error:.1%}{with_top5(last.val_top5_error, len(file.classes))}"
         yield f"validation error after epoch {last.epoch}: {errors}"
     yield _describe_classes(file.class_names)
@@ -71,7 +73,12 @@ def _describe_classes(names: list[str], shown: int = 10) -> str:
 def _describe_model(model: ModelSpec, classes: int) -> Description:
     layers, size, crop = shape_layers(model, classes), model.input.size, model.input.crop
     columns = "two columns" if model.columns == 2 else "one column"
-    heading = f"{model.name}: {columns}, {crop}x{crop} crops of {size}x{size} images, {classes:,} classes"
+    view = (
+        f"whole images at {crop}x{crop}"
+        if model.input.resize == "whole"
+        else f"{crop}x{crop} crops of {size}x{size} images"
+    )
+    heading = f"{model.name}: {columns}, {view}, {classes:,} classes" + ", no mirrors" * (not model.training.mirrors)
     names = {stage.number: stage.name for stage in stages_of(model, classes) if not stage.layer.arrays}
     rows = [
         (names.get(number, layer.name), _settings(layer), str(layer.output), layer.parameters, layer.multiply_adds)

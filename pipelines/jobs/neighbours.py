@@ -10,29 +10,26 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from numpy.typing import NDArray
 
-from alexnet_cupy.backends.devices import choose_test_devices
-from alexnet_cupy.checkpoint.weights_file import read_weights
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.figures import MAX_PHOTOS
 from alexnet_cupy.figures.drawing import caption, save_photos
+from alexnet_cupy.files.preprocessing import Pixels
 from alexnet_cupy.inference import retrieval
-from alexnet_cupy.inference.classifier import Classifier, Floats, Pixels
+from alexnet_cupy.inference.classifier import Classifier, Floats
 from alexnet_cupy.inference.retrieval import CodeIndex, FeatureIndex, train_encoder
-from alexnet_cupy.interchange.pretrained import default_data, locate
+from alexnet_cupy.interchange.pretrained import locate
 from alexnet_cupy.models.schema import ModelSpec
 from alexnet_cupy.models.shapes import hidden_units
 from alexnet_cupy.models.weights import by_full_name
-from alexnet_cupy.pipelines.dataset.split import require_fit
-from alexnet_cupy.pipelines.jobs.data import Batches, OnError, each_image, find_photos, open_to_search, read_photos
+from alexnet_cupy.pipelines.dataset.images import Batches, OnError
+from alexnet_cupy.pipelines.jobs.data import open_images, open_splits
 
 log = logging.getLogger(__name__)
 
 SAMPLE_VALUES = 1 << 26
 """The autoencoder learns from this much of the index: 16,384 of AlexNet's vectors."""
 TRIAL_QUERIES, TRIAL_NEIGHBOURS, SHORTLIST = 200, 10, 100
-SPOT_CHECKS = 64
 MAX_NEIGHBOURS = 12
 QUERIES_PER_SEARCH = 256
 """Each search reads the whole index, so many photos share one."""
@@ -43,26 +40,14 @@ _Titled = tuple[Pixels, str]
 class NeighbourSearch:
     """Searches the features exactly or, if `bits` is given, an autoencoder's binary codes of that length."""
 
-    def __init__(
-        self,
-        weights: Path | None,
-        data: Path | None,
-        index: Path | None,
-        bits: int | None,
-        gpus: list[int],
-        cpu: bool,
-        batch_size: int | None,
-    ) -> None:
-        weights, data = locate(weights), data or default_data(weights)
-        file = read_weights(weights)
-        self._net = Classifier(file, choose_test_devices(gpus, cpu), batch_size)
-        split, *self._validation = open_to_search(data, ["train", "val"] if bits else ["train"], self._net)
-        require_fit(file.model, split)
+    def __init__(self, net: Classifier, data: Path | None, index: Path | None, bits: int | None) -> None:
+        split, *self._validation = open_splits(net, data, "train", *["val"] * bool(bits))
+        self._net, file = net, net.as_file().seeing("whole" if net.preprocessing.fit == "whole" else "crop")
         self._split, self._bits, self._shape = split, bits, (len(split), hidden_units(file.model))
-        self._path = index or weights.with_suffix(".features.h5")
+        self._path = index or locate(net.weights).with_suffix(".features.h5")
         digest = hashlib.sha256(f"{split.fingerprint} {_hashed_text(file.model)}".encode())
         for array in (file.mean, *by_full_name(file.weights).values()):
-            digest.update(array.data)
+            digest.update(np.ascontiguousarray(array).data)
         self._made_from = digest.hexdigest()
 
     def find(
@@ -70,7 +55,8 @@ class NeighbourSearch:
     ) -> Iterator[dict[str, Any]]:
         """Yields each photo's result, as `--json` prints it."""
         # The photos are read first, so that a mistyped name is reported before the indexing.
-        batches = read_photos(find_photos(places, on_error), [self._net], on_error, QUERIES_PER_SEARCH)
+        queries = open_images(places, self._net.preprocessing, on_error)
+        batches = iter(Batches(queries, QUERIES_PER_SEARCH, "Searching"))
         if (first := next(batches, None)) is None:
             return
         split = self._split
@@ -78,16 +64,14 @@ class NeighbourSearch:
         if skipped := index.skipped:
             log.info(f"{len(skipped):,} unreadable file(s) are not searched, such as {split.paths[skipped[0]]}.")
 
-        drawn, split_rows = list[list[_Titled]](), self._split_rows(index)
-        for paths, (squares,) in chain([first], batches):
+        drawn, split_rows = list[list[_Titled]](), np.delete(np.arange(len(split)), list(skipped))
+        for numbers, squares in chain([first], batches):
             found, distances = index.nearest(self._net.features(squares), top)
-            for path, square, rows, apart in zip(paths, squares, split_rows[found], distances.tolist(), strict=True):
-                yield {"file": str(path), "neighbours": list(map(self._describe, rows.tolist(), apart))}
+            for number, rows, apart in zip(numbers, split_rows[found].tolist(), distances.tolist(), strict=True):
+                yield {"file": queries.paths[number], "neighbours": list(map(self._describe, rows, apart))}
                 if figure and len(drawn) < MAX_PHOTOS:
-                    nearest = [
-                        (split.image(row), split.short_names[split.labels[row]]) for row in rows[:MAX_NEIGHBOURS]
-                    ]
-                    drawn.append([(square, path.name), *nearest])
+                    nearest = [(split.picture(n), split.short_names[split.labels[n]]) for n in rows[:MAX_NEIGHBOURS]]
+                    drawn.append([(queries.picture(number), Path(queries.paths[number]).name), *nearest])
         if figure:
             save_photos(_draw_neighbours(drawn), len(drawn), figure, on_error)
 
@@ -99,7 +83,7 @@ class NeighbourSearch:
     def _feature_index(self) -> FeatureIndex:
         """Opens the index, or makes it. A file of another kind is refused on opening, and so is never replaced."""
         path, shape = self._path, self._shape
-        if path.exists() and self._is_current(index := FeatureIndex(path, shape)):
+        if path.exists() and (index := FeatureIndex(path, shape)).made_from == self._made_from:
             return index
         log.info("Indexing %s training images into %s, which later searches will use.", f"{shape[0]:,}", path)
         batches = Batches(self._split, self._net.batch_size, "Indexing")
@@ -120,21 +104,9 @@ class NeighbourSearch:
         retrieval.write_codes(path, self._made_from, index)
 
         (validation,) = self._validation
-        queries = [square for _, square, _ in each_image(validation, _sample_rows(len(validation), TRIAL_QUERIES))]
-        log.info("%s", _compare_searches(exact, index, self._net.features(np.stack(queries))))
+        ((_, queries),) = Batches(validation, TRIAL_QUERIES, "Comparing", _sample_rows(len(validation), TRIAL_QUERIES))
+        log.info("%s", _compare_searches(exact, index, self._net.features(queries)))
         return index
-
-    def _split_rows(self, index: FeatureIndex | CodeIndex) -> NDArray[np.int64]:
-        """Returns the split's row for each row of the index, which lacks the unreadable images."""
-        return np.delete(np.arange(len(self._split)), list(index.skipped))
-
-    def _is_current(self, index: FeatureIndex) -> bool:
-        """Also looks for lost rows. In early releases two writers could leave zeros, which pass HDF5's checksum."""
-        if index.made_from != self._made_from:
-            return False
-        rows = _sample_rows(index.shape[0], SPOT_CHECKS)
-        blank = list(map(self._split.image, self._split_rows(index)[rows][~index.rows(rows).any(axis=1)]))
-        return not blank or bool(np.abs(self._net.features(np.stack(blank))).max() < 1e-3)
 
 
 def _hashed_text(model: ModelSpec) -> str:

@@ -6,12 +6,12 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from alexnet_cupy.console import progress
 from alexnet_cupy.figures import BARS, MAX_PHOTOS
 from alexnet_cupy.files.outputs import Row, growing_csv
 from alexnet_cupy.inference.classifier import Ensemble
 from alexnet_cupy.inference.metrics import top_predictions
-from alexnet_cupy.pipelines.jobs.data import OnError, find_photos, read_photos
+from alexnet_cupy.pipelines.dataset.images import Batches, OnError
+from alexnet_cupy.pipelines.jobs.data import as_each_sees, open_images
 from alexnet_cupy.text import composed, storable
 
 
@@ -25,28 +25,29 @@ def predict(
     on_error: OnError,
 ) -> Iterator[dict[str, Any]]:
     """Yields each photo's result, as `--json` prints it."""
-    keys, names, paths = ensemble.classes, ensemble.class_names, find_photos(places, on_error)
-    ranks, drawn, done = range(1, min(top, len(keys)) + 1), list[Any](), 0
+    keys, names, nets = ensemble.classes, ensemble.class_names, ensemble.members
+    images = open_images(places, nets[0].preprocessing, on_error)
+    ranks, drawn = range(1, min(top, len(keys)) + 1), list[Any]()
     header = ["file", *(f"{what}{rank}" for rank in ranks for what in ("guess", "name", "probability"))]
-    with progress("Classifying") as show, growing_csv(csv, header) if csv else nullcontext() as add_rows:
-        for readable, squares in read_photos(paths, ensemble.members, on_error, ensemble.batch_size):
-            best, results = top_predictions(ensemble.probabilities(squares, crops).mean(axis=0), max(top, BARS)), []
-            for path, square, predictions, probabilities in zip(readable, squares[0], *best, strict=True):
+    with growing_csv(csv, header) if csv else nullcontext() as add_rows:
+        for rows, squares in Batches(images, ensemble.batch_size, "Classifying"):
+            mean = ensemble.probabilities(as_each_sees(nets, images, rows, squares), crops).mean(axis=0)
+            best, results = top_predictions(mean, max(top, BARS)), []
+            for row, square, predictions, probabilities in zip(rows, squares, *best, strict=True):
                 listed = zip(predictions[:top], probabilities[:top].tolist(), strict=True)
                 ranking = [{"class": keys[label], "name": names[label], "probability": p} for label, p in listed]
-                results.append({"file": str(path), "predictions": ranking})
+                results.append({"file": images.paths[row], "predictions": ranking})
                 if figure and len(drawn) < MAX_PHOTOS:
-                    drawn.append((square, _label_from_path(path, keys), predictions, probabilities))
+                    label = _label_from_path(Path(images.paths[row]), keys)
+                    drawn.append((images.preprocessing.picture(square), label, predictions, probabilities))
             if add_rows:
                 add_rows(map(_as_row, results))
             yield from results
-            done += len(results)
-            show(done, len(paths), "")
     if figure and drawn:
         from alexnet_cupy.figures.drawing import save_photos  # matplotlib is slow to import
         from alexnet_cupy.figures.predictions import draw_predictions
 
-        save_photos(draw_predictions(drawn, ensemble.members[0].short_names), len(drawn), figure, on_error)
+        save_photos(draw_predictions(drawn, nets[0].short_names), len(drawn), figure, on_error)
 
 
 def _as_row(result: dict[str, Any]) -> Row:

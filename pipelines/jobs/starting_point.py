@@ -1,26 +1,33 @@
 """Where a run begins: at its checkpoint, at the weights of `--init`, or at random weights."""
 
 import logging
+import shlex
 import zlib
 from collections.abc import Iterator
 from dataclasses import fields, replace
+from itertools import count
 from os import fspath
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from alexnet_cupy.checkpoint.state import LrSchedule, Settings, TrainerState, file_name
+from alexnet_cupy.checkpoint.run_folder import RunFolder
+from alexnet_cupy.checkpoint.state import OF_PHOTOS, LrSchedule, Settings, TrainerState, file_name
 from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights
 from alexnet_cupy.config import Hyperparameters, TrainConfig
 from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.files.preprocessing import Preprocessing
 from alexnet_cupy.inference.metrics import are_uneven
 from alexnet_cupy.interchange.pretrained import locate
-from alexnet_cupy.models.reading import ablate, read_model
+from alexnet_cupy.models.reading import ablate, read_model, with_fit, with_mirrors
 from alexnet_cupy.models.schema import ModelSpec, TrainingSpec
 from alexnet_cupy.models.weights import initial_weights, mean_to_subtract
-from alexnet_cupy.pipelines.dataset.split import Split, require_classes, require_fit
-from alexnet_cupy.text import printable
+from alexnet_cupy.pipelines.dataset.images import require_classes, unseen
+from alexnet_cupy.pipelines.dataset.mirrors import mirrors_harm
+from alexnet_cupy.pipelines.dataset.photos import is_photos
+from alexnet_cupy.pipelines.dataset.split import Split
+from alexnet_cupy.text import class_order, printable, some
 from alexnet_cupy.training import fine_tuning
 from alexnet_cupy.training.checkpointer import Checkpointer
 from alexnet_cupy.training.health import require_sound_groups
@@ -29,40 +36,74 @@ log = logging.getLogger(__name__)
 
 MAY_CHANGE = ("devices", "precision", "loader", "lr", "epochs")
 """The settings that may differ when a run is resumed."""
-REMEMBERED = {"epochs", "lr", "schedule", "warmup", "balance"}
+REMEMBERED = {"epochs", "lr", "schedule", "warmup", "balance", "mirrors"}
 """If one of these flags is left out on resuming, the run keeps its value."""
 
 
 def starting_point(
-    config: TrainConfig, split: Split, checkpointer: Checkpointer, hardware: dict[str, str], gpu_id: int | None
+    config: TrainConfig, splits: list[Split], checkpointer: Checkpointer, hardware: dict[str, str], gpu_id: int | None
 ) -> WeightsFile:
     """Returns the weights to train, with the run's settings and state."""
-    saved = checkpointer.latest()
+    saved, split = checkpointer.latest(), splits[0]
     # A checkpoint holds all that --init gave it, so that file is not needed again.
     pretrained = (saved or read_weights(locate(Path(config.init)))) if config.init else None
-    model = _model(config, pretrained)
-    frozen = fine_tuning.frozen_layers(model, config.freeze)
+    model = model_to_train(config, saved or pretrained)
     settings = _settings(config, model.training, split, saved.settings if saved else None, hardware)
     if not saved:
-        return _new_run(config, model, settings, split, pretrained, frozen, gpu_id)
+        return _new_run(config, model, settings, split, pretrained, gpu_id)
+    if saved.trained_on != split.fingerprint and saved.model == model and is_photos(Path(config.data)):
+        raise AlexNetError(_describe_changed_photos(config, saved, splits))
     state = _resumed_state(saved, model, settings, Path(config.run))
     checkpointer.repair(saved)
     return replace(saved, settings=settings, state=state)
 
 
-def peek_model(config: TrainConfig) -> ModelSpec:
-    """Returns the model without opening the run folder, for choosing the devices and the photos' size."""
-    if config.model or not config.init:
-        return _model(config, None)
-    last, init = Path(config.run, "last.h5"), Path(config.init)
-    return read_weights(last if last.exists() and not init.is_file() else locate(init), with_weights=False).model
+def peek(config: TrainConfig) -> WeightsFile | None:
+    """Returns the header of the run so far, or else that of `--init`, without locking the run folder."""
+    saved = RunFolder(Path(config.run)).progress()
+    return saved or (read_weights(locate(Path(config.init)), with_weights=False) if config.init else None)
 
 
-def _model(config: TrainConfig, pretrained: WeightsFile | None) -> ModelSpec:
+def model_to_train(config: TrainConfig, origin: WeightsFile | None) -> ModelSpec:
+    """Under any `--model`, a net goes on seeing whole photos, or no mirror images, unless a flag says otherwise."""
+    if config.mirrors and "mirrors" in config.ablations:
+        raise AlexNetError("--mirrors and --without mirrors contradict each other. Give one of them.")
+    pretrained = origin if config.init else None
     model = pretrained.model if pretrained and not config.model else read_model(fspath(config.model or "alexnet"))
     if pretrained:
         model = fine_tuning.with_preprocessing_of(pretrained, model)
-    return ablate(model, config.ablations, config.activation)
+    if origin and origin.preprocessing.fit == "whole":
+        model = with_fit(model, "whole")
+    if config.mirrors is not None or (origin and not origin.model.training.mirrors):
+        model = with_mirrors(model, bool(config.mirrors))
+    return ablate(with_fit(model, config.fit), config.ablations, config.activation)
+
+
+def list_photos(splits: list[Split]) -> dict[str, int]:
+    """Returns a hash of each photo and its class, by its path."""
+    rows = (zip(split.paths, split.digests.tolist(), split.labels, strict=True) for split in splits)
+    classes = splits[0].classes
+    return {path: zlib.crc32(ascii((digest, classes[label])).encode()) for own in rows for path, digest, label in own}
+
+
+def _describe_changed_photos(config: TrainConfig, saved: WeightsFile, splits: list[Split]) -> str:
+    run, now, training = Path(config.run), list_photos(splits), splits[0]
+    if before := RunFolder(run).photos():
+        edited = {path for path in now.keys() & before.keys() if now[path] != before[path]}
+        changes = {"new": now.keys() - before.keys(), "gone": before.keys() - now.keys(), "changed": edited}
+    else:
+        changes = {"new to it": {training.paths[row] for row in np.flatnonzero(unseen(training.digests, [saved]))}}
+    named = "; ".join(f"{how}: {some(sorted(paths))}" for how, paths in changes.items() if paths)
+
+    settings, checkpoint = saved.run_settings, next(file for file in RunFolder(run).files() if file.name != "best.h5")
+    next_run = next(path for n in count(2) if not (path := Path(f"{run if run.name else run / 'run'}-{n}")).exists())
+    epochs = settings.epochs - len(saved.run_state.history) or settings.epochs
+    words = ["--data", config.data, "--init", checkpoint, "--run", next_run, "--epochs", epochs]
+    words += ["--batch-size", settings.batch_size, *["--freeze", str(settings.freeze)] * bool(settings.freeze)]
+    return (
+        f"The run in {run} cannot continue, because its photos have changed{f' ({named})' * bool(named)}. "
+        f"Undo that, or go on from its weights: `alexnet-cupy train {shlex.join(map(str, words))}`."
+    )
 
 
 def _settings(
@@ -88,26 +129,25 @@ def _key_of(init: str | None) -> str | None:
 
 
 def _new_run(
-    config: TrainConfig,
-    model: ModelSpec,
-    settings: Settings,
-    split: Split,
-    pretrained: WeightsFile | None,
-    frozen: list[str],
-    gpu_id: int | None,
+    config: TrainConfig, model: ModelSpec, settings: Settings, split: Split, init: WeightsFile | None, gpu: int | None
 ) -> WeightsFile:
     require_classes(split)
-    require_fit(model, split)
-    require_sound_groups(model, settings, frozen)
+    require_sound_groups(model, settings, frozen := fine_tuning.frozen_layers(model, config.freeze))
+    ranges = split.sample_ranges
+    if OF_PHOTOS not in split.fingerprint:  # or it was made for this net
+        wanted = Preprocessing.of(model.input, init.sample_ranges if init else {}, config.sample_range)
+        ranges = split.as_seen_with(wanted).preprocessing.ranges
+    settings.mirrors = model.training.mirrors and _may_mirror(config, model, split, init)
+    model = with_mirrors(model, settings.mirrors)
     mean, weights = mean_to_subtract(model.input, split.mean), initial_weights(model, len(split.classes), settings.seed)
-    start = WeightsFile(model, split.classes, split.class_names, mean, weights, sample_ranges=split.sample_ranges)
+    start = WeightsFile(model, split.classes, split.class_names, mean, weights, sample_ranges=ranges)
     knows_the_classes = False
-    if pretrained:
-        start, knows_the_classes = fine_tuning.take_layers(start, pretrained, Path(config.init or ""), frozen)
+    if init:
+        start, knows_the_classes = fine_tuning.take_layers(start, init, Path(config.init or ""), frozen)
         if not config.lr:
-            count = min(fine_tuning.SAMPLE_IMAGES, len(split))
-            sample = np.stack([split.image(place * len(split) // count) for place in range(count)])
-            settings.lr = fine_tuning.safe_lr(start, frozen, sample, settings, knows_the_classes, gpu_id)
+            few = min(fine_tuning.SAMPLE_IMAGES, len(split))
+            sample = np.stack([split.image(place * len(split) // few) for place in range(few)])
+            settings.lr = fine_tuning.safe_lr(start, frozen, sample, settings, knows_the_classes, gpu)
     elif frozen:
         log.warning("Without --init, the frozen layers (%s) keep their random weights.", ", ".join(frozen))
     schedule = LrSchedule.start(
@@ -115,6 +155,14 @@ def _new_run(
     )
     state = TrainerState(schedule=schedule, scores_start=knows_the_classes)
     return replace(start, settings=settings, state=state).with_digests(split.digests)
+
+
+def _may_mirror(config: TrainConfig, model: ModelSpec, split: Split, init: WeightsFile | None) -> bool:
+    """Tests the photos, unless a flag or the model's file has chosen, or the net of `--init` has for these classes."""
+    is_in_file = (config.model or not init) and "mirrors" in model.training.model_fields_set
+    has_chosen = init and (init.adaptation or (init.settings and init.settings.mirrors))
+    is_inherited = init and has_chosen and class_order(init.classes, split.classes)
+    return bool(config.mirrors or is_in_file or is_inherited or not model.training.crops) or not mirrors_harm(split)
 
 
 def _resumed_state(saved: WeightsFile, model: ModelSpec, settings: Settings, run: Path) -> TrainerState:
@@ -147,7 +195,7 @@ def _differences(old_model: ModelSpec, old: Settings, model: ModelSpec, new: Set
     if edits and old_model.name != model.name and has_same_init:
         yield f"--model was {old_model.name} and is now {model.name}"
     if old.data != new.data:
-        yield "--data is not the prepared set that it began with, or its photos have changed"
+        yield "--data is not the prepared set or the photos that it began with"
     if not has_same_init:
         before, after = _as_typed(file_name(old.init)), _as_typed(new.init)
         yield f"--init was {before} and is now {after}" + " by another path" * (before == after)

@@ -5,7 +5,7 @@ import os
 import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import cycle
 from pathlib import Path
 from signal import Signals
@@ -16,18 +16,20 @@ from numpy.typing import NDArray
 from alexnet_cupy.backends.devices import choose_devices, describe
 from alexnet_cupy.backends.interface import Device
 from alexnet_cupy.backends.process_group import ProcessGroup
-from alexnet_cupy.checkpoint.run_folder import remember_data
-from alexnet_cupy.checkpoint.state import Epoch
+from alexnet_cupy.checkpoint.run_folder import RunFolder, remember_data
+from alexnet_cupy.checkpoint.state import OF_PHOTOS, Epoch
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.config import Hyperparameters, RunOptions, TrainConfig
 from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.files.preprocessing import Preprocessing
 from alexnet_cupy.inference.metrics import are_uneven, describe_unevenness
 from alexnet_cupy.network.network import Network
+from alexnet_cupy.pipelines.dataset.images import unseen
 from alexnet_cupy.pipelines.dataset.photos import PhotoFolder, is_photos
 from alexnet_cupy.pipelines.dataset.split import Split, open_split
 from alexnet_cupy.pipelines.feeds.loaders import Sampling, choose_loader, open_feeds
 from alexnet_cupy.pipelines.feeds.plan import TrainingPlan, validation_plans
-from alexnet_cupy.pipelines.jobs.starting_point import peek_model, starting_point
+from alexnet_cupy.pipelines.jobs.starting_point import list_photos, model_to_train, peek, starting_point
 from alexnet_cupy.published import KNOWN_LOSSES, has_known_run, introduce_known_run
 from alexnet_cupy.text import in_units
 from alexnet_cupy.training.checkpointer import Checkpointer, open_run_folder
@@ -70,7 +72,11 @@ class Caller:
 
 def train(config: TrainConfig, caller: Caller) -> Outcome:
     """Starts the replicas if there are to be several, prepares the photos, chooses the devices, and trains."""
-    if count_ranks() == 1 and (count := count_replicas(config, lambda: peek_model(config).columns)) > 1:
+
+    def columns() -> int:
+        return model_to_train(config, None if config.model else peek(config)).columns
+
+    if count_ranks() == 1 and (count := count_replicas(config, columns)) > 1:
         if caller.owns_process:
             restart_as_replicas(count, caller.interruption.signal)
         raise AlexNetError(
@@ -84,7 +90,7 @@ def train(config: TrainConfig, caller: Caller) -> Outcome:
         init_process_group() as world,
     ):
         if world.size > 1:
-            devices = assign_devices(world, config, world.from_rank_0(lambda: peek_model(config).columns))
+            devices = assign_devices(world, config, world.from_rank_0(columns))
         else:
             devices = choose_devices(config.gpu_ids, config.cpu, config.precision, not caller.owns_process)
         outcome = train_on(config, prepared, devices, world, caller, run_log)
@@ -110,22 +116,23 @@ def train_on(
             nonlocal checkpointer
             checkpointer = stack.enter_context(open_run_folder(Path(config.run), config.tensorboard))
             hardware = _hardware(devices, world) | {"loader": loader}
-            return starting_point(config, training, checkpointer, hardware, devices[0].gpu_id)
+            return starting_point(config, [training, validation], checkpointer, hardware, devices[0].gpu_id)
 
         start, signal = world.from_rank_0(open_run), None
         if checkpointer:
             checkpointer.begin(start)
+        photos = list_photos([training, validation]) if checkpointer and prepared != Path(config.data) else None
         settings, last_step = start.run_settings, start.run_settings.last_step(config.steps)
         if start.has_reached(last_step):
             log.info("The run in %s has already reached step %s.", config.run, f"{start.step:,}")
             if checkpointer:
-                remember_data(Path(config.data), checkpointer.lock)
+                remember_data(Path(config.data), checkpointer.lock, photos)
         else:
             # 3. Build the network, and start the data loaders at the run's current step.
             _announce(start, devices, world, training)
-            unseen = _unseen_rows(validation, start)
+            rows = _unseen_rows(validation, start)
             network = _build_network(start, devices, world)
-            samplings = _samplings(network, start, training, validation, unseen)
+            samplings = _samplings(network, start, training, validation, rows)
             interruption = caller.interruption
             batches, held_out = stack.enter_context(
                 open_feeds(loader, config, network.input_stage, samplings, log.info, local_ranks)
@@ -138,9 +145,9 @@ def train_on(
             del start  # half a gigabyte that the devices now hold
             _announce_memory(devices)
             if checkpointer:
-                remember_data(Path(config.data), checkpointer.lock)
+                remember_data(Path(config.data), checkpointer.lock, photos)
                 stack.enter_context(run_log.writing(checkpointer.lock))
-            signal = trainer.run(batches, held_out, validation.labels[unseen], last_step)
+            signal = trainer.run(batches, held_out, validation.labels[rows], last_step)
 
         # 5. Finish writing, while signals are still caught.
         if not checkpointer:
@@ -161,8 +168,16 @@ def _prepared_data(config: TrainConfig, caller: Caller) -> Iterator[Path]:
     if not is_photos(data := Path(config.data)):
         yield data
         return
-    size, launcher = peek_model(config).input.size, os.getppid() if count_ranks() > 1 else None
-    with PhotoFolder(data, False, stop_if_interrupted).prepared(size, None, not caller.owns_process, launcher) as copy:
+    origin, photos = peek(config), PhotoFolder(data, False, stop_if_interrupted)
+    ranges = origin.sample_ranges if origin else {}
+    preprocessing = Preprocessing.of(model_to_train(config, origin).input, ranges, config.sample_range)
+    if not (origin and RunFolder(Path(config.run)).files()):
+        preprocessing = photos.scaled(preprocessing, is_given=bool(config.sample_range))
+    elif preprocessing.ranges != ranges:
+        raise AlexNetError(f"The run in {config.run} began with another --sample-range. Choose another --run.")
+    else:
+        preprocessing = replace(preprocessing, is_exact=OF_PHOTOS in str(origin.trained_on))
+    with photos.prepared(preprocessing, not caller.owns_process, os.getppid() if count_ranks() > 1 else None) as copy:
         yield copy
 
 
@@ -212,7 +227,7 @@ def _announce_memory(devices: Sequence[Device]) -> None:
 
 
 def _unseen_rows(validation: Split, start: WeightsFile) -> NDArray[np.int64]:
-    rows = np.flatnonzero(~np.isin(validation.digests, start.digests))
+    rows = np.flatnonzero(unseen(validation.digests, [start]))
     if not len(rows):
         raise AlexNetError(
             f"All {len(validation):,} validation photos are among those that the net learns or has learnt from, "

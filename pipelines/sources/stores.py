@@ -12,9 +12,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
+from threading import Lock
 from typing import IO, Any, NamedTuple
 
-from alexnet_cupy.errors import AlexNetError, one_line
+from alexnet_cupy.errors import AlexNetError, UnreadableImageError, one_line
 from alexnet_cupy.files.images import MAX_FILE_BYTES, TOO_LONG
 
 SUFFIX = re.compile(r"\.(tar|tgz|tar\.gz|tar\.bz2|tar\.xz|zip)$", re.IGNORECASE)
@@ -87,13 +88,16 @@ class File(NamedTuple):
         return self.read().decode("utf-8-sig", errors="replace")
 
     def read(self) -> bytes:
-        content = self.fetch()
-        try:
-            if isinstance(content, OSError):
-                raise content
-            return content.read() if isinstance(content, Extent) else content
-        except OSError as error:
-            raise AlexNetError(f"Cannot read {self}: {error.strerror or error}. Check the file.") from error
+        return read_content(self.fetch(), str(self))
+
+
+def read_content(content: Content, name: str = "") -> bytes:
+    try:
+        if isinstance(content, OSError):
+            raise content
+        return content.read() if isinstance(content, Extent) else content
+    except OSError as error:
+        raise UnreadableImageError(error.strerror or str(error), name, "Check the file.") from error
 
 
 def can_open(file: File) -> bool:
@@ -147,13 +151,14 @@ class Tar(Store):
 
 class CompressedTar(Tar):
     sequential = True
+    _seeking = Lock()  # one thread may read ahead while another looks up an image
 
     def __init__(self, archive: File, decompress: Callable[[str], Any]) -> None:
         super().__init__(str(archive), archive)
         self.decompress = decompress
 
     def fetch(self, file: File) -> Content:
-        with reporting_damage(self.path):
+        with self._seeking, reporting_damage(self.path):
             stream: IO[bytes] = _open_stream(self)
             stream.seek(file.position)
             return stream.read(file.size)

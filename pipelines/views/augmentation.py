@@ -9,7 +9,7 @@ from alexnet_cupy.checkpoint.state import Settings
 from alexnet_cupy.figures.drawing import FAINT, MARGIN, SMALL, TOP, Slide, caption
 from alexnet_cupy.inference.metrics import are_uneven
 from alexnet_cupy.models.schema import ModelSpec
-from alexnet_cupy.pipelines.dataset.split import Split, require_fit
+from alexnet_cupy.pipelines.dataset.images import Images
 from alexnet_cupy.pipelines.feeds.plan import TrainingPlan
 
 PHOTOS, DRAWS = 3, 6
@@ -19,12 +19,11 @@ MAX_EPOCHS = 50
 """With --balance, a photo of a common class may be drawn only now and then."""
 
 
-def draw_batch(model: ModelSpec, settings: Settings | None, split: Split, title: str) -> Slide:
+def draw_batch(model: ModelSpec, settings: Settings | None, split: Images, title: str) -> Slide:
     """Uses the random draws of the run with these settings or, without settings, those of `train`'s defaults."""
-    require_fit(model, split)
     recipe, seed = settings or model.training, settings.seed if settings else 0
     labels = split.labels if (settings.balance if settings else are_uneven(split.labels)) else None
-    plan = TrainingPlan(model, len(split), recipe.batch_size, seed, split.eigenvalues, split.eigenvectors, labels)
+    plan = TrainingPlan(model, len(split), recipe.batch_size, seed, *split.colours(), labels)
     rows = list(dict.fromkeys(next(plan.batch_plans()).rows.tolist()))[:PHOTOS]
     draws = [list(islice(plan.showings(row, MAX_EPOCHS), DRAWS)) for row in rows]
 
@@ -38,7 +37,7 @@ def draw_batch(model: ModelSpec, settings: Settings | None, split: Split, title:
     )
     zoom = SIDE / size
     for place, row in enumerate(rows):
-        photo, top, side = split.image(row), TOP + place * ROW, crop * zoom
+        photo, top, side = split.read(row), TOP + place * ROW, crop * zoom
         slide.picture(photo, MARGIN, top, SIDE)
         slide.text(MARGIN, top + SIDE + 8, caption(split.short_names[split.labels[row]], 18), 22, weight="bold")
         for number, (epoch, view) in enumerate(draws[place]):

@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -12,12 +14,12 @@ from PIL import Image
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.figures import MAX_PHOTOS
 from alexnet_cupy.figures.drawing import FAINT, LARGE, MARGIN, SMALL, TOP, WIDTH, Slide, caption, letters_in
-from alexnet_cupy.files.images import Photo, UnreadableImageError, opened
 from alexnet_cupy.files.outputs import is_ours
 from alexnet_cupy.inference.probe import Probe
 from alexnet_cupy.models.geometry import ceil_div
 from alexnet_cupy.models.shapes import Stage
-from alexnet_cupy.pipelines.jobs.data import OnError, find_photos
+from alexnet_cupy.pipelines.dataset.images import Images, OnError
+from alexnet_cupy.pipelines.jobs.data import open_images
 
 log = logging.getLogger(__name__)
 
@@ -29,11 +31,14 @@ SHARP_PIXELS = 640
 class GradCam:
     """One photo's heat map, for the target class or else for the net's prediction."""
 
-    def __init__(self, probe: Probe, name: str, photo: Photo, stage: Stage, target: int | None = None) -> None:
-        with opened(photo) as read:
-            square, sharp = probe.square(read), probe.square(read, zoom=ceil_div(SHARP_PIXELS, probe.model.input.size))
-        ((label, self.probability, self.heat),) = probe.grad_cam(square[None], stage, target)
-        self.name, self.photo, self.class_name = name, probe.centre_crop(sharp), probe.short_names[label]
+    def __init__(
+        self, probe: Probe, name: str, images: Images, row: int, stage: Stage, target: int | None = None
+    ) -> None:
+        usual, zoom = probe.preprocessing, ceil_div(SHARP_PIXELS, probe.model.input.size)
+        sharp = replace(usual, size=zoom * usual.size, crop=zoom * usual.crop)
+        ((label, self.probability, self.heat),) = probe.grad_cam(images.read(row)[None], stage, target)
+        self.name, self.class_name = name, probe.short_names[label]
+        self.photo = sharp.centre_crop(images.read(row, sharp))
 
     def overlay(self) -> NDArray[np.uint8]:
         """Blends the heat map with a grey copy of the photo, so that all colour comes from the heat map."""
@@ -44,18 +49,13 @@ class GradCam:
 
 def explain(probe: Probe, places: Sequence[Path], stage: Stage, target: int | None, on_error: OnError) -> list[GradCam]:
     """Returns the heat maps of as many of the photos as one slide holds."""
-    cams, paths = list[GradCam](), find_photos(places, on_error)
-    for path in paths:
-        if path not in places and is_ours(path):  # as when `show focus .` is repeated
-            continue
-        if len(cams) == MAX_PHOTOS:
-            log.info("Only the first %d of %s photos are drawn.", MAX_PHOTOS, f"{len(paths):,}")
-            break
-        try:
-            cams.append(GradCam(probe, path.name, path, stage, target))
-        except UnreadableImageError as error:
-            on_error(error)
-    return cams
+    images = open_images(places, probe.preprocessing, on_error)
+    paths = list(map(Path, images.paths))
+    wanted = (row for row, path in enumerate(paths) if path in places or not is_ours(path))  # as in `show focus .`
+    rows = list(islice(wanted, MAX_PHOTOS))
+    if next(wanted, None):
+        log.info("Only the first %d of %s photos are drawn.", MAX_PHOTOS, f"{len(paths):,}")
+    return [GradCam(probe, paths[row].name, images, row, stage, target) for row, _ in images.each(rows, "Explaining")]
 
 
 def draw_grad_cams(cams: Sequence[GradCam], probe: Probe, layer: str, has_target: bool) -> Slide:
@@ -66,7 +66,8 @@ def draw_grad_cams(cams: Sequence[GradCam], probe: Probe, layer: str, has_target
     what = f"'{caption(cams[0].class_name, 30)}'" if has_target else "its prediction"
     slide = Slide(
         f"Where {caption(probe.header.title, 60)} looks for {what}",
-        f"Grad-CAM at {layer}, on {probe.view}. Red is the strongest evidence for the class, and dark blue is none.",
+        f"Grad-CAM at {layer}, on {probe.preprocessing.view}. "
+        "Red is the strongest evidence for the class, and dark blue is none.",
         TOP + down * (side + CAPTIONS),
     )
     for place, cam in enumerate(cams):

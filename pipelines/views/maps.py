@@ -6,7 +6,8 @@ from numpy.typing import NDArray
 from scipy.special import softmax
 
 from alexnet_cupy.figures.drawing import FAINT, MARGIN, SMALL, TOP, WIDTH, Slide, caption, letters_in, mosaic
-from alexnet_cupy.inference.classifier import Floats, Pixels
+from alexnet_cupy.files.preprocessing import Pixels
+from alexnet_cupy.inference.classifier import Floats
 from alexnet_cupy.inference.metrics import top_predictions
 from alexnet_cupy.inference.probe import Probe
 from alexnet_cupy.models.geometry import ceil_div
@@ -19,7 +20,7 @@ class Activations:
     """One photo's feature maps in every layer, and the net's top five predictions for it."""
 
     def __init__(self, probe: Probe, name: str, square: Pixels) -> None:
-        self._probe, self._name, self._crop = probe, name, probe.centre_crop(square)
+        self._probe, self._name, self._crop = probe, name, probe.preprocessing.centre_crop(square)
         self._model = caption(probe.header.title, 60)
         self.maps = [maps[0] for maps in probe.maps(square[None], probe.stages)]
         """For each stage, (channels, height, width)."""
@@ -107,7 +108,7 @@ class Activations:
 
     def _draw_photo(self, slide: Slide, top: float, side: int) -> None:
         slide.picture(self._crop, MARGIN, top, side)
-        shape = f"{self._probe.view},\n{len(self._crop)}x{len(self._crop)}"
+        shape = f"{self._probe.preprocessing.view},\n{len(self._crop)}x{len(self._crop)}"
         slide.text(MARGIN + side / 2, top + side + 10, shape, SMALL, ha="center", color=FAINT)
 
     def _draw_predictions(self, slide: Slide, x: float, top: float, width: float) -> None:

@@ -14,8 +14,7 @@ from scipy.special import log_softmax
 
 from alexnet_cupy.figures.drawing import FAINT, MARGIN, POINTS_PER_PIXEL, SMALL, TOP, Slide, caption
 from alexnet_cupy.inference.classifier import Classifier
-from alexnet_cupy.pipelines.dataset.split import require_fit
-from alexnet_cupy.pipelines.jobs.data import Batches
+from alexnet_cupy.pipelines.dataset.images import Batches
 from alexnet_cupy.pipelines.jobs.evaluate import data_classes_first
 
 MAX_MATRIX, PAIRS, PHOTOS = 20, 15, 12
@@ -74,7 +73,6 @@ def find_mistakes(classifier: Classifier, batches: Batches, top: int = PHOTOS) -
     """Scores the images, and keeps the `top` with the highest loss. Their paths are relative to the data."""
     split = batches.images
     order = data_classes_first(classifier.classes, split.classes)
-    require_fit(classifier.model, split)
     results = []
     for rows, squares in batches:
         # From the logits, since the worst photos' probabilities may all round to zero.
@@ -89,7 +87,7 @@ def find_mistakes(classifier: Classifier, batches: Batches, top: int = PHOTOS) -
         names[: len(split.classes)] = split.short_names
     worst = []
     for rank, i in enumerate(np.argsort(-losses, kind="stable")[:top]):
-        path, photo = split.paths[rows[i]], split.image(rows[i]) if rank < PHOTOS else None
+        path, photo = split.paths[rows[i]], split.picture(rows[i]) if rank < PHOTOS else None
         worst.append(Mistake(path, names[labels[i]], names[predictions[i]], probabilities[i], losses[i], photo))
     return Mistakes(names, len(split.classes), Counter(zip(labels.tolist(), predictions.tolist(), strict=True)), worst)
 

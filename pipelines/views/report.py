@@ -2,9 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,8 +10,8 @@ import numpy as np
 from PIL import Image
 
 from alexnet_cupy.backends.interface import Device
-from alexnet_cupy.checkpoint.run_folder import DEFAULT_DATA, data_of
-from alexnet_cupy.checkpoint.state import file_name
+from alexnet_cupy.checkpoint.run_folder import DEFAULT_DATA, RunFolder, data_of
+from alexnet_cupy.checkpoint.state import OF_PHOTOS, file_name
 from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.figures.drawing import Slide
@@ -21,12 +19,10 @@ from alexnet_cupy.figures.filters import colour_shares, draw_filters
 from alexnet_cupy.inference.classifier import Floats
 from alexnet_cupy.inference.probe import Probe
 from alexnet_cupy.models.geometry import ceil_div
-from alexnet_cupy.models.schema import InputSpec
-from alexnet_cupy.pipelines.dataset.photos import PhotoFolder, Photos, is_photos
-from alexnet_cupy.pipelines.dataset.split import Split, open_split, require_fit
+from alexnet_cupy.pipelines.dataset.images import Batches, Images, unseen
+from alexnet_cupy.pipelines.dataset.photos import Photos
 from alexnet_cupy.pipelines.jobs.compare import Run
-from alexnet_cupy.pipelines.jobs.data import AllSeenError, Batches, Images, open_set
-from alexnet_cupy.pipelines.jobs.evaluate import data_classes_first
+from alexnet_cupy.pipelines.jobs.data import open_as_trained
 from alexnet_cupy.pipelines.views.augmentation import draw_batch
 from alexnet_cupy.pipelines.views.focus import GradCam
 from alexnet_cupy.pipelines.views.maps import Activations
@@ -73,13 +69,13 @@ class Chapter:
         self.remarks.append(text)
 
     def read_best_weights(self) -> WeightsFile | None:
-        for path in filter(Path.exists, (self.run.folder / name for name in ("best.h5", "last.h5", "previous.h5"))):
+        for path in RunFolder(self.run.folder).files():
             try:
                 file = read_weights(path)
             except AlexNetError as error:
                 self.remark(str(error))
             else:
-                self.weights = path.name + (f", at step {file.step:,}" if file.settings else "")
+                self.weights = file.called(Path(path.name))
                 return file
         self.remark("It has no weights that can be read, so only its errors and curves are reported.")
         return None
@@ -97,8 +93,8 @@ class Chapter:
                 epoch, weight = history[place]
                 self.filters_by_epoch[epoch] = _filters(self.run.header or file, first.name, weight, 600)
 
-    def add_views(self, probe: Probe, training: Split, validation: Images) -> None:
-        file, scored = probe.header, Batches(validation, probe.batch_size, "Scoring", learnt=probe.header.digests)
+    def add_views(self, probe: Probe, training: Images, validation: Images) -> None:
+        file, scored = probe.header, Batches(validation, probe.batch_size, "Scoring", nets=[probe.header])
         self.mistakes, self.seen = find_mistakes(probe, scored), scored.seen
         # The example photos are spread over the classes.
         by_class, count = np.argsort(validation.labels[scored.rows], kind="stable"), min(GRAD_CAMS, len(scored.rows))
@@ -106,13 +102,13 @@ class Chapter:
 
         if file.settings:
             self.slides["what training shows it"] = draw_batch(file.model, file.settings, training, file.title)
-        activations = Activations(probe, validation.names[rows[0]], validation.image(rows[0]))
+        activations = Activations(probe, validation.names[rows[0]], validation.read(rows[0]))
         self.slides["a photo's way through the layers"] = activations.draw_network()
         units = {stage: choose_units(stage, all_up_to=48) for stage in probe.convolutions[:2] + probe.convolutions[-1:]}
         for layer in find_top_patches(probe, training, units, ceil_div(len(training), MAX_SEARCHED)):
             self.slides[f"what activates {layer.describe()}"] = layer.draw()
         for row in rows if probe.convolutions else []:
-            cam = GradCam(probe, validation.paths[row], Image.fromarray(validation.image(row)), probe.convolutions[-1])
+            cam = GradCam(probe, validation.paths[row], validation, row, probe.convolutions[-1])
             self.grad_cams.append((self.mistakes.names[validation.labels[row]], cam))
         folder = validation.folder.resolve().name
         base = folder if isinstance(validation, Photos) else f"the folder that the set {folder} was prepared from"
@@ -129,48 +125,36 @@ def gather_chapters(
     runs: Sequence[Run], requested_data: Path | None, devices: Sequence[Device], batch_size: int | None
 ) -> list[Chapter]:
     """Runs on different data may share a report, so `--data` need only fit one of them. By default each has its own."""
-    stack = ExitStack()
-
-    @cache  # photos are prepared once for all the runs that are alike
-    def open_data(data: Path, spec: InputSpec, *ranges: tuple[str, tuple[float, float]]) -> tuple[Split, Images]:
-        """Returns the training images as training sees them, and the validation images as `eval` does."""
-        if not is_photos(data):
-            return open_set(data, "train", dict(ranges)), open_set(data, "val", dict(ranges))
-        photos = PhotoFolder(data)
-        folder = stack.enter_context(photos.prepared(spec.size, dict(ranges)))
-        return open_split(folder, "train"), photos.split("val", spec, dict(ranges), folder)
-
-    def add_views(chapter: Chapter, file: WeightsFile, data: Path) -> AlexNetError | None:
-        """Returns the reason if the data does not fit this run."""
-        if not (requested_data or data.exists()):
-            return AlexNetError("Give --data the set or the photos that it learnt from.")
-        training, validation = open_data(data, file.model.input, *file.sample_ranges.items())
-        try:
-            require_fit(file.model, training)
-            data_classes_first(file.classes, training.classes)
-        except AlexNetError as error:
-            return error
-        if file.trained_on not in (None, training.fingerprint):
-            doubt = "its views have other errors" if file.digests.size else "it may have seen some of those scored"
-            chapter.remark(f"It learnt from other photos than {data} now holds, so {doubt}.", data)
-        try:
-            chapter.add_views(Probe(file, devices, batch_size), training, validation)
-        except AllSeenError as error:
-            return error
-        return None
-
     chapters, misfits = [Chapter(run) for run in runs], []
-    with stack:
-        for chapter in chapters:
-            if file := chapter.read_best_weights():
-                chapter.add_filters(file)
-                if error := add_views(chapter, file, data := requested_data or _own_data(chapter.run)):
-                    misfits.append((chapter, error, data))
+    opened: dict[str, list[Images]] = {}  # photos are read once for the runs that see them alike
+    for chapter in chapters:
+        if not (file := chapter.read_best_weights()):
+            continue
+        chapter.add_filters(file)
+        data = requested_data or _own_data(chapter.run)
+        try:
+            if not (requested_data or data.exists()):
+                raise AlexNetError("Give --data the set or the photos that it learnt from.")
+            if (key := repr((data, file.preprocessing))) not in opened:
+                opened = {key: open_as_trained(data, file.preprocessing)}
+            chapter.add_views(Probe(file, devices, batch_size), *opened[key])
+        except AlexNetError as error:
+            misfits.append((chapter, error, data))
+        else:
+            if not _has_learnt_from(file, opened[key][0]):
+                doubt = "its views have other errors" if file.digests.size else "it may have seen some of those scored"
+                chapter.remark(f"It learnt from other photos than {data} now holds, so {doubt}.", data)
     if requested_data and misfits and not any(chapter.mistakes for chapter in chapters):
         raise misfits[0][1]
-    for chapter, error, data in misfits:
-        chapter.remark(f"What needs its photos is left out. {error}", data)
+    for chapter, cause, data in misfits:
+        chapter.remark(f"What needs its photos is left out. {cause}", data)
     return chapters
+
+
+def _has_learnt_from(file: WeightsFile, training: Images) -> bool:
+    if file.trained_on and (OF_PHOTOS in file.trained_on) != (OF_PHOTOS in training.fingerprint):
+        return not unseen(training.digests, [file]).any()
+    return file.trained_on in (None, training.fingerprint)
 
 
 def _own_data(run: Run) -> Path:

@@ -8,12 +8,12 @@ from PIL import Image
 
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.figures.drawing import FAINT, MARGIN, SMALL, TOP, WIDTH, Slide, caption, letters_in, mosaic
-from alexnet_cupy.inference.classifier import Floats, Pixels
+from alexnet_cupy.files.preprocessing import Pixels
+from alexnet_cupy.inference.classifier import Floats
 from alexnet_cupy.inference.probe import Probe
 from alexnet_cupy.models.geometry import ceil_div
 from alexnet_cupy.models.shapes import ReceptiveField, Stage
-from alexnet_cupy.pipelines.dataset.split import require_fit
-from alexnet_cupy.pipelines.jobs.data import Batches, Images, each_image
+from alexnet_cupy.pipelines.dataset.images import Batches, Images
 
 PATCHES, GREY = 9, 128
 LABEL, BETWEEN_COLUMNS = 28, 24
@@ -55,11 +55,11 @@ class TopPatches:
     def patches(self) -> list[list[Pixels]]:
         """Returns each unit's patches, the strongest first. A ReLU that few photos activate has fewer than nine."""
         stage, cut = self.stage, {}
-        for row, square, _ in each_image(self._images, np.unique(self.rows).tolist()):
+        for row, square in self._images.each(np.unique(self.rows).tolist(), "Cutting patches"):
             for rank, unit in np.argwhere(self.rows == row).tolist():
                 if self.activations[rank, unit] > 0 or stage.activation != "relu":
                     y, x = divmod(self.positions[rank, unit], stage.shape.width)
-                    cut[rank, unit] = _patch(self._probe.centre_crop(square), stage.field, y, x)
+                    cut[rank, unit] = _patch(self._probe.preprocessing.centre_crop(square.pixels), stage.field, y, x)
         return [[cut[rank, unit] for rank in range(PATCHES) if (rank, unit) in cut] for unit in range(len(self.units))]
 
     def describe(self) -> str:
@@ -105,9 +105,8 @@ class TopPatches:
 
 def find_top_patches(probe: Probe, images: Images, units: dict[Stage, list[int]], every: int = 1) -> list[TopPatches]:
     """Searches every n-th photo for these units of each stage, in one pass."""
-    require_fit(probe.model, images)
     layers = [TopPatches(probe, images, stage, chosen) for stage, chosen in units.items()]
-    for rows, squares in Batches(images, probe.batch_size, "Extracting features", every):
+    for rows, squares in Batches(images, probe.batch_size, "Extracting features", range(0, len(images), every)):
         for layer, maps in zip(layers, probe.maps(squares, list(units)), strict=True):
             layer.update(maps, rows)
     return layers

@@ -197,7 +197,7 @@ def test_fine_textures_are_not_taken_for_copies_of_one_grey_photo(tmp_path):
 def test_and_by_training_without_mirrors(tmp_path):
     draw_arrows(tmp_path / "photos/train", range(60))
     draw_arrows(tmp_path / "photos/val", range(100, 140))
-    for run, flags in (("with", []), ("without", ["--without", "mirrors"])):
+    for run, flags in (("with", ["--mirrors"]), ("without", [])):
         succeed(*train_words("photos", run, "--epochs", 12, *flags))
     mirrored, unmirrored = (metrics(tmp_path / run)[-1]["val_top1_error"] for run in ("with", "without"))
     assert unmirrored < 0.1 < 0.25 < mirrored

@@ -138,7 +138,7 @@ def test_bad_input(tiny_set, tiny_run, tmp_path):
     words, good = ["eval", "--cpu", "--data", tiny_set, "--weights"], tiny_run / "last.h5"
     assert "different classes (8 and 8; only the first has 'cat')" in refusal(*words, other)
     assert "cannot be averaged" in refusal(*words, good, "--weights", other)
-    assert "mini takes 64-pixel images" in refusal(*words, larger)
+    assert "net takes 64-pixel images" in refusal(*words, larger)
     assert "Choose from: train, val" in refusal(*words, good, "--split", "test")
     assert "End it in .csv" in refusal(*words, good, "--predictions", good)
     assert "not one of" in refusal(*words, good, "--crops", 5)

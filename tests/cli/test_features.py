@@ -16,7 +16,7 @@ from tests.commands import refusal, run, succeed
 from tests.nets import TINY, assert_close, save_random_weights
 
 FEATURES = ["features", "--weights", "net.h5", "--batch-size", 3]
-NAMES = [f"stimuli/{kind}/{number}.png" for kind in ("faces", "é $x$") for number in (1, 10, 2, 3)]
+NAMES = [f"stimuli/{kind}/{number}.png" for kind in ("faces", "é $x$") for number in (1, 2, 3, 10)]
 
 
 @pytest.fixture(autouse=True)
@@ -85,14 +85,15 @@ def test_a_layer_with_no_variance_has_no_correlation():
     assert f"All units of conv3 respond alike to {NAMES[0]}" in result.stderr
 
 
-@pytest.mark.parametrize(("bits", "width"), [(16, 12), (16, 1), (12, 12)])
-def test_stimuli_of_more_than_8_bits_keep_their_luminances(bits, width):
+@pytest.mark.parametrize(("bits", "width", "given"), [(16, 12, None), (16, 1, None), (12, 12, (0, 4095))])
+def test_stimuli_of_more_than_8_bits_keep_their_luminances(bits, width, given):
     bars = np.zeros((4, 24, 24), np.uint16)
     bars[:, :, 6 : 6 + width] = np.reshape([15, 60, 240, 255], (4, 1, 1))
-    names, model = [Path(f"{number}.png") for number in range(4)], load("net.h5", "cpu")
+    names, model = [Path(f"{number}.png") for number in range(4)], load("net.h5", "cpu", given)
     for name, bar in zip(names, bars, strict=True):
         Image.fromarray(bar << (bits - 8) | bar >> (16 - bits)).save(name)
-    assert f"{2**bits - 1} is white" in succeed(*FEATURES, *names, "--cpu").stderr
+    flags = ["--sample-range", *given] if given else []
+    assert f"{2**bits - 1} is white" in succeed(*FEATURES, *names, "--cpu", *flags).stderr
     expected = model.activations(list(bars.astype(np.uint8)), ["conv1", "fc6"], fit="whole")
     assert_close(read()[1]["conv1"], expected["conv1"], 1e-5)
     assert_close(model.activations(iter(names), "conv1", fit="whole"), expected["conv1"], 0)

@@ -1,7 +1,6 @@
 import json
 import shutil
 
-import h5py
 import numpy as np
 import pytest
 from PIL import Image
@@ -50,13 +49,6 @@ def test_a_second_search_with_other_weights_does_not_spoil_the_first(call, words
     second = [*words, str(tmp_path / "shared.h5"), "--weights", str(tmp_path / "other.h5")]
     before_call(monkeypatch, Classifier, "features", call, lambda: succeed(*second))
     assert succeed(*words, tmp_path / "shared.h5").stdout == expected
-
-
-def test_an_index_with_lost_rows_is_made_again(words, tmp_path):
-    expected = succeed(*words, "--cpu").stdout
-    with h5py.File(tmp_path / "w.features.h5", "r+") as file:
-        file["features"][10:30] = 0
-    assert succeed(*words, "--cpu").stdout == expected
 
 
 @pytest.mark.parametrize("place", ["cpu", "gpus"])

@@ -15,6 +15,7 @@ from PIL import Image
 from alexnet_cupy import load
 from alexnet_cupy.checkpoint.weights_file import read_weights
 from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.files.preprocessing import Preprocessing
 from alexnet_cupy.inference import retrieval
 from alexnet_cupy.pipelines import open_split
 from alexnet_cupy.pipelines.dataset import packing
@@ -229,19 +230,21 @@ def test_the_temporary_set_is_private_and_ends_with_the_command(ending, photos, 
     assert (modes, sets_in(user_cache)) == ({0o700}, [])
 
 
-def test_what_a_kill_or_an_earlier_release_left_is_removed_but_not_what_is_in_use(photos, tiny_run, user_cache):
-    with PhotoFolder(photos).prepared(8) as in_use:
+def test_what_a_kill_left_is_removed_but_not_what_is_in_use_or_was_kept_by_an_earlier_release(
+    photos, tiny_run, user_cache
+):
+    with PhotoFolder(photos).prepared(Preprocessing(8)) as in_use:
         write_tree(user_cache, {"copies/killed/train-00000.h5": "x", "sets/earlier/set/train-00000.h5": "x"})
         succeed("eval", "--cpu", "--weights", tiny_run / "last.h5", "--data", photos, "--split", "train")
-        assert {path.parent for path in sets_in(user_cache)} == {in_use}
+        assert {path.parent for path in sets_in(user_cache)} == {in_use, user_cache / "sets/earlier/set"}
 
 
 def test_the_replicas_of_a_job_share_one_set_and_wait_for_it(photos, user_cache):
-    with PhotoFolder(photos).prepared(8, job=1) as first:
+    with PhotoFolder(photos).prepared(Preprocessing(8), job=1) as first:
         other = FileLock(first / ".turn")
         waiting = PhotoFolder(photos, on_progress=other.release)
         other.acquire()  # the second replica reports progress while it waits, which ends the wait
-        with waiting.prepared(8, job=1) as second:
+        with waiting.prepared(Preprocessing(8), job=1) as second:
             assert (second, other.is_locked) == (first, False)
         assert len(open_split(first, "train")) == 32
     assert not sets_in(user_cache)

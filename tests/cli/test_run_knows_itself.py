@@ -18,6 +18,7 @@ import alexnet_cupy
 from alexnet_cupy.checkpoint.weights_file import read_weights
 from alexnet_cupy.figures.drawing import caption
 from alexnet_cupy.models.reading import read_model
+from alexnet_cupy.pipelines.dataset.images import Images
 from alexnet_cupy.training import loop
 from alexnet_cupy.training.health import warn_of_too_few_photos
 from alexnet_cupy.training.run_log import recording
@@ -89,10 +90,13 @@ def test_an_archive_in_the_current_folder_is_named_once_in_a_path():
     assert succeed("show", "mistakes", "--cpu").stdout.splitlines()[1].startswith("photos.tar/photos/val/")
 
 
-def test_nets_of_two_sizes_are_not_scored_together(tiny_run):
+def test_nets_of_two_sizes_are_scored_together_only_on_photos(tiny_run, tiny_set):
     larger = TINY.model_copy(update={"input": TINY.input.model_copy(update={"size": 32})})
     save_random_weights(Path("larger.h5"), larger, read_weights(tiny_run / "best.h5").classes)
-    assert "images of 28 and 32 pixels" in refusal("eval", "--cpu", "--weights", tiny_run, "larger.h5")
+    assert "takes 32-pixel images" in refusal("eval", "--cpu", "--weights", tiny_run, "larger.h5", "--data", tiny_set)
+    words = ["eval", "--cpu", "--data", "photos", "--json", "--weights"]
+    alone = [json.loads(succeed(*words, net).stdout)["members"][0] for net in (tiny_run, "larger.h5")]
+    assert json.loads(succeed(*words, tiny_run, "larger.h5").stdout)["members"] == alone
 
 
 def test_a_run_inside_its_photos_is_not_taken_for_labels(monkeypatch):
@@ -107,8 +111,8 @@ def test_a_glob_of_run_folders_gives_each_member_and_the_ensemble_in_one_pass(ti
         succeed(*train_words(tiny_set, run, "--seed", seed, "--epochs", 3))
     words = ["eval", "--cpu", "--split", "train", "--weights"]
     alone = [json.loads(succeed(*words, run, "--json").stdout) for run in runs]
-    files, reads, read = [f"{run}/best.h5" for run in runs], count(), alexnet_cupy.pipelines.jobs.data.each_image
-    monkeypatch.setattr("alexnet_cupy.pipelines.jobs.data.each_image", lambda *of: (next(reads), read(*of))[1])
+    files, reads, read = [f"{run}/best.h5" for run in runs], count(), Images.each
+    monkeypatch.setattr(Images, "each", lambda *of: (next(reads), read(*of))[1])
     together = json.loads(succeed(*words, *runs, "--json").stdout)
     assert (together["weights"], next(reads)) == (files, 1)
     assert together["members"] == [

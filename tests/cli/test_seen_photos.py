@@ -9,7 +9,7 @@ import pytest
 from PIL import ExifTags, Image
 
 from alexnet_cupy.checkpoint.weights_file import read_weights
-from alexnet_cupy.files.images import read_square
+from alexnet_cupy.files.preprocessing import Preprocessing
 from alexnet_cupy.pipelines.dataset.examples import draw_photos
 from tests.commands import assert_same_run, metrics, refusal, succeed, train_words
 from tests.nets import TINY, save_random_weights
@@ -86,20 +86,16 @@ def test_an_ensemble_leaves_out_what_any_member_learnt(mixed, tiny_run, tmp_path
     assert counts("blank.h5", mixed, "--weights", tiny_run / "last.h5") == (16, 40)
 
 
-@pytest.mark.parametrize("way", ["init", "adapt", "onnx", "safetensors"])
+@pytest.mark.parametrize("way", ["init", "adapt"])
 def test_a_net_made_from_it_remembers_them(way, mixed, tiny_run, tmp_path):
     draw_photos(tmp_path / "other", 30, train=3, val=1)
     pretrained = tiny_run / "last.h5"
     if way == "init":
         succeed("train", "--cpu", "--data", "other", "--init", pretrained, "--epochs", 1)
-    elif way == "adapt":
-        succeed("adapt", "--cpu", "--data", "other", "--weights", pretrained)
     else:
-        succeed("export", "--weights", pretrained, "--out", f"net.{way}")
-        (tmp_path / "run").mkdir()
-        succeed("import", f"net.{way}", "--out", "run/best.h5")
+        succeed("adapt", "--cpu", "--data", "other", "--weights", pretrained)
     assert counts("run/best.h5", mixed) == (16, 40)
-    assert len(read_weights(tmp_path / "run/best.h5").digests) == 40 + 24 * (way in ("init", "adapt"))
+    assert len(read_weights(tmp_path / "run/best.h5").digests) == 40 + 24
 
 
 def test_a_later_run_validates_without_them_also_when_continued(mixed, learnt, tiny_run, tmp_path):
@@ -148,9 +144,9 @@ def test_a_digest_depends_on_the_pixels_alone_and_never_changes():
     image, exif = Image.fromarray(pixels), Image.Exif()
     exif[ExifTags.Base.Artist], exif[ExifTags.Base.Orientation] = "someone", 3
     files = [encode(image, "PNG"), encode(image, "TIFF"), encode(image.rotate(180), "PNG", exif=exif)]
-    assert {read_square(file, size, {}).digest for file in files for size in (28, 256)} == {DIGEST}
+    assert {Preprocessing(size).read(file).digest for file in files for size in (28, 256)} == {DIGEST}
     pixels[70, 70] += 100
-    assert read_square(Image.fromarray(pixels), 28, {}).digest != DIGEST
+    assert Preprocessing(28).read(Image.fromarray(pixels)).digest != DIGEST
 
 
 def test_a_command_needs_only_the_shards_of_its_own_split(tiny_set, tiny_run, learnt):

@@ -343,7 +343,7 @@ def test_mistakes_in_the_command(spotter, tiny_set):
         (f"units conv2 --data {tiny_set}", "takes 40-pixel images"),
         ("focus photo.png --class gren", "The nearest are: green."),
         ("focus photo.png --layer last", "no maps"),
-        (f"mistakes --data {tiny_set}", "different classes"),
+        (f"mistakes --data {tiny_set.parent / 'photos'}", "different classes"),
     ]:
         assert cause in refusal("show", *words.split(), "--cpu")
     assert "Give one of them" in refusal("show", "batch", "--model", "mini", "--weights", "run/best.h5")

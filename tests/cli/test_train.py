@@ -140,7 +140,7 @@ def test_with_no_device_flag_it_chooses_and_says_so(cards, place, tiny_set, tmp_
     [
         (["--data", "nowhere"], {}, "nowhere"),
         (["--model", "resnet"], {}, "The presets are alexnet, "),
-        (["--model", "mini"], {}, "mini takes 64-pixel images"),
+        (["--model", "mini"], {}, "net takes 64-pixel images"),
         (["--lr", "nan"], {}, "nan is not a number"),
         (["--precision", "bf16"], {}, "The CPU computes in fp32"),
         (["--gpus", 0, "--cpu"], {}, "contradict"),

@@ -40,8 +40,7 @@ def test_the_temporary_files_of_killed_writers_do_not_pile_up(name, tmp_path):
     assert set(tmp_path.iterdir()) == {mine, tmp_path / name}
 
 
-def test_a_file_gets_the_usual_permissions_and_an_early_releases_temporary_file_goes(tmp_path):
-    (tmp_path / ".table.csv.partial").touch()
+def test_a_file_gets_the_usual_permissions(tmp_path):
     before = os.umask(0o027)
     try:
         write_csv(tmp_path / "table.csv", ["a"], [])

@@ -10,9 +10,10 @@ import tifffile
 from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from alexnet_cupy import AlexNetError
-from alexnet_cupy.files.images import central_square, decode, looks_like_image
+from alexnet_cupy.files.images import central_square, looks_like_image
+from alexnet_cupy.files.preprocessing import Preprocessing
 from tests.outside_data import unpack_outside
-from tests.pipelines.photos import encode, scene
+from tests.pipelines.photos import decode, encode, scene
 
 # Four flat quarters, on JPEG's block boundaries.
 QUARTERS = np.array([[[200, 30, 30], [30, 200, 30]], [[30, 30, 200], [220, 220, 40]]], np.uint8)
@@ -105,7 +106,7 @@ def png_claiming(width, height):
 @pytest.mark.parametrize(
     ("data", "reason"),
     [
-        (b"", "not an image"),
+        (b"", "it is empty"),
         (b"<html>Not found</html>", "not an image"),
         (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "not an image"),
         (encode(PICTURE)[:-40], "truncated"),
@@ -260,7 +261,7 @@ def display_p3():
 def test_a_colour_profile_is_applied_once(format):
     """In Display P3, sRGB's pure red is (234, 51, 35)."""
     data = encode(Image.new("RGB", (16, 16), (234, 51, 35)), format, icc_profile=display_p3(), quality=100)
-    for shown in (decode(data), decode(decode(data)), decode(data, resize=lambda image: central_square(image, 8))):
+    for shown in (decode(data), decode(decode(data)), Image.fromarray(Preprocessing(8).read(data).pixels)):
         assert shown.getpixel((4, 4)) == pytest.approx((255, 0, 0), abs=8)
 
 
@@ -275,7 +276,7 @@ def test_another_profile_changes_nothing(profile):
 
 def test_the_callers_image_keeps_its_metadata():
     image = Image.open(io.BytesIO(encode(PICTURE, "PNG", dpi=(72, 72))))
-    assert not decode(image).info
+    assert difference(decode(image), PICTURE) == 0
     assert "dpi" in image.info
 
 

@@ -16,7 +16,7 @@ from alexnet_cupy.pipelines.dataset.examples import synthetic_set
 from tests.commands import refusal, succeed
 from tests.interchange.model_zoo import host_small_caffe
 from tests.interchange.test_importing import torchvision_alexnet
-from tests.nets import TINY, assert_close, save_random_weights
+from tests.nets import TINY, save_random_weights
 
 PREDICT = ["predict", "cat.jpg", "--cpu", "--batch-size", 1, "--json", "--weights"]
 
@@ -61,10 +61,9 @@ def test_caffe_has_the_maps_that_it_was_trained_with_even_if_it_was_cached_witho
     fresh = read_weights(cached := user_cache / "weights/caffe.h5")
     earlier = read_weights(Path("zoo.h5")).model.model_copy(update={"name": "caffe"})
     write_weights(cached, replace(fresh, model=earlier))
-    (user_cache / "weights/bvlcalexnet-12.onnx").unlink()
-    assert ["Padding conv1" in succeed(*PREDICT, "caffe").stderr for _ in range(2)] == [True, False]
-    assert (read_weights(cached).model, server.requests) == (fresh.model, 1)
-    assert_close(read_weights(cached).weights, fresh.weights, 0)
+    stale = cached.read_bytes()
+    assert ["Importing it" in succeed(*PREDICT, "caffe").stderr for _ in range(2)] == [True, False]
+    assert (widths("caffe"), cached.read_bytes() == stale, server.requests) == ([55, 27, 13, 6], True, 1)
 
 
 def test_a_file_of_that_name_wins(server, tmp_path):

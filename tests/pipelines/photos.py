@@ -3,12 +3,15 @@
 import io
 import tarfile
 import zipfile
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
 from scipy.io import savemat
 
+from alexnet_cupy.files.preprocessing import Preprocessing
 from alexnet_cupy.pipelines import open_split
+from alexnet_cupy.pipelines.jobs.data import open_images
 
 WNIDS = ["n01440764", "n01751748", "n02119789"]
 WORDS = ["tench, Tinca tinca", "sea snake", "kit fox, Vulpes macrotis"]
@@ -20,6 +23,21 @@ def encode(image, format="JPEG", **options):
     stream = io.BytesIO()
     image.save(stream, format, **options)
     return stream.getvalue()
+
+
+class FullSize(Preprocessing):
+    def _resized(self, image):
+        return image
+
+    _padded = _resized
+
+
+def decode(photo):
+    """All of a path's, some bytes' or a PIL image's picture."""
+    whole = FullSize(0)
+    return Image.fromarray(
+        open_images([Path(photo)], whole).read(0) if isinstance(photo, Path | str) else whole.read(photo).pixels
+    )
 
 
 def photo(label, seed=0, size=(24, 20)):

@@ -180,7 +180,7 @@ def test_the_demos_pictures_and_blank_ones_stay_distinct(tmp_path, out, monkeypa
 
 def test_every_pair_within_six_bits_is_found_and_few_thumbnails_are_read():
     random, count, asked = np.random.default_rng(0), 5000, []
-    signed = np.zeros(2 * count, similarity.SIGNATURE)
+    signed = np.zeros(2 * count, similarity.HASH)
     flips = [sum(1 << int(bit) for bit in random.choice(64, 6, replace=False)) for _ in range(500)]
     signed["hash"] = random.integers(0, 2**64, 2 * count, np.uint64)
     signed["hash"][count : count + 500] = signed["hash"][:500] ^ np.array(flips, np.uint64)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from io import IOBase
-from itertools import chain, islice, repeat
+from itertools import islice, repeat
 from numbers import Integral
 from os import PathLike
 from pathlib import Path
@@ -20,13 +20,14 @@ from alexnet_cupy.backends.devices import choose_devices
 from alexnet_cupy.checkpoint.weights_file import read_weights, write_weights
 from alexnet_cupy.config import Fit
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.files.images import Photo
-from alexnet_cupy.inference.classifier import Classifier, Floats, Pixels, require_crops
+from alexnet_cupy.files.preprocessing import Pixels, Square, on_one_scale
+from alexnet_cupy.inference.classifier import Classifier, Floats, require_crops
 from alexnet_cupy.inference.probe import FeatureExtractor, Probe
 from alexnet_cupy.inference.surgery import lesioned
 from alexnet_cupy.interchange.pretrained import locate
 from alexnet_cupy.models.geometry import ceil_div
 from alexnet_cupy.models.shapes import hidden_units, stage_called, stages_of
+from alexnet_cupy.pipelines.jobs.data import open_images
 from alexnet_cupy.text import find_class
 
 _Photo = str | PathLike[str] | Image.Image | NDArray[Any]
@@ -39,24 +40,29 @@ OVERSHOOT = 32
 """Floats may leave 0..255 by this much, as after a gradient step or a sharpening filter."""
 
 
-def load(path: str | PathLike[str], device: Literal["cpu"] | int | None = None) -> "Model":
+def load(
+    path: str | PathLike[str],
+    device: Literal["cpu"] | int | None = None,
+    sample_range: tuple[float, float] | None = None,
+) -> "Model":
     """Loads a weights file on "cpu" or on the GPU with this id. The default is a GPU if there is one.
 
     The names "caffe" and "torchvision" stand for ImageNet's published weights, which are downloaded once.
+    `sample_range` gives the values of black and white in images of more than 8 bits, in place of the net's own.
     """
     if not isinstance(path, str | PathLike):
         raise AlexNetError(f"The path is a {type(path).__name__}. Give the path of one weights file.")
     if not (device is None or device == "cpu" or isinstance(device, int)):
         raise AlexNetError(f'There is no device {device!r}. Give "cpu", or a GPU\'s id, such as 0.')
     devices = choose_devices([device] if isinstance(device, int) else [], device == "cpu", "fp32", as_guest=True)
-    return Model(Classifier(read_weights(locate(Path(path))), devices))
+    return Model(Classifier(read_weights(locate(Path(path))).seeing(None, sample_range), devices))
 
 
 class Model:
     """What `load` and `train` return. Images are paths, PIL images, or (height, width, 3) arrays on 0..255.
 
     With `fit="crop"` the net sees the centre crop of an image's central square, as in the paper. With `fit="whole"`
-    it sees all of the image, scaled to its input. An image that has that size already is left as it is.
+    it sees all of the image, scaled to its input, or left as it is if it has that size. The default is the net's own.
     """
 
     def __init__(self, classifier: Classifier) -> None:
@@ -71,56 +77,59 @@ class Model:
         self.output_names: list[str] = [stage.name for stage in self._stages]
         """Those, and the LRN and pooling layers between them. `activations` takes these names."""
 
-    def predict(self, images: _Photos, crops: int = 1, fit: Fit = "crop") -> Floats:
+    def predict(self, images: _Photos, crops: int = 1, fit: Fit | None = None) -> Floats:
         """Returns (images, classes) probabilities, for one crop or, as in the paper, averaged over 10 crops."""
         require_crops(crops, fit)
         net, shape = self._classifier.with_fit(fit), [len(self.classes)]
-        return self._in_batches(net, images, lambda batch: [net.probabilities(batch, int(crops))], shape)[0]
+        return self._in_batches(
+            net, _squares(images, net), lambda batch: [net.probabilities(batch, int(crops))], shape
+        )[0]
 
-    def features(self, images: _Photos, fit: Fit = "crop") -> Floats:
+    def features(self, images: _Photos, fit: Fit | None = None) -> Floats:
         """Returns the last hidden layer's activations as (images, units), before dropout."""
-        images, known = _look_ahead(images)
-        net = self._classifier.with_fit(fit).with_one_scale(known)
-        return self._in_batches(net, images, lambda batch: [net.features(batch)], [hidden_units(net.model)])[0]
+        net, shape = self._classifier.with_fit(fit), [hidden_units(self._classifier.model)]
+        return self._in_batches(net, _squares(images, net), lambda batch: [net.features(batch)], shape)[0]
 
     @overload
-    def activations(self, images: _Photos, layer: str, fit: Fit = "crop") -> Floats: ...
+    def activations(self, images: _Photos, layer: str, fit: Fit | None = None) -> Floats: ...
     @overload
     def activations(
-        self, images: _Photos, layer: list[str] | tuple[str, ...], fit: Fit = "crop"
+        self, images: _Photos, layer: list[str] | tuple[str, ...], fit: Fit | None = None
     ) -> dict[str, Floats]: ...
-    def activations(self, images: _Photos, layer: Any, fit: Fit = "crop") -> Floats | dict[str, Floats]:
+    def activations(self, images: _Photos, layer: Any, fit: Fit | None = None) -> Floats | dict[str, Floats]:
         """Returns (images, channels, height, width), or (images, units) if dense. A list of names gives a dict.
 
         A layer with weights includes its nonlinearity. The last layer's activations are the logits.
         """
-        names, (images, known) = list(_as_many(layer)), _look_ahead(images)
+        names, net = list(_as_many(layer)), self._extractor.with_fit(fit)
         stages = [stage_called(name, self._stages) for name in names]
-        net = self._extractor.with_fit(fit).with_one_scale(known)
-        arrays = self._in_batches(net, images, lambda batch: net.maps(batch, stages), *(s.axes for s in stages))
+        arrays = self._in_batches(
+            net, _squares(images, net), lambda batch: net.maps(batch, stages), *(s.axes for s in stages)
+        )
         return arrays[0] if isinstance(layer, str) else dict(zip(names, arrays, strict=True))
 
-    def saliency(self, images: _Photos, target: _Class | Iterable[_Class] | None = None, fit: Fit = "crop") -> Floats:
+    def saliency(
+        self, images: _Photos, target: _Class | Iterable[_Class] | None = None, fit: Fit | None = None
+    ) -> Floats:
         """Returns a logit's gradient with respect to the 0..255 pixels that the net sees: (images, crop, crop, 3).
 
         `target` is a class's index or key, or one for each image. By default it is each image's top class.
         """
+        net, crop = self._probe.with_fit(fit), self._classifier.model.input.crop
+        squares = _squares(images, net)
         labels: Iterator[int] | None = None
         if isinstance(target, Iterable) and _is_many(target):
-            if not isinstance(images, np.ndarray):
-                images = list(_as_many(images))
-            count, targets = sum(1 for _ in _as_photos(images)), list(map(self._label, target))
-            if len(targets) != count:
-                raise AlexNetError(f"There are {count} images and {len(targets)} targets. Give one for each.")
+            squares, targets = iter(held := list(squares)), list(map(self._label, target))
+            if len(targets) != len(held):
+                raise AlexNetError(f"There are {len(held)} images and {len(targets)} targets. Give one for each.")
             labels = iter(targets)
         elif target is not None:
             labels = repeat(self._label(target))
-        net, crop = self._probe.with_fit(fit), self._classifier.model.input.crop
 
         def compute(batch: Pixels) -> list[Floats]:
             return [net.saliency(batch, None if labels is None else list(islice(labels, len(batch))))]
 
-        return self._in_batches(net, images, compute, [crop, crop, 3])[0]
+        return self._in_batches(net, squares, compute, [crop, crop, 3])[0]
 
     def without_units(self, units: Mapping[str, Iterable[int]]) -> "Model":
         """Returns a new model in which these units output 0, as in `{"conv5": [3, 17]}`. This one is not changed."""
@@ -174,10 +183,13 @@ class Model:
         return int(target)
 
     def _in_batches(
-        self, net: Classifier, images: _Photos, compute: Callable[[Pixels], list[Floats]], *shapes: Iterable[int]
+        self,
+        net: Classifier,
+        squares: Iterator[Pixels],
+        compute: Callable[[Pixels], list[Floats]],
+        *shapes: Iterable[int],
     ) -> list[Floats]:
         """`compute` returns several arrays for a batch. `shapes` has their shapes for one image."""
-        squares = map(net.square, _as_photos(images))
         results = [[np.empty((0, *shape), np.float32)] for shape in shapes]
         while batch := list(islice(squares, net.batch_size)):
             with self._lock:
@@ -195,18 +207,19 @@ def _as_many(things: Any) -> Any:
     return things if _is_many(things) else [things]
 
 
-def _look_ahead(images: Any) -> tuple[Any, Iterable[object]]:
-    """Returns the images, and those that can be read twice. Of an iterator, only paths are cheap enough to hold."""
-    if not (isinstance(images, Iterator) and _is_many(images)):
-        return images, _as_many(images)
-    ahead = list(islice(images, 1))
-    if ahead and isinstance(ahead[0], str | PathLike):
-        ahead += images
-        return ahead, ahead
-    return chain(ahead, images), []
+def _squares(images: _Photos, net: Classifier) -> Iterator[Pixels]:
+    def read() -> Iterator[Square]:
+        for photo in _as_photos(images):
+            if isinstance(photo, Path):  # which may be a folder or an archive
+                files = open_images([photo], net.preprocessing)
+                yield from (files.fetch(row, net.preprocessing)() for row in range(len(files)))
+            else:
+                yield net.preprocessing.read(photo)
+
+    return (square.pixels for _, square in on_one_scale(enumerate(read()), "images[{}]".format))
 
 
-def _as_photos(images: Any) -> Iterator[Photo | Floats]:
+def _as_photos(images: Any) -> Iterator[Path | Image.Image | Floats]:
     """An array of images is checked as a whole, so that a dark image in it is not taken to be on 0..1."""
     for item in [images] if isinstance(images, np.ndarray) and images.ndim != 1 else _as_many(images):
         if isinstance(item, np.ndarray) and item.dtype.kind == "f" and item.size:
@@ -223,9 +236,9 @@ def _require_0_to_255(samples: NDArray[Any]) -> None:
         raise AlexNetError(f"{found}. Give it on 0..255, and subtract no mean: the model does that.")
 
 
-def _as_photo(image: Any) -> Photo | Floats:
+def _as_photo(image: Any) -> Path | Image.Image | Floats:
     if isinstance(image, str | PathLike | Image.Image):
-        return image
+        return image if isinstance(image, Image.Image) else Path(image)
     if isinstance(image, np.ndarray) and image.ndim in (2, 3) and image.size:
         samples = np.atleast_3d(image)
         if image.dtype == np.uint8 and samples.shape[2] in (1, 3, 4):

@@ -1,0 +1,158 @@
+"""`Images`: rows of images as a net sees them. A prepared `Split` and a user's `Files` are its two forms."""
+
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain, islice
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from alexnet_cupy.checkpoint.weights_file import WeightsFile
+from alexnet_cupy.console import progress
+from alexnet_cupy.errors import AlexNetError, UnreadableImageError
+from alexnet_cupy.files.images import Digests
+from alexnet_cupy.files.preprocessing import Pixels, Preprocessing, Square, on_one_scale
+from alexnet_cupy.pipelines.dataset.decoding import DEFAULT_THREADS, read_ahead
+from alexnet_cupy.pipelines.dataset.similarity import SIGNATURE, Signatures, signature
+from alexnet_cupy.text import short_names
+
+IMAGES_AT_ONCE = 16
+WHOLE = "all"
+"""The split's name when photos have no splits."""
+
+OnError = Callable[[AlexNetError], None]
+
+
+def stop(error: AlexNetError) -> None:
+    raise error
+
+
+class Images:
+    preprocessing: Preprocessing
+    folder: Path
+    name = WHOLE
+    names: list[str]
+    paths: list[str]
+    classes: list[str]
+    class_names: list[str]
+    labels: NDArray[np.int32]
+    digests: Digests
+    subjects: NDArray[np.uint64]
+    fingerprint: str
+    on_error: OnError = staticmethod(stop)
+    """Is given each unreadable image's error."""
+    reads_ahead = True
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def fetch(self, row: int, preprocessing: Preprocessing) -> Callable[[], Square]:
+        """Does what must be done in the order of the rows. Returns the decoding, which any thread may do."""
+        raise NotImplementedError
+
+    def colours(self) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        """Returns the eigenvalues and the eigenvectors of the pixels' covariance."""
+        raise NotImplementedError
+
+    @cached_property
+    def short_names(self) -> list[str]:
+        return short_names(self.classes, self.class_names)
+
+    @cached_property
+    def signatures(self) -> Signatures:
+        return self.sign(range(len(self)))
+
+    def sign(self, rows: Sequence[int]) -> Signatures:
+        """Returns what tells whether two images are related, for those of the rows that can be read."""
+        return np.fromiter((signature(*found) for found in self.each(rows, "Looking at the photos")), SIGNATURE)
+
+    def read(self, row: int, preprocessing: Preprocessing | None = None) -> Pixels:
+        return self.fetch(row, preprocessing or self.preprocessing)().pixels
+
+    def picture(self, row: int) -> Pixels:
+        return self.preprocessing.picture(self.read(row))
+
+    def each(self, rows: Sequence[int], title: str) -> Generator[tuple[int, Square], None, None]:
+        """Yields the row and the square of each image that can be read, with a progress bar."""
+
+        def runs() -> Generator[list[Future[Square]], None, None]:
+            for first in range(0, len(rows), IMAGES_AT_ONCE):
+                yield [threads.submit(self.fetch(row, self.preprocessing)) for row in rows[first:][:IMAGES_AT_ONCE]]
+
+        def readable() -> Iterator[tuple[int, Square]]:
+            for done, (row, decoding) in enumerate(zip(rows, chain.from_iterable(ahead), strict=True), 1):
+                try:
+                    yield row, decoding.result()
+                except UnreadableImageError as error:
+                    self.on_error(error)
+                show(done, len(rows), "")
+
+        with (
+            progress(title) as show,
+            ThreadPoolExecutor(DEFAULT_THREADS, "alexnet-decode") as threads,
+            closing(read_ahead(runs()) if self.reads_ahead else runs()) as ahead,
+        ):
+            yield from on_one_scale(readable(), lambda row: self.paths[row])
+
+
+def require_classes(images: Images) -> None:
+    if len(images.classes) < 2:
+        raise AlexNetError(
+            f"--data has a single class, '{images.classes[0]}', so there is nothing to learn. "
+            "It needs two or more: a folder for each, or a table of labels."
+        )
+
+
+def unseen(digests: Digests | np.uint64, nets: Sequence[WeightsFile]) -> NDArray[np.bool_]:
+    """Returns whether each photo is new to all the nets. Only those can measure an error."""
+    found = [net.digests.searchsorted(digests, "left") < net.digests.searchsorted(digests, "right") for net in nets]
+    return np.asarray(~np.any(found, axis=0))
+
+
+@dataclass
+class Batches:
+    """One pass over the images, without those that the nets have learnt from."""
+
+    images: Images
+    batch_size: int
+    title: str
+    wanted: Sequence[int] | None = None
+    """The rows to read, by default all."""
+    nets: Sequence[WeightsFile] = ()
+    rows: list[int] = field(default_factory=list)
+    """The rows yielded so far."""
+    seen: int = 0
+    """The number of images left out so far."""
+
+    def __iter__(self) -> Iterator[tuple[list[int], Pixels]]:
+        """Yields each batch's rows and squares."""
+        kept = self._unseen()
+        while batch := dict(islice(kept, self.batch_size)):
+            self.rows += batch
+            yield list(batch), np.stack(list(batch.values()))
+        if self.seen and not self.rows:
+            raise AlexNetError(
+                f"The net has learnt from all {self.seen:,} of these photos, so they cannot measure its error. "
+                "Give --data other photos. `eval --split train` scores those that it learnt from."
+            )
+
+    def _unseen(self) -> Iterator[tuple[int, Pixels]]:
+        for row, square in self.images.each(
+            range(len(self.images)) if self.wanted is None else self.wanted, self.title
+        ):
+            if unseen(np.uint64(square.digest), self.nets):
+                yield row, square.pixels
+            else:
+                self.seen += 1
+
+    def describe(self, noun: str) -> str:
+        if self.images.name != WHOLE:
+            return f"{len(self.rows):,} {self.images.name} {noun}"
+        return f"{'' if self.seen else 'all '}{len(self.rows):,} {noun}"
+
+    def describe_seen(self) -> str:
+        return f"Left out {self.seen:,} more, which the net has learnt from."

@@ -1,6 +1,7 @@
 """The commands that use a trained network: `eval`, `predict`, `features` and `neighbours`."""
 
 import json
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,7 @@ from alexnet_cupy.cli.options import (
 from alexnet_cupy.cli.terminal import BadFiles, say
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.outputs import PICTURES, is_same_place
+from alexnet_cupy.text import some
 
 if TYPE_CHECKING:
     from alexnet_cupy.inference.classifier import Ensemble
@@ -139,12 +141,15 @@ def features(
       alexnet-cupy features prepared --layers pool5,fc7 --pool 1
     """
     from alexnet_cupy.inference.probe import FeatureExtractor
-    from alexnet_cupy.pipelines.jobs.data import open_net
-    from alexnet_cupy.pipelines.jobs.features import FeatureFile
+    from alexnet_cupy.pipelines.jobs.data import open_images, open_net
+    from alexnet_cupy.pipelines.jobs.features import write_features
 
+    if missing := some(str(place) for place in images if not os.path.lexists(place)):
+        raise AlexNetError(f"There is no {missing}. Check the path. Several --layers take commas, not spaces.")
     bad_files, figure = BadFiles(), default_picture(out.with_suffix("")) if rdm else None
-    file = FeatureFile(out, open_net(FeatureExtractor, **flags), layers, pool)
-    for line in file.write(images, split, figure, bad_files.report):
+    net = open_net(FeatureExtractor, **flags)
+    stimuli = open_images(images, net.preprocessing, bad_files.report, split)
+    for line in write_features(out, net, stimuli, layers, pool, figure):
         say(line)
     if figure:
         say(f"{figure}: each layer's dissimilarity matrix.")

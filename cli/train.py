@@ -91,9 +91,7 @@ def adapt(data: Path, weights: Path, layer: str | None, run: Path, gpus: list[in
     result = adapt(weights, layer, data, run, choose_test_devices(gpus, cpu), **flags)
     for line in result.summary(run):
         say(line)
-    rows = [
-        _row(name, result.among(result.rates.labels == label)) for label, name in enumerate(result.file.class_names)
-    ]
+    rows = [_row(name, result.among(result.rates.labels == n)) for n, name in enumerate(result.file.class_names)]
     say_table([("class", "photos", "wrong", "error", "95% interval"), *rows])
     _suggest_next(run)
 

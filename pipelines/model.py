@@ -18,8 +18,9 @@ from PIL import Image
 
 from alexnet_cupy.backends.devices import choose_devices
 from alexnet_cupy.checkpoint.weights_file import read_weights, write_weights
-from alexnet_cupy.config import Fit
+from alexnet_cupy.config import Fit, StrPath
 from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.files.deep_samples import Span
 from alexnet_cupy.files.preprocessing import Pixels, Square, on_one_scale
 from alexnet_cupy.inference.classifier import Classifier, Floats, require_crops
 from alexnet_cupy.inference.probe import FeatureExtractor, Probe
@@ -40,11 +41,7 @@ OVERSHOOT = 32
 """Floats may leave 0..255 by this much, as after a gradient step or a sharpening filter."""
 
 
-def load(
-    path: str | PathLike[str],
-    device: Literal["cpu"] | int | None = None,
-    sample_range: tuple[float, float] | None = None,
-) -> "Model":
+def load(path: StrPath, device: Literal["cpu"] | int | None = None, sample_range: Span | None = None) -> "Model":
     """Loads a weights file on "cpu" or on the GPU with this id. The default is a GPU if there is one.
 
     The names "caffe" and "torchvision" stand for ImageNet's published weights, which are downloaded once.
@@ -81,14 +78,12 @@ class Model:
         """Returns (images, classes) probabilities, for one crop or, as in the paper, averaged over 10 crops."""
         require_crops(crops, fit)
         net, shape = self._classifier.with_fit(fit), [len(self.classes)]
-        return self._in_batches(
-            net, _squares(images, net), lambda batch: [net.probabilities(batch, int(crops))], shape
-        )[0]
+        return self._in_batches(net, images, lambda batch: [net.probabilities(batch, int(crops))], shape)[0]
 
     def features(self, images: _Photos, fit: Fit | None = None) -> Floats:
         """Returns the last hidden layer's activations as (images, units), before dropout."""
-        net, shape = self._classifier.with_fit(fit), [hidden_units(self._classifier.model)]
-        return self._in_batches(net, _squares(images, net), lambda batch: [net.features(batch)], shape)[0]
+        net = self._classifier.with_fit(fit)
+        return self._in_batches(net, images, lambda batch: [net.features(batch)], [hidden_units(net.model)])[0]
 
     @overload
     def activations(self, images: _Photos, layer: str, fit: Fit | None = None) -> Floats: ...
@@ -103,9 +98,7 @@ class Model:
         """
         names, net = list(_as_many(layer)), self._extractor.with_fit(fit)
         stages = [stage_called(name, self._stages) for name in names]
-        arrays = self._in_batches(
-            net, _squares(images, net), lambda batch: net.maps(batch, stages), *(s.axes for s in stages)
-        )
+        arrays = self._in_batches(net, images, lambda batch: net.maps(batch, stages), *(s.axes for s in stages))
         return arrays[0] if isinstance(layer, str) else dict(zip(names, arrays, strict=True))
 
     def saliency(
@@ -116,12 +109,12 @@ class Model:
         `target` is a class's index or key, or one for each image. By default it is each image's top class.
         """
         net, crop = self._probe.with_fit(fit), self._classifier.model.input.crop
-        squares = _squares(images, net)
         labels: Iterator[int] | None = None
         if isinstance(target, Iterable) and _is_many(target):
-            squares, targets = iter(held := list(squares)), list(map(self._label, target))
-            if len(targets) != len(held):
-                raise AlexNetError(f"There are {len(held)} images and {len(targets)} targets. Give one for each.")
+            images = images if isinstance(images, np.ndarray) else list(_as_many(images))
+            count, targets = sum(1 for _ in _squares(images, net)), list(map(self._label, target))
+            if len(targets) != count:
+                raise AlexNetError(f"There are {count} images and {len(targets)} targets. Give one for each.")
             labels = iter(targets)
         elif target is not None:
             labels = repeat(self._label(target))
@@ -129,7 +122,7 @@ class Model:
         def compute(batch: Pixels) -> list[Floats]:
             return [net.saliency(batch, None if labels is None else list(islice(labels, len(batch))))]
 
-        return self._in_batches(net, squares, compute, [crop, crop, 3])[0]
+        return self._in_batches(net, images, compute, [crop, crop, 3])[0]
 
     def without_units(self, units: Mapping[str, Iterable[int]]) -> "Model":
         """Returns a new model in which these units output 0, as in `{"conv5": [3, 17]}`. This one is not changed."""
@@ -142,7 +135,7 @@ class Model:
         model._lock = self._lock  # they share the devices' streams and scratch memory
         return model
 
-    def save(self, path: str | PathLike[str]) -> None:
+    def save(self, path: StrPath) -> None:
         """Writes a weights file. It has the net and its classes, but no record of a run, and replaces no run's file."""
         if (path := Path(path)).suffix.lower() != ".h5":
             raise AlexNetError(f"{path} does not end in .h5. For other formats, save it and run `alexnet-cupy export`.")
@@ -183,14 +176,10 @@ class Model:
         return int(target)
 
     def _in_batches(
-        self,
-        net: Classifier,
-        squares: Iterator[Pixels],
-        compute: Callable[[Pixels], list[Floats]],
-        *shapes: Iterable[int],
+        self, net: Classifier, images: _Photos, compute: Callable[[Pixels], list[Floats]], *shapes: Iterable[int]
     ) -> list[Floats]:
         """`compute` returns several arrays for a batch. `shapes` has their shapes for one image."""
-        results = [[np.empty((0, *shape), np.float32)] for shape in shapes]
+        squares, results = _squares(images, net), [[np.empty((0, *shape), np.float32)] for shape in shapes]
         while batch := list(islice(squares, net.batch_size)):
             with self._lock:
                 for parts, part in zip(results, compute(np.stack(batch)), strict=True):

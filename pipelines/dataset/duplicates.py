@@ -9,16 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.pipelines.dataset import similarity
 from alexnet_cupy.pipelines.dataset.packing import Part
-from alexnet_cupy.pipelines.dataset.similarity import (
-    SIDE,
-    Numbers,
-    Signatures,
-    Thumbnails,
-    near_duplicates,
-    perceptual_hashes,
-    union_find,
-)
+from alexnet_cupy.pipelines.dataset.similarity import SIGNATURE, Numbers, Signatures, Thumbnails, union_find
 from alexnet_cupy.pipelines.dataset.splitting import Sample, Source, hold_out
 from alexnet_cupy.pipelines.sources.names import SPLIT_TITLES
 from alexnet_cupy.text import some
@@ -43,7 +36,7 @@ class Looks(NamedTuple):
     @staticmethod
     def of(signatures: Signatures, labels: NDArray[Any]) -> "Looks":
         thumbnails = signatures["thumbnail"]
-        return Looks(perceptual_hashes(thumbnails), signatures["checksum"], labels, thumbnails.__getitem__)
+        return Looks(similarity.perceptual_hashes(thumbnails), signatures["checksum"], labels, thumbnails.__getitem__)
 
     @staticmethod
     def of_shards(parts: list[Part]) -> "Looks":
@@ -51,15 +44,12 @@ class Looks(NamedTuple):
         shards = [part.shard for part in parts]
 
         def thumbnails_of(wanted: Numbers) -> Thumbnails:
-            result = np.empty((len(wanted), SIDE, SIDE, 3), np.uint8)
             starts = np.cumsum([0, *map(len, shards)])
-            ends = np.searchsorted(wanted, starts)
-            for part, start, first, end in zip(parts, starts, ends, ends[1:], strict=False):
-                if first < end:
-                    result[first:end] = part.thumbnails()[wanted[first:end] - start]
-            return result
+            by_part = zip(parts, starts, np.split(wanted, np.searchsorted(wanted, starts[1:])), strict=False)
+            found = (image for part, start, own in by_part if own.size for image in part.thumbnails()[own - start])
+            return np.fromiter(found, SIGNATURE["thumbnail"], len(wanted))
 
-        hashed = np.concatenate([perceptual_hashes(part.thumbnails()) for part in parts])
+        hashed = np.concatenate([similarity.perceptual_hashes(part.thumbnails()) for part in parts])
         checksums = np.concatenate([np.diff(shard.offsets) << 32 | shard.crc32 for shard in shards])
         return Looks(hashed, checksums, np.concatenate([shard.labels for shard in shards]), thumbnails_of)
 
@@ -149,7 +139,7 @@ def _add_near_duplicates(group: Numbers, looks: Looks) -> tuple[Numbers, Numbers
     """
     hashed, _, labels, thumbnails_of = looks
     distinct, chain, classes = np.unique(group), np.arange(len(group)), int(labels.max()) + 1
-    chain[distinct] = distinct[near_duplicates(hashed[distinct], lambda numbers: thumbnails_of(distinct[numbers]))]
+    chain[distinct] = distinct[similarity.near_duplicates(hashed[distinct], lambda n: thumbnails_of(distinct[n]))]
     pairs, counts = np.unique(chain[distinct] * classes + labels[distinct], return_counts=True)
     chains, of_class = np.divmod(pairs, classes)
     is_ignored = (counts >= LONG_CHAIN) & (2 * counts > np.bincount(labels[distinct])[of_class])

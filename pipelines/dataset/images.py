@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +16,7 @@ from alexnet_cupy.console import progress
 from alexnet_cupy.errors import AlexNetError, UnreadableImageError
 from alexnet_cupy.files.images import Digests
 from alexnet_cupy.files.preprocessing import Pixels, Preprocessing, Square, on_one_scale
+from alexnet_cupy.pipelines.dataset.colours import ColourSums
 from alexnet_cupy.pipelines.dataset.decoding import DEFAULT_THREADS, read_ahead
 from alexnet_cupy.pipelines.dataset.similarity import SIGNATURE, Signatures, signature
 from alexnet_cupy.text import short_names
@@ -46,6 +47,7 @@ class Images:
     on_error: OnError = staticmethod(stop)
     """Is given each unreadable image's error."""
     reads_ahead = True
+    """False if there is a pipe among the files, which may keep its reader waiting."""
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -56,7 +58,10 @@ class Images:
 
     def colours(self) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
         """Returns the eigenvalues and the eigenvectors of the pixels' covariance."""
-        raise NotImplementedError
+        sums = ColourSums.zero(self.preprocessing.size)
+        for _, square in self.each(range(len(self)), "Measuring the colours"):
+            sums.add_image(square.pixels)
+        return sums.principal_components()
 
     @cached_property
     def short_names(self) -> list[str]:
@@ -76,12 +81,12 @@ class Images:
     def picture(self, row: int) -> Pixels:
         return self.preprocessing.picture(self.read(row))
 
-    def each(self, rows: Sequence[int], title: str) -> Generator[tuple[int, Square], None, None]:
+    def each(self, rows: Sequence[int], title: str) -> Iterator[tuple[int, Square]]:
         """Yields the row and the square of each image that can be read, with a progress bar."""
 
         def runs() -> Generator[list[Future[Square]], None, None]:
-            for first in range(0, len(rows), IMAGES_AT_ONCE):
-                yield [threads.submit(self.fetch(row, self.preprocessing)) for row in rows[first:][:IMAGES_AT_ONCE]]
+            for first, end in pairwise(range(0, len(rows) + IMAGES_AT_ONCE, IMAGES_AT_ONCE)):
+                yield [threads.submit(self.fetch(row, self.preprocessing)) for row in rows[first:end]]
 
         def readable() -> Iterator[tuple[int, Square]]:
             for done, (row, decoding) in enumerate(zip(rows, chain.from_iterable(ahead), strict=True), 1):
@@ -141,9 +146,8 @@ class Batches:
             )
 
     def _unseen(self) -> Iterator[tuple[int, Pixels]]:
-        for row, square in self.images.each(
-            range(len(self.images)) if self.wanted is None else self.wanted, self.title
-        ):
+        wanted = range(len(self.images)) if self.wanted is None else self.wanted
+        for row, square in self.images.each(wanted, self.title):
             if unseen(np.uint64(square.digest), self.nets):
                 yield row, square.pixels
             else:

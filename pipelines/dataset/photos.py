@@ -9,13 +9,11 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from alexnet_cupy.errors import AlexNetError, UnreadableImageError
-from alexnet_cupy.files.deep_samples import describe_range, is_far_outside, range_advice
+from alexnet_cupy.files.deep_samples import common_ranges, describe_range, is_far_outside, range_advice
 from alexnet_cupy.files.preprocessing import Preprocessing, Square
 from alexnet_cupy.pipelines.dataset import duplicates, prepare
-from alexnet_cupy.pipelines.dataset.colours import ColourSums
 from alexnet_cupy.pipelines.dataset.decoding import DEFAULT_THREADS
 from alexnet_cupy.pipelines.dataset.images import Images, OnError
 from alexnet_cupy.pipelines.dataset.manifest import INDEX_NAME, find_shards
@@ -93,12 +91,6 @@ class Photos(Files):
         decode = super().fetch(row, preprocessing)
         return (lambda: kept.setdefault(key, decode())) if len(kept) < self._photos.room else decode
 
-    def colours(self) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-        sums = ColourSums.zero(self.preprocessing.size)
-        for _, square in self.each(range(len(self)), "Measuring the colours"):
-            sums.add_image(square.pixels)
-        return sums.principal_components()
-
     def _leave_out(self, error: AlexNetError) -> None:
         assert isinstance(error, UnreadableImageError)
         self._photos.skipped.add(error.name, error.reason)
@@ -116,7 +108,7 @@ class PhotoFolder:
     def __init__(self, path: Path, only_to_score: bool = False, on_progress: Callable[[], None] = lambda: None) -> None:
         """`into_splits` explains `only_to_score`. `on_progress` is called often, and may raise to stop the work."""
         self.path, self.on_progress, self.skipped = path, on_progress, prepare.SkippedFiles()
-        self.kept, self.room = dict[object, Square](), 0
+        self.kept, self.room = dict[object, Square](), 0  # only `settled` makes room, since a second pass follows it
         remove_unused_sets()
         try:
             self.source = prepare.open_source(path, Flags(), log.info, only_to_score, on_progress)
@@ -133,7 +125,8 @@ class PhotoFolder:
         ranges = found | preprocessing.ranges
         for kind, (low, high) in found.items():
             black, white = span = ranges[kind]
-            if is_far_outside((low, high), span) or (not is_given and NEARLY_BLACK * (high - low) <= white - black):
+            is_brighter = is_far_outside((low, high), common_ranges([{kind: span}])[kind])  # both rounded up
+            if not is_given and (is_brighter or NEARLY_BLACK * (high - low) <= white - black):
                 raise AlexNetError(
                     f"The images in {self.path} have values from {low:g} to {high:g}, and the net's range is "
                     f"{black:g} to {white:g}. {range_advice((low, high))}"
@@ -142,9 +135,7 @@ class PhotoFolder:
         return replace(preprocessing, ranges=ranges)
 
     @contextmanager
-    def prepared(
-        self, preprocessing: Preprocessing, in_threads: bool = False, job: int | None = None
-    ) -> Iterator[Path]:
+    def prepared(self, preprocessing: Preprocessing, as_guest: bool = False, job: int = 0) -> Iterator[Path]:
         """Yields a temporary set for training, which reads each photo many times. A `job`'s processes share it."""
         prepare.require_size(size := preprocessing.size)
         key = [os.uname().nodename, job or os.urandom(8).hex(), str(self.path.resolve()), size]
@@ -152,7 +143,7 @@ class PhotoFolder:
             with one_at_a_time(out, self.on_progress):
                 if not is_set(out):
                     log.info("Preparing %s at %d pixels, for as long as this command runs.", self.path, size)
-                    prepare.write_set(self.source, out, preprocessing, log.info, self.on_progress, in_threads)
+                    prepare.write_set(self.source, out, preprocessing, log.info, self.on_progress, as_guest)
             yield out
 
     def listed(self, name: str, preprocessing: Preprocessing) -> Photos:
@@ -179,9 +170,8 @@ class PhotoFolder:
             images = splits[name] = Photos(self, name, split, preprocessing)
             images.signatures = signatures[[place_of[id(sample)] for sample in split]]
             images.digests = images.signatures["digest"]
-        contents = {name: (images.digests, images.labels) for name, images in splits.items()}
-        for images in splits.values():
-            images.fingerprint = prepare.fingerprint_of_photos(source.classes, contents)
+        contents = [(name, images.digests, images.labels) for name, images in splits.items()]
+        splits["train"].fingerprint = splits["val"].fingerprint = prepare.fingerprint_of_photos(source, contents)
         return splits
 
 

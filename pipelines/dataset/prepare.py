@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -101,6 +101,7 @@ def write_set(
     announce: Announce,
     on_progress: Callable[[], None] = lambda: None,
     in_threads: bool = False,
+    *,
     is_temporary: bool = True,
     raw: bool = False,
     workers: int | None = None,
@@ -127,9 +128,8 @@ def write_set(
         # 2. Choose the encoding. A finished set can only lack shards, which are made again as they were.
         packer = Packer(size, workers or CORES, in_threads, show_progress)
         if finished:
-            parts = cut_into_parts(
-                source.resplit(set(finished.redrawn) or source.held_out, set(finished.dropped)), out, size
-            )
+            source = source.resplit(set(finished.redrawn) or source.held_out, set(finished.dropped))
+            parts = cut_into_parts(source, out, size)
             preprocessing, is_lossless = replace(preprocessing, ranges=finished.sample_ranges), finished.is_lossless
         elif not is_temporary:
             preprocessing = replace(preprocessing, ranges=packer.find_sample_ranges(source))
@@ -197,9 +197,10 @@ def add_raw(out: Path, workers: int | None, announce: Announce) -> None:
         write_raw(out, workers or CORES, show_progress, announce)
 
 
-def fingerprint_of_photos(classes: list[str], splits: Mapping[str, Iterable[NDArray[Any]]]) -> str:
-    """Hashes each split's digests and labels. It is the same for every net, and with or without a temporary set."""
-    return OF_PHOTOS + digest_of([classes, [column.tolist() for name in RAW_SPLITS for column in splits[name]]])
+def fingerprint_of_photos(source: Source, runs: list[tuple[str, NDArray[Any], NDArray[Any]]]) -> str:
+    """Hashes runs of (split, digests, labels). The result is the same for every net, and however they are cut."""
+    rows = [[split, int(digest), int(label)] for split, *run in runs for digest, label in zip(*run, strict=True)]
+    return OF_PHOTOS + digest_of([source.classes, [row for row in rows if row[0] != "test"]])
 
 
 def digest_of(value: object) -> str:
@@ -217,10 +218,8 @@ def _identify(parts: list[Part], is_exact: bool) -> tuple[dict[str, list[str]], 
     contents = {split: hashlib.sha256(b"".join(shard.table() for shard in shards[split])) for split in shards}
     fingerprint = digest_of([parts[0].size, source.classes, {split: contents[split].hexdigest() for split in shards}])
     if is_exact:
-        columns = {
-            split: zip(*((s.column("digests"), s.labels) for s in shards[split]), strict=True) for split in shards
-        }
-        fingerprint = fingerprint_of_photos(source.classes, {s: map(np.concatenate, columns[s]) for s in shards})
+        runs = [(part.split, part.shard.column("digests"), part.shard.labels) for part in parts]
+        fingerprint = fingerprint_of_photos(source, runs)
     return {split: [shard.digest() for shard in shards[split]] for split in shards}, fingerprint
 
 

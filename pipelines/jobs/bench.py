@@ -19,7 +19,7 @@ from alexnet_cupy.models.schema import ModelSpec
 from alexnet_cupy.pipelines.dataset.examples import synthetic_set
 from alexnet_cupy.pipelines.dataset.photos import PhotoFolder, is_photos
 from alexnet_cupy.pipelines.dataset.split import Split, open_split
-from alexnet_cupy.pipelines.feeds.loaders import Loader, choose_loader
+from alexnet_cupy.pipelines.feeds.loaders import choose_loader
 from alexnet_cupy.pipelines.jobs.forecast import FeedTrial, forecast
 
 log = logging.getLogger(__name__)
@@ -30,29 +30,21 @@ DECODER_LOADS = (0.0, 0.25, 0.5, 0.65, 0.8, 1.0)
 def bench(
     model: ModelSpec, devices: Sequence[Device], batch_size: int | None, data: Path | None, feed: LoaderOptions
 ) -> dict[str, Any]:
-    batch_size = batch_size or model.training.batch_size
     with TemporaryDirectory() as scratch, ExitStack() as stack:
         if data and is_photos(data):
             photos = PhotoFolder(data)
             data = stack.enter_context(photos.prepared(photos.scaled(Preprocessing.of(model.input, {}))))
         split = open_split(data or synthetic_set(Path(scratch), model.input.size, train=32, val=1), "train")
         split.as_seen_with(Preprocessing(model.input.size))
-        loader = choose_loader(feed.loader, devices[0], [split])
         val_images = len(open_split(data, "val")) if data else 0
-        log.info("Measuring %s on %s.", model.name, describe(devices))
-        report = {"model": model.name, "devices": describe(devices), "batch_size": batch_size, "loader": loader}
-        return report | _measure(model, devices, batch_size, split, val_images, loader, feed)
+        return _measure(model, devices, batch_size or model.training.batch_size, split, val_images, feed)
 
 
 def _measure(
-    model: ModelSpec,
-    devices: Sequence[Device],
-    batch_size: int,
-    split: Split,
-    val_images: int,
-    loader: Loader,
-    feed: LoaderOptions,
+    model: ModelSpec, devices: Sequence[Device], batch_size: int, split: Split, val_images: int, feed: LoaderOptions
 ) -> dict[str, Any]:
+    loader = choose_loader(feed.loader, devices[0], [split])
+    log.info("Measuring %s on %s.", model.name, describe(devices))
     flops, bandwidth = speed.matmul_ceiling(devices[0]), speed.bandwidth_ceiling(devices[0])
     gpu_count, classes = len({device.gpu_id for device in devices}), max(speed.CLASSES, len(split.classes))
     build = partial(speed.bench_network, model, batch_size=batch_size, classes=classes)
@@ -70,7 +62,8 @@ def _measure(
 
     step_flops = speed.step_flops(model, classes, batch_size)
     step_bytes = speed.step_bytes(model, classes, batch_size, devices[0].dtype.itemsize)
-    return {
+    about = {"model": model.name, "devices": describe(devices), "batch_size": batch_size, "loader": loader}
+    return about | {
         "images_per_second": {
             "step": batch_size / seconds,
             "feed": batch_size / feed_alone,

@@ -47,14 +47,16 @@ def open_net(
 
 def as_each_sees(nets: Sequence[Classifier], images: Images, rows: Sequence[int], squares: Pixels) -> list[Pixels]:
     """Returns a batch once for each net. It is read again only for a net with another preprocessing."""
-    again = (net.preprocessing != images.preprocessing and net.preprocessing for net in nets)
-    return [np.stack([images.read(row, own) for row in rows]) if own else squares for own in again]
+    ways = (net.preprocessing for net in nets)
+    return [squares if way == images.preprocessing else np.stack([images.read(n, way) for n in rows]) for way in ways]
 
 
 def open_images(
     places: Sequence[Path], preprocessing: Preprocessing, on_error: OnError = stop, split: str | None = None
 ) -> Files:
     """Returns files, and the images of folders, archives and prepared sets, in the order given."""
+    if split and not any(map(is_set, places)):
+        raise AlexNetError("--split is for a prepared set. Of photos, give the folder that holds that split.")
     files: list[tuple[str, Fetch]] = []
     for place in places:
         try:
@@ -62,7 +64,7 @@ def open_images(
         except AlexNetError as error:
             (stop if is_set(place) else on_error)(error)
     images = Files(files, preprocessing, on_error)
-    images.reads_ahead = all(os.path.isfile(at) or os.path.isdir(at) for at in places)  # noqa: PTH112, PTH113 (no pipe)
+    images.reads_ahead = all(os.path.isfile(at) or os.path.isdir(at) for at in places)  # noqa: PTH112, PTH113
     return images
 
 

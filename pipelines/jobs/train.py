@@ -177,7 +177,7 @@ def _prepared_data(config: TrainConfig, caller: Caller) -> Iterator[Path]:
         raise AlexNetError(f"The run in {config.run} began with another --sample-range. Choose another --run.")
     else:
         preprocessing = replace(preprocessing, is_exact=OF_PHOTOS in str(origin.trained_on))
-    with photos.prepared(preprocessing, not caller.owns_process, os.getppid() if count_ranks() > 1 else None) as copy:
+    with photos.prepared(preprocessing, not caller.owns_process, os.getppid() if count_ranks() > 1 else 0) as copy:
         yield copy
 
 

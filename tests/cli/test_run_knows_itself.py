@@ -23,7 +23,8 @@ from alexnet_cupy.training import loop
 from alexnet_cupy.training.health import warn_of_too_few_photos
 from alexnet_cupy.training.run_log import recording
 from tests.commands import refusal, succeed, train_words
-from tests.nets import TINY, TINY_FILE, save_random_weights
+from tests.nets import TINY, TINY_FILE, assert_close, save_random_weights
+from tests.pipelines.photos import photo
 
 
 @pytest.fixture(autouse=True)
@@ -130,10 +131,10 @@ def test_a_glob_of_run_folders_gives_each_member_and_the_ensemble_in_one_pass(ti
     assert succeed(*words[:-1], f"--weights={runs[0]}", *runs[1:]).stdout.startswith(first)
     assert "no photos/best.h5" in refusal(*words, *runs, "photos")
 
-    photo, repeated = "photos/val/disc", [word for file in files for word in ("--weights", file)]
-    expected = succeed("predict", "--cpu", *repeated, photo).stdout
-    assert succeed("predict", "--cpu", "--weights", *runs, photo).stdout == expected
-    assert succeed("predict", "--cpu", photo, "--weights", *files).stdout == expected
+    discs, repeated = "photos/val/disc", [word for file in files for word in ("--weights", file)]
+    expected = succeed("predict", "--cpu", *repeated, discs).stdout
+    assert succeed("predict", "--cpu", "--weights", *runs, discs).stdout == expected
+    assert succeed("predict", "--cpu", discs, "--weights", *files).stdout == expected
 
 
 def test_every_kind_of_weights_may_be_a_run_folder(tiny_run):
@@ -234,3 +235,46 @@ def test_a_large_net_on_few_photos_points_to_adapt(model, photos, warns, caplog)
 )
 def test_names_are_cut_between_words(name, letters, short):
     assert caption(name, letters) == short
+
+
+def test_info_describes_the_weights_that_the_other_commands_use(tiny_set):
+    succeed(*train_words(tiny_set, "run", "--steps", 7))
+    first, second, *_ = succeed("info", "run").stdout.splitlines()
+    assert (first, second) == (f"{Path('run/best.h5')}: weights at step 5", "the run has reached step 7 of 20")
+    for name in ("best.h5", "last.h5"):
+        Path("run", name).unlink()
+    assert all("previous.h5" in succeed(*words).stdout for words in (["info", "run"], ["eval", "--cpu"], ["export"]))
+
+
+@pytest.mark.parametrize("loss", ["emptied", "a class gone", "a shard gone", "replaced by an unfinished set"])
+def test_one_runs_missing_data_does_not_stop_a_report(loss, tiny_set, tiny_run):
+    data = Path(shutil.copytree(tiny_set if loss == "a shard gone" else "photos", "data"))
+    succeed(*train_words(data, "run", "--epochs", 1))
+    shutil.rmtree({"a class gone": data / "train/disc", "a shard gone": "photos"}.get(loss, data))
+    data.mkdir(exist_ok=True)
+    (data / "val-00000.h5").unlink(missing_ok=True)
+    if loss.startswith("replaced"):
+        shutil.copy(tiny_set / "val-00000.h5", data)
+    assert "run: What needs its photos is left out" in succeed("report", "run", tiny_run, "--cpu").stderr
+    assert Path("report.html").read_text().count("what it confuses") == 1
+
+
+@pytest.mark.parametrize("has_a_list", [True, False])
+def test_changed_photos_are_named_with_a_command_that_goes_on(has_a_list):
+    words = train_words("photos", "my run", "--steps", 7)
+    succeed(*words)
+    if not has_a_list:
+        Path("my run/data-path.json").unlink()
+    Path("photos/train/disc/0001.jpg").unlink()
+    Path("photos/val/ring/0000.jpg").replace("photos/train/ring/added.jpg")
+    Path("photos/train/cross/0002.jpg").write_bytes(photo(0))
+    error = refusal(*words).replace("\\", "/")
+    if has_a_list:
+        assert (
+            "new: train/ring/added.jpg; gone: train/disc/0001.jpg, val/ring/0000.jpg; changed: train/cross/0002"
+            in error
+        )
+    else:
+        assert "new to it: train/cross/0002.jpg, train/ring/added.jpg" in error
+    succeed(*shlex.split(re.search("`alexnet-cupy (.*)`", error)[1]), "--cpu", "--steps", 0)
+    assert_close(*(read_weights(Path(run, "last.h5")).weights for run in ("my run", "my run-2")), 0)

@@ -3,10 +3,12 @@
 import io
 import json
 
+import h5py
 import numpy as np
 import pytest
 import tifffile
 from PIL import Image
+from scipy.special import softmax
 
 from alexnet_cupy import AlexNetError, load
 from alexnet_cupy.checkpoint.weights_file import read_weights
@@ -14,6 +16,7 @@ from alexnet_cupy.pipelines import open_split
 from alexnet_cupy.pipelines.dataset import packing
 from alexnet_cupy.pipelines.dataset.prepare import prepare
 from tests.commands import refusal, succeed, train_words
+from tests.nets import TINY, assert_close, save_random_weights
 from tests.pipelines.photos import encode, scene, write_tree
 
 
@@ -117,3 +120,84 @@ def test_a_tiff_of_13_bands_is_named_as_such(layout, tmp_path):
         prepare(
             write_tree(tmp_path / "source", {f"{c}/{n}.tif": bands for c in "ab" for n in range(2)}), tmp_path / "set"
         )
+
+
+def greys(folder, peak, save=png):
+    """Twelve files in two classes, and new ones for each peak."""
+    return write_tree(folder, {f"{'ab'[n % 2]}/{n}.png": save(exposure(n, peak)) for n in range(12)})
+
+
+def test_init_and_adapt_keep_the_nets_range_and_its_memory_of_its_photos(tmp_path):
+    photos, run = greys(tmp_path / "12-bit", 4000), tmp_path / "run"
+    succeed(*train_words(photos, run, "--epochs", 1))
+    dimmer = greys(tmp_path / "10-bit", 1000)
+    succeed(*train_words(dimmer, tmp_path / "tuned", "--init", run, "--epochs", 1))
+    succeed("adapt", "--cpu", "--weights", run, "--data", dimmer, "--run", tmp_path / "adapted")
+    for later in (tmp_path / "tuned", tmp_path / "adapted"):
+        assert read_weights(later / "best.h5").sample_ranges == {"integer": (0, 4095)}
+        assert json.loads(succeed("eval", "--cpu", "--weights", later, "--data", photos, "--json").stdout)["seen"] == 10
+
+    prepare(dimmer, tmp_path / "set", 28)
+    assert "scaled otherwise" in refusal(*train_words(tmp_path / "set", tmp_path / "no", "--init", run))
+
+
+@pytest.mark.parametrize(
+    ("save", "learnt", "given", "white"),
+    [
+        (png, 4000, 16000, 16383),
+        (png, 4000, 60000, 65535),
+        (lambda samples: tiff(np.float32(samples / 1000)), 1000, 60000, 255),
+        (lambda samples: tiff(np.dstack([samples] * 3), photometric="rgb"), 1000, 4000, 4095),
+    ],
+    ids=["14 bits", "16 bits", "floats", "colour"],
+)
+def test_files_far_outside_it_are_refused_with_a_range_that_works(save, learnt, given, white, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    succeed(*train_words(greys(tmp_path / "first", learnt, save), "run", "--epochs", 1))
+    photos = greys(tmp_path / "second", given, save)
+    for words in (
+        ["eval", "--data", photos],
+        ["predict", photos / "a/0.png"],
+        ["show", "maps", photos / "a/0.png"],
+        ["train", "--init", "run", "--data", photos, "--epochs", 1, "--run", "tuned"],
+        ["adapt", "--weights", "run", "--data", photos, "--run", "adapted"],
+    ):
+        assert f"--sample-range 0 {white}." in refusal(*words, "--cpu")
+        succeed(*words, "--cpu", "--sample-range", 0, white)
+    with pytest.raises(AlexNetError, match="far outside"):
+        load("run", "cpu").predict(photos / "a/0.png")
+    assert len(load("tuned", "cpu").predict(photos)) == len(load("run", "cpu", (0, white)).predict(photos)) == 12
+    assert "another --sample-range" in refusal(*train_words("first", "run", "--sample-range", 0, white))
+
+
+def test_so_are_training_photos_that_it_would_leave_all_but_black(tmp_path):
+    succeed(*train_words(greys(tmp_path / "16-bit", 60000), tmp_path / "run", "--steps", 0))
+    words = train_words(greys(tmp_path / "12-bit", 4000), tmp_path / "tuned", "--init", tmp_path / "run", "--steps", 0)
+    assert "--sample-range 0 4095" in refusal(*words)
+    succeed(*words, "--sample-range", 0, 65535)
+    assert "Give black and then white" in refusal(*words, "--sample-range", 9, 9)
+
+
+def test_a_net_with_no_range_sees_a_file_alike_in_any_company_or_refuses(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save_random_weights(tmp_path / "net.h5", TINY, ["a", "b"])
+    model, net = load("net.h5", "cpu"), ["--cpu", "--weights", "net.h5"]
+    dim, bright = greys(tmp_path / "dim", 4000), greys(tmp_path / "bright", 60000)
+    line = np.zeros((28, 28), np.uint16)
+    line[:, 9] = 2000  # which is too thin to count in a set's range
+    write_tree(dim, {"a/0.png": png(line)})
+    expected = model.predict(np.uint8(line >> 4))[0]
+    assert np.array_equal(model.predict(dim / "a/0.png")[0], expected)
+    succeed("eval", *net, "--data", dim, "--predictions", "a.csv")
+    assert float((tmp_path / "a.csv").read_text().splitlines()[1].split(",")[3]) == pytest.approx(max(expected), 1e-5)
+    succeed("features", dim, *net, "--fit", "crop", "--layers", "fc8")
+    with h5py.File("features.h5") as file:
+        assert softmax(file["features/fc8"][0]) == pytest.approx(expected, 1e-5)
+
+    for command in ("features", "predict"):
+        assert "--sample-range 0 65535" in refusal(command, dim, bright, *net)
+    with pytest.raises(AlexNetError, match="differ in their range"):
+        model.features(Image.open(folder / "a/0.png") for folder in (dim, bright))
+    assert_close(
+        load("net.h5", "cpu", (0, 65535)).predict([dim, bright])[0], model.predict(np.uint8(line >> 8))[0], 1e-5
+    )

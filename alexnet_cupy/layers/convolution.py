@@ -19,11 +19,14 @@ from alexnet_cupy.models.weights import Arrays
 class Convolution(WeightedLayer):
     """A convolution by plain im2col, with one row per output pixel. Weights are (group, value in the patch, filter)."""
 
+    margin = 0
+    """The number of zero pixels on each side of dz."""
+
     def __init__(
         self, name: str, input: Maps, layout: PatchLayout, filters: int, rule: ActivationRule | None, learning: bool
     ) -> None:
         device, images, groups, window = input.device, input.images, layout.groups, layout.window
-        self.input, self.layout, self.group_filters = input, layout, filters // groups
+        self.layout, self.group_filters = layout, filters // groups
         shape, length = (groups, layout.patch, self.group_filters), layout.patch_values * self.group_filters
         parts = window.out_width
         weight = LayerArray(device, shape, learning, is_weight=True, parts=parts, groups=groups, length=length)
@@ -39,11 +42,6 @@ class Convolution(WeightedLayer):
             self._patch_gradient = device.empty(layout.shape(images))
             if input.fuses_col2im:
                 input.patch_gradient = Patches(layout, self._patch_gradient)
-
-    @property
-    def margin(self) -> int:
-        """The number of zero pixels on each side of dz."""
-        return 0
 
     def forward(self, training: bool, batch: MicroBatch = WHOLE_BATCH) -> None:
         if not self.input.fuses_im2col:
@@ -102,21 +100,17 @@ class RowWiseConvolution(Convolution):
     def __init__(
         self, name: str, input: Maps, layout: PatchLayout, filters: int, rule: ActivationRule | None, learning: bool
     ) -> None:
-        super().__init__(name, input, layout, filters, rule, learning)
+        window = layout.window
         if input.gradient is not None:
-            self._flipped = self.device.empty((layout.groups, layout.strip, layout.window.size, self.group_filters))
+            self.margin = max(window.size - 1 - window.left, input.shape.width + window.left - window.out_width)
+            self._flipped = input.device.empty((layout.groups, layout.strip, window.size, filters // layout.groups))
+        super().__init__(name, input, layout, filters, rule, learning)
 
     @staticmethod
     def suits(layout: PatchLayout, input: Maps) -> bool:
         """Row-wise im2col saves memory only if patches overlap, and `input_gradient` needs a stride of 1."""
         window = layout.window
         return window.size > window.stride and (window.stride == 1 or input.gradient is None)
-
-    @property
-    def margin(self) -> int:
-        window = self.layout.window
-        left, right = window.size - 1 - window.left, self.input.shape.width + window.left - window.out_width
-        return 0 if self.input.gradient is None else max(left, right)
 
     def multiply(self, stream: Stream, images: slice = WHOLE_BATCH.images) -> None:
         z, filters = _by_x(self.product.value[images]), self.group_filters

@@ -160,12 +160,9 @@ class ReceptiveField:
 
     def after(self, layer: ShapedLayer) -> "ReceptiveField":
         """Returns the field after this layer. A window of k units adds k - 1 strides, and padding shifts the corner."""
-        if layer.spec.type == "dense":
-            return replace(self, size=self.size + (max(layer.input[:2]) - 1) * self.stride)
-        if not isinstance(layer.spec, SlidingSpec):
-            return self
         window, stride = layer.window, self.stride
-        size = self.size + (window.size - 1) * stride
+        k = max(layer.input[:2]) if layer.spec.type == "dense" else window.size
+        size = self.size + (k - 1) * stride
         return ReceptiveField(
             size, stride * window.stride, self.top - window.top * stride, self.left - window.left * stride
         )

@@ -43,8 +43,8 @@ class LossMonitor:
         self._has_warned = False
 
     @property
-    def smoothed(self) -> float | None:
-        return fmean(list(self._recent)[-20:]) if self._recent else None
+    def smoothed(self) -> float:
+        return fmean(list(self._recent)[-20:])
 
     def has_diverged(self, scores: Scores, first_loss: float) -> bool:
         """Whether the loss is not finite, or far above both chance and the first loss. Weights seldom recover."""

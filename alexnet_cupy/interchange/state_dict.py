@@ -35,12 +35,11 @@ class _Ignored:
     def __setstate__(self, state: object) -> None: ...
 
 
-def _any_dict(*arguments: object) -> OrderedDict[Any, Any]:
+class _AnyDict:
     """Stands in for a kind of dict, such as defaultdict. PyTorch fills only plain ones."""
-    return OrderedDict()
 
-
-_AnyDict = type("_AnyDict", (), {"__new__": _any_dict})
+    def __new__(cls, *arguments: object) -> Any:
+        return OrderedDict()
 
 
 def read_pytorch(path: Path) -> Tensors:

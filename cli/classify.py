@@ -4,34 +4,24 @@ import json
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-from alexnet_cupy.cli.options import (
-    DeviceCommand,
-    EnsembleCommand,
-    data_option,
-    default_picture,
-    ensemble_options,
-    images_argument,
-    net_options,
-    output_option,
-    split_option,
-)
+from alexnet_cupy.cli import options
+from alexnet_cupy.cli.options import DeviceCommand, EnsembleCommand, default_picture, net_options, output_option
 from alexnet_cupy.cli.terminal import BadFiles, say
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.outputs import PICTURES, is_same_place
 from alexnet_cupy.text import some
 
-if TYPE_CHECKING:
-    from alexnet_cupy.inference.classifier import Ensemble
+Paths = tuple[Path, ...]
 
 
 @click.command("eval", cls=EnsembleCommand)
-@ensemble_options
-@data_option
-@split_option
+@options.ensemble_options
+@options.data_option
+@options.split_option
 @output_option("--per-class", [".csv"], "Write each class's errors here, as CSV.")
 @output_option("--predictions", [".csv"], "Write each image's five best predictions here, as CSV.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
@@ -48,12 +38,12 @@ def evaluate(
       alexnet-cupy eval --data heldout --predictions predictions.csv
       alexnet-cupy eval --weights seed-* --per-class errors.csv
     """
-    from alexnet_cupy.pipelines.jobs.data import open_to_score
+    from alexnet_cupy.pipelines.jobs.data import open_ensemble, open_to_score
     from alexnet_cupy.pipelines.jobs.evaluate import score_split
 
     if per_class and predictions and is_same_place(per_class, predictions):
         raise AlexNetError(f"--per-class and --predictions would both write {per_class}. Give two names.")
-    ensemble = _open_ensemble(**flags)
+    ensemble = open_ensemble(**flags)
     evaluation = score_split(ensemble, open_to_score(data, split, ensemble.members), flags["crops"])
     if as_json:
         click.echo(json.dumps(evaluation.summary()))
@@ -67,15 +57,13 @@ def evaluate(
 
 
 @click.command(cls=EnsembleCommand)
-@images_argument
-@ensemble_options
+@options.images_argument
+@options.ensemble_options
 @click.option("--top", type=click.IntRange(1), default=5, metavar="N", help="Classes to list for each photo.")
 @output_option("--figure", PICTURES, "Draw the first 32 photos above their five bars, as in Figure 4.")
 @output_option("--csv", [".csv"], "Write each photo's predictions here too, as CSV, while it works.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON array.")
-def predict(
-    images: tuple[Path, ...], top: int, figure: Path | None, csv: Path | None, as_json: bool, **flags: Any
-) -> None:
+def predict(images: Paths, top: int, figure: Path | None, csv: Path | None, as_json: bool, **flags: Any) -> None:
     """Classify photos, given as files, folders or archives.
 
     A file that cannot be read is reported, the rest are classified, and the status is 1.
@@ -85,20 +73,14 @@ def predict(
       alexnet-cupy predict cat.jpg --weights caffe
       alexnet-cupy predict cat.jpg holiday/ --figure predictions.png
     """
+    from alexnet_cupy.pipelines.jobs.data import open_ensemble, open_images
     from alexnet_cupy.pipelines.jobs.predict import predict
 
-    bad_files = BadFiles()
-    results = predict(_open_ensemble(**flags), images, flags["crops"], top, csv, figure, bad_files.report)
+    bad_files, ensemble = BadFiles(), open_ensemble(**flags)
+    photos = open_images(images, ensemble.members[0].preprocessing, bad_files.report)
+    results = predict(ensemble, photos, flags["crops"], top, csv, figure)
     _print(results, as_json, "predictions", "  {probability:6.1%}  {name}")
     bad_files.exit_if_any()
-
-
-def _open_ensemble(weights: tuple[Path, ...], crops: int, **flags: Any) -> "Ensemble":
-    from alexnet_cupy.inference.classifier import Classifier, Ensemble, require_crops
-    from alexnet_cupy.pipelines.jobs.data import open_net
-
-    require_crops(crops, flags["fit"])
-    return Ensemble([open_net(Classifier, path, **flags) for path in weights or (None,)])
 
 
 def _print(results: Iterable[dict[str, Any]], as_json: bool, key: str, line: str) -> None:
@@ -113,7 +95,7 @@ def _print(results: Iterable[dict[str, Any]], as_json: bool, key: str, line: str
 
 
 @click.command(cls=DeviceCommand)
-@images_argument
+@options.images_argument
 @click.option("--layers", metavar="LIST", help="Such as conv1,pool5,fc7.  [default: every layer]")
 @click.option("--pool", type=click.IntRange(1), metavar="N", help="Average each larger map down to N x N.")
 @click.option("--rdm", is_flag=True, help="Add each layer's dissimilarity matrix, and draw them beside the file.")
@@ -121,13 +103,7 @@ def _print(results: Iterable[dict[str, Any]], as_json: bool, key: str, line: str
 @output_option("--out", [".h5"], "The file to write.", default="features.h5")
 @net_options(default="whole", help="The centre crop, or the whole image scaled to the net's input.")
 def features(
-    images: tuple[Path, ...],
-    layers: str | None,
-    pool: int | None,
-    rdm: bool,
-    split: str | None,
-    out: Path,
-    **flags: Any,
+    images: Paths, layers: str | None, pool: int | None, rdm: bool, split: str | None, out: Path, **flags: Any
 ) -> None:
     """Write any layers' activations for some images, as HDF5.
 
@@ -156,40 +132,20 @@ def features(
     bad_files.exit_if_any()
 
 
-def _whole_bytes(context: click.Context, option: click.Parameter, bits: int | None) -> int | None:
-    if bits and bits % 8:
-        raise click.BadParameter(f"{bits} is not a multiple of 8.")
-    return bits
-
-
 @click.command(cls=DeviceCommand)
-@images_argument
-@data_option
+@options.images_argument
+@options.data_option
 @click.option("--top", type=click.IntRange(1, 1000), default=6, metavar="N", help="Neighbours of each photo.")
-@click.option(
-    "--codes",
-    type=click.IntRange(8, 4096),
-    callback=_whole_bytes,
-    metavar="BITS",
-    help="Search an autoencoder's binary codes of this length instead, such as 256.",
-)
+@click.option("--codes", type=click.IntRange(8, 4096), metavar="BITS", help="Search binary codes instead, such as 256.")
 @output_option("--index", [".h5"], "Where the features are kept.  [default: beside the weights]")
 @output_option("--figure", PICTURES, "Draw the first 32 photos beside their neighbours, as in Figure 4.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON array.")
 @net_options()
-def neighbours(
-    images: tuple[Path, ...],
-    data: Path | None,
-    top: int,
-    codes: int | None,
-    index: Path | None,
-    figure: Path | None,
-    as_json: bool,
-    **flags: Any,
-) -> None:
+def neighbours(images: Paths, top: int, figure: Path | None, as_json: bool, **flags: Any) -> None:
     """Find the training images that look most like some photos.
 
-    The distance is measured in the last hidden layer. The first search indexes the training set.
+    The distance is measured in the last hidden layer. The first search indexes the training set. With --codes, an
+    autoencoder compresses that index.
 
     \b
     Example:
@@ -199,7 +155,7 @@ def neighbours(
     from alexnet_cupy.pipelines.jobs.data import open_net
     from alexnet_cupy.pipelines.jobs.neighbours import NeighbourSearch
 
-    bad_files, search = BadFiles(), NeighbourSearch(open_net(Classifier, **flags), data, index, codes)
-    results = search.find(images, top, figure, bad_files.report)
+    bad_files, where = BadFiles(), [flags.pop(name) for name in ("data", "index", "codes")]
+    results = NeighbourSearch(open_net(Classifier, **flags), *where).find(images, top, figure, bad_files.report)
     _print(results, as_json, "neighbours", "  {distance:8.4g}  {file}  {name}")
     bad_files.exit_if_any()

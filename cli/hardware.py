@@ -54,15 +54,7 @@ def check(model: str, batch_size: int | None, gpus: list[int], cpu: bool, precis
 @click.option("--data", type=PATH, metavar="DIR", help="A set or photos, for which the whole run's time is forecast.")
 @feed_options
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-def bench(
-    model: str,
-    gpus: list[int],
-    cpu: bool,
-    precision: GpuPrecision | None,
-    data: Path | None,
-    as_json: bool,
-    **feed: Any,
-) -> None:
+def bench(model: str, batch_size: int | None, data: Path | None, as_json: bool, **flags: Any) -> None:
     """Measure the training step, the data loader and each layer.
 
     \b
@@ -74,8 +66,8 @@ def bench(
     from alexnet_cupy.models.reading import read_model
     from alexnet_cupy.pipelines.jobs.bench import bench
 
-    spec, devices = read_model(model), choose_devices(gpus, cpu, precision)
-    report = bench(spec, devices, feed.pop("batch_size"), data, LoaderOptions(**feed))
+    spec, devices = read_model(model), choose_devices(flags.pop("gpus"), flags.pop("cpu"), flags.pop("precision"))
+    report = bench(spec, devices, batch_size, data, LoaderOptions(**flags))
     if as_json:
         click.echo(json.dumps(report, indent=2))
     else:

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import fields
-from functools import wraps
+from functools import partial, wraps
 from math import isfinite
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
@@ -49,15 +49,13 @@ class EnsembleCommand(DeviceCommand):
             if word.startswith("--weights="):
                 words.append("--weights")
                 word = word.partition("=")[2]
-            elif (
-                words[-2:-1] == ["--weights"] and not word.startswith("-") and (not takes_photos or _are_weights(word))
-            ):
+            elif words[-2:-1] == ["--weights"] and not word.startswith("-") and (not takes_photos or _is_net(word)):
                 words.append("--weights")
             words.append(word)
         return super().parse_args(ctx, words)
 
 
-def _are_weights(path: str) -> bool:
+def _is_net(path: str) -> bool:
     from alexnet_cupy.checkpoint.run_folder import RunFolder
 
     return path.endswith(".h5") or (os.path.isdir(path) and bool(RunFolder(Path(path)).files()))  # noqa: PTH112
@@ -110,10 +108,11 @@ def with_train_config(command: Callable[[TrainConfig], None]) -> Callable[..., N
     return add_options(wraps(command)(lambda **values: command(TrainConfig(**values))))
 
 
-def net_options(with_weights: bool = True, **fit: Any) -> Callable[[Function], Function]:
+def net_options(with_weights: bool = True, batch: int | None = None, **fit: Any) -> Callable[[Function], Function]:
     """Gives a command the flags that `open_net` takes. The keywords change `--fit`."""
     seeing = config_option("fit", **fit), config_option("sample_range")
-    return _all_of(*[weights_option] * with_weights, *seeing, device_options)
+    devices = config_option("gpus"), config_option("cpu"), config_option("batch_size", default=batch)
+    return _all_of(*[weights_option] * with_weights, *seeing, *devices)
 
 
 def _all_of(*options: Callable[[Function], Function]) -> Callable[[Function], Function]:
@@ -158,38 +157,24 @@ def complete_model(context: click.Context, option: click.Parameter, start: str) 
     return [CompletionItem(name) for name in presets if name.startswith(start)] or [CompletionItem(start, "file")]
 
 
-images_argument = click.argument(
-    "images", nargs=-1, required=True, type=click.Path(readable=False, path_type=Path), metavar="IMAGE..."
-)
+PHOTO = click.Path(readable=False, path_type=Path)
+images_argument = click.argument("images", nargs=-1, required=True, type=PHOTO, metavar="IMAGE...")
 data_option = config_option(
     "data", default=None, help="A prepared set, or a folder of photos.  [default: the run's own, else prepared]"
 )
 split_option = click.option(
     "--split", metavar="NAME", help="train, val or test.  [default: val; of photos with no splits, all]"
 )
-weights_option = click.option(
-    "--weights",
-    type=PATH,
-    metavar="FILE|NAME",
-    help="A file, a run folder, or ImageNet's by name: caffe or torchvision.  [default: run]",
-)
+_WEIGHTS = "A file, a run folder, or ImageNet's by name: caffe or torchvision."
+weights_flag = partial(click.option, "--weights", type=PATH, metavar="FILE|NAME")
+weights_option = weights_flag(help=f"{_WEIGHTS}  [default: run]")
 model_option = config_option("model", default="alexnet", help="A preset (see `info`) or a TOML file.")
 device_options = _all_of(*map(config_option, ("gpus", "cpu", "batch_size")))
 feed_options = _all_of(*map(config_option, ("loader", "workers", "hw_decoder_load", "cache_gb")))
 ensemble_options = _all_of(
+    weights_flag(multiple=True, help=f"{_WEIGHTS} Several, as in runs/*, are averaged.  [default: run]"),
     click.option(
-        "--weights",
-        type=PATH,
-        multiple=True,
-        metavar="FILE|NAME",
-        help="A file, a run folder, or ImageNet's by name: caffe or torchvision. Several, as in runs/*, are "
-        "averaged.  [default: run]",
-    ),
-    click.option(
-        "--crops",
-        type=click.Choice([1, 10]),
-        default=1,
-        help="The centre crop; or it and the corners, each also mirrored.",
+        "--crops", type=click.Choice([1, 10]), default=1, help="The centre crop; or it and the corners, mirrored too."
     ),
     net_options(with_weights=False),
 )

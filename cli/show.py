@@ -2,30 +2,17 @@
 
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-from alexnet_cupy.cli.options import (
-    DeviceCommand,
-    complete_model,
-    data_option,
-    default_picture,
-    net_options,
-    output_option,
-    split_option,
-    weights_option,
-)
+from alexnet_cupy.cli import options
+from alexnet_cupy.cli.options import PHOTO, DeviceCommand, default_picture, net_options, output_option
 from alexnet_cupy.cli.terminal import BadFiles, say, say_table
 from alexnet_cupy.console import note
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.outputs import PICTURES
 from alexnet_cupy.text import find_class
-
-if TYPE_CHECKING:
-    from alexnet_cupy.inference.probe import Probe
-
-_PHOTO = click.Path(readable=False, path_type=Path)
 
 
 @click.group()
@@ -41,10 +28,10 @@ def show() -> None:
 
 
 @show.command(cls=DeviceCommand)
-@click.argument("photo", type=_PHOTO)
+@click.argument("photo", type=PHOTO)
 @click.option("--layer", metavar="NAME", help="Draw all of this layer's maps instead.")
 @output_option("--out", PICTURES, "The picture to write.  [default: maps.png, or maps-LAYER.png]")
-@net_options()
+@net_options(batch=1)
 def maps(photo: Path, layer: str | None, out: Path | None, **flags: Any) -> None:
     """Follow a photo through every layer, with the columns apart.
 
@@ -53,10 +40,11 @@ def maps(photo: Path, layer: str | None, out: Path | None, **flags: Any) -> None
       alexnet-cupy show maps cat.jpg --weights caffe
       alexnet-cupy show maps cat.jpg --layer conv1
     """
-    from alexnet_cupy.pipelines.jobs.data import open_images
+    from alexnet_cupy.inference.probe import Probe
+    from alexnet_cupy.pipelines.jobs.data import open_images, open_net
     from alexnet_cupy.pipelines.views.maps import Activations
 
-    probe = _probe(flags, default_batch_size=1)
+    probe = open_net(Probe, **flags)
     if len(images := open_images([photo], probe.preprocessing)) > 1:
         raise AlexNetError(f"{photo} holds {len(images):,} images. Give one photo.")
     ((_, square),) = images.each([0], "Reading")
@@ -83,7 +71,7 @@ def _ranges(context: click.Context, option: click.Parameter, text: str | None) -
     metavar="LIST",
     help="Such as 0-15,40.  [default: all; of more than 96, 32 evenly spaced]",
 )
-@data_option
+@options.data_option
 @output_option("--out", PICTURES, "The picture to write.  [default: units-LAYER.png]")
 @net_options()
 def units(layer: str, units: list[range], data: Path | None, out: Path | None, **flags: Any) -> None:
@@ -94,10 +82,11 @@ def units(layer: str, units: list[range], data: Path | None, out: Path | None, *
       alexnet-cupy show units conv2
       alexnet-cupy show units conv5 --units 0-15 --weights caffe --data photos
     """
-    from alexnet_cupy.pipelines.jobs.data import open_splits
+    from alexnet_cupy.inference.probe import Probe
+    from alexnet_cupy.pipelines.jobs.data import open_net, open_splits
     from alexnet_cupy.pipelines.views.units import choose_units, find_top_patches
 
-    probe = _probe(flags)
+    probe = open_net(Probe, **flags)
     stage = probe.stage_called(layer)
     chosen, out = choose_units(stage, units), out or default_picture(f"units-{layer}")
     (images,) = open_splits(probe, data, "train")
@@ -109,11 +98,11 @@ def units(layer: str, units: list[range], data: Path | None, out: Path | None, *
 
 
 @show.command(cls=DeviceCommand)
-@click.argument("photos", nargs=-1, required=True, type=_PHOTO, metavar="PHOTO...")
+@click.argument("photos", nargs=-1, required=True, type=PHOTO, metavar="PHOTO...")
 @click.option("--class", "target", metavar="NAME", help="The class to explain.  [default: the prediction]")
 @click.option("--layer", metavar="NAME", help="An earlier one is finer, but vaguer.  [default: the last convolution]")
 @output_option("--out", PICTURES, "The picture to write.", default="focus.png")
-@net_options()
+@net_options(batch=1)
 def focus(photos: tuple[Path, ...], target: str | None, layer: str | None, out: Path, **flags: Any) -> None:
     """Show where the net looks, by Grad-CAM, in up to 32 photos.
 
@@ -124,9 +113,11 @@ def focus(photos: tuple[Path, ...], target: str | None, layer: str | None, out: 
       alexnet-cupy show focus cat.jpg holiday/
       alexnet-cupy show focus pets.jpg --class tabby --weights caffe
     """
+    from alexnet_cupy.inference.probe import Probe
+    from alexnet_cupy.pipelines.jobs.data import open_net
     from alexnet_cupy.pipelines.views.focus import choose_stage, draw_grad_cams, explain
 
-    probe, bad_files = _probe(flags, default_batch_size=1), BadFiles()
+    probe, bad_files = open_net(Probe, **flags), BadFiles()
     stage = choose_stage(probe, layer)
     label = None if target is None else find_class(target, probe.classes, probe.class_names)
     if cams := explain(probe, photos, stage, label, bad_files.report):
@@ -136,14 +127,9 @@ def focus(photos: tuple[Path, ...], target: str | None, layer: str | None, out: 
 
 
 @show.command()
-@weights_option
-@click.option(
-    "--model",
-    metavar="NAME|FILE",
-    shell_complete=complete_model,
-    help="Before there is a run: a preset or a TOML file.",
-)
-@data_option
+@options.weights_option
+@options.config_option("model", help="Before there is a run: a preset or a TOML file.")
+@options.data_option
 @output_option("--out", PICTURES, "The picture to write.", default="batch.png")
 def batch(weights: Path | None, model: str | None, data: Path | None, out: Path) -> None:
     """Put photos beside the crops, mirrors and lighting that training draws.
@@ -175,8 +161,8 @@ def batch(weights: Path | None, model: str | None, data: Path | None, out: Path)
 
 
 @show.command(cls=DeviceCommand)
-@data_option
-@split_option
+@options.data_option
+@options.split_option
 @click.option("--top", type=click.IntRange(1), default=12, metavar="N", help="Photos to list. The first 12 are drawn.")
 @output_option("--out", PICTURES, "The picture to write.", default="mistakes.png")
 @net_options()
@@ -207,17 +193,9 @@ def mistakes(data: Path | None, split: str | None, top: int, out: Path, **flags:
         note(f"{batches.describe_seen()} --split train searches those.")
 
 
-def _probe(flags: dict[str, Any], default_batch_size: int | None = None) -> "Probe":
-    from alexnet_cupy.inference.probe import Probe
-    from alexnet_cupy.pipelines.jobs.data import open_net
-
-    flags["batch_size"] = flags["batch_size"] or default_batch_size
-    return open_net(Probe, **flags)
-
-
 @click.command("dump-filters")
 @click.argument("layer")
-@weights_option
+@options.weights_option
 @output_option("--out", PICTURES, "The picture to write.  [default: LAYER.png]")
 def dump_filters(layer: str, weights: Path | None, out: Path | None) -> None:
     """Draw a convolution's filters, as in the paper's Figure 3.

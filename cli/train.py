@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from alexnet_cupy.cli.options import PATH, DeviceCommand, config_option, net_options, with_train_config
+from alexnet_cupy.cli.options import PATH, DeviceCommand, config_option, net_options, weights_flag, with_train_config
 from alexnet_cupy.cli.terminal import say, say_table
 from alexnet_cupy.config import TrainConfig
 from alexnet_cupy.console import note
@@ -62,19 +62,13 @@ def _suggest_next(run: Path) -> None:
 
 @click.command(cls=DeviceCommand)
 @config_option("data")
-@click.option(
-    "--weights",
-    type=PATH,
-    default="caffe",
-    metavar="FILE|NAME",
-    help="The net to build on: a file, a run, caffe or torchvision.",
-)
+@weights_flag(default="caffe", help="The net to build on: a file, a run, caffe or torchvision.")
 @click.option(
     "--layer", metavar="NAME", help="Fit to this layer's output, such as conv3.  [default: the last hidden one]"
 )
 @click.option("--run", type=PATH, default="run", metavar="DIR", help="Where best.h5 goes.")
 @net_options(False, help="The centre crop, or the whole image.  [default: the better, for photos far from square]")
-def adapt(data: Path, weights: Path, layer: str | None, run: Path, gpus: list[int], cpu: bool, **flags: Any) -> None:
+def adapt(run: Path, **flags: Any) -> None:
     """Make a classifier of your photos in a minute, from a net that knows ImageNet.
 
     Only a new last layer is fitted, in one pass over the photos. Thirty of each class are a good start. There is
@@ -85,10 +79,9 @@ def adapt(data: Path, weights: Path, layer: str | None, run: Path, gpus: list[in
       alexnet-cupy adapt --data photos
       alexnet-cupy adapt --data photos --layer conv3 --run conv3
     """
-    from alexnet_cupy.backends.devices import choose_test_devices
     from alexnet_cupy.pipelines.jobs.adapt import adapt
 
-    result = adapt(weights, layer, data, run, choose_test_devices(gpus, cpu), **flags)
+    result = adapt(run=run, **flags)
     for line in result.summary(run):
         say(line)
     rows = [_row(name, result.among(result.rates.labels == n)) for n, name in enumerate(result.file.class_names)]

@@ -21,6 +21,7 @@ from alexnet_cupy.checkpoint.weights_file import read_weights, write_weights
 from alexnet_cupy.config import Fit, StrPath
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.deep_samples import Span
+from alexnet_cupy.files.outputs import is_ours
 from alexnet_cupy.files.preprocessing import Pixels, Square, on_one_scale
 from alexnet_cupy.inference.classifier import Classifier, Floats, require_crops
 from alexnet_cupy.inference.probe import FeatureExtractor, Probe
@@ -140,13 +141,9 @@ class Model:
         if (path := Path(path)).suffix.lower() != ".h5":
             raise AlexNetError(f"{path} does not end in .h5. For other formats, save it and run `alexnet-cupy export`.")
         if path.exists() and path.stat().st_size:
-            try:
-                earlier = read_weights(path, with_weights=False)
-            except AlexNetError as error:
-                raise AlexNetError(
-                    f"{path} exists, and is no weights file. Move it, or choose another name."
-                ) from error
-            if earlier.trained_on:
+            if not is_ours(path):
+                raise AlexNetError(f"{path} exists, and is no weights file. Move it, or choose another name.")
+            if read_weights(path, with_weights=False).trained_on:
                 raise AlexNetError(f"{path} is the result of `train` or `adapt`. Choose another name.")
         with self._lock:
             file = self._classifier.as_file()

@@ -97,14 +97,8 @@ class WeightsFile:
 def write_weights(path: Path, contents: WeightsFile, lock: FolderLock | None = None) -> None:
     with hdf5.create(path, KIND, lock) as file:
         file.attrs["step"] = contents.step
-        records: dict[str, BaseModel | None] = {
-            "model": contents.model,
-            "settings": contents.settings,
-            "state": contents.state,
-        }
-        if contents.adaptation:
-            records["adaptation"] = contents.adaptation
-        for name, record in records.items():
+        for name in ("model", "settings", "state", *["adaptation"] * bool(contents.adaptation)):
+            record: BaseModel | None = getattr(contents, name)
             file.attrs[name] = hdf5.encode_text(record.model_dump_json() if record else "null")
         if contents.sample_ranges:
             file.attrs["sample_ranges"] = hdf5.encode_text(json.dumps(contents.sample_ranges))
@@ -129,6 +123,7 @@ def read_weights(path: Path, with_momentum: bool = False, with_weights: bool = T
             raise ValueError("it has no classes, or a negative step")
         layers = declared_arrays(model, len(classes))
         settings, state = (json.loads(hdf5.read_text(file, name)) for name in ("settings", "state"))
+        adaptation = json.loads(hdf5.read_text(file, "adaptation") or "null")
         try:
             return WeightsFile(
                 model,
@@ -140,9 +135,7 @@ def read_weights(path: Path, with_momentum: bool = False, with_weights: bool = T
                 None if settings is None else Settings.model_validate(settings),
                 None if state is None else TrainerState.model_validate(state),
                 _read_layers(file, "momentum", layers) if with_momentum and "momentum" in list(file) else None,
-                Adaptation.model_validate_json(hdf5.read_text(file, "adaptation"))
-                if "adaptation" in file.attrs
-                else None,
+                None if adaptation is None else Adaptation.model_validate(adaptation),
                 parse_ranges(hdf5.read_text(file, "sample_ranges")),
                 np.sort(hdf5.dataset(file, "digests", (None,), "u")[()]) if "digests" in file else NO_DIGESTS,
             )

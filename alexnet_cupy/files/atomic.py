@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import BinaryIO, Protocol
 
 from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.text import in_units
 
 _LETTERS_KEPT = 40  # of the target's name, which may be as long as a name can be
 
@@ -62,10 +63,12 @@ def duplicate(source: Path, target: Path, lock: HeldFolder) -> None:
             _rename(folder, name, target, lock)
 
 
-def make_room_for(target: Path) -> None:
-    """Removes the temporary files that killed writers of `target` have left."""
-    with _folder_of(target, None):
-        pass
+def require_room(target: Path, size: int, remedy: str) -> None:
+    with _folder_of(target, None):  # which removes what killed writers have left
+        if size > (free := shutil.disk_usage(target.parent).free):
+            raise AlexNetError(
+                f"{target} would take {in_units(size)}, and its disk has {in_units(free)} free. {remedy}"
+            )
 
 
 def remove_abandoned(folder: int, target: str | None = None) -> None:

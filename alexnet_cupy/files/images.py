@@ -87,13 +87,6 @@ def deep_extremes(data: bytes) -> SampleRanges:
         return extremes(_colours(pixels)) if isinstance(pixels, np.ndarray) else {}
 
 
-def central_square(image: Image.Image, size: int) -> Image.Image:
-    """Scales the shorter side to `size` and crops the centre. It is one step, or a long strip would grow huge."""
-    side = min(image.size)
-    left, top = (image.width - side) // 2, (image.height - side) // 2
-    return image.resize((size, size), Image.Resampling.BILINEAR, box=(left, top, left + side, top + side))
-
-
 def looks_like_image(start: bytes) -> bool:
     """True if a file that starts with these bytes (16 are enough) claims a format that `decode` reads."""
     Image.init()

@@ -12,7 +12,7 @@ from PIL import Image
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files import deep_samples
 from alexnet_cupy.files.deep_samples import SampleRanges, Span
-from alexnet_cupy.files.images import Photo, central_square, decode, digest_pixels
+from alexnet_cupy.files.images import Photo, decode, digest_pixels
 from alexnet_cupy.models.schema import InputSpec
 
 log = logging.getLogger(__name__)
@@ -89,9 +89,11 @@ class Preprocessing:
 
     def _resized(self, image: Image.Image) -> Image.Image:
         side = self.crop if self.fit == "whole" else self.size
-        if self.fit == "crop":
-            return central_square(image, side)
-        return image.resize((side, side), Image.Resampling.BILINEAR)
+        if self.fit != "crop":
+            return image.resize((side, side), Image.Resampling.BILINEAR)
+        short = min(image.size)  # scaling and cropping are one step, or a long strip would grow huge
+        left, top = (image.width - short) // 2, (image.height - short) // 2
+        return image.resize((side, side), Image.Resampling.BILINEAR, box=(left, top, left + short, top + short))
 
     def _padded(self, pixels: Pixels) -> Pixels:
         margin = self.size - len(pixels)

@@ -4,7 +4,6 @@ The autoencoder has a tanh layer whose outputs are rounded to -1 or 1, and a lin
 from those bits. The backward pass ignores the rounding (a straight-through estimator).
 """
 
-import shutil
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,9 +17,8 @@ from numpy.typing import NDArray
 
 from alexnet_cupy.backends.interface import ActivationRule, Device
 from alexnet_cupy.console import progress
-from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files import hdf5
-from alexnet_cupy.files.atomic import make_room_for
+from alexnet_cupy.files.atomic import require_room
 from alexnet_cupy.inference.classifier import Floats
 from alexnet_cupy.inference.metrics import argsort_smallest
 from alexnet_cupy.layers.base import Maps
@@ -46,9 +44,7 @@ FeatureBatch = tuple[Sequence[int], Floats]
 def write_features(path: Path, made_from: str, shape: tuple[int, int], batches: Iterable[FeatureBatch]) -> None:
     """Writes float16, which halves the file and hardly changes the results. An image in no batch is marked skipped."""
     images, width = shape
-    make_room_for(path)
-    if (size := 2 * images * width) > shutil.disk_usage(path.parent).free:
-        raise AlexNetError(f"{path} needs {size / 1e6:,.1f} MB, and its disk has less free. Choose another --index.")
+    require_room(path, 2 * images * width, "Choose another --index.")
     with hdf5.create(path, FEATURES_KIND) as file:
         file.attrs["made_from"] = hdf5.encode_text(made_from)
         chunks = (min(images, max(1, CHUNK_VALUES // width)), width)

@@ -1,5 +1,6 @@
 """`Images`: rows of images as a net sees them. A prepared `Split` and a user's `Files` are its two forms."""
 
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
@@ -7,24 +8,27 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, islice, pairwise
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from alexnet_cupy.backends.cpu.cores import CORES
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.console import progress
 from alexnet_cupy.errors import AlexNetError, UnreadableImageError
 from alexnet_cupy.files.images import Digests
 from alexnet_cupy.files.preprocessing import Pixels, Preprocessing, Square, on_one_scale
 from alexnet_cupy.pipelines.dataset.colours import ColourSums
-from alexnet_cupy.pipelines.dataset.decoding import DEFAULT_THREADS, read_ahead
 from alexnet_cupy.pipelines.dataset.similarity import SIGNATURE, Signatures, signature
 from alexnet_cupy.text import short_names
 
-IMAGES_AT_ONCE = 16
+IMAGES_AT_ONCE, BATCHES_AHEAD = 16, 4
+DEFAULT_THREADS = min(CORES, 16)  # for each of two data loaders; more would only wait for the GPU or the GIL
 WHOLE = "all"
 """The split's name when photos have no splits."""
 
+Item = TypeVar("Item")
 OnError = Callable[[AlexNetError], None]
 
 
@@ -50,7 +54,7 @@ class Images:
     """False if there is a pipe among the files, which may keep its reader waiting."""
 
     def __len__(self) -> int:
-        raise NotImplementedError
+        return len(self.paths)
 
     def fetch(self, row: int, preprocessing: Preprocessing) -> Callable[[], Square]:
         """Does what must be done in the order of the rows. Returns the decoding, which any thread may do."""
@@ -102,6 +106,18 @@ class Images:
             closing(read_ahead(runs()) if self.reads_ahead else runs()) as ahead,
         ):
             yield from on_one_scale(readable(), lambda row: self.paths[row])
+
+
+def read_ahead(items: Iterator[Item]) -> Generator[Item, None, None]:
+    """Prefetches the items on another thread, whose errors are raised here in their turn. Close it after use."""
+    thread = ThreadPoolExecutor(1, "alexnet-feed")
+    try:
+        coming = deque(thread.submit(next, items, None) for _ in range(BATCHES_AHEAD))
+        while (item := coming.popleft().result()) is not None:
+            coming.append(thread.submit(next, items, None))
+            yield item
+    finally:
+        thread.shutdown(cancel_futures=True)
 
 
 def require_classes(images: Images) -> None:

@@ -14,8 +14,7 @@ from alexnet_cupy.errors import AlexNetError, UnreadableImageError
 from alexnet_cupy.files.deep_samples import common_ranges, describe_range, is_far_outside, range_advice
 from alexnet_cupy.files.preprocessing import Preprocessing, Square
 from alexnet_cupy.pipelines.dataset import duplicates, prepare
-from alexnet_cupy.pipelines.dataset.decoding import DEFAULT_THREADS
-from alexnet_cupy.pipelines.dataset.images import Images, OnError
+from alexnet_cupy.pipelines.dataset.images import DEFAULT_THREADS, Images, OnError
 from alexnet_cupy.pipelines.dataset.manifest import INDEX_NAME, find_shards
 from alexnet_cupy.pipelines.dataset.packing import Packer
 from alexnet_cupy.pipelines.dataset.splitting import Sample
@@ -48,9 +47,6 @@ class Files(Images):
     def __init__(self, files: Sequence[tuple[str, Fetch]], preprocessing: Preprocessing, on_error: OnError) -> None:
         self._files, self.preprocessing, self.on_error = files, preprocessing, on_error
         self.paths = [path for path, _ in files]
-
-    def __len__(self) -> int:
-        return len(self._files)
 
     def fetch(self, row: int, preprocessing: Preprocessing) -> Callable[[], Square]:
         path, fetch = self._files[row]
@@ -105,8 +101,8 @@ class Photos(Files):
 class PhotoFolder:
     """A source that needs none of `prepare`'s flags."""
 
-    def __init__(self, path: Path, only_to_score: bool = False, on_progress: Callable[[], None] = lambda: None) -> None:
-        """`into_splits` explains `only_to_score`. `on_progress` is called often, and may raise to stop the work."""
+    def __init__(self, path: Path, only_to_score: bool = False, on_progress: prepare.Check = lambda: None) -> None:
+        """`into_splits` explains `only_to_score`."""
         self.path, self.on_progress, self.skipped = path, on_progress, prepare.SkippedFiles()
         self.kept, self.room = dict[object, Square](), 0  # only `settled` makes room, since a second pass follows it
         remove_unused_sets()

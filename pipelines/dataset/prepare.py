@@ -44,6 +44,8 @@ CLASSES_SHOWN = 10
 
 Announce = Callable[[str], None]
 """Tells the user what was understood or decided. The `prepare` command prints these lines on standard output."""
+Check = Callable[[], None]
+"""Is called often, and may raise to stop the work."""
 
 
 class Summary(NamedTuple):
@@ -76,11 +78,7 @@ def require_size(size: int) -> None:
 
 
 def open_source(
-    photos: Path,
-    flags: Flags,
-    announce: Announce,
-    only_to_score: bool = False,
-    on_progress: Callable[[], None] = lambda: None,
+    photos: Path, flags: Flags, announce: Announce, only_to_score: bool = False, on_progress: Check = lambda: None
 ) -> Source:
     """Lists the photos, and gives each a class and a split. No photo is decoded yet."""
     left_out = SkippedFiles()
@@ -99,7 +97,7 @@ def write_set(
     out: Path,
     preprocessing: Preprocessing,
     announce: Announce,
-    on_progress: Callable[[], None] = lambda: None,
+    on_progress: Check = lambda: None,
     in_threads: bool = False,
     *,
     is_temporary: bool = True,
@@ -224,10 +222,7 @@ def _identify(parts: list[Part], is_exact: bool) -> tuple[dict[str, list[str]], 
 
 
 def _count_images(parts: list[Part]) -> dict[str, int]:
-    images = Counter[str]()
-    for part in parts:
-        images[part.split] += len(part.shard)
-    return dict(images)
+    return {split: sum(len(part.shard) for part in parts if part.split == split) for split in parts[0].source.splits}
 
 
 def _describe_classes(names: list[str], parts: list[Part]) -> str:
@@ -240,9 +235,7 @@ def _describe_classes(names: list[str], parts: list[Part]) -> str:
 
 
 @contextmanager
-def checked_progress(check: Callable[[], None]) -> Iterator[ShowProgress]:
-    """A progress bar that calls `check` at each update. The check may raise to stop the work."""
-
+def checked_progress(check: Check) -> Iterator[ShowProgress]:
     def show_and_check(done: int, total: int | None, status: str) -> None:
         show(done, total, status)
         check()
@@ -252,7 +245,7 @@ def checked_progress(check: Callable[[], None]) -> Iterator[ShowProgress]:
 
 
 @contextmanager
-def _writing_to(out: Path, on_progress: Callable[[], None] = lambda: None) -> Iterator[tuple[FolderLock, ShowProgress]]:
+def _writing_to(out: Path, on_progress: Check = lambda: None) -> Iterator[tuple[FolderLock, ShowProgress]]:
     """Locks the folder. Progress is shown before each shard is written, and stops the work if the folder has moved."""
 
     def check() -> None:
@@ -291,9 +284,8 @@ class _Lists:
         rows = unreadable + [("", "", path, reason) for path, reason in sorted(self._left_out.items())]
         self.skipped = len(rows)
         self.where_skipped = self._write("skipped.csv", ["split", "class", "file", "reason"], rows)
-        if not self._folder:
-            for _, _, path, reason in unreadable:
-                self._named.add(path, reason)
+        for _, _, path, reason in [] if self._folder else unreadable:
+            self._named.add(path, reason)
 
         count, total = len(unreadable), sum(len(part.samples) for part in parts)
         if are_too_many(count, total) or not all(_count_images(parts).values()):

@@ -14,9 +14,8 @@ from numpy.typing import NDArray
 from alexnet_cupy.console import ShowProgress
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files import hdf5
-from alexnet_cupy.pipelines.dataset.decoding import Corners, windows
 from alexnet_cupy.pipelines.dataset.records import RecordFile, RecordReader, position_in_file
-from alexnet_cupy.pipelines.dataset.split import Shard, Split, decoder, open_split
+from alexnet_cupy.pipelines.dataset.split import Corners, Shard, Split, decoder, open_split, windows
 from alexnet_cupy.text import in_units
 
 log = logging.getLogger(__name__)

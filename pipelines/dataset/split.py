@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +21,6 @@ from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files import hdf5
 from alexnet_cupy.files.images import Digests
 from alexnet_cupy.files.preprocessing import Preprocessing, Square
-from alexnet_cupy.pipelines.dataset.decoding import Corners, ReadPixels, windows
 from alexnet_cupy.pipelines.dataset.images import Images
 from alexnet_cupy.pipelines.dataset.manifest import read_manifest, shard_path
 from alexnet_cupy.pipelines.dataset.records import RecordFile, RecordReader, Records, position_in_file
@@ -30,6 +29,8 @@ SHARD_KIND = "prepared shard"
 _REMEDY = "Copy it again, or delete it and run the same `alexnet-cupy prepare` again."
 BENCHMARK_OVERLAP = 0.02
 """A public benchmark may have up to this share of its validation or test images in training too."""
+
+Corners = NDArray[np.int32] | None
 
 
 def open_split(folder: str | os.PathLike[str], split: str) -> "Split":
@@ -145,6 +146,17 @@ class Split(Images):
         return self._reader.fetch(rows, threads)
 
 
+class ReadPixels(Protocol):
+    def __call__(self, rows: NDArray[np.int64], images: NDArray[np.uint8], corners: Corners = None) -> None:
+        """Writes these rows of a split into `images`: whole, or the crop at each top and left in `corners`."""
+
+
+def windows(images: NDArray[np.uint8], corners: Corners) -> list[tuple[slice, slice]]:
+    """Returns the part of a photo that goes into each of `images`."""
+    side, starts = images.shape[1], [(0, 0)] * len(images) if corners is None else corners.tolist()
+    return [(slice(top, top + side), slice(left, left + side)) for top, left in starts]
+
+
 def decoder(split: Split, threads: Executor) -> ReadPixels:
     def decode_one(row: int, window: tuple[slice, slice], image: NDArray[np.uint8]) -> None:
         image[...] = split.image(row)[window]
@@ -207,8 +219,7 @@ def _open_listed_shard(path: Path, digest: str, class_count: int) -> Shard:
     """Opens a shard, and checks that it is the one that the index lists."""
     if not path.exists():
         raise AlexNetError(f"{path} is missing. Copy it again, or run the same `alexnet-cupy prepare` again.")
-    shard = open_shard(path, class_count)
-    if shard.digest() != digest:
+    if (shard := open_shard(path, class_count)).digest() != digest:
         raise AlexNetError(f"{path} does not belong to this prepared set. {_REMEDY}")
     return shard
 

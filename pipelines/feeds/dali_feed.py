@@ -13,9 +13,8 @@ from nvidia import dali
 from alexnet_cupy.backends.interface import Array, Device, synchronize
 from alexnet_cupy.batch import SharedBatch
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.pipelines.dataset.decoding import windows
 from alexnet_cupy.pipelines.dataset.records import Records
-from alexnet_cupy.pipelines.dataset.split import Split, decoder
+from alexnet_cupy.pipelines.dataset.split import Split, decoder, windows
 from alexnet_cupy.pipelines.feeds.cache import Request, Route
 
 _FAILURES = RuntimeError, ValueError, MemoryError  # what DALI's C++ exceptions become

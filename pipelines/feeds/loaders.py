@@ -18,9 +18,9 @@ from alexnet_cupy.config import LoaderOptions
 from alexnet_cupy.errors import AlexNetError, install_advice
 from alexnet_cupy.models.geometry import ceil_div
 from alexnet_cupy.models.schema import InputSpec
-from alexnet_cupy.pipelines.dataset.decoding import BATCHES_AHEAD, DEFAULT_THREADS, ReadPixels, read_ahead
+from alexnet_cupy.pipelines.dataset.images import BATCHES_AHEAD, DEFAULT_THREADS, read_ahead
 from alexnet_cupy.pipelines.dataset.raw import RawPixels, has_raw
-from alexnet_cupy.pipelines.dataset.split import Split, decoder
+from alexnet_cupy.pipelines.dataset.split import ReadPixels, Split, decoder
 from alexnet_cupy.pipelines.feeds.cache import ImageCache, Route, allocate_caches, cache_sizes, usable_bytes
 from alexnet_cupy.pipelines.feeds.plan import BatchPlan
 

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from alexnet_cupy.backends.cpu.memory import available_bytes
-from alexnet_cupy.backends.interface import Device
+from alexnet_cupy.backends.devices import choose_test_devices
 from alexnet_cupy.batch import with_top5
 from alexnet_cupy.checkpoint.run_folder import RunFolder, remember_data
 from alexnet_cupy.checkpoint.state import Adaptation
@@ -79,14 +80,7 @@ class Adapted:
 
 
 def adapt(
-    weights: Path,
-    layer: str | None,
-    data: Path,
-    run: Path,
-    devices: Sequence[Device],
-    batch_size: int | None,
-    fit: Fit | None,
-    sample_range: Span | None,
+    weights: Path, layer: str | None, data: Path, run: Path, fit: Fit | None, sample_range: Span | None, **on: Any
 ) -> Adapted:
     """Writes `best.h5` in `run`. The validation images are not learnt from, so that a later run can use them."""
     if not data.exists():  # before any download
@@ -104,7 +98,7 @@ def adapt(
         if photos := PhotoFolder(data) if is_photos(data) else None:
             ranges = photos.scaled(pretrained.preprocessing, is_given=bool(sample_range)).ranges
             pretrained = replace(pretrained, sample_ranges=ranges)
-        net = Classifier(pretrained, devices, batch_size)
+        net = Classifier(pretrained, choose_test_devices(on["gpus"], on["cpu"]), on["batch_size"])
 
         def attempt(fit: Fit | None) -> Adapted:
             training, validation = open_as_trained(photos or data, (file := pretrained.seeing(fit)).preprocessing)

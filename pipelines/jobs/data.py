@@ -18,7 +18,7 @@ from alexnet_cupy.errors import AlexNetError, UnreadableImageError
 from alexnet_cupy.files.deep_samples import Span
 from alexnet_cupy.files.images import MAX_FILE_BYTES
 from alexnet_cupy.files.preprocessing import Pixels, Preprocessing
-from alexnet_cupy.inference.classifier import Classifier
+from alexnet_cupy.inference.classifier import Classifier, Ensemble, require_crops
 from alexnet_cupy.interchange.pretrained import default_data, file_or_name, locate
 from alexnet_cupy.pipelines.dataset.images import WHOLE, Batches, Images, OnError, stop
 from alexnet_cupy.pipelines.dataset.photos import Fetch, Files, PhotoFolder, is_photos, is_set
@@ -43,6 +43,11 @@ def open_net(
     net = kind(file, choose_test_devices(**on), batch_size)
     net.weights = weights
     return net.with_fit(fit)
+
+
+def open_ensemble(weights: Sequence[Path], crops: int, **flags: Any) -> Ensemble:
+    require_crops(crops, flags["fit"])
+    return Ensemble([open_net(Classifier, path, **flags) for path in weights or [Path("run")]])
 
 
 def as_each_sees(nets: Sequence[Classifier], images: Images, rows: Sequence[int], squares: Pixels) -> list[Pixels]:

@@ -123,9 +123,8 @@ def score_split(ensemble: Ensemble, batches: Batches, crops: int) -> Evaluation:
     order = data_classes_first(ensemble.classes, split.classes)
     results, columns, present = [], np.array(order), len(split.classes)
     for rows, squares in batches:
-        by_member = ensemble.probabilities(as_each_sees(ensemble.members, split, rows, squares), crops).take(
-            columns, axis=2
-        )
+        views = as_each_sees(ensemble.members, split, rows, squares)
+        by_member = ensemble.probabilities(views, crops).take(columns, axis=2)
         mean, each = by_member.mean(axis=0), [argsort_smallest(-own, 5) for own in by_member]
         results.append((*top_predictions(mean, 5), mean[:, :present].argmax(axis=1), *each))
     predictions, probabilities, among_present, *members = map(np.concatenate, zip(*results, strict=True))

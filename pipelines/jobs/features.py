@@ -1,7 +1,6 @@
 """`features`: streams layers' activations into an HDF5 file, and adds their dissimilarity matrices."""
 
 import logging
-import shutil
 from collections.abc import Sequence
 from math import prod
 from pathlib import Path
@@ -12,7 +11,7 @@ import numpy as np
 from alexnet_cupy.console import progress
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files import hdf5
-from alexnet_cupy.files.atomic import make_room_for
+from alexnet_cupy.files.atomic import require_room
 from alexnet_cupy.files.deep_samples import describe_range
 from alexnet_cupy.files.outputs import is_ours
 from alexnet_cupy.inference.classifier import Floats
@@ -42,7 +41,9 @@ def write_features(
     _require_images(count := len(wanted), figure)
     for kind, span in net.preprocessing.ranges.items():
         log.info("%s", describe_range(kind, span))
-    _require_room(path, count, 4 * count * sum(prod(shape) + count * bool(figure) for shape in shapes.values()))
+    size = 4 * count * sum(prod(shape) + count * bool(figure) for shape in shapes.values())
+    require_room(path, size, "Give fewer --layers, a --pool, or an --out on another disk.")
+    log.info("%s will take %s, for %s image(s).", path, in_units(size), f"{count:,}")
 
     with hdf5.create(path, KIND) as file:
         fit = "whole" if net.preprocessing.fit == "whole" else "crop"
@@ -74,16 +75,6 @@ def write_features(
         draw_rdms(drawn, files[::every], f"How {caption(about['model'], 50)} tells {which} apart").save(figure)
     what = f"{', '.join(shapes)} of {net.header.called(net.weights)}"
     return [f"{path}: {what}, from {net.preprocessing.view}.", f"Its {len(files):,} row(s): {some(files)}."]
-
-
-def _require_room(path: Path, images: int, size: int) -> None:
-    make_room_for(path)
-    if size > (free := shutil.disk_usage(path.parent).free):
-        raise AlexNetError(
-            f"{path} would take {in_units(size)}, and its disk has {in_units(free)} free. "
-            "Give fewer --layers, a --pool, or an --out on another disk."
-        )
-    log.info("%s will take %s, for %s image(s).", path, in_units(size), f"{images:,}")
 
 
 def average_pool(maps: Floats, side: int) -> Floats:

@@ -73,11 +73,7 @@ def _describe_classes(names: list[str], shown: int = 10) -> str:
 def _describe_model(model: ModelSpec, classes: int) -> Description:
     layers, size, crop = shape_layers(model, classes), model.input.size, model.input.crop
     columns = "two columns" if model.columns == 2 else "one column"
-    view = (
-        f"whole images at {crop}x{crop}"
-        if model.input.resize == "whole"
-        else f"{crop}x{crop} crops of {size}x{size} images"
-    )
+    view = f"{crop}x{crop} " + ("whole images" if model.input.resize == "whole" else f"crops of {size}x{size} images")
     heading = f"{model.name}: {columns}, {view}, {classes:,} classes" + ", no mirrors" * (not model.training.mirrors)
     names = {stage.number: stage.name for stage in stages_of(model, classes) if not stage.layer.arrays}
     rows = [

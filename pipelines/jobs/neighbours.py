@@ -41,6 +41,8 @@ class NeighbourSearch:
     """Searches the features exactly or, if `bits` is given, an autoencoder's binary codes of that length."""
 
     def __init__(self, net: Classifier, data: Path | None, index: Path | None, bits: int | None) -> None:
+        if bits and bits % 8:
+            raise AlexNetError(f"--codes {bits} is not a multiple of 8.")
         split, *self._validation = open_splits(net, data, "train", *["val"] * bool(bits))
         self._net, file = net, net.as_file().seeing("whole" if net.preprocessing.fit == "whole" else "crop")
         self._split, self._bits, self._shape = split, bits, (len(split), hidden_units(file.model))

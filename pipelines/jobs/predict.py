@@ -10,23 +10,16 @@ from alexnet_cupy.figures import BARS, MAX_PHOTOS
 from alexnet_cupy.files.outputs import Row, growing_csv
 from alexnet_cupy.inference.classifier import Ensemble
 from alexnet_cupy.inference.metrics import top_predictions
-from alexnet_cupy.pipelines.dataset.images import Batches, OnError
-from alexnet_cupy.pipelines.jobs.data import as_each_sees, open_images
+from alexnet_cupy.pipelines.dataset.images import Batches, Images
+from alexnet_cupy.pipelines.jobs.data import as_each_sees
 from alexnet_cupy.text import composed, storable
 
 
 def predict(
-    ensemble: Ensemble,
-    places: Sequence[Path],
-    crops: int,
-    top: int,
-    csv: Path | None,
-    figure: Path | None,
-    on_error: OnError,
+    ensemble: Ensemble, images: Images, crops: int, top: int, csv: Path | None, figure: Path | None
 ) -> Iterator[dict[str, Any]]:
     """Yields each photo's result, as `--json` prints it."""
     keys, names, nets = ensemble.classes, ensemble.class_names, ensemble.members
-    images = open_images(places, nets[0].preprocessing, on_error)
     ranks, drawn = range(1, min(top, len(keys)) + 1), list[Any]()
     header = ["file", *(f"{what}{rank}" for rank in ranks for what in ("guess", "name", "probability"))]
     with growing_csv(csv, header) if csv else nullcontext() as add_rows:
@@ -47,7 +40,7 @@ def predict(
         from alexnet_cupy.figures.drawing import save_photos  # matplotlib is slow to import
         from alexnet_cupy.figures.predictions import draw_predictions
 
-        save_photos(draw_predictions(drawn, nets[0].short_names), len(drawn), figure, on_error)
+        save_photos(draw_predictions(drawn, nets[0].short_names), len(drawn), figure, images.on_error)
 
 
 def _as_row(result: dict[str, Any]) -> Row:

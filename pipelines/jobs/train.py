@@ -32,17 +32,11 @@ from alexnet_cupy.pipelines.feeds.plan import TrainingPlan, validation_plans
 from alexnet_cupy.pipelines.jobs.starting_point import list_photos, model_to_train, peek, starting_point
 from alexnet_cupy.published import KNOWN_LOSSES, has_known_run, introduce_known_run
 from alexnet_cupy.text import in_units
+from alexnet_cupy.training import replicas
 from alexnet_cupy.training.checkpointer import Checkpointer, open_run_folder
 from alexnet_cupy.training.fine_tuning import frozen_layers
 from alexnet_cupy.training.health import warn_of_idle_replicas, warn_of_too_few_photos
 from alexnet_cupy.training.loop import Trainer
-from alexnet_cupy.training.replicas import (
-    assign_devices,
-    count_ranks,
-    count_replicas,
-    init_process_group,
-    restart_as_replicas,
-)
 from alexnet_cupy.training.run_log import RunLog, recording
 from alexnet_cupy.training.signals import FROM_THE_FIRST_STEP, Interruption
 
@@ -76,9 +70,9 @@ def train(config: TrainConfig, caller: Caller) -> Outcome:
     def columns() -> int:
         return model_to_train(config, None if config.model else peek(config)).columns
 
-    if count_ranks() == 1 and (count := count_replicas(config, columns)) > 1:
+    if replicas.count_ranks() == 1 and (count := replicas.count_replicas(config, columns)) > 1:
         if caller.owns_process:
-            restart_as_replicas(count, caller.interruption.signal)
+            replicas.restart_as_replicas(count, caller.interruption.signal)
         raise AlexNetError(
             f"These GPUs make {count} replicas, each a process of its own. "
             f"Start the script with `mpiexec -n {count} python`, or use `alexnet-cupy train`."
@@ -87,10 +81,10 @@ def train(config: TrainConfig, caller: Caller) -> Outcome:
     with (
         recording(config.data, config.run, config.init, config.model) as run_log,
         _prepared_data(config, caller) as prepared,
-        init_process_group() as world,
+        replicas.init_process_group() as world,
     ):
         if world.size > 1:
-            devices = assign_devices(world, config, world.from_rank_0(columns))
+            devices = replicas.assign_devices(world, config, world.from_rank_0(columns))
         else:
             devices = choose_devices(config.gpu_ids, config.cpu, config.precision, not caller.owns_process)
         outcome = train_on(config, prepared, devices, world, caller, run_log)
@@ -177,7 +171,8 @@ def _prepared_data(config: TrainConfig, caller: Caller) -> Iterator[Path]:
         raise AlexNetError(f"The run in {config.run} began with another --sample-range. Choose another --run.")
     else:
         preprocessing = replace(preprocessing, is_exact=OF_PHOTOS in str(origin.trained_on))
-    with photos.prepared(preprocessing, not caller.owns_process, os.getppid() if count_ranks() > 1 else 0) as copy:
+    launcher = os.getppid() if replicas.count_ranks() > 1 else 0
+    with photos.prepared(preprocessing, not caller.owns_process, launcher) as copy:
         yield copy
 
 
@@ -220,10 +215,8 @@ def _announce(start: WeightsFile, devices: Sequence[Device], world: ProcessGroup
 def _announce_memory(devices: Sequence[Device]) -> None:
     """Every buffer exists before the first step, so this is the run's need, with that of any other program."""
     for gpu_id, gpu in {device.gpu_id: device for device in devices if device.gpu_id is not None}.items():
-        total = gpu.total_bytes()
-        log.info(
-            "GPU %d has %s of its %s of memory in use.", gpu_id, in_units(total - gpu.free_bytes()), in_units(total)
-        )
+        used, total = in_units(gpu.total_bytes() - gpu.free_bytes()), in_units(gpu.total_bytes())
+        log.info("GPU %d has %s of its %s of memory in use.", gpu_id, used, total)
 
 
 def _unseen_rows(validation: Split, start: WeightsFile) -> NDArray[np.int64]:
@@ -240,17 +233,8 @@ def _unseen_rows(validation: Split, start: WeightsFile) -> NDArray[np.int64]:
 
 def _build_network(start: WeightsFile, devices: Sequence[Device], world: ProcessGroup) -> Network:
     settings, frozen = start.run_settings, frozen_layers(start.model, start.run_settings.freeze)
-    return Network(
-        start.model,
-        len(start.classes),
-        start.mean,
-        devices,
-        settings.batch_size,
-        seed=settings.seed,
-        frozen=frozen,
-        world=world,
-        set_size=settings.train_images,
-    )
+    net = start.model, len(start.classes), start.mean, devices, settings.batch_size
+    return Network(*net, seed=settings.seed, frozen=frozen, world=world, set_size=settings.train_images)
 
 
 def _samplings(
@@ -258,7 +242,7 @@ def _samplings(
 ) -> list[Sampling]:
     """Returns this rank's share of every training batch and of every validation batch, both without end."""
     settings = start.run_settings
-    colours, labels = (training.eigenvalues, training.eigenvectors), training.labels if settings.balance else None
+    colours, labels = training.colours(), training.labels if settings.balance else None
     plan = TrainingPlan(start.model, len(training), settings.batch_size, settings.seed, *colours, labels)
     centres = [batch.share(network.places) for batch in validation_plans(start.model, rows, settings.batch_size)]
     return [

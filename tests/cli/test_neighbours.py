@@ -69,6 +69,6 @@ def test_bad_input(words, tmp_path, monkeypatch):
     assert "Cannot read gone.jpg" in refusal("neighbours", "gone.jpg", *words[2:], "--cpu")
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "disk_usage", lambda path, real=shutil.disk_usage: real(path)._replace(free=100))
-        assert "its disk has less free" in refusal(*words, "--cpu")
+        assert "free. Choose another --index" in refusal(*words, "--cpu")
     result = run(*words, "gone.jpg", "--cpu")
     assert (result.exit_code, len(result.stdout.splitlines())) == (1, 7)

@@ -10,10 +10,10 @@ import tifffile
 from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from alexnet_cupy import AlexNetError
-from alexnet_cupy.files.images import central_square, looks_like_image
+from alexnet_cupy.files.images import looks_like_image
 from alexnet_cupy.files.preprocessing import Preprocessing
 from tests.outside_data import unpack_outside
-from tests.pipelines.photos import decode, encode, scene
+from tests.pipelines.photos import central_square, decode, encode, scene
 
 # Four flat quarters, on JPEG's block boundaries.
 QUARTERS = np.array([[[200, 30, 30], [30, 200, 30]], [[30, 30, 200], [220, 220, 40]]], np.uint8)

@@ -10,13 +10,12 @@ from torch import nn
 
 from alexnet_cupy import load
 from alexnet_cupy.checkpoint.weights_file import read_weights
-from alexnet_cupy.files.images import central_square
 from tests.commands import refusal, succeed
 from tests.interchange.model_zoo import LIGHT, trained_convolutions, zoo_graph
 from tests.interchange.test_exporting import MODELS, onnx_probabilities
 from tests.nets import TINY, assert_close, save_random_weights
 from tests.outside_data import unpack_outside
-from tests.pipelines.photos import decode
+from tests.pipelines.photos import central_square, decode
 
 PREPARE = {
     "caffe": lambda pixels: pixels[..., ::-1] - [104.0, 116.7, 122.7],

@@ -40,6 +40,10 @@ def decode(photo):
     )
 
 
+def central_square(image, size):
+    return Image.fromarray(Preprocessing(size).read(image).pixels)
+
+
 def photo(label, seed=0, size=(24, 20)):
     """Noise in which channel `label` is the brightest, so that a test can tell the class from the pixels."""
     pixels = np.random.default_rng([label, seed]).integers(0, 100, (size[1], size[0], 3), np.uint8)

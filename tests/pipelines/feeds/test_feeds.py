@@ -9,8 +9,8 @@ import pytest
 from alexnet_cupy.backends.devices import choose_devices
 from alexnet_cupy.config import LoaderOptions
 from alexnet_cupy.pipelines import open_split
-from alexnet_cupy.pipelines.dataset.decoding import BATCHES_AHEAD
 from alexnet_cupy.pipelines.dataset.examples import synthetic_set
+from alexnet_cupy.pipelines.dataset.images import BATCHES_AHEAD
 from alexnet_cupy.pipelines.dataset.split import decoder
 from alexnet_cupy.pipelines.feeds import loaders
 from alexnet_cupy.pipelines.feeds.cache import ImageCache

@@ -5,6 +5,7 @@ import shutil
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import closing
 from itertools import accumulate
 from pathlib import Path
 
@@ -14,8 +15,9 @@ from numpy.typing import NDArray
 from alexnet_cupy.console import ShowProgress
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files import hdf5
+from alexnet_cupy.pipelines.dataset.images import read_ahead
 from alexnet_cupy.pipelines.dataset.records import RecordFile, RecordReader, position_in_file
-from alexnet_cupy.pipelines.dataset.split import Corners, Shard, Split, decoder, open_split, windows
+from alexnet_cupy.pipelines.dataset.split import Corners, Shard, Split, open_split, windows
 from alexnet_cupy.text import in_units
 
 log = logging.getLogger(__name__)
@@ -53,17 +55,20 @@ def write_raw(
                 _open_raw(shard, size)  # a file that is not ours is refused, never replaced
                 done += len(shard)
                 continue
-            with ThreadPoolExecutor(workers) as threads, hdf5.create(_raw_path(shard.path), KIND) as file:
+            rows = (range(first, min(first + chunk_size, end)) for first in range(end - len(shard), end, chunk_size))
+            with (
+                ThreadPoolExecutor(workers) as threads,
+                closing(read_ahead(np.stack(list(threads.map(split.image, some))) for some in rows)) as chunks,
+                hdf5.create(_raw_path(shard.path), KIND) as file,
+            ):
                 file.attrs["shard"] = hdf5.encode_text(shard.digest())
                 pixels = file.create_dataset("pixels", (len(shard), size, size, 3), np.uint8)
                 checksums: list[int] = []
-                for first in range(end - len(shard), end, chunk_size):
-                    rows = np.arange(first, min(first + chunk_size, end))
-                    decoder(split, threads)(rows, chunk := np.empty((len(rows), size, size, 3), np.uint8))
+                for chunk in chunks:
                     done += len(chunk)
                     show_progress(done, total, "raw pixels")
                     pixels[len(checksums) : len(checksums) + len(chunk)] = chunk
-                    checksums += [zlib.crc32(image.data) for image in chunk]
+                    checksums += [zlib.crc32(image) for image in chunk]
                 hdf5.write_array(file, "crc32", np.array(checksums, np.uint32))
 
 

@@ -207,6 +207,10 @@ def test_adapt_takes_the_whole_photo_where_that_is_better_and_the_net_keeps_it(s
     Path("tiny.toml").write_text((ROOT / "tests/tiny.toml").read_text().replace("28", "40").replace("24", "34"))
     succeed("train", "--cpu", "--data", "photos", "--init", "run", "--model", "tiny.toml", "--steps", 0, "--run", "b")
     assert scores("--data", "fresh", "--weights", "b")["top1_error"] == error
+    for exported in ("net.onnx", "net.safetensors"):
+        succeed("export", "--out", exported)
+        succeed("import", exported, "--out", f"{exported}.h5")
+        assert scores("--data", "fresh", "--weights", f"{exported}.h5")["top1_error"] == error
 
 
 def test_a_fit_can_be_given_and_a_whole_photo_is_not_taken_from_a_set():

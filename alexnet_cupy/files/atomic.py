@@ -3,8 +3,6 @@
 Each writer locks its own temporary file, so a temporary file with no lock was abandoned.
 """
 
-from __future__ import annotations
-
 import fcntl
 import os
 import re

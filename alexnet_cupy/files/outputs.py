@@ -75,15 +75,6 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Row]) -> None:
         _write_rows(temporary, chain([header], rows))
 
 
-def write_listing(path: Path, header: Sequence[str], rows: Sequence[Row]) -> None:
-    """Writes a table into `prepare`'s folder. With no rows, it removes the earlier table instead."""
-    if rows:
-        require_replaceable(path, "--out")
-        write_csv(path, header, rows)
-    elif is_ours(path):
-        path.unlink()
-
-
 @contextmanager
 def growing_csv(path: Path, header: Sequence[str]) -> Iterator[Callable[[Iterable[Row]], None]]:
     """Yields a function that appends rows and flushes them, so that they survive a killed command.

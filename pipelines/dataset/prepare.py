@@ -19,7 +19,7 @@ from alexnet_cupy.console import ShowProgress, progress
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.deep_samples import describe_range
 from alexnet_cupy.files.locking import FolderLock, locked_folder
-from alexnet_cupy.files.outputs import Row, write_listing
+from alexnet_cupy.files.outputs import Row, is_ours, require_replaceable, write_csv
 from alexnet_cupy.files.preprocessing import Preprocessing
 from alexnet_cupy.pipelines.dataset import duplicates
 from alexnet_cupy.pipelines.dataset.manifest import INDEX_NAME, Manifest, read_manifest
@@ -305,8 +305,12 @@ class _Lists:
             log.warning("%s; %s.", leak, where)
 
     def _write(self, name: str, header: list[str], rows: Sequence[Row]) -> str:
-        """Returns the words that tell the user where the list is."""
+        """With no rows, it removes an earlier list. Returns the words that tell the user where the list is."""
         if not self._folder:
             return "`prepare` would list them"
-        write_listing(self._folder / name, header, rows)
+        if rows:
+            require_replaceable(self._folder / name, "--out")
+            write_csv(self._folder / name, header, rows)
+        elif is_ours(self._folder / name):
+            (self._folder / name).unlink()
         return f"{self._folder / name} lists them"

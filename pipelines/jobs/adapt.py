@@ -132,7 +132,8 @@ def _better_fit(attempt: Callable[[Fit], Adapted]) -> Adapted:
         best = cropped if CLEAR_GAIN * cropped.loss <= best.loss else best
     errors = " and ".join(f"{trial.rates.error(1):.1%} with {trial.file.preprocessing.view}" for trial in trials)
     log.info("The photos are far from square. Their error is %s.", errors)
-    log.info("The net will see %s, unless you give --fit.", best.file.preprocessing.view)
+    reason = ", since the whole image is not clearly better" * (best is not trials[0])
+    log.info("The net will see %s%s. --fit overrides this.", best.file.preprocessing.view, reason)
     return best
 
 

@@ -51,7 +51,7 @@ def test_one_ranks_trouble_ends_the_job_with_a_message(faults, message, tiny_set
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        (["--model", "mini"], "mini takes 64-pixel images"),
+        (["--model", "mini"], "The net takes 64-pixel images"),
         (["--lr", 1e6], "Training diverged"),
         (["--gpus", 0], "some machine has 0 for each"),
         (["--gpus", 1, 1], "would be used twice"),

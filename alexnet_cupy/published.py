@@ -7,6 +7,7 @@ import numpy as np
 
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
 
+IMAGENET_CLASSES = 1000
 IMAGENET = Path(__file__).parent / "interchange" / "imagenet_classes.txt"
 """ILSVRC-2012's classes by wnid, which is the order of Caffe's outputs and of torchvision's."""
 TRAIN_IMAGES, VAL_IMAGES = 1_281_167, 50_000

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import fields
-from functools import partial, wraps
+from functools import partial
 from math import isfinite
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
@@ -102,12 +102,6 @@ def config_option(name: str, **overrides: Any) -> Callable[[Function], Function]
     return click.option(flag, **settings | overrides)
 
 
-def with_train_config(command: Callable[[TrainConfig], None]) -> Callable[..., None]:
-    """Gives a command all of `TrainConfig`'s flags, and calls it with their values as one object."""
-    add_options = _all_of(*(config_option(field.name) for field in fields(TrainConfig)))
-    return add_options(wraps(command)(lambda **values: command(TrainConfig(**values))))
-
-
 def net_options(with_weights: bool = True, batch: int | None = None, **fit: Any) -> Callable[[Function], Function]:
     """Gives a command the flags that `open_net` takes. The keywords change `--fit`."""
     seeing = config_option("fit", **fit), config_option("sample_range")
@@ -170,6 +164,7 @@ weights_flag = partial(click.option, "--weights", type=PATH, metavar="FILE|NAME"
 weights_option = weights_flag(help=f"{_WEIGHTS}  [default: run]")
 model_option = config_option("model", default="alexnet", help="A preset (see `info`) or a TOML file.")
 device_options = _all_of(*map(config_option, ("gpus", "cpu", "batch_size")))
+train_options = _all_of(*(config_option(field.name) for field in fields(TrainConfig)))
 feed_options = _all_of(*map(config_option, ("loader", "workers", "hw_decoder_load", "cache_gb")))
 ensemble_options = _all_of(
     weights_flag(multiple=True, help=f"{_WEIGHTS} Several, as in runs/*, are averaged.  [default: run]"),

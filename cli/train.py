@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from alexnet_cupy.cli.options import PATH, DeviceCommand, config_option, net_options, weights_flag, with_train_config
+from alexnet_cupy.cli.options import PATH, DeviceCommand, config_option, net_options, train_options, weights_flag
 from alexnet_cupy.cli.terminal import say, say_table
 from alexnet_cupy.config import TrainConfig
 from alexnet_cupy.console import note
@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 
 
 @click.command(cls=DeviceCommand)
-@with_train_config
-def train(config: TrainConfig) -> None:
+@train_options
+def train(**flags: Any) -> None:
     """Train a network, or continue the run in the run folder.
 
     The batch size, epochs, learning rate, schedule and warm-up default to the model's own; for alexnet, 128, 90,
@@ -38,7 +38,7 @@ def train(config: TrainConfig) -> None:
         with Interruption().by(FROM_THE_START) as interruption:  # before the imports, which take a second
             from alexnet_cupy.pipelines.jobs.train import Caller, train
 
-            signal = train(config, Caller(interruption, _report)).signal
+            signal = train(TrainConfig(**flags), Caller(interruption, _report)).signal
     except KeyboardInterrupt:
         note("Stopped by SIGINT.")
         signal = SIGINT

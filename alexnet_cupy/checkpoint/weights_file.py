@@ -43,15 +43,17 @@ class WeightsFile:
     """How its training images of more than 8 bits were scaled."""
     digests: Digests = field(default_factory=lambda: NO_DIGESTS)
     """The sorted digests of all photos that it was trained on, in any run."""
+    given_range: Span | None = None  # not stored
 
     @property
     def preprocessing(self) -> Preprocessing:
-        return Preprocessing.of(self.model.input, self.sample_ranges)
+        return Preprocessing.of(self.model.input, self.sample_ranges, self.given_range)
 
     def seeing(self, fit: Fit | None, sample_range: Span | None = None) -> "WeightsFile":
         """Returns a copy with another preprocessing, as far as one is given."""
-        ranges = Preprocessing.of(self.model.input, self.sample_ranges, sample_range).ranges
-        return replace(self, model=with_fit(self.model, fit), sample_ranges=ranges)
+        given = self.given_range if sample_range is None else sample_range
+        file = replace(self, model=with_fit(self.model, fit), given_range=given)
+        return replace(file, sample_ranges=file.preprocessing.ranges)
 
     @property
     def run_settings(self) -> Settings:

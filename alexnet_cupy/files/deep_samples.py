@@ -72,20 +72,22 @@ def is_far_outside(span: Span, of_net: Span) -> bool:
 
 
 def require_within(samples: NDArray[Any], ranges: SampleRanges) -> None:
-    black, white = ranges[kind := kind_of(samples)]
-    if black <= samples.min() and samples.max() <= white:  # which is quicker to tell
-        return
-    if (found := extremes(samples)) and is_far_outside(found[kind], (black, white)):
-        reason = "its values, {:g} to {:g}, lie far outside the range {:g} to {:g}".format(*found[kind], black, white)
-        raise UnreadableImageError(reason, remedy=range_advice(common_ranges([found])[kind]))
+    black, white = span = ranges[kind := kind_of(samples)]
+    is_0_to_1 = kind == "float" and white - black >= 255 and 0 < np.fmax.reduce(abs(samples), None) <= 1
+    is_inside = black <= samples.min() and samples.max() <= white  # which is quicker to tell
+    if (is_0_to_1 or not is_inside) and (own := extremes(samples)) and (is_0_to_1 or is_far_outside(own[kind], span)):
+        reason = "its values, {:g} to {:g}, do not fit the range {:g} to {:g}".format(*own[kind], *span)
+        raise UnreadableImageError(reason, remedy=range_advice(common_ranges([own])[kind], span))
 
 
 def describe_range(kind: str, span: Span) -> str:
     return "In all {} samples of more than 8 bits, {:g} is black and {:g} is white.".format(kind, *span)
 
 
-def range_advice(span: Span) -> str:
-    return "Say which values are black and white, as with --sample-range {:.9g} {:.9g}.".format(*span)
+def range_advice(span: Span, of_net: Span | None = None) -> str:
+    flag = "--sample-range {:.9g} {:.9g}".format
+    keeping = f" To keep the net's scale, give {flag(*of_net)}." if of_net else ""
+    return f"Say which values are black and white, as with {flag(*span)}.{keeping}"
 
 
 def to_8_bits(samples: NDArray[Any], ranges: SampleRanges) -> NDArray[np.uint8]:

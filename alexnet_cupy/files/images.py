@@ -26,6 +26,7 @@ _NEARLY_WHITE = 250
 MAX_PIXELS, MAX_JPEG_PIXELS = 80_000_000, 250_000_000
 MAX_FILE_BYTES = 256 << 20
 TOO_LONG = f"it is larger than {MAX_FILE_BYTES >> 20} MiB"
+_TOO_LARGE = "it has more than {:,} pixels"
 
 # Pillow knows more, but some of those (EPS) run other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")
@@ -174,7 +175,7 @@ def _tiff_samples(stream: IO[bytes]) -> NDArray[Any]:
 
 def _require_size(width: int, height: int, limit: int) -> None:
     if width * height > limit:
-        raise ValueError(_too_large(limit))
+        raise ValueError(_TOO_LARGE.format(limit))
     if not (width and height):
         raise ValueError("it has no pixels")
 
@@ -233,13 +234,9 @@ def _srgb_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | N
     return transform if np.abs(change).max() > _SRGB_TOLERANCE else None
 
 
-def _too_large(limit: int) -> str:
-    return f"it has more than {limit:,} pixels"
-
-
 def _reason(error: Exception) -> str:
     if isinstance(error, UnidentifiedImageError):
         return "it is not an image in a known format (JPEG, HEIC, PNG, WebP, GIF, BMP, TIFF, AVIF)"
     if isinstance(error, Image.DecompressionBombError):
-        return _too_large(MAX_PIXELS)
+        return _TOO_LARGE.format(MAX_PIXELS)
     return getattr(error, "strerror", None) or " ".join(str(error).split()) or type(error).__name__

@@ -43,6 +43,8 @@ class Preprocessing:
     the centre crop alone and repeats its edges around that, so that the other crops are shifts of it."""
     ranges: SampleRanges = field(default_factory=dict)
     crop: int = 0
+    is_given: bool = False
+    """True if the user gave the ranges. They then hold for every file, however much of it they clip."""
     is_exact: bool = True
     """False for a run that began on JPEGs of its photos, which also kept any that are clipped or blank."""
 
@@ -52,7 +54,8 @@ class Preprocessing:
             if not (np.shape(given) == (2,) and -1e30 < given[0] < given[1] < 1e30):
                 raise AlexNetError(f"The sample range is {given}. Give black and then white, such as 0 and 4095.")
             ranges = dict.fromkeys(("integer", "float"), (float(given[0]), float(given[1])))
-        return Preprocessing(spec.size, "crop" if spec.resize == "shorter-side" else spec.resize, ranges, spec.crop)
+        fit: Literal["crop", "whole", "squash"] = "crop" if spec.resize == "shorter-side" else spec.resize
+        return Preprocessing(spec.size, fit, ranges, spec.crop, given is not None)
 
     def read(self, photo: Photo | NDArray[np.float32]) -> Square:
         if isinstance(photo, np.ndarray):  # Pillow's images of floats have only one channel
@@ -63,7 +66,7 @@ class Preprocessing:
         def scale(samples: NDArray[Any]) -> NDArray[np.uint8]:
             if deep_samples.kind_of(samples) not in self.ranges:
                 facts["own_ranges"] = deep_samples.own_range(samples)
-            elif self.is_exact:
+            elif self.is_exact and not self.is_given:
                 deep_samples.require_within(samples, self.ranges)
             return deep_samples.to_8_bits(samples, self.ranges | facts.get("own_ranges", {}))
 

@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain, islice, pairwise
+from itertools import chain, islice, pairwise, starmap
 from pathlib import Path
 from typing import TypeVar
 
@@ -73,11 +73,8 @@ class Images:
 
     @cached_property
     def signatures(self) -> Signatures:
-        return self.sign(range(len(self)))
-
-    def sign(self, rows: Sequence[int]) -> Signatures:
-        """Returns what tells whether two images are related, for those of the rows that can be read."""
-        return np.fromiter((signature(*found) for found in self.each(rows, "Looking at the photos")), SIGNATURE)
+        """What tells whether two images are related, for those that can be read."""
+        return np.fromiter(starmap(signature, self.each(range(len(self)), "Looking at the photos")), SIGNATURE)
 
     def read(self, row: int, preprocessing: Preprocessing | None = None) -> Pixels:
         return self.fetch(row, preprocessing or self.preprocessing)().pixels

@@ -1,23 +1,29 @@
 """Tests whether mirror images (section 4.1) would confuse the classes, as they do b and d, or left and right."""
 
 import logging
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from alexnet_cupy.models.geometry import ceil_div
 from alexnet_cupy.pipelines.dataset.duplicates import Looks, group_related
 from alexnet_cupy.pipelines.dataset.images import Images
+from alexnet_cupy.pipelines.dataset.similarity import SIGNATURE, signature
 
 log = logging.getLogger(__name__)
 
 MAX_IMAGES = 2000
 MAX_Z_SCORE = 3.5
 """Samples of CIFAR-10 and Imagenette score up to about 2, and 120 letters b, d, p and q about 8."""
+MIN_SLANT_SHARE = 0.2  # by chance, small samples of photos lose up to 14% in that test
 
 
 def mirrors_harm(images: Images) -> bool:
-    """Classifies thumbnails by their nearest unrelated neighbour, as they are and mirrored. This is McNemar's test."""
-    signatures = images.sign(range(0, len(images), ceil_div(len(images), MAX_IMAGES)))
+    """Classifies images by their nearest unrelated neighbour, as they are and mirrored. This is McNemar's test."""
+    sample = images.each(range(0, len(images), ceil_div(len(images), MAX_IMAGES)), "Testing mirror images")
+    signed, slants = zip(*((signature(row, square), _slant(square.pixels)) for row, square in sample), strict=True)
+    signatures, slant = np.array(list(signed), SIGNATURE), np.array(slants)
     labels, subjects = images.labels[signatures["row"]], images.subjects[signatures["row"]]
     groups = group_related(Looks.of(signatures, labels), subjects)
     # Only the shapes count, whatever their colours and contrast.
@@ -26,12 +32,24 @@ def mirrors_harm(images: Images) -> bool:
     shapes -= shapes.mean(axis=(1, 2), keepdims=True)
     shapes /= np.linalg.norm(shapes, axis=(1, 2), keepdims=True) + 1e-6
 
-    correlations = (np.tensordot(views, shapes, ((1, 2), (1, 2))) for views in (shapes, shapes[:, :, ::-1]))
-    nearest = (np.where(groups[:, None] == groups, -np.inf, each).argmax(axis=1) for each in correlations)
-    is_right, is_right_mirrored = (labels[rows] == labels for rows in nearest)
-    lost, gained = np.sum(is_right & ~is_right_mirrored), np.sum(~is_right & is_right_mirrored)
-    if harm := bool(lost - gained > MAX_Z_SCORE * np.sqrt(lost + gained)):
+    def is_right(likeness: NDArray[Any]) -> NDArray[np.bool_]:
+        return np.asarray(labels[np.where(groups[:, None] == groups, -np.inf, likeness).argmax(axis=1)] == labels)
+
+    by_shape = [is_right(np.tensordot(views, shapes, ((1, 2), (1, 2)))) for views in (shapes, shapes[:, :, ::-1])]
+    by_slant = [is_right(-abs(views[:, None] - slant)) for views in (slant, slant.conj())]
+    if harm := _is_worse(by_shape, 0) or _is_worse(by_slant, MIN_SLANT_SHARE):
         log.info("Mirror images would confuse these classes, so the net is shown none. --mirrors would keep them.")
     else:
         log.info("Mirror images seem to do these classes no harm, so training uses them.")
     return harm
+
+
+def _is_worse(is_right: list[NDArray[np.bool_]], share: float) -> bool:
+    plain, mirrored = is_right
+    return bool(plain.sum() - mirrored.sum() > max(MAX_Z_SCORE * np.sum(plain != mirrored) ** 0.5, share * len(plain)))
+
+
+def _slant(pixels: NDArray[Any]) -> complex:
+    """The mean direction of edges, with its angle doubled. It shows gratings that are too fine for a thumbnail."""
+    down, across = np.gradient(pixels.mean(axis=2, dtype=np.float32))
+    return complex(np.sum((across + 1j * down) ** 2) / (np.sum(across**2 + down**2) + 1e-6))

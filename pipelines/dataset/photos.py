@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 KEPT_BYTES = 1 << 29
 """Squares are kept up to this size in all, so that a second pass over the photos need not decode them again."""
 NEARLY_BLACK = 16
-"""Photos that all use less than this part of a net's range must have another."""
+"""Photos that all use less than this part of a net's range must have another, as must those a third below it."""
 
 Fetch = Callable[[], Content]
 
@@ -114,18 +114,19 @@ class PhotoFolder:
             advice = "Such flags are `prepare`'s: run it first, and give its set as --data."
             raise AlexNetError(f"{error} {advice}") from error
 
-    def scaled(self, preprocessing: Preprocessing, is_given: bool = False) -> Preprocessing:
-        """A net that is to learn keeps its scale for images of more than 8 bits. If it has none, it takes theirs."""
+    def scaled(self, preprocessing: Preprocessing) -> Preprocessing:
+        """Refuses photos of more than 8 bits that do not fit a net's scale. If it has none, it takes theirs."""
         with prepare.checked_progress(self.on_progress) as show_progress:
             found = Packer(preprocessing.size, DEFAULT_THREADS, True, show_progress).find_sample_ranges(self.source)
         ranges = found | preprocessing.ranges
         for kind, (low, high) in found.items():
             black, white = span = ranges[kind]
             is_brighter = is_far_outside((low, high), common_ranges([{kind: span}])[kind])  # both rounded up
-            if not is_given and (is_brighter or NEARLY_BLACK * (high - low) <= white - black):
+            is_darker = NEARLY_BLACK * (high - low) <= white - black or 3 * (black - low) > high - low
+            if (is_brighter or is_darker) and not preprocessing.is_given:
                 raise AlexNetError(
                     f"The images in {self.path} have values from {low:g} to {high:g}, and the net's range is "
-                    f"{black:g} to {white:g}. {range_advice((low, high))}"
+                    f"{black:g} to {white:g}. {range_advice((low, high), span)}"
                 )
             log.info("%s", describe_range(kind, span))
         return replace(preprocessing, ranges=ranges)

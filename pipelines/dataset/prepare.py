@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,13 +48,6 @@ Check = Callable[[], None]
 """Is called often, and may raise to stop the work."""
 
 
-class Summary(NamedTuple):
-    layout: str
-    images: dict[str, int]  # in each split
-    skipped: int
-    reused: int  # the source files that an earlier run had already dealt with
-
-
 def prepare(
     photos: Path,
     out: Path,
@@ -64,12 +57,12 @@ def prepare(
     raw: bool = False,
     workers: int | None = None,
     announce: Announce = lambda line: None,
-) -> Summary:
+) -> None:
     """Makes the set in `out`, or finishes it. A finished set from the same source is left as it is."""
     require_size(DEFAULT_SIZE if size is None else size)
     source = open_source(photos, flags, announce)
     size = size or min(max(source.table.image_size or DEFAULT_SIZE, MIN_SIZE), MAX_SIZE)
-    return write_set(source, out, Preprocessing(size), announce, is_temporary=False, raw=raw, workers=workers)
+    write_set(source, out, Preprocessing(size), announce, is_temporary=False, raw=raw, workers=workers)
 
 
 def require_size(size: int) -> None:
@@ -103,7 +96,7 @@ def write_set(
     is_temporary: bool = True,
     raw: bool = False,
     workers: int | None = None,
-) -> Summary:
+) -> None:
     """Writes the shards, and then the index. A temporary set is for one net, whose sample ranges it takes."""
     size, count = preprocessing.size, sum(map(len, source.splits.values()))
     is_exact = is_temporary and preprocessing.is_exact
@@ -180,12 +173,10 @@ def write_set(
         log.info("Kept the work of an earlier run on %s files.", f"{reused:,}")
     if lists.skipped:
         log.info("Skipped %s unreadable file(s); %s, with the reasons.", f"{lists.skipped:,}", lists.where_skipped)
-    images = _count_images(parts)
-    counts = ", ".join(f"{count:,} {split}" for split, count in images.items())
+    counts = ", ".join(f"{count:,} {split}" for split, count in _count_images(parts).items())
     classes = f"{len(source.classes):,} class{'es' * (len(source.classes) > 1)}"
     announce(f"Prepared {'' if is_temporary else f'{out}: '}{counts} images of {size}x{size} in {classes}.")
     announce(_describe_classes(source.class_names, parts))
-    return Summary(source.table.layout, images, lists.skipped, reused)
 
 
 def add_raw(out: Path, workers: int | None, announce: Announce) -> None:

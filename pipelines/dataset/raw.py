@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from alexnet_cupy.console import ShowProgress
 from alexnet_cupy.errors import AlexNetError
-from alexnet_cupy.files import hdf5
+from alexnet_cupy.files import atomic, hdf5
 from alexnet_cupy.pipelines.dataset.images import read_ahead
 from alexnet_cupy.pipelines.dataset.records import RecordFile, RecordReader, position_in_file
 from alexnet_cupy.pipelines.dataset.split import Corners, Shard, Split, open_split, windows
@@ -32,11 +32,7 @@ def require_room(out: Path, images_by_shard: Mapping[Path, int], size: int, anno
     """Refuses a disk that is too full. Returns the bytes that are still to be written."""
     image_bytes, free = size * size * 3, shutil.disk_usage(out).free
     needed = image_bytes * sum(images for path, images in images_by_shard.items() if not _raw_path(path).exists())
-    if needed > free:
-        raise AlexNetError(
-            f"The raw pixels need {in_units(needed)}, and the disk of {out} has {in_units(free)} free. "
-            "Make room, or leave out --raw."
-        )
+    atomic.require_room(out / "*.raw.h5", needed, "Make room, or leave out --raw.")
     announce(f"The raw pixels take {in_units(sum(images_by_shard.values()) * image_bytes)}; {in_units(free)} are free.")
     return needed
 

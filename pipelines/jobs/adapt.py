@@ -96,8 +96,7 @@ def adapt(
             pretrained = cut_after(pretrained, layer)
             log.info("The classifier reads %s as %s features.", layer, shape_layers(pretrained.model, 1)[-1].input)
         if photos := PhotoFolder(data) if is_photos(data) else None:
-            ranges = photos.scaled(pretrained.preprocessing, is_given=bool(sample_range)).ranges
-            pretrained = replace(pretrained, sample_ranges=ranges)
+            pretrained = replace(pretrained, sample_ranges=photos.scaled(pretrained.preprocessing).ranges)
         net = Classifier(pretrained, choose_test_devices(on["gpus"], on["cpu"]), on["batch_size"])
 
         def attempt(fit: Fit | None) -> Adapted:

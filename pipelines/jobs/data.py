@@ -147,6 +147,8 @@ def open_to_score(data: Path | None, split: str | None, nets: Sequence[Classifie
 def _photos_to_score(data: Path, split: str | None, nets: Sequence[Classifier]) -> Images:
     photos = PhotoFolder(data, only_to_score=split is None)
     source = photos.source
+    if nets[0].preprocessing.ranges:
+        photos.scaled(nets[0].preprocessing)
     name = split or next((name for name in ("val", "test") if name in source.splits), WHOLE)
     if split and split not in source.splits:
         raise AlexNetError(f"{data} has no split '{split}'. Choose from: {', '.join(source.splits)}.")

@@ -19,14 +19,13 @@ from alexnet_cupy.inference.metrics import ErrorRates, are_uneven, argsort_small
 from alexnet_cupy.pipelines.dataset.images import WHOLE, Batches
 from alexnet_cupy.pipelines.dataset.photos import Photos
 from alexnet_cupy.pipelines.jobs.data import as_each_sees
-from alexnet_cupy.published import describe_papers_errors, is_ilsvrc_2012
+from alexnet_cupy.published import IMAGENET_CLASSES, describe_papers_errors, is_ilsvrc_2012
 from alexnet_cupy.text import class_order, composed, describe_difference, some
 
 log = logging.getLogger(__name__)
 
 WNID = re.compile(r"n\d{8}(?![^\W_])")
 """A WordNet id, alone or before a name: n01443537, or n01443537-goldfish."""
-IMAGENET_CLASSES = 1000
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,7 @@ from alexnet_cupy.models.reading import PRESETS, read_model
 from alexnet_cupy.models.schema import DropoutSpec, LrnSpec, ModelSpec, NamedSpec, PoolSpec, SlidingSpec
 from alexnet_cupy.models.shapes import ShapedLayer, shape_layers, stages_of
 from alexnet_cupy.pipelines.dataset.split import open_split, split_names
-
-IMAGENET_CLASSES = 1000
+from alexnet_cupy.published import IMAGENET_CLASSES
 
 Description = tuple[list[str], list[Sequence[str]]]
 """Lines of text, and the table that follows them."""

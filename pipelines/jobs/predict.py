@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -44,10 +45,8 @@ def predict(
 
 
 def _as_row(result: dict[str, Any]) -> Row:
-    cells = [result["file"]]
-    for prediction in result["predictions"]:
-        cells += [prediction["class"], prediction["name"], round(prediction["probability"], 6)]
-    return cells
+    guesses = [(guess["class"], guess["name"], round(guess["probability"], 6)) for guess in result["predictions"]]
+    return [result["file"], *chain(*guesses)]
 
 
 def _label_from_path(path: Path, classes: Sequence[str]) -> int | None:

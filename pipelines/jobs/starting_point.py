@@ -98,8 +98,11 @@ def _describe_changed_photos(config: TrainConfig, saved: WeightsFile, splits: li
     settings, checkpoint = saved.run_settings, next(file for file in RunFolder(run).files() if file.name != "best.h5")
     next_run = next(path for n in count(2) if not (path := Path(f"{run if run.name else run / 'run'}-{n}")).exists())
     epochs = settings.epochs - len(saved.run_state.history) or settings.epochs
-    words = ["--data", config.data, "--init", checkpoint, "--run", next_run, "--epochs", epochs]
+    words: list[object] = ["--data", config.data, "--init", checkpoint, "--run", next_run, "--epochs", epochs]
     words += ["--batch-size", settings.batch_size, *["--freeze", str(settings.freeze)] * bool(settings.freeze)]
+    words += ["--lr", config.lr] if config.lr else []
+    words += [] if config.balance is None else ["--balance" if config.balance else "--no-balance"]
+    words += ["--sample-range", *config.sample_range] if config.sample_range else []
     return (
         f"The run in {run} cannot continue, because its photos have changed{f' ({named})' * bool(named)}. "
         f"Undo that, or go on from its weights: `alexnet-cupy train {shlex.join(map(str, words))}`."

@@ -166,7 +166,7 @@ def _prepared_data(config: TrainConfig, caller: Caller) -> Iterator[Path]:
     ranges = origin.sample_ranges if origin else {}
     preprocessing = Preprocessing.of(model_to_train(config, origin).input, ranges, config.sample_range)
     if not (origin and RunFolder(Path(config.run)).files()):
-        preprocessing = photos.scaled(preprocessing, is_given=bool(config.sample_range))
+        preprocessing = photos.scaled(preprocessing)
     elif preprocessing.ranges != ranges:
         raise AlexNetError(f"The run in {config.run} began with another --sample-range. Choose another --run.")
     else:

@@ -127,6 +127,8 @@ def test_the_manuals_onnx_example_agrees_with_predict(fit, capsys):
     files = {name: data for name, data, _ in odd_files(9)}
     files["profile.png"] = encode(scene(0).resize((77, 50)), "PNG", icc_profile=display_p3())
     files["palette.gif"] = encode(scene(1).quantize(8), "GIF", transparency=0)
+    files["grey.jpg"] = encode(scene(2).convert("L"), icc_profile=display_p3())
+    files["grey.png"] = encode(scene(3).convert("LA"), "PNG", icc_profile=display_p3())
     training = {f"{label}/{seed}{name}": data for seed, label in enumerate("abab") for name, data, _ in odd_files(seed)}
     write_tree(Path(), {"photos": training, "new": files})
     succeed(*ADAPT, "photos", "--fit", fit)

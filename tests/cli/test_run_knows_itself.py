@@ -261,7 +261,7 @@ def test_one_runs_missing_data_does_not_stop_a_report(loss, tiny_set, tiny_run):
 
 @pytest.mark.parametrize("has_a_list", [True, False])
 def test_changed_photos_are_named_with_a_command_that_goes_on(has_a_list):
-    words = train_words("photos", "my run", "--steps", 7)
+    words = train_words("photos", "my run", "--steps", 7, "--lr", 1e-7, "--balance")
     succeed(*words)
     if not has_a_list:
         Path("my run/data-path.json").unlink()
@@ -278,3 +278,5 @@ def test_changed_photos_are_named_with_a_command_that_goes_on(has_a_list):
         assert "new to it: train/cross/0002.jpg, train/ring/added.jpg" in error
     succeed(*shlex.split(re.search("`alexnet-cupy (.*)`", error)[1]), "--cpu", "--steps", 0)
     assert_close(*(read_weights(Path(run, "last.h5")).weights for run in ("my run", "my run-2")), 0)
+    settings = read_weights(Path("my run-2/last.h5")).settings
+    assert (settings.lr, settings.balance) == (1e-7, True)

@@ -62,6 +62,19 @@ def test_other_classes(letters, in_colours, mirrors):
     assert (mirrors_of("run"), "no harm" in said, "would confuse" in said) == (mirrors, mirrors, not mirrors)
 
 
+@pytest.mark.parametrize(("angles", "mirrors"), [((45, -45), False), ((-10, 10, 90), False), ((0, 90), True)])
+def test_gratings_too_fine_for_a_thumbnail(angles, mirrors):
+    random, (y, x) = np.random.default_rng(0), np.mgrid[:96, :96]
+    for number in range(120):
+        angle, period, phase = np.radians(angles[number % len(angles)]), *random.uniform(3, 5, 2)
+        wave = np.sin(2 * np.pi * ((x * np.cos(angle) + y * np.sin(angle)) / period + phase))
+        pixels = np.uint8(random.uniform(60, 190) + 30 * wave + random.uniform(-20, 20, x.shape))
+        write_tree(Path("photos"), {f"{number % len(angles)}/{number}.png": encode(Image.fromarray(pixels), "PNG")})
+    Path("wide.toml").write_text(TINY_FILE.read_text().replace("28", "96").replace("24", "88"))
+    succeed(*train_words("photos", "run", "--steps", 0, "--model", "wide.toml"))
+    assert mirrors_of("run") == mirrors
+
+
 def test_a_flag_or_a_models_file_decides_and_so_does_a_net_that_knows_the_classes():
     write_letters("bdpq")
     Path("mirrored.toml").write_text(TINY_FILE.read_text() + "mirrors = true\n")

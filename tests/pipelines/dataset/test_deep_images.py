@@ -164,7 +164,7 @@ def test_files_far_outside_it_are_refused_with_a_range_that_works(save, learnt, 
     ):
         assert f"--sample-range 0 {white}." in refusal(*words, "--cpu")
         succeed(*words, "--cpu", "--sample-range", 0, white)
-    with pytest.raises(AlexNetError, match="far outside"):
+    with pytest.raises(AlexNetError, match="do not fit"):
         load("run", "cpu").predict(photos / "a/0.png")
     assert len(load("tuned", "cpu").predict(photos)) == len(load("run", "cpu", (0, white)).predict(photos)) == 12
     assert "another --sample-range" in refusal(*train_words("first", "run", "--sample-range", 0, white))
@@ -176,6 +176,36 @@ def test_so_are_training_photos_that_it_would_leave_all_but_black(tmp_path):
     assert "--sample-range 0 4095" in refusal(*words)
     succeed(*words, "--sample-range", 0, 65535)
     assert "Give black and then white" in refusal(*words, "--sample-range", 9, 9)
+
+
+@pytest.mark.parametrize(
+    ("learnt", "given", "own", "nets"),
+    [
+        (lambda s: png(s * 16), png, "0 4095", "0 65535"),
+        (lambda s: tiff(np.float32(s / 16)), lambda s: tiff(np.float32(s / 4000)), "0 1", "0 255"),
+        (png, lambda s: tiff(np.int16(s // 2) - 1000), "-1000 999", "0 4095"),
+    ],
+    ids=["12 bits for 16", "0..1 for 0..255", "signed"],
+)
+def test_eval_refuses_photos_that_would_be_mostly_black(learnt, given, own, nets, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    succeed(*train_words(greys(tmp_path / "first", 4000, learnt), "run", "--steps", 0))
+    words = ["eval", "--cpu", "--data", greys(tmp_path / "second", 3999, given)]
+    assert f"{own}. To keep the net's scale, give --sample-range {nets}." in refusal(*words)
+    succeed(*words, "--sample-range", *nets.split())
+    if own == "0 1":
+        assert "--sample-range 0 1." in refusal("predict", "--cpu", "second/a/0.png")
+
+
+def test_a_given_range_may_be_a_narrow_window(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    photos, window = greys(tmp_path / "scans", 4000), ["--sample-range", 1000, 1255]
+    succeed(*train_words(photos, "run", "--epochs", 1, *window))
+    for words in (["eval"], ["predict", photos], ["adapt", "--weights", "run", "--data", photos, "--run", "b"]):
+        assert "give --sample-range 1000 1255." in refusal(*words, "--cpu")
+        succeed(*words, "--cpu", *window)
+    model, clipped = load("run", "cpu", (1000, 1255)), np.uint8(exposure(0, 4000).clip(1000, 1255) - 1000)
+    assert np.array_equal(model.predict(photos / "a/0.png"), model.predict(clipped))
 
 
 def test_a_net_with_no_range_sees_a_file_alike_in_any_company_or_refuses(tmp_path, monkeypatch):

@@ -9,10 +9,10 @@ from alexnet_cupy import AlexNetError
 from alexnet_cupy.pipelines import open_split
 from alexnet_cupy.pipelines.dataset import packing, similarity
 from alexnet_cupy.pipelines.dataset.examples import draw_photos
-from alexnet_cupy.pipelines.dataset.prepare import prepare
 from alexnet_cupy.pipelines.sources.table import Flags
 from tests.commands import before_call
 from tests.pipelines.photos import WNIDS, assert_labels_match_pixels, encode, photo, scene, tar, write_tree
+from tests.pipelines.preparing import prepare
 
 
 @pytest.fixture(autouse=True)

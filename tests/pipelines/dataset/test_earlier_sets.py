@@ -8,8 +8,8 @@ import pytest
 
 from alexnet_cupy import AlexNetError
 from alexnet_cupy.pipelines import open_split
-from alexnet_cupy.pipelines.dataset.prepare import prepare
 from tests.commands import succeed, train_words
+from tests.pipelines.preparing import prepare
 
 MADE = Path(__file__).parents[2] / "released" / "v1-sources"
 

@@ -12,9 +12,9 @@ from PIL import Image, JpegImagePlugin
 from alexnet_cupy import AlexNetError
 from alexnet_cupy.pipelines import open_split
 from alexnet_cupy.pipelines.dataset import packing
-from alexnet_cupy.pipelines.dataset.prepare import prepare
 from tests.commands import before_call, succeed
 from tests.pipelines.photos import WNIDS, assert_labels_match_pixels, encode, photo, sorted_val, train_tree, write_tree
+from tests.pipelines.preparing import prepare
 
 
 @pytest.fixture(autouse=True)

@@ -125,7 +125,7 @@ def test_too_little_room_is_refused_before_any_work(plain, photos, tmp_path, mon
     usage = shutil.disk_usage(tmp_path)._replace(free=100_000)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
     before = contents(plain)
-    assert "need 131.7 kB, and the disk" in refusal("prepare", "--raw", "--out", plain)
+    assert "would take 131.7 kB, and its disk" in refusal("prepare", "--raw", "--out", plain)
     assert contents(plain) == before
     assert "has 100.0 kB free" in refusal(
         "prepare", "--imagenet", photos, "--out", tmp_path / "new", "--size", 28, "--raw"

@@ -9,8 +9,8 @@ from scipy.io import savemat
 
 from alexnet_cupy import AlexNetError
 from alexnet_cupy.pipelines import open_split
-from alexnet_cupy.pipelines.dataset.prepare import prepare
 from tests.pipelines.photos import decode, tar, write_tree
+from tests.pipelines.preparing import prepare
 from tests.pipelines.sources.reading import source_at
 
 NAMES, LABELS = ["airplane", "bird", "cat"], [2, 0, 1]

@@ -11,7 +11,6 @@ from pyarrow import parquet
 
 from alexnet_cupy import AlexNetError
 from alexnet_cupy.pipelines import open_split
-from alexnet_cupy.pipelines.dataset.prepare import prepare
 from alexnet_cupy.pipelines.dataset.split import split_names
 from alexnet_cupy.pipelines.sources.table import Flags
 from tests.pipelines.photos import (
@@ -32,6 +31,7 @@ from tests.pipelines.photos import (
     write_tree,
     zipped,
 )
+from tests.pipelines.preparing import prepare
 
 TRAIN, VAL, FLAT = train_tree(), sorted_val(), flat_val()
 CLASS_TARS = {f"{wnid}.tar": tar(photos) for wnid, photos in TRAIN.items()}

@@ -113,8 +113,9 @@ class Model:
         labels: Iterator[int] | None = None
         if isinstance(target, Iterable) and _is_many(target):
             images = images if isinstance(images, np.ndarray) else list(_as_many(images))
-            count, targets = sum(1 for _ in _squares(images, net)), list(map(self._label, target))
-            if len(targets) != count:
+            photos = _as_photos(images)
+            count = sum(len(open_images([each], net.preprocessing)) if isinstance(each, Path) else 1 for each in photos)
+            if len(targets := list(map(self._label, target))) != count:
                 raise AlexNetError(f"There are {count} images and {len(targets)} targets. Give one for each.")
             labels = iter(targets)
         elif target is not None:

@@ -61,12 +61,14 @@ def duplicate(source: Path, target: Path, lock: HeldFolder) -> None:
             _rename(folder, name, target, lock)
 
 
-def require_room(target: Path, size: int, remedy: str) -> None:
+def require_room(target: Path, size: int, remedy: str) -> int:
+    """Returns the bytes that are free."""
     with _folder_of(target, None):  # which removes what killed writers have left
         if size > (free := shutil.disk_usage(target.parent).free):
             raise AlexNetError(
                 f"{target} would take {in_units(size)}, and its disk has {in_units(free)} free. {remedy}"
             )
+    return free
 
 
 def remove_abandoned(folder: int, target: str | None = None) -> None:

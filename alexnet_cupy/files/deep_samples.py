@@ -74,8 +74,9 @@ def is_far_outside(span: Span, of_net: Span) -> bool:
 def require_within(samples: NDArray[Any], ranges: SampleRanges) -> None:
     black, white = span = ranges[kind := kind_of(samples)]
     is_0_to_1 = kind == "float" and white - black >= 255 and 0 < np.fmax.reduce(abs(samples), None) <= 1
-    is_inside = black <= samples.min() and samples.max() <= white  # which is quicker to tell
-    if (is_0_to_1 or not is_inside) and (own := extremes(samples)) and (is_0_to_1 or is_far_outside(own[kind], span)):
+    if black <= samples.min() and samples.max() <= white and not is_0_to_1:  # which is quicker to tell
+        return
+    if (own := extremes(samples)) and (is_0_to_1 or is_far_outside(own[kind], span)):
         reason = "its values, {:g} to {:g}, do not fit the range {:g} to {:g}".format(*own[kind], *span)
         raise UnreadableImageError(reason, remedy=range_advice(common_ranges([own])[kind], span))
 

@@ -9,12 +9,13 @@ from alexnet_cupy.network.step_params import STEPS_AHEAD_OF_A_GPU
 from alexnet_cupy.pipelines.feeds.cache import cache_sizes, usable_bytes
 from alexnet_cupy.pipelines.feeds.loaders import dali_bytes
 from alexnet_cupy.pipelines.jobs.forecast import run_seconds
+from alexnet_cupy.published import TRAIN_IMAGES, VAL_IMAGES
 from benchmarks.counts import BATCH_SIZE, count_step
 from benchmarks.estimate.cards import Card
 from benchmarks.estimate.step_time import StepModel
 from benchmarks.estimate.trace import trace_fed_steps, trace_step
 
-IMAGES = 1_281_167, 50_000  # for training and for validation
+IMAGES = TRAIN_IMAGES, VAL_IMAGES
 DECODER_RATE = 19_000 / 1e6
 """For each GPU. It is the pass mark of DALI's own test of the H100's decoder, on larger photos than ours."""
 CONTEXT_BYTES = 1.5e9

@@ -124,8 +124,9 @@ def write_set(
             preprocessing, is_lossless = replace(preprocessing, ranges=finished.sample_ranges), finished.is_lossless
         elif not is_temporary:
             preprocessing = replace(preprocessing, ranges=packer.find_sample_ranges(source))
-        for kind, span in () if is_temporary else preprocessing.ranges.items():
-            announce(describe_range(kind, span))
+        if not is_temporary:
+            for kind, span in preprocessing.ranges.items():
+                announce(describe_range(kind, span))
         encoding = Encoding(preprocessing, is_lossless)
 
         # 3. Pack the photos into shards.
@@ -275,8 +276,9 @@ class _Lists:
         rows = unreadable + [("", "", path, reason) for path, reason in sorted(self._left_out.items())]
         self.skipped = len(rows)
         self.where_skipped = self._write("skipped.csv", ["split", "class", "file", "reason"], rows)
-        for _, _, path, reason in [] if self._folder else unreadable:
-            self._named.add(path, reason)
+        if not self._folder:
+            for _, _, path, reason in unreadable:
+                self._named.add(path, reason)
 
         count, total = len(unreadable), sum(len(part.samples) for part in parts)
         if are_too_many(count, total) or not all(_count_images(parts).values()):

@@ -1,7 +1,6 @@
 """Writes and reads the decoded pixels that `prepare --raw` stores beside each shard, for GPUs that outrun a decoder."""
 
 import logging
-import shutil
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -30,9 +29,9 @@ IMAGES_PER_TASK = 16
 
 def require_room(out: Path, images_by_shard: Mapping[Path, int], size: int, announce: Callable[[str], None]) -> int:
     """Refuses a disk that is too full. Returns the bytes that are still to be written."""
-    image_bytes, free = size * size * 3, shutil.disk_usage(out).free
+    image_bytes = size * size * 3
     needed = image_bytes * sum(images for path, images in images_by_shard.items() if not _raw_path(path).exists())
-    atomic.require_room(out / "*.raw.h5", needed, "Make room, or leave out --raw.")
+    free = atomic.require_room(out / "*.raw.h5", needed, "Make room, or leave out --raw.")
     announce(f"The raw pixels take {in_units(sum(images_by_shard.values()) * image_bytes)}; {in_units(free)} are free.")
     return needed
 

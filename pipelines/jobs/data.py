@@ -36,18 +36,24 @@ MAX_UNPACKED_BYTES = 1 << 30
 _NUMBER = re.compile(r"((?:(?<![^_= ])-)?\d+(?:\.\d+)?)")  # a hyphen after a word is no minus sign
 
 
-def open_net(
-    kind: type[Net], weights: Path | None, fit: Fit | None, sample_range: Span | None, batch_size: int | None, **on: Any
-) -> Net:
-    file = read_weights(locate(weights := file_or_name(weights))).seeing(None, sample_range)
-    net = kind(file, choose_test_devices(**on), batch_size)
-    net.weights = weights
-    return net.with_fit(fit)
+def open_net(kind: type[Net], weights: Path | None, **flags: Any) -> Net:
+    return _open_nets(kind, [weights], **flags)[0]
 
 
 def open_ensemble(weights: Sequence[Path], crops: int, **flags: Any) -> Ensemble:
     require_crops(crops, flags["fit"])
-    return Ensemble([open_net(Classifier, path, **flags) for path in weights or [Path("run")]])
+    return Ensemble(_open_nets(Classifier, weights or [None], **flags))
+
+
+def _open_nets(
+    kind: type[Net], given: Sequence[Path | None], fit: Fit | None, sample_range: Span | None, **on: Any
+) -> list[Net]:
+    paths, devices, nets = list(map(file_or_name, given)), choose_test_devices(on["gpus"], on["cpu"]), []
+    for path in paths:
+        net = kind(read_weights(locate(path)).seeing(None, sample_range), devices, on["batch_size"])
+        net.weights = path
+        nets.append(net.with_fit(fit))
+    return nets
 
 
 def as_each_sees(nets: Sequence[Classifier], images: Images, rows: Sequence[int], squares: Pixels) -> list[Pixels]:
@@ -157,8 +163,9 @@ def _photos_to_score(data: Path, split: str | None, nets: Sequence[Classifier]) 
     else:
         images = photos.listed("train" if name == WHOLE else name, nets[0].preprocessing)
     images.name, images.preprocessing = name, nets[0].preprocessing
-    without_digests = {net.header.trained_on for net in nets if not net.header.digests.size}
-    if (name == WHOLE or (name == "val" and is_drawn)) and without_digests - {None, is_drawn and images.fingerprint}:
+    may_be_seen = name == WHOLE or (name == "val" and is_drawn)
+    harmless = (None, images.fingerprint if is_drawn else None)  # an imported net, or one that held these photos out
+    if may_be_seen and any(not net.header.digests.size and net.header.trained_on not in harmless for net in nets):
         hint = " If they were trained on it, --split val scores what they held out." if name == WHOLE else ""
         message = "The weights do not record the photos that they learnt from, so any of those in %s are scored too.%s"
         log.warning(message, data, hint)

@@ -66,7 +66,8 @@ class Evaluation:
             crops = "five crops, since mirrors would mislead it"
         yield f"{self._in_words(self.errors)}: {nets}, {crops}, {self.batches.describe('images')} of {data}"
         if len(members) > 1:
-            yield from map("{}: {.weights}".format, map(self._in_words, self.member_errors), members)
+            for net, errors in zip(members, self.member_errors, strict=True):
+                yield f"{self._in_words(errors)}: {net.weights}"
             yield f"{self._in_words(*self.member_errors)}: the members' mean and standard deviation"
         if (error := self.error_among_present) is not None:
             present = len(self.batches.images.classes)

@@ -69,11 +69,12 @@ class NeighbourSearch:
         drawn, split_rows = list[list[_Titled]](), np.delete(np.arange(len(split)), list(skipped))
         for numbers, squares in chain([first], batches):
             found, distances = index.nearest(self._net.features(squares), top)
-            for number, rows, apart in zip(numbers, split_rows[found].tolist(), distances.tolist(), strict=True):
-                yield {"file": queries.paths[number], "neighbours": list(map(self._describe, rows, apart))}
+            for number, square, rows, apart in zip(numbers, squares, split_rows[found], distances, strict=True):
+                path = queries.paths[number]
+                yield {"file": path, "neighbours": list(map(self._describe, rows.tolist(), apart.tolist()))}
                 if figure and len(drawn) < MAX_PHOTOS:
                     nearest = [(split.picture(n), split.short_names[split.labels[n]]) for n in rows[:MAX_NEIGHBOURS]]
-                    drawn.append([(queries.picture(number), Path(queries.paths[number]).name), *nearest])
+                    drawn.append([(queries.preprocessing.picture(square), Path(path).name), *nearest])
         if figure:
             save_photos(_draw_neighbours(drawn), len(drawn), figure, on_error)
 

@@ -15,6 +15,7 @@ from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.figures import MAX_PHOTOS
 from alexnet_cupy.figures.drawing import FAINT, LARGE, MARGIN, SMALL, TOP, WIDTH, Slide, caption, letters_in
 from alexnet_cupy.files.outputs import is_ours
+from alexnet_cupy.files.preprocessing import Pixels
 from alexnet_cupy.inference.probe import Probe
 from alexnet_cupy.models.geometry import ceil_div
 from alexnet_cupy.models.shapes import Stage
@@ -32,11 +33,11 @@ class GradCam:
     """One photo's heat map, for the target class or else for the net's prediction."""
 
     def __init__(
-        self, probe: Probe, name: str, images: Images, row: int, stage: Stage, target: int | None = None
+        self, probe: Probe, name: str, images: Images, row: int, square: Pixels, stage: Stage, target: int | None = None
     ) -> None:
         usual, zoom = probe.preprocessing, ceil_div(SHARP_PIXELS, probe.model.input.size)
         sharp = replace(usual, size=zoom * usual.size, crop=zoom * usual.crop)
-        ((label, self.probability, self.heat),) = probe.grad_cam(images.read(row)[None], stage, target)
+        ((label, self.probability, self.heat),) = probe.grad_cam(square[None], stage, target)
         self.name, self.class_name = name, probe.short_names[label]
         self.photo = sharp.centre_crop(images.read(row, sharp))
 
@@ -55,7 +56,8 @@ def explain(probe: Probe, places: Sequence[Path], stage: Stage, target: int | No
     rows = list(islice(wanted, MAX_PHOTOS))
     if next(wanted, None):
         log.info("Only the first %d of %s photos are drawn.", MAX_PHOTOS, f"{len(paths):,}")
-    return [GradCam(probe, paths[row].name, images, row, stage, target) for row, _ in images.each(rows, "Explaining")]
+    squares = images.each(rows, "Explaining")
+    return [GradCam(probe, paths[row].name, images, row, square.pixels, stage, target) for row, square in squares]
 
 
 def draw_grad_cams(cams: Sequence[GradCam], probe: Probe, layer: str, has_target: bool) -> Slide:

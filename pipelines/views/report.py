@@ -108,7 +108,7 @@ class Chapter:
         for layer in find_top_patches(probe, training, units, ceil_div(len(training), MAX_SEARCHED)):
             self.slides[f"what activates {layer.describe()}"] = layer.draw()
         for row in rows if probe.convolutions else []:
-            cam = GradCam(probe, validation.paths[row], validation, row, probe.convolutions[-1])
+            cam = GradCam(probe, validation.paths[row], validation, row, validation.read(row), probe.convolutions[-1])
             self.grad_cams.append((self.mistakes.names[validation.labels[row]], cam))
         folder = validation.folder.resolve().name
         base = folder if isinstance(validation, Photos) else f"the folder that the set {folder} was prepared from"

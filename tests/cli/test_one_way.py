@@ -206,7 +206,9 @@ def test_adapt_takes_the_whole_photo_where_that_is_better_and_the_net_keeps_it(s
     assert max(error, scores("--data", "fresh", "--crops", 10)["top1_error"]) <= 0.1
     assert scores("--data", "fresh", "--fit", "crop")["top1_error"] > 0.3
 
-    Path("tiny.toml").write_text((ROOT / "tests/tiny.toml").read_text().replace("28", "40").replace("24", "34"))
+    Path("tiny.toml").write_text(
+        (ROOT / "tests/tiny.toml").read_text("utf-8").replace("28", "40").replace("24", "34"), "utf-8"
+    )
     succeed("train", "--cpu", "--data", "photos", "--init", "run", "--model", "tiny.toml", "--steps", 0, "--run", "b")
     assert scores("--data", "fresh", "--weights", "b")["top1_error"] == error
     for exported in ("net.onnx", "net.safetensors"):

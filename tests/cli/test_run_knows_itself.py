@@ -130,6 +130,7 @@ def test_a_glob_of_run_folders_gives_each_member_and_the_ensemble_in_one_pass(ti
     assert errors.std() and spread.startswith(f"top-1 error {errors.mean():.2%} ± {errors.std(ddof=1):.2%}, top-5")
     assert succeed(*words[:-1], f"--weights={runs[0]}", *runs[1:]).stdout.startswith(first)
     assert "no photos/best.h5" in refusal(*words, *runs, "photos")
+    assert succeed(*words, *runs).stderr.count("Running on") == 1  # they share their devices
 
     discs, repeated = "photos/val/disc", [word for file in files for word in ("--weights", file)]
     expected = succeed("predict", "--cpu", *repeated, discs).stdout
@@ -256,7 +257,7 @@ def test_one_runs_missing_data_does_not_stop_a_report(loss, tiny_set, tiny_run):
     if loss.startswith("replaced"):
         shutil.copy(tiny_set / "val-00000.h5", data)
     assert "run: What needs its photos is left out" in succeed("report", "run", tiny_run, "--cpu").stderr
-    assert Path("report.html").read_text().count("what it confuses") == 1
+    assert Path("report.html").read_text("utf-8").count("what it confuses") == 1
 
 
 @pytest.mark.parametrize("has_a_list", [True, False])

@@ -70,14 +70,14 @@ def test_gratings_too_fine_for_a_thumbnail(angles, mirrors):
         wave = np.sin(2 * np.pi * ((x * np.cos(angle) + y * np.sin(angle)) / period + phase))
         pixels = np.uint8(random.uniform(60, 190) + 30 * wave + random.uniform(-20, 20, x.shape))
         write_tree(Path("photos"), {f"{number % len(angles)}/{number}.png": encode(Image.fromarray(pixels), "PNG")})
-    Path("wide.toml").write_text(TINY_FILE.read_text().replace("28", "96").replace("24", "88"))
+    Path("wide.toml").write_text(TINY_FILE.read_text("utf-8").replace("28", "96").replace("24", "88"), "utf-8")
     succeed(*train_words("photos", "run", "--steps", 0, "--model", "wide.toml"))
     assert mirrors_of("run") == mirrors
 
 
 def test_a_flag_or_a_models_file_decides_and_so_does_a_net_that_knows_the_classes():
     write_letters("bdpq")
-    Path("mirrored.toml").write_text(TINY_FILE.read_text() + "mirrors = true\n")
+    Path("mirrored.toml").write_text(TINY_FILE.read_text("utf-8") + "mirrors = true\n", "utf-8")
     succeed(*train_words("photos", "flag", "--steps", 0, "--mirrors"))
     succeed(*train_words("photos", "flag", "--steps", 1))
     succeed(*train_words("photos", "file", "--steps", 0, "--model", "mirrored.toml"))

@@ -102,7 +102,7 @@ def test_the_weights_keep_the_scale(command, tiny_run, tmp_path):
 
     [printed] = json.loads(succeed("predict", dim / "dim/dim-0.png", "--cpu", "--weights", weights, "--json").stdout)
     succeed("eval", "--cpu", "--weights", weights, "--data", dim, "--predictions", tmp_path / "a.csv")
-    scored = float((tmp_path / "a.csv").read_text().splitlines()[1].split(",")[3])
+    scored = float((tmp_path / "a.csv").read_text("utf-8").splitlines()[1].split(",")[3])
     assert [printed["predictions"][0]["probability"], scored] == pytest.approx([expected.max()] * 2, abs=1e-5)
 
     prepare(dim, tmp_path / "set", 28)
@@ -219,7 +219,9 @@ def test_a_net_with_no_range_sees_a_file_alike_in_any_company_or_refuses(tmp_pat
     expected = model.predict(np.uint8(line >> 4))[0]
     assert np.array_equal(model.predict(dim / "a/0.png")[0], expected)
     succeed("eval", *net, "--data", dim, "--predictions", "a.csv")
-    assert float((tmp_path / "a.csv").read_text().splitlines()[1].split(",")[3]) == pytest.approx(max(expected), 1e-5)
+    assert float((tmp_path / "a.csv").read_text("utf-8").splitlines()[1].split(",")[3]) == pytest.approx(
+        max(expected), 1e-5
+    )
     succeed("features", dim, *net, "--fit", "crop", "--layers", "fc8")
     with h5py.File("features.h5") as file:
         assert softmax(file["features/fc8"][0]) == pytest.approx(expected, 1e-5)

@@ -23,7 +23,7 @@ from alexnet_cupy.inference.classifier import Classifier, Ensemble
 from alexnet_cupy.models.reading import read_model
 from alexnet_cupy.pipelines import open_split
 from alexnet_cupy.pipelines.dataset.examples import synthetic_set
-from alexnet_cupy.pipelines.dataset.images import Batches
+from alexnet_cupy.pipelines.dataset.images import Scoring
 from alexnet_cupy.pipelines.dataset.prepare import prepare
 from alexnet_cupy.pipelines.jobs import evaluate
 from alexnet_cupy.pipelines.sources.table import Flags
@@ -79,7 +79,7 @@ def ranking(counts: list[int], scratch: Path) -> None:
         split = open_split(data, "train")
         write_weights(weights, untrained(read_model(MODEL), split.classes))
         ensemble = Ensemble([Classifier(read_weights(weights), choose_devices(cpu=True))])
-        batches = Batches(split, ensemble.batch_size, "Scoring")
+        batches = Scoring(split, ensemble.batch_size, [])
         report(f"ranking, {len(split):,} images", evaluate.score_split, ensemble, batches, 1)
 
 

@@ -1,21 +1,26 @@
 """The commands about finished runs: `compare` and `report`."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
-from alexnet_cupy.cli.options import PATH, DeviceCommand, data_option, device_options, output_option
+from alexnet_cupy.cli.options import PATH, DeviceCommand, config_option, data_option, device_options, output_option
 from alexnet_cupy.cli.terminal import say, say_table
 from alexnet_cupy.console import note
 from alexnet_cupy.files.outputs import PICTURES
 from alexnet_cupy.text import in_units
 
 
-@click.command()
+@click.command(cls=DeviceCommand)
 @click.argument("runs", nargs=-1, required=True, type=PATH, metavar="RUN...")
 @output_option("--out", PICTURES, "The picture to write.", default="compare.png")
-def compare(runs: tuple[Path, ...], out: Path) -> None:
-    """Plot several runs' curves together, and tabulate their errors.
+@config_option("data", default=None, help="Photos to score the runs on.  [default: their own validation photos]")
+@device_options
+def compare(runs: tuple[Path, ...], out: Path, data: Path | None, **on: Any) -> None:
+    """Plot several runs' curves together, tabulate their errors, and say whether one is clearly the best.
+
+    If the recorded errors cannot tell, the runs are scored again, and compared photo by photo.
 
     \b
     Example:
@@ -23,10 +28,14 @@ def compare(runs: tuple[Path, ...], out: Path) -> None:
     """
     from alexnet_cupy.figures.curves import draw_comparison
     from alexnet_cupy.figures.drawing import caption, save_picture
-    from alexnet_cupy.pipelines.jobs.compare import about_errors, about_known_run, error_table, read_runs
+    from alexnet_cupy.pipelines.jobs.compare import about_errors, about_known_run, error_table, read_runs, score_again
+    from alexnet_cupy.pipelines.jobs.verdict import needs_photos, verdict
 
     found = read_runs(runs, require_epochs=True)
+    if data or needs_photos(found):
+        score_again(found, data, **on)
     say_table(error_table(found))
+    say(verdict(found))
     names = [caption(run.name, 40) + (f" (set {run.set_name})" if run.set_name else "") for run in found]
     known_run = about_known_run(found)
     save_picture(draw_comparison([run.curve for run in found], names, bool(known_run)), out)
@@ -43,8 +52,8 @@ def report(
 ) -> None:
     """Write one HTML page about some runs, by default `run`. It needs no other file.
 
-    It says which run is best, and holds the curves, the errors by class, the filters and how they developed, the
-    views of `show`, and the settings that differ.
+    It says whether one run is clearly the best, and holds the curves, the errors by class, the filters and how they
+    developed, the views of `show`, and the settings that differ.
 
     \b
     Example:

@@ -167,7 +167,7 @@ def batch(weights: Path | None, model: str | None, data: Path | None, out: Path)
 @output_option("--out", PICTURES, "The picture to write.", default="mistakes.png")
 @net_options()
 def mistakes(data: Path | None, split: str | None, top: int, out: Path, **flags: Any) -> None:
-    """Draw the confusion matrix, and the photos with the highest loss.
+    """Draw the confusion matrix, and the wrong predictions with the highest loss.
 
     Those are listed too, with their paths, since they are often wrongly labelled.
 
@@ -177,6 +177,7 @@ def mistakes(data: Path | None, split: str | None, top: int, out: Path, **flags:
       alexnet-cupy show mistakes --data photos --split train --top 50
     """
     from alexnet_cupy.inference.classifier import Classifier
+    from alexnet_cupy.inference.estimates import recorded_errors
     from alexnet_cupy.pipelines.dataset.photos import Photos
     from alexnet_cupy.pipelines.jobs.data import open_net, open_to_score
     from alexnet_cupy.pipelines.views.mistakes import draw_mistakes, find_mistakes
@@ -188,7 +189,8 @@ def mistakes(data: Path | None, split: str | None, top: int, out: Path, **flags:
     rows = [(str(folder / worst.path), worst.label, worst.prediction, f"{worst.loss:.2f}") for worst in found.worst]
     say_table([("photo", "label", "prediction", "loss"), *rows], text_fields=3)
     draw_mistakes(found, net.header.title, which).save(out)
-    note(f"{out}: the error is {found.error:.1%} on {which}, with {net.preprocessing.view}.")
+    error = found.outcomes.errors.or_as_recorded(recorded_errors(net.header, net.weights)).by_image
+    note(f"{out}: the error is {error.percent} on {which} (95% interval {error.span}), with {net.preprocessing.view}.")
     if batches.seen:
         note(f"{batches.describe_seen()} --split train searches those.")
 

@@ -14,7 +14,7 @@ from alexnet_cupy.console import note
 from alexnet_cupy.training.signals import FROM_THE_START, Interruption
 
 if TYPE_CHECKING:
-    from alexnet_cupy.pipelines.jobs.adapt import Adapted
+    from alexnet_cupy.inference.estimates import Outcomes
     from alexnet_cupy.pipelines.jobs.train import Outcome
 
 
@@ -52,12 +52,12 @@ def _report(outcome: "Outcome") -> None:
     for line in outcome.summary:
         say(line)
     if outcome.is_finished:
-        _suggest_next(outcome.run)
+        _suggest_next(outcome.run, "eval", "--crops 10")
 
 
-def _suggest_next(run: Path) -> None:
+def _suggest_next(run: Path, command: str, words: str) -> None:
     weights = "" if run == Path("run") else f" --weights {shlex.quote(str(run / 'best.h5'))}"
-    note(f"Next: `alexnet-cupy eval{weights} --crops 10`, or `alexnet-cupy report {shlex.quote(str(run))}`.")
+    note(f"Next: `alexnet-cupy {command}{weights} {words}`, or `alexnet-cupy report {shlex.quote(str(run))}`.")
 
 
 @click.command(cls=DeviceCommand)
@@ -84,13 +84,14 @@ def adapt(run: Path, **flags: Any) -> None:
     result = adapt(run=run, **flags)
     for line in result.summary(run):
         say(line)
-    rows = [_row(name, result.among(result.rates.labels == n)) for n, name in enumerate(result.file.class_names)]
+    outcomes = result.outcomes
+    rows = [_row(name, outcomes.among(outcomes.rates.labels == n)) for n, name in enumerate(result.file.class_names)]
     say_table([("class", "photos", "wrong", "error", "95% interval"), *rows])
-    _suggest_next(run)
+    _suggest_next(run, "predict", "PHOTO")
 
 
-def _row(name: str, result: "Adapted") -> tuple[str, ...]:
-    if not (photos := len(result.groups)):
+def _row(name: str, outcomes: "Outcomes") -> tuple[str, ...]:
+    if not (photos := len(outcomes.photos)):
         return name, "0", "-", "-", "-"
-    error, (low, high) = result.rates.error(1), result.interval
-    return name, f"{photos:,}", f"{error * photos:,.0f}", f"{error:.1%}", f"{low:.0%} to {high:.0%}"
+    estimate = outcomes.errors.by_image
+    return name, f"{photos:,}", f"{estimate.error * photos:,.0f}", estimate.percent, estimate.span

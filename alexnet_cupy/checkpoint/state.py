@@ -145,6 +145,18 @@ class Epoch(_Record):
         return self.val_mean_class_error if balance and self.val_mean_class_error is not None else self.val_top1_error
 
 
+class Scored(_Record):
+    """The photos that an error was measured on."""
+
+    images: PositiveInt
+    independent: PositiveFloat
+    """The number of unrelated photos that would tell as much."""
+    by_class: PositiveFloat
+    """The same, for the mean error per class."""
+    key: str
+    """A hash of the photos, whatever their order."""
+
+
 class EpochSoFar(_Record):
     scores: Scores = Scores()
     seconds: NonNegativeFloat = 0
@@ -165,6 +177,7 @@ class TrainerState(_Record):
     """True until the net of --init, if it knows the classes, has been validated."""
     start: Epoch | None = None
     """That net's validation result, as epoch 0."""
+    validation: Scored | None = None
 
     @property
     def newest(self) -> Epoch | None:
@@ -188,3 +201,6 @@ class Adaptation(_Record):
     """By cross-validation, as are the next two, which are as in `Epoch`."""
     val_top5_error: float | None = None
     val_mean_class_error: float | None = None
+    scored: Scored | None = None
+    val_outcomes: list[tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt]] = []
+    """Each scored photo's label, prediction and group, in the order of the photos' digests."""

@@ -15,7 +15,7 @@ from alexnet_cupy.config import Fit
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files import hdf5
 from alexnet_cupy.files.deep_samples import SampleRanges, Span, parse_ranges
-from alexnet_cupy.files.images import NO_DIGESTS, Digests
+from alexnet_cupy.files.images import NO_DIGESTS, NO_SPECTRA, SPECTRUM_BYTES, Digests, Spectra
 from alexnet_cupy.files.locking import FolderLock
 from alexnet_cupy.files.preprocessing import Preprocessing
 from alexnet_cupy.models.reading import first_problem, validate_model, with_fit
@@ -43,6 +43,8 @@ class WeightsFile:
     """How its training images of more than 8 bits were scaled."""
     digests: Digests = field(default_factory=lambda: NO_DIGESTS)
     """The sorted digests of all photos that it was trained on, in any run."""
+    spectra: Spectra = field(default_factory=lambda: NO_SPECTRA)
+    """Their spectra, by which `pipelines/dataset/spectra.py` recognises copies of them."""
     given_range: Span | None = None  # not stored
 
     @property
@@ -86,10 +88,15 @@ class WeightsFile:
         """Names the file with its step, since a run's files change as it goes on."""
         return f"{path}, at step {self.step:,}" if self.settings else str(path)
 
-    def with_digests(self, more: Digests) -> "WeightsFile":
+    def having_learnt(self, digests: Digests, spectra: Spectra = NO_SPECTRA) -> "WeightsFile":
         """Returns a copy that also records these training photos. A digest of 0 is unknown, and is dropped."""
-        digests = np.union1d(self.digests, more)
-        return replace(self, digests=digests[digests != 0])
+        digests = np.union1d(self.digests, digests)
+        spectra = np.unique(np.concatenate([self.spectra, spectra]), axis=0)
+        return replace(self, digests=digests[digests != 0], spectra=spectra)
+
+    @property
+    def knows_its_photos(self) -> bool:
+        return bool(self.digests.size or self.spectra.size)
 
     def header(self) -> "WeightsFile":
         """Returns a copy without the weights and the momentum."""
@@ -107,8 +114,9 @@ def write_weights(path: Path, contents: WeightsFile, lock: FolderLock | None = N
         hdf5.write_array(file, "classes", hdf5.encode_text(contents.classes))
         hdf5.write_array(file, "class_names", hdf5.encode_text(contents.class_names))
         hdf5.write_array(file, "mean", contents.mean)
-        if contents.digests.size:
-            hdf5.write_array(file, "digests", contents.digests)
+        for name, photos in (("digests", contents.digests), ("spectra", contents.spectra)):
+            if photos.size:
+                hdf5.write_array(file, name, photos)
         for group, layers in (("weights", contents.weights), ("momentum", contents.momentum or {})):
             for name, array in by_full_name(layers, "/").items():
                 hdf5.write_array(file, f"{group}/{name}", np.asarray(array, np.float32))
@@ -140,6 +148,7 @@ def read_weights(path: Path, with_momentum: bool = False, with_weights: bool = T
                 None if adaptation is None else Adaptation.model_validate(adaptation),
                 parse_ranges(hdf5.read_text(file, "sample_ranges")),
                 np.sort(hdf5.dataset(file, "digests", (None,), "u")[()]) if "digests" in file else NO_DIGESTS,
+                hdf5.dataset(file, "spectra", (None, SPECTRUM_BYTES), "u")[()] if "spectra" in file else NO_SPECTRA,
             )
         except ValidationError as error:
             raise ValueError(first_problem(error)) from error

@@ -51,6 +51,9 @@ class Opened(NamedTuple):
 Photo = bytes | Image.Image
 Digests = NDArray[np.uint64]
 NO_DIGESTS: Digests = np.empty(0, np.uint64)
+Spectra = NDArray[np.uint8]
+SPECTRUM_BYTES = 28
+NO_SPECTRA: Spectra = np.empty((0, SPECTRUM_BYTES), np.uint8)
 
 
 def digest_pixels(image: Image.Image) -> int:

@@ -54,24 +54,16 @@ class ErrorRates:
     """(images, at most 5), the best first."""
 
     def error(self, top: int) -> float:
-        return float(self._misses(top).mean())
+        return float(self.misses(top).mean())
 
     def class_errors(self, top: int, classes: int) -> NDArray[np.float64]:
         """Returns each class's error rate, which is NaN for a class with no images."""
         with np.errstate(invalid="ignore"):
-            return np.bincount(self.labels, self._misses(top), classes) / np.bincount(self.labels, None, classes)
+            return np.bincount(self.labels, self.misses(top), classes) / np.bincount(self.labels, None, classes)
 
     @property
     def mean_class_error(self) -> float:
-        return mean_class_error(self.labels, self.labels[self._misses(1)].tolist())
+        return mean_class_error(self.labels, self.labels[self.misses(1)].tolist())
 
-    def interval(self, groups: NDArray[np.int64]) -> tuple[float, float]:
-        """Returns the top-1 error's 95% Clopper-Pearson interval. A group of duplicates counts as one image."""
-        from scipy.special import betaincinv  # slow to import
-
-        images = len(groups) ** 2 / np.square(np.unique_counts(groups).counts).sum()
-        wrong, right = self.error(1) * images, (1 - self.error(1)) * images
-        return betaincinv(wrong, right + 1, 0.025) if wrong else 0, betaincinv(wrong + 1, right, 0.975) if right else 1
-
-    def _misses(self, top: int) -> NDArray[np.bool_]:
+    def misses(self, top: int) -> NDArray[np.bool_]:
         return np.asarray((self.predictions[:, :top] != self.labels[:, None]).all(axis=1))

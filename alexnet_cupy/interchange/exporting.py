@@ -44,7 +44,7 @@ class Metadata(BaseModel):
 
     def applied_to(self, file: WeightsFile) -> WeightsFile:
         file = replace(file, classes=self.classes, class_names=self.class_names, sample_ranges=self.sample_ranges)
-        return file.with_digests(np.frombuffer(self.digests, "<u8"))
+        return file.having_learnt(np.frombuffer(self.digests, "<u8"))
 
 
 def export_weights(file: WeightsFile, path: Path) -> None:

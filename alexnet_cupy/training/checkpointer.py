@@ -19,7 +19,6 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from alexnet_cupy.batch import with_top5
 from alexnet_cupy.checkpoint.state import Epoch
 from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights, write_weights
 from alexnet_cupy.errors import AlexNetError, requiring_extra
@@ -27,6 +26,7 @@ from alexnet_cupy.files.atomic import duplicate, replacing
 from alexnet_cupy.files.hdf5 import DamagedFileError
 from alexnet_cupy.files.locking import FolderLock, locked_folder
 from alexnet_cupy.files.outputs import require_replaceable
+from alexnet_cupy.inference.estimates import Errors
 from alexnet_cupy.models.weights import Weights, by_full_name
 from alexnet_cupy.network.network import Network
 from alexnet_cupy.training import filter_history
@@ -217,12 +217,13 @@ class Checkpointer:
         """Returns lines that say what `last.h5` and `best.h5` hold."""
         lines = [f"{self.path / 'last.h5'}: step {self.saved_step:,} of {self._run.run_settings.total_steps:,}."]
         file = self.read("best.h5", with_weights=False)
-        if file and file.state and (best := file.state.newest):
-            errors = f"{best.val_top1_error:.1%}{with_top5(best.val_top5_error, len(self._run.classes))}"
-            which = f"epoch {best.epoch}" if best.epoch else "the net of --init, which no epoch has beaten"
-            lines.append(f"{self.path / 'best.h5'}: {which}, validation error {errors} with {file.preprocessing.view}.")
-            if (mean := best.val_mean_class_error) is not None:
-                lines.append(f"Its mean error per class is {mean:.1%}. `eval --per-class` lists the classes.")
+        if file and (errors := Errors.recorded(file, self._run)):
+            epoch, view = len(file.run_state.history), file.preprocessing.view
+            which = f"epoch {epoch}" if epoch else "the net of --init, which no epoch has beaten"
+            lines.append(f"{self.path / 'best.h5'}: {which}, validation error {errors.by_image}, with {view}.")
+            lines += [f"It has a {phrase}." for phrase in errors.others()]
+            if errors.by_class:
+                lines[-1] += " `eval --per-class` lists the classes."
         elif (best_step := self._run.run_state.best_step) is not None:
             log.warning("The best epoch's weights, from step %s, have been deleted or damaged.", f"{best_step:,}")
         return lines

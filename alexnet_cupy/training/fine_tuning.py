@@ -89,7 +89,8 @@ def take_layers(
     if next(iter(fresh.weights)) in taken:
         colour = pretrained.mean.mean(axis=(0, 1), dtype=np.float64)
         mean = pretrained.mean if pretrained.mean.shape == mean.shape else np.full(mean.shape, colour, np.float32)
-    start = replace(fresh, weights=fresh.weights | taken, mean=mean).with_digests(pretrained.digests)
+    start = replace(fresh, weights=fresh.weights | taken, mean=mean)
+    start = start.having_learnt(pretrained.digests, pretrained.spectra)
     return start, taken.keys() == fresh.weights.keys()
 
 

@@ -1,14 +1,15 @@
 """`Images`: rows of images as a net sees them. A prepared `Split` and a user's `Files` are its two forms."""
 
+import zlib
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain, islice, pairwise, starmap
+from itertools import chain, islice, pairwise
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,10 +18,14 @@ from alexnet_cupy.backends.cpu.cores import CORES
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.console import progress
 from alexnet_cupy.errors import AlexNetError, UnreadableImageError
-from alexnet_cupy.files.images import Digests
+from alexnet_cupy.files.images import Digests, Spectra
 from alexnet_cupy.files.preprocessing import Pixels, Preprocessing, Square, on_one_scale
+from alexnet_cupy.inference.estimates import Outcomes
+from alexnet_cupy.inference.metrics import ErrorRates
 from alexnet_cupy.pipelines.dataset.colours import ColourSums
-from alexnet_cupy.pipelines.dataset.similarity import SIGNATURE, Signatures, signature
+from alexnet_cupy.pipelines.dataset.related import BENCHMARK_OVERLAP, Looks, find_related, with_subjects
+from alexnet_cupy.pipelines.dataset.similarity import SIGNATURE, Numbers, Signatures, signature
+from alexnet_cupy.pipelines.dataset.spectra import are_among, spectra_of
 from alexnet_cupy.text import short_names
 
 IMAGES_AT_ONCE, BATCHES_AHEAD = 16, 4
@@ -45,9 +50,11 @@ class Images:
     classes: list[str]
     class_names: list[str]
     labels: NDArray[np.int32]
-    digests: Digests
     subjects: NDArray[np.uint64]
     fingerprint: str
+    is_benchmark = False
+    settled_groups: Numbers | None = None
+    """Known if the splits were drawn with all photos in view."""
     on_error: OnError = staticmethod(stop)
     """Is given each unreadable image's error."""
     reads_ahead = True
@@ -73,14 +80,44 @@ class Images:
 
     @cached_property
     def signatures(self) -> Signatures:
-        """What tells whether two images are related, for those that can be read."""
-        return np.fromiter(starmap(signature, self.each(range(len(self)), "Looking at the photos")), SIGNATURE)
+        """What tells whether two images are related."""
+        deque(self.each_signed("Looking at the photos"), maxlen=0)
+        return self.signatures
+
+    @cached_property
+    def digests(self) -> Digests:
+        return self.signatures["digest"]
+
+    @cached_property
+    def groups(self) -> Numbers:
+        return groups_of(self)
+
+    @property
+    def is_signed(self) -> bool:
+        """Whether the groups can be had without another pass."""
+        return self.settled_groups is not None or "signatures" in vars(self)
+
+    def spectra(self) -> Spectra:
+        return spectra_of(self.signatures["thumbnail"])
+
+    def identities(self) -> NDArray[np.uint64]:
+        """Returns the digests. A set that has none numbers its images instead."""
+        first = np.uint64(zlib.crc32(f"{self.fingerprint} {self.name}".encode()) << 32) if 0 in self.digests else 0
+        return np.where(self.digests, self.digests, first + np.arange(len(self), dtype=np.uint64))
 
     def read(self, row: int, preprocessing: Preprocessing | None = None) -> Pixels:
         return self.fetch(row, preprocessing or self.preprocessing)().pixels
 
     def picture(self, row: int) -> Pixels:
         return self.preprocessing.picture(self.read(row))
+
+    def each_signed(self, title: str) -> Iterator[tuple[int, Square]]:
+        """As `each`, for all rows. It keeps their signatures, which saves a pass."""
+        signatures = np.zeros(len(self), SIGNATURE)
+        for row, square in self.each(range(len(self)), title):
+            signatures[row] = signature(square)
+            yield row, square
+        vars(self).setdefault("signatures", signatures)
 
     def each(self, rows: Sequence[int], title: str) -> Iterator[tuple[int, Square]]:
         """Yields the row and the square of each image that can be read, with a progress bar."""
@@ -125,46 +162,77 @@ def require_classes(images: Images) -> None:
         )
 
 
-def unseen(digests: Digests | np.uint64, nets: Sequence[WeightsFile]) -> NDArray[np.bool_]:
-    """Returns whether each photo is new to all the nets. Only those can measure an error."""
-    found = [net.digests.searchsorted(digests, "left") < net.digests.searchsorted(digests, "right") for net in nets]
-    return np.asarray(~np.any(found, axis=0))
+def groups_of(*splits: Images) -> Numbers:
+    """Returns a number that related images share, for the splits' rows end to end."""
+    if len(settled := [split.settled_groups for split in splits if split.settled_groups is not None]) == len(splits):
+        return np.concatenate(settled)
+    signatures, labels, subjects = (
+        np.concatenate([getattr(split, name) for split in splits]) for name in ("signatures", "labels", "subjects")
+    )
+    groups, rows = np.arange(len(labels)), np.flatnonzero(signatures["is_read"])
+    paths = [path for split in splits for path in split.paths]
+    groups[rows] = rows[find_related(Looks.of(signatures[rows], labels[rows], [paths[row] for row in rows])).groups]
+    return with_subjects(groups, subjects)
+
+
+def unseen(images: Images, nets: Sequence[WeightsFile]) -> NDArray[np.bool_]:
+    """Returns whether each photo is unrelated to all that the nets have learnt from, and so can measure an error."""
+    is_seen = np.zeros(len(images), np.bool_)
+    for net in nets:
+        if net.digests.size:
+            is_seen |= np.isin(images.digests, net.digests)
+        if net.spectra.size:
+            is_seen |= are_among(images.spectra(), net.spectra)
+    if is_seen.mean() <= BENCHMARK_OVERLAP * images.is_benchmark:
+        return np.ones_like(is_seen)
+    return ~np.isin(images.groups, images.groups[is_seen])
 
 
 @dataclass
 class Batches:
-    """One pass over the images, without those that the nets have learnt from."""
+    """One pass over the images."""
 
     images: Images
     batch_size: int
     title: str
     wanted: Sequence[int] | None = None
     """The rows to read, by default all."""
-    nets: Sequence[WeightsFile] = ()
-    rows: list[int] = field(default_factory=list)
+    rows: list[int] = field(default_factory=list, init=False)
     """The rows yielded so far."""
-    seen: int = 0
-    """The number of images left out so far."""
 
     def __iter__(self) -> Iterator[tuple[list[int], Pixels]]:
         """Yields each batch's rows and squares."""
-        kept = self._unseen()
-        while batch := dict(islice(kept, self.batch_size)):
+        squares = ((row, square.pixels) for row, square in self._squares())
+        while batch := dict(islice(squares, self.batch_size)):
             self.rows += batch
             yield list(batch), np.stack(list(batch.values()))
-        if self.seen and not self.rows:
-            raise AlexNetError(
-                f"The net has learnt from all {self.seen:,} of these photos, so they cannot measure its error. "
-                "Give --data other photos. `eval --split train` scores those that it learnt from."
-            )
 
-    def _unseen(self) -> Iterator[tuple[int, Pixels]]:
-        wanted = range(len(self.images)) if self.wanted is None else self.wanted
-        for row, square in self.images.each(wanted, self.title):
-            if unseen(np.uint64(square.digest), self.nets):
-                yield row, square.pixels
-            else:
-                self.seen += 1
+    def _squares(self) -> Iterator[tuple[int, Square]]:
+        return self.images.each(range(len(self.images)) if self.wanted is None else self.wanted, self.title)
+
+
+class Scoring(Batches):
+    """The pass that measures an error. It leaves out the photos that these nets have learnt from, and relatives."""
+
+    def __init__(self, images: Images, batch_size: int, nets: Sequence[WeightsFile]) -> None:
+        is_new = unseen(images, nets)
+        super().__init__(images, batch_size, "Scoring", np.flatnonzero(is_new).tolist())
+        self.seen = int(np.sum(~is_new))
+
+    def _squares(self) -> Iterator[tuple[int, Square]]:
+        squares = super()._squares() if self.seen or self.images.is_signed else self.images.each_signed(self.title)
+        if not (first := next(squares, None)):
+            raise AlexNetError(
+                f"The net has learnt from all {self.seen:,} of these photos, or from their copies, so they cannot "
+                "measure its error. Give --data other photos. `eval --split train` scores those that it learnt from."
+            )
+        return chain([first], squares)
+
+    def outcomes(self, predictions: NDArray[Any], classes: int) -> Outcomes:
+        """Takes a net's best predictions for the rows that were yielded."""
+        images, rows = self.images, self.rows
+        rates = ErrorRates(images.labels[rows], predictions)
+        return Outcomes(rates, classes, images.groups[rows], images.identities()[rows])
 
     def describe(self, noun: str) -> str:
         if self.images.name != WHOLE:
@@ -172,4 +240,4 @@ class Batches:
         return f"{'' if self.seen else 'all '}{len(self.rows):,} {noun}"
 
     def describe_seen(self) -> str:
-        return f"Left out {self.seen:,} more, which the net has learnt from."
+        return f"Left out {self.seen:,} more, which the net has learnt from or which are related to those."

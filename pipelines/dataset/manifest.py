@@ -36,6 +36,9 @@ class Manifest:
     """The indices in `Source.pool` that were dropped as duplicates of validation or test images."""
     is_lossless: bool
     sample_ranges: SampleRanges
+    is_benchmark: bool
+    groups: dict[str, NDArray[np.int64]]
+    """For each split, a number that related images share. Older sets have none."""
 
     def write(self, folder: Path, lock: FolderLock) -> None:
         with hdf5.create(folder / INDEX_NAME, KIND, lock) as file:
@@ -43,6 +46,7 @@ class Manifest:
             file.attrs["fingerprint"] = hdf5.encode_text(self.fingerprint)
             file.attrs["made_from"] = hdf5.encode_text(self.made_from)
             file.attrs["lossless"] = int(self.is_lossless)
+            file.attrs["benchmark"] = int(self.is_benchmark)
             file.attrs["sample_ranges"] = hdf5.encode_text(json.dumps(self.sample_ranges))
             hdf5.write_array(file, "classes", hdf5.encode_text(self.classes))
             hdf5.write_array(file, "class_names", hdf5.encode_text(self.class_names))
@@ -52,6 +56,8 @@ class Manifest:
             hdf5.write_array(file, "splits", hdf5.encode_text(list(self.shards)))
             for split, digests in self.shards.items():
                 hdf5.write_array(file, f"shards/{split}", hdf5.encode_text(digests))
+            for split, groups in self.groups.items():
+                hdf5.write_array(file, f"groups/{split}", groups)
             for name, indices in (("resume/redrawn", self.redrawn), ("resume/dropped", self.dropped)):
                 if indices:
                     hdf5.write_array(file, name, np.array(indices, np.int64))
@@ -76,10 +82,12 @@ def read_manifest(folder: Path) -> Manifest:
             shards={split: hdf5.read_texts(file, f"shards/{split}") for split in splits},
             fingerprint=hdf5.read_text(file, "fingerprint"),
             made_from=hdf5.read_text(file, "made_from"),
-            redrawn=_indices(file, "resume/redrawn"),
-            dropped=_indices(file, "resume/dropped"),
+            redrawn=_integers(file, "resume/redrawn").tolist(),
+            dropped=_integers(file, "resume/dropped").tolist(),
             is_lossless=bool(file.attrs.get("lossless", False)),
             sample_ranges=parse_ranges(hdf5.read_text(file, "sample_ranges")),
+            is_benchmark=bool(file.attrs.get("benchmark", True)),  # other sets had their duplicates dropped
+            groups={name: _integers(file, f"groups/{name}") for name in splits if f"groups/{name}" in file},
         )
 
 
@@ -91,8 +99,8 @@ def find_shards(folder: Path, split: str = "*") -> set[Path]:
     return set(folder.glob(f"{split}-{'[0-9]' * 5}.h5"))
 
 
-def _indices(file: h5py.File, name: str) -> list[int]:
-    return hdf5.dataset(file, name, (None,), "i")[()].tolist() if name in file else []
+def _integers(file: h5py.File, name: str) -> NDArray[np.int64]:
+    return np.asarray(hdf5.dataset(file, name, (None,), "i")[()] if name in file else [], np.int64)
 
 
 def _floats(file: h5py.File, name: str, shape: tuple[int, ...], low: int, high: int) -> NDArray[np.float32]:

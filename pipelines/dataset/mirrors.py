@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from alexnet_cupy.models.geometry import ceil_div
-from alexnet_cupy.pipelines.dataset.duplicates import Looks, group_related
 from alexnet_cupy.pipelines.dataset.images import Images
+from alexnet_cupy.pipelines.dataset.related import Looks, find_related, with_subjects
 from alexnet_cupy.pipelines.dataset.similarity import SIGNATURE, signature
 
 log = logging.getLogger(__name__)
@@ -22,10 +22,16 @@ MIN_SLANT_SHARE = 0.2  # by chance, small samples of photos lose up to 14% in th
 def mirrors_harm(images: Images) -> bool:
     """Classifies images by their nearest unrelated neighbour, as they are and mirrored. This is McNemar's test."""
     sample = images.each(range(0, len(images), ceil_div(len(images), MAX_IMAGES)), "Testing mirror images")
-    signed, slants = zip(*((signature(row, square), _slant(square.pixels)) for row, square in sample), strict=True)
-    signatures, slant = np.array(list(signed), SIGNATURE), np.array(slants)
-    labels, subjects = images.labels[signatures["row"]], images.subjects[signatures["row"]]
-    groups = group_related(Looks.of(signatures, labels), subjects)
+    found, signed, slants = zip(*((n, signature(square), _slant(square.pixels)) for n, square in sample), strict=True)
+    rows, signatures, slant = list(found), np.array(list(signed), SIGNATURE), np.array(slants)
+    labels = images.labels[rows]
+    if images.settled_groups is None:  # searching all of an older set would take too long
+        looks = Looks.of(signatures, labels, [images.paths[row] for row in rows])
+        groups = with_subjects(find_related(looks).groups, images.subjects[rows])
+    else:
+        groups = images.settled_groups[rows]
+    # A relative would be right in any case. But a mirror image in another class is just what the test looks for.
+    is_relative = (groups[:, None] == groups) & (labels[:, None] == labels)
     # Only the shapes count, whatever their colours and contrast.
     thumbnails = signatures["thumbnail"].astype(np.float64)
     shapes = np.linalg.norm(thumbnails - thumbnails.mean(axis=(1, 2), keepdims=True), axis=3)
@@ -33,7 +39,7 @@ def mirrors_harm(images: Images) -> bool:
     shapes /= np.linalg.norm(shapes, axis=(1, 2), keepdims=True) + 1e-6
 
     def is_right(likeness: NDArray[Any]) -> NDArray[np.bool_]:
-        return np.asarray(labels[np.where(groups[:, None] == groups, -np.inf, likeness).argmax(axis=1)] == labels)
+        return np.asarray(labels[np.where(is_relative, -np.inf, likeness).argmax(axis=1)] == labels)
 
     by_shape = [is_right(np.tensordot(views, shapes, ((1, 2), (1, 2)))) for views in (shapes, shapes[:, :, ::-1])]
     by_slant = [is_right(-abs(views[:, None] - slant)) for views in (slant, slant.conj())]

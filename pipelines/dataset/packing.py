@@ -31,7 +31,8 @@ from alexnet_cupy.models.geometry import ceil_div
 from alexnet_cupy.pipelines.dataset.colours import ColourSums
 from alexnet_cupy.pipelines.dataset.manifest import find_shards, shard_path
 from alexnet_cupy.pipelines.dataset.records import RecordReader
-from alexnet_cupy.pipelines.dataset.similarity import SIDE, Thumbnails, thumbnail
+from alexnet_cupy.pipelines.dataset.related import Looks
+from alexnet_cupy.pipelines.dataset.similarity import SIDE, Numbers, Thumbnails, perceptual_hashes, thumbnail
 from alexnet_cupy.pipelines.dataset.split import SHARD_KIND, Shard, open_shard
 from alexnet_cupy.pipelines.dataset.splitting import Sample, Source
 from alexnet_cupy.pipelines.dataset.workers import ctrl_c_deferred, worker_pool
@@ -62,7 +63,7 @@ class Encoding(NamedTuple):
 class Converted(NamedTuple):
     jpeg: bytes
     digest: int
-    thumbnail: Thumbnails | None = None
+    thumbnail: Thumbnails
 
 
 @dataclass
@@ -98,9 +99,6 @@ class Part:
         skipped = {id(sample) for sample, _ in self.skipped}
         return [sample for sample in self.samples if id(sample) not in skipped]
 
-    def thumbnails(self) -> Thumbnails:
-        return self.shard.array("resume/thumbnails", (len(self.shard), SIDE, SIDE, 3), "u")
-
     def colour_sums(self) -> ColourSums:
         pixels = self.shard.array("resume/pixel_sums", (self.size, self.size, 3), "i")
         return ColourSums(len(self.shard), pixels, self.shard.array("resume/channel_products", (3, 3), "i"))
@@ -114,6 +112,27 @@ def cut_into_parts(source: Source, out: Path, size: int, exact: Container[str] =
         for split, samples in source.splits.items()
         for number, run in enumerate(_runs(samples, min(IMAGES_PER_SHARD, length[split])))
     ]
+
+
+def looks_of(parts: list[Part]) -> Looks:
+    """Reads a shard's thumbnails at a time, since all of them would fill the memory."""
+    shards, kept = [part.shard for part in parts], [sample for part in parts for sample in part.kept()]
+    return Looks(
+        np.concatenate([perceptual_hashes(shard.thumbnails()) for shard in shards]),
+        np.concatenate([np.diff(shard.offsets) << 32 | shard.crc32 for shard in shards]),
+        np.concatenate([shard.labels for shard in shards]),
+        partial(_thumbnails_of, shards),
+        lambda row: parts[0].source.path_of(kept[row].file),
+    )
+
+
+def _thumbnails_of(shards: list[Shard], rows: Numbers) -> Thumbnails:
+    found, start = np.empty((len(rows), SIDE, SIDE, 3), np.uint8), 0
+    for shard in shards:
+        if (is_here := (start <= rows) & (rows < start + len(shard))).any():
+            found[is_here] = shard.thumbnails()[rows[is_here] - start]
+        start += len(shard)
+    return found
 
 
 @dataclass
@@ -205,9 +224,11 @@ class Packer:
         row_of = {id(sample): row for row, sample in enumerate(sample for part in old for sample in part.kept())}
         reason_of = {id(sample): reason for part in old for sample, reason in part.skipped}
 
-        def stored(sample: Sample) -> Converted | str:
-            row = row_of.get(id(sample))
-            return reason_of[id(sample)] if row is None else Converted(jpegs.read(row), digests[row])
+        def stored(samples: list[Sample]) -> list[Converted | str]:
+            rows = [row_of[id(sample)] for sample in samples if id(sample) in row_of]
+            thumbnails = _thumbnails_of([part.shard for part in old], np.array(rows, np.int64))
+            kept = (Converted(jpegs.read(row), digests[row], own) for row, own in zip(rows, thumbnails, strict=True))
+            return [reason_of.get(id(sample)) or next(kept) for sample in samples]
 
         unchanged = {(part.path, part.made_from) for part in old}
         changed = [part for part in new if (part.path, part.made_from) not in unchanged]
@@ -215,8 +236,8 @@ class Packer:
         aside.mkdir(exist_ok=True)
         try:
             for number, part in enumerate(changed, 1):
-                self.show_progress(0, None, f"keeping duplicates in one split: shard {number} of {len(changed)}")
-                write_shard(replace(part, path=aside / part.path.name), list(map(stored, part.samples)))
+                self.show_progress(0, None, f"keeping related photos in one split: shard {number} of {len(changed)}")
+                write_shard(replace(part, path=aside / part.path.name), stored(part.samples))
             for part in changed:
                 (aside / part.path.name).replace(part.path)
         finally:
@@ -288,10 +309,9 @@ def write_shard(
         file.attrs["made_from"] = hdf5.encode_text(part.made_from)
         reasons = [image[:100] if isinstance(image, str) else "" for image in images]
         store("resume/skip_reasons", hdf5.encode_text(reasons))
+        store("resume/thumbnails", np.array([image.thumbnail for image in kept], np.uint8).reshape(-1, SIDE, SIDE, 3))
         if encoding:
             file.attrs["encoding"] = hdf5.encode_text(str(encoding))
-            thumbnails = np.array([image.thumbnail for image in kept], np.uint8)
-            store("resume/thumbnails", thumbnails.reshape(-1, SIDE, SIDE, 3))
         if sums:
             store("resume/pixel_sums", sums.pixels)
             store("resume/channel_products", sums.products)

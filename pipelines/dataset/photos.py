@@ -17,6 +17,7 @@ from alexnet_cupy.pipelines.dataset import duplicates, prepare
 from alexnet_cupy.pipelines.dataset.images import DEFAULT_THREADS, Images, OnError
 from alexnet_cupy.pipelines.dataset.manifest import INDEX_NAME, find_shards
 from alexnet_cupy.pipelines.dataset.packing import Packer
+from alexnet_cupy.pipelines.dataset.related import Looks
 from alexnet_cupy.pipelines.dataset.splitting import Sample
 from alexnet_cupy.pipelines.dataset.temporary import one_at_a_time, private_folder, remove_unused_sets
 from alexnet_cupy.pipelines.sources.stores import SUFFIX, Content, File, Store, read_content
@@ -68,7 +69,7 @@ class Photos(Files):
     def __init__(self, photos: "PhotoFolder", name: str, samples: list[Sample], preprocessing: Preprocessing) -> None:
         super().__init__([(str(file), file.fetch) for file, _ in samples], preprocessing, self._leave_out)
         source, self._photos, self._samples, self._unreadable = photos.source, photos, samples, set[str]()
-        self.folder, self.name = photos.path, name
+        self.folder, self.name, self.is_benchmark = photos.path, name, source.table.is_published
         self.classes, self.class_names = source.stored_classes, source.class_names
         self.labels = np.array([source.label_of[key] for _, key in samples], np.int32)
         self.subjects = np.array([source.subject_of.get(file, 0) for file, _ in samples], np.uint64)
@@ -104,7 +105,7 @@ class PhotoFolder:
     def __init__(self, path: Path, only_to_score: bool = False, on_progress: prepare.Check = lambda: None) -> None:
         """`into_splits` explains `only_to_score`."""
         self.path, self.on_progress, self.skipped = path, on_progress, prepare.SkippedFiles()
-        self.kept, self.room = dict[object, Square](), 0  # only `settled` makes room, since a second pass follows it
+        self.kept, self.room = dict[object, Square](), 0  # `keep` makes room
         remove_unused_sets()
         try:
             self.source = prepare.open_source(path, Flags(), log.info, only_to_score, on_progress)
@@ -143,21 +144,26 @@ class PhotoFolder:
                     prepare.write_set(self.source, out, preprocessing, log.info, self.on_progress, as_guest)
             yield out
 
+    def keep(self, preprocessing: Preprocessing) -> None:
+        """Keeps the squares that are read from now on, since a second pass follows."""
+        self.room = KEPT_BYTES // (3 * preprocessing.size**2)
+
     def listed(self, name: str, preprocessing: Preprocessing) -> Photos:
         """Returns a split as the listing has it. Duplicates may still move some of its photos."""
         return Photos(self, name, self.source.splits[name], preprocessing)
 
     def settled(self, preprocessing: Preprocessing) -> dict[str, Photos]:
         """Returns the readable photos in the splits that `train` gives them. That takes a look at every one."""
-        samples = [sample for split in self.source.splits.values() for sample in split]
+        samples = self.source.samples()
         everything = Photos(self, "", samples, preprocessing)
-        self.room = KEPT_BYTES // (3 * preprocessing.size**2)
-        signatures = everything.signatures
-        place_of = {id(samples[row]): place for place, row in enumerate(signatures["row"].tolist())}
-        readable, unreadable = ([s for s in samples if (id(s) in place_of) == wanted] for wanted in (True, False))
-        looks = duplicates.Looks.of(signatures, everything.labels[signatures["row"]])
-        source, groups = duplicates.separate(self.source, readable, unreadable, looks, log.info)
-        for leak in duplicates.describe_leaks(groups):
+        self.keep(preprocessing)
+        is_read = everything.signatures["is_read"]
+        signatures, rows = everything.signatures[is_read], np.flatnonzero(is_read).tolist()
+        place_of = {id(samples[row]): place for place, row in enumerate(rows)}
+        looks = Looks.of(signatures, everything.labels[rows], [everything.paths[row] for row in rows])
+        separated = duplicates.separate(self.source, is_read.tolist(), looks, log.info)
+        source = separated.source
+        for leak in separated.describe_leaks():
             log.warning("%s; `prepare` would list them.", leak)
 
         splits = {}
@@ -166,7 +172,7 @@ class PhotoFolder:
                 raise AlexNetError(f"No {name} image in {self.path} can be read. Repair or remove them.")
             images = splits[name] = Photos(self, name, split, preprocessing)
             images.signatures = signatures[[place_of[id(sample)] for sample in split]]
-            images.digests = images.signatures["digest"]
+            images.settled_groups, images.is_benchmark = separated.groups[name], source.is_benchmark
         contents = [(name, images.digests, images.labels) for name, images in splits.items()]
         splits["train"].fingerprint = splits["val"].fingerprint = prepare.fingerprint_of_photos(source, contents)
         return splits

@@ -23,7 +23,7 @@ from alexnet_cupy.files.outputs import Row, is_ours, require_replaceable, write_
 from alexnet_cupy.files.preprocessing import Preprocessing
 from alexnet_cupy.pipelines.dataset import duplicates
 from alexnet_cupy.pipelines.dataset.manifest import INDEX_NAME, Manifest, read_manifest
-from alexnet_cupy.pipelines.dataset.packing import Encoding, Packer, Part, cut_into_parts, remove_stale_shards
+from alexnet_cupy.pipelines.dataset.packing import Encoding, Packer, Part, cut_into_parts, looks_of, remove_stale_shards
 from alexnet_cupy.pipelines.dataset.raw import RAW_SPLITS, require_room, write_raw
 from alexnet_cupy.pipelines.dataset.splitting import Source, into_splits
 from alexnet_cupy.pipelines.sources.read import read_source
@@ -103,7 +103,7 @@ def write_set(
     is_lossless = size <= MAX_LOSSLESS_SIZE or (is_exact and 3 * size**2 * count <= MAX_EXACT_BYTES)
     exact = list(source.splits) if is_lossless else ["val"] * is_exact
     parts, lists = cut_into_parts(source, out, size, exact), _Lists(None if is_temporary else out, source)
-    flags = [] if source.finds_near_duplicates else ["--group-by none"]
+    flags = ["--group-by none"] if source.search == "exact" else []
     listing = digest_of([source.classes, source.class_names, [part.made_from for part in parts], *flags])
     with _writing_to(out, on_progress) as (lock, show_progress):
         # 1. Refuse what cannot succeed, before any of the work.
@@ -134,11 +134,13 @@ def write_set(
         lists.write_skipped(parts)
 
         if not finished:
-            # 4. Keep duplicates in one split. They can be found only now that every photo has been decoded.
+            # 4. Keep related photos in one split. They can be found only now that every photo has been decoded.
             remove_stale_shards(parts, out)  # this also refuses another program's file where a shard may be written
-            kept, skipped = [s for part in parts for s in part.kept()], [s for part in parts for s, _ in part.skipped]
-            final, groups = duplicates.separate(source, kept, skipped, duplicates.Looks.of_shards(parts), announce)
-            lists.write_duplicates(groups)
+            skipped = {id(sample) for part in parts for sample, _ in part.skipped}
+            is_readable = [id(sample) not in skipped for sample in source.samples()]
+            separated = duplicates.separate(source, is_readable, looks_of(parts), announce)
+            lists.write_duplicates(separated)
+            final = separated.source
             sums = packer.sum_training_colours(parts, final.splits["train"], encoding)
             if final.splits != source.splits:
                 old_parts, parts = parts, cut_into_parts(final, out, size, exact)
@@ -162,10 +164,13 @@ def write_set(
                 dropped=sorted(final.dropped),
                 is_lossless=is_lossless,
                 sample_ranges=preprocessing.ranges,
+                is_benchmark=final.is_benchmark,
+                groups=separated.groups,
             ).write(out, lock)
         elif reused < sum(len(part.samples) for part in parts):
             shards, fingerprint = _identify(parts, is_exact)
-            replace(finished, shards=shards, fingerprint=fingerprint).write(out, lock)
+            groups = finished.groups if fingerprint == finished.fingerprint else {}
+            replace(finished, shards=shards, fingerprint=fingerprint, groups=groups).write(out, lock)
 
         if raw:
             write_raw(out, workers or CORES, show_progress)
@@ -291,10 +296,11 @@ class _Lists:
                 f"Most often, {reason}; {self.where_skipped}. Repair or remove them, and run it again."
             )
 
-    def write_duplicates(self, groups: list[duplicates.Group]) -> None:
+    def write_duplicates(self, separated: duplicates.Separated) -> None:
+        groups = separated.straddling
         rows = [(n, split, key, str(file)) for n, group in enumerate(groups, 1) for split, (file, key) in group]
         where = self._write("copies.csv", ["image", "split", "class", "file"], rows)
-        for leak in duplicates.describe_leaks(groups):
+        for leak in separated.describe_leaks():
             log.warning("%s; %s.", leak, where)
 
     def _write(self, name: str, header: list[str], rows: Sequence[Row]) -> str:

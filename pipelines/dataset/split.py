@@ -4,9 +4,10 @@ import hashlib
 import io
 import os
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -16,19 +17,18 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from alexnet_cupy.checkpoint.state import OF_PHOTOS
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files import hdf5
-from alexnet_cupy.files.images import Digests
+from alexnet_cupy.files.images import Digests, Spectra
 from alexnet_cupy.files.preprocessing import Preprocessing, Square
 from alexnet_cupy.pipelines.dataset.images import Images
 from alexnet_cupy.pipelines.dataset.manifest import read_manifest, shard_path
 from alexnet_cupy.pipelines.dataset.records import RecordFile, RecordReader, Records, position_in_file
+from alexnet_cupy.pipelines.dataset.similarity import SIDE, SIGNATURE, Signatures, Thumbnails, thumbnail
+from alexnet_cupy.pipelines.dataset.spectra import spectra_of
 
 SHARD_KIND = "prepared shard"
 _REMEDY = "Copy it again, or delete it and run the same `alexnet-cupy prepare` again."
-BENCHMARK_OVERLAP = 0.02
-"""A public benchmark may have up to this share of its validation or test images in training too."""
 
 Corners = NDArray[np.int32] | None
 
@@ -62,6 +62,9 @@ class Split(Images):
         if not any(map(len, self.shards)):
             raise AlexNetError(f"The split '{split}' of {folder} has no images. Prepare the set again.")
         self.labels: NDArray[np.int32] = np.concatenate([shard.labels for shard in self.shards], dtype=np.int32)
+        self.is_benchmark, self.settled_groups = manifest.is_benchmark, manifest.groups.get(split)
+        if self.settled_groups is not None and len(self.settled_groups) != len(self):
+            raise hdf5.DamagedFileError(f"The index of {folder} does not fit its shards. {_REMEDY}")
         self._reader = RecordReader(self.shards, partial(_find_wrong_header, self.size))
 
     def __len__(self) -> int:
@@ -82,18 +85,31 @@ class Split(Images):
         return np.concatenate([shard.column("subjects") for shard in self.shards])
 
     @cached_property
-    def digests(self) -> Digests:  # type: ignore[override]
-        """The hash of each image's original photo, or 0 where it is not known.
+    def digests(self) -> Digests:
+        """The hash of each image's original photo, or 0 where it is not known."""
+        return np.concatenate([shard.column("digests") for shard in self.shards])
 
-        `prepare` leaves the few duplicates of a published set in both splits. They get 0 here, so that all of its
-        validation images are scored, as others score them.
-        """
-        digests = np.concatenate([shard.column("digests") for shard in self.shards])
-        if self.name != "train" and digests.any() and OF_PHOTOS not in self.fingerprint:
-            with suppress(AlexNetError):  # a machine that only scores may lack the training shards
-                shared = np.isin(digests, Split(self.folder, "train").digests)
-                digests[shared & (shared.mean() <= BENCHMARK_OVERLAP)] = 0
-        return digests
+    @cached_property
+    def signatures(self) -> Signatures:
+        signatures = np.ones(len(self), SIGNATURE)
+        signatures["digest"], signatures["thumbnail"] = self.digests, np.concatenate(list(self._thumbnails()))
+        signatures["checksum"] = np.concatenate([shard.crc32 for shard in self.shards])
+        return signatures
+
+    def spectra(self) -> Spectra:
+        return np.concatenate(list(map(spectra_of, self._thumbnails())))
+
+    def _thumbnails(self) -> Iterator[Thumbnails]:
+        """Yields a shard's at a time. Some older shards hold none, and are decoded."""
+        as_stored, end = copy(self), 0
+        as_stored.preprocessing = Preprocessing(self.size)
+        for shard in self.shards:
+            rows = range(end, end + len(shard))
+            end = rows.stop
+            if shard.has("resume/thumbnails"):
+                yield shard.thumbnails()
+            elif rows:
+                yield np.array([thumbnail(square.pixels) for _, square in as_stored.each(rows, "Looking at the set")])
 
     def colours(self) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
         return self.eigenvalues, self.eigenvectors
@@ -183,6 +199,13 @@ class Shard(RecordFile):
     def array(self, name: str, shape: tuple[int, ...], kind: str) -> NDArray[Any]:
         with hdf5.read(self.path, SHARD_KIND) as file:
             return np.asarray(hdf5.dataset(file, name, shape, kind)[()])
+
+    def has(self, name: str) -> bool:
+        with hdf5.read(self.path, SHARD_KIND) as file:
+            return name in file
+
+    def thumbnails(self) -> Thumbnails:
+        return self.array("resume/thumbnails", (len(self), SIDE, SIDE, 3), "u")
 
     def names(self, kind: str = "names") -> list[str]:
         with hdf5.read(self.path, SHARD_KIND) as file:

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.pipelines.dataset.related import Search
 from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES, in_class_order
 from alexnet_cupy.pipelines.sources.stores import File
 from alexnet_cupy.pipelines.sources.table import Flags, ImageTable
@@ -35,13 +36,20 @@ class Source:
     """The training images before any was held out or dropped. `groups`, `held_out` and `dropped` index this list."""
     groups: list[list[int]]
     """The images of each subject, such as a patient."""
-    finds_near_duplicates: bool
+    subject_of: dict[File, int]
+    """The number of each file's subject, counted from 1, in all splits."""
+    search: Search
     val_fraction: float | None = None
     """None unless the validation images are held out of the pool."""
     held_out: set[int] = field(default_factory=set)
     dropped: set[int] = field(default_factory=set)
     left_out: dict[str, str] = field(default_factory=dict)
     """The paths that could not be listed, each with the reason."""
+    is_benchmark: bool = False
+    """Whether it is a published set whose few duplicates stay in two splits."""
+
+    def samples(self) -> list[Sample]:
+        return [sample for split in self.splits.values() for sample in split]
 
     def resplit(self, held_out: set[int], dropped: set[int]) -> "Source":
         """Returns the source with these images of the pool in validation, and these in no split."""
@@ -55,11 +63,6 @@ class Source:
     def path_of(self, file: File) -> str:
         root = self.table.root + os.sep
         return str(file).removeprefix(root).removeprefix(f".{os.sep}{root}")  # an archive in the current folder
-
-    @cached_property
-    def subject_of(self) -> dict[File, int]:
-        """The number of each file's subject, counted from 1."""
-        return {self.pool[index].file: number for number, group in enumerate(self.groups, 1) for index in group}
 
     @cached_property
     def classes(self) -> list[str]:
@@ -97,8 +100,12 @@ def into_splits(table: ImageTable, flags: Flags, only_to_score: bool = False) ->
     for index, row in enumerate(rows["train"]):
         if row.group:
             groups[row.group].append(index)
+    numbers: dict[str, int] = {}
+    named = (row for split in rows.values() for row in split if row.group)
+    subject_of = {row.file: numbers.setdefault(str(row.group), len(numbers) + 1) for row in named}
+    search: Search = "exact" if flags.group_by == "none" else "full"
     table = replace(table, rows=[])
-    source = Source(table, splits, splits["train"], list(groups.values()), flags.group_by != "none")
+    source = Source(table, splits, splits["train"], list(groups.values()), subject_of, search)
     if len(source.classes) == 1 and not only_to_score:
         table.warnings.append(f"There is a single class, '{source.classes[0]}'. `train` needs two or more.")
     if not (table.is_split or len(splits) > 1):

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from alexnet_cupy.backends.cpu.memory import available_bytes
 from alexnet_cupy.backends.devices import choose_test_devices
-from alexnet_cupy.batch import with_top5
 from alexnet_cupy.checkpoint.run_folder import RunFolder, remember_data
 from alexnet_cupy.checkpoint.state import Adaptation
 from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights, write_weights
@@ -22,14 +21,14 @@ from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.deep_samples import Span
 from alexnet_cupy.files.locking import locked_folder
 from alexnet_cupy.inference.classifier import Classifier, Floats
-from alexnet_cupy.inference.metrics import ErrorRates, are_uneven, argsort_smallest
+from alexnet_cupy.inference.estimates import Outcomes
+from alexnet_cupy.inference.metrics import ErrorRates, argsort_smallest
 from alexnet_cupy.inference.surgery import cut_after
 from alexnet_cupy.interchange.pretrained import locate
 from alexnet_cupy.models.geometry import Shape, ceil_div
 from alexnet_cupy.models.reading import with_mirrors
 from alexnet_cupy.models.shapes import hidden_units, shape_layers
-from alexnet_cupy.pipelines.dataset.duplicates import Looks, group_related
-from alexnet_cupy.pipelines.dataset.images import Batches, Images, require_classes, unseen
+from alexnet_cupy.pipelines.dataset.images import Batches, Images, groups_of, require_classes, unseen
 from alexnet_cupy.pipelines.dataset.photos import PhotoFolder, is_photos
 from alexnet_cupy.pipelines.jobs.data import open_as_trained
 from alexnet_cupy.text import composed, printable, some
@@ -53,30 +52,18 @@ CLEAR_GAIN = 0.95
 class Adapted:
     file: WeightsFile
     loss: float
-    rates: ErrorRates
+    outcomes: Outcomes
     """Each photo is scored by a fit that has not learnt from it or from its group."""
-    groups: NDArray[np.int64]
     is_validation: NDArray[np.bool_]
     """The validation photos are scored by the final fit."""
 
-    def among(self, chosen: NDArray[np.bool_]) -> "Adapted":
-        rates = ErrorRates(self.rates.labels[chosen], self.rates.predictions[chosen])
-        return replace(self, rates=rates, groups=self.groups[chosen], is_validation=self.is_validation[chosen])
-
-    @property
-    def interval(self) -> tuple[float, float]:
-        return self.rates.interval(self.groups)
-
     def summary(self, run: Path) -> Iterator[str]:
-        rates, photos, (low, high) = self.rates, len(self.groups), self.interval
-        errors = f"{rates.error(1):.1%}{with_top5(rates.error(5), len(self.file.classes))}"
-        view = self.file.preprocessing.view
-        yield f"{run / 'best.h5'}: cross-validation error {errors} on {photos:,} photos, with {view}."
-        yield f"Each was scored by a fit without it. The true error may be {low:.0%} to {high:.0%} (a 95% interval)."
-        if ROUGH_BELOW <= (count := self.is_validation.sum()) < photos:
-            yield f"On the {count:,} validation photos alone it is {self.among(self.is_validation).rates.error(1):.1%}."
-        if are_uneven(rates.labels):
-            yield f"The classes are uneven. The mean error per class is {rates.mean_class_error:.1%}."
+        errors, view = self.outcomes.errors, self.file.preprocessing.view
+        yield f"{run / 'best.h5'}: cross-validation error {errors.by_image}, with {view}."
+        yield "Each photo was scored by a fit without it or its relatives."
+        yield from (f"It has a {phrase}." for phrase in errors.others())
+        if self.is_validation.sum() >= ROUGH_BELOW and not self.is_validation.all():
+            yield f"On the validation photos alone it is {self.outcomes.among(self.is_validation).errors.by_image}."
 
 
 def adapt(
@@ -129,7 +116,7 @@ def _better_fit(attempt: Callable[[Fit], Adapted]) -> Adapted:
     with suppress(AlexNetError):  # the centres may be all alike, which leaves nothing to fit
         trials.append(cropped := attempt("crop"))
         best = cropped if CLEAR_GAIN * cropped.loss <= best.loss else best
-    errors = " and ".join(f"{trial.rates.error(1):.1%} with {trial.file.preprocessing.view}" for trial in trials)
+    errors = " and ".join(f"{one.outcomes.errors.top1:.1%} with {one.file.preprocessing.view}" for one in trials)
     log.info("The photos are far from square. Their error is %s.", errors)
     reason = ", since the whole image is not clearly better" * (best is not trials[0])
     log.info("The net will see %s%s. --fit overrides this.", best.file.preprocessing.view, reason)
@@ -164,8 +151,7 @@ def _fit(net: Classifier, pretrained: WeightsFile, origin: str, training: Images
     centre, mirror_image, *averaged = _features(net, training, crop_sets, maps)
     (held_out,) = _features(net, validation, [[0]], maps)
     labels = np.concatenate([training.labels, validation.labels])
-    looks = Looks.of(np.concatenate([training.signatures, validation.signatures]), labels)
-    groups = group_related(looks, np.concatenate([training.subjects, validation.subjects]))
+    groups = groups_of(training, validation)
     with progress("Fitting the last layer") as show:
         show(0, None, "")
         task = training.labels, groups[: len(training)]
@@ -180,15 +166,19 @@ def _fit(net: Classifier, pretrained: WeightsFile, origin: str, training: Images
     model, layers = with_mirrors(pretrained.model, mirrors), pretrained.weights | {list(pretrained.weights)[-1]: last}
     file = WeightsFile(model, training.classes, training.class_names, pretrained.mean, layers)
     file = replace(file, sample_ranges=training.preprocessing.ranges, digests=pretrained.digests)
-    file = file.with_digests(training.digests)
+    file = replace(file, spectra=pretrained.spectra).having_learnt(training.digests, training.spectra())
 
     logits = np.concatenate([fit.left_out, held_out @ fit.weight.T + fit.bias])
-    is_new = np.r_[unseen(training.digests, [pretrained]), unseen(validation.digests, [file])]
+    is_new = np.r_[unseen(training, [pretrained]), unseen(validation, [file])]
+    is_new[len(training) :] &= ~np.isin(groups[len(training) :], groups[: len(training)])  # as in an older set
     if not (is_scored := is_new & ~np.isnan(logits[:, 0])).any():  # NaN if its class would have no photo without it
         raise AlexNetError("No photo is left to measure the error on: the net has learnt from them. Add others.")
     if not is_new.all():
-        log.info("The error leaves out %s photos that the net has learnt from.", f"{np.sum(~is_new):,}")
-    rates = ErrorRates(labels[is_scored], argsort_smallest(-logits[is_scored], 5))
+        log.info("The error leaves out %s photos that the net has learnt from, or relatives.", f"{np.sum(~is_new):,}")
+    photos = np.concatenate([training.identities(), validation.identities()])
+    rows = np.flatnonzero(is_scored)[np.argsort(photos[is_scored], kind="stable")]
+    rates = ErrorRates(labels[rows], argsort_smallest(-logits[rows], 5))
+    outcomes = Outcomes(rates, len(file.classes), groups[rows], photos[rows])
     adaptation = Adaptation(
         data=training.fingerprint,
         train_images=len(training),
@@ -196,10 +186,11 @@ def _fit(net: Classifier, pretrained: WeightsFile, origin: str, training: Images
         penalty=fit.penalty,
         val_top1_error=rates.error(1),
         val_top5_error=rates.error(5),
-        val_mean_class_error=rates.mean_class_error if are_uneven(rates.labels) else None,
+        val_mean_class_error=outcomes.errors.per_class,
+        scored=outcomes.errors.scored,
+        val_outcomes=np.c_[rates.labels, rates.predictions[:, 0], outcomes.groups].tolist(),
     )
-    is_validation = np.flatnonzero(is_scored) >= len(training)
-    return Adapted(replace(file, adaptation=adaptation), fit.loss, rates, groups[is_scored], is_validation)
+    return Adapted(replace(file, adaptation=adaptation), fit.loss, outcomes, rows >= len(training))
 
 
 def _features(net: Classifier, split: Images, crop_sets: Sequence[Sequence[int]], maps: Shape) -> Floats:

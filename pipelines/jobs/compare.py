@@ -1,26 +1,32 @@
-"""`compare`: reads several runs and tabulates their errors, with a warning if they were trained on different data."""
+"""`compare`: reads several runs and tabulates their errors, on the same photos where it can."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import reduce
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from alexnet_cupy.batch import has_top5
 from alexnet_cupy.checkpoint.run_folder import RunFolder
 from alexnet_cupy.checkpoint.state import OF_PHOTOS, Adaptation, Epoch
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
+from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.inference.estimates import Errors, Outcomes
+from alexnet_cupy.inference.metrics import ErrorRates
+from alexnet_cupy.pipelines.jobs.data import open_ensemble, open_to_score
+from alexnet_cupy.pipelines.jobs.evaluate import score_split
 from alexnet_cupy.published import has_known_run, introduce_known_run
+from alexnet_cupy.text import composed
 from alexnet_cupy.training.checkpointer import read_history
 
 log = logging.getLogger(__name__)
 
-_ERRORS = {"val_top1_error": "top-1 error", "val_top5_error": "top-5 error", "val_mean_class_error": "error per class"}
 _LAST_ERRORS = {"val_top1_error": "last validation error", "train_top1_error": "last training error"}
 
 
-@dataclass
+@dataclass(eq=False)
 class Run:
     folder: Path
     name: str
@@ -29,6 +35,15 @@ class Run:
     history: list[Epoch]
     set_name: str = ""
     """A number for the run's prepared set, if the runs have more than one."""
+    errors: Errors | None = field(init=False)
+    """Those of `best.h5`: as the run recorded them, until `use_shared_photos` replaces them."""
+    outcomes: Outcomes | None = field(init=False)
+    """The same, photo by photo, if that is known."""
+    is_cross_validated: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.errors, self.outcomes = self.recorded, self.cross_validation
+        self.is_cross_validated = bool(self.adaptation)
 
     @property
     def adaptation(self) -> Adaptation | None:
@@ -36,11 +51,33 @@ class Run:
 
     @property
     def curve(self) -> list[Epoch] | Adaptation:
-        return self.adaptation or self.history
+        if self.adaptation and self.errors:
+            return self.adaptation.model_copy(update={"val_top1_error": self.errors.top1})
+        return self.history
+
+    @property
+    def recorded(self) -> Errors | None:
+        if not (best := self.best):
+            return None
+        if (header := self.header) and header.state:
+            return Errors.of(best, len(header.classes), header.state.validation).chosen_in(header)
+        if header and header.adaptation:
+            return Errors.recorded(header)
+        top5 = best.val_top5_error if any(epoch.train_top5_error for epoch in self.history) else None
+        return Errors(best.val_top1_error, top5, best.val_mean_class_error, None)
+
+    @property
+    def cross_validation(self) -> Outcomes | None:
+        """Its photos are only numbered, but in an order that any run on the same photos shares."""
+        if not (self.header and self.adaptation and self.adaptation.val_outcomes):
+            return None
+        labels, predictions, groups = np.array(self.adaptation.val_outcomes).T
+        rates, photos = ErrorRates(labels, predictions[:, None]), np.arange(len(labels), dtype=np.uint64)
+        return Outcomes(rates, len(self.header.classes), groups, photos)
 
     @property
     def best(self) -> Epoch | Adaptation | None:
-        """The errors of `best.h5`."""
+        """What `best.h5` holds."""
         header = self.header
         balance = bool(header and header.settings and header.settings.balance)
         start = [header.state.start] if header and header.state and header.state.start else []
@@ -72,8 +109,46 @@ def read_runs(folders: Sequence[Path], require_epochs: bool) -> list[Run]:
             for run in group:
                 run.set_name = str(number)
         sets = (f"set {group[0].set_name}: {', '.join(run.name for run in group)}" for _, group in groups)
-        log.warning("These runs were trained on different data, so their errors may not compare (%s).", "; ".join(sets))
+        log.warning("These runs were trained on different data (%s).", "; ".join(sets))
     return runs
+
+
+def score_again(runs: Sequence[Run], data: Path | None, **on: Any) -> None:
+    """Scores each run on `data`, or else on its own validation photos if those are at hand."""
+    scored = {}
+    for run in runs:
+        try:
+            ensemble = open_ensemble([run.folder], crops=1, fit=None, sample_range=None, **on)
+            photos = open_to_score(data, None if data else "val", ensemble.members)
+            scored[run] = score_split(ensemble, photos, crops=1).outcomes
+        except AlexNetError as error:
+            if data:
+                raise
+            log.info("%s cannot be scored again, so the errors are as recorded. %s", run.name, error)
+            return
+    if not use_shared_photos(scored, are_new=bool(data)) and data:
+        raise AlexNetError(f"These runs differ in their classes, or no photo in {data} is new to all of them.")
+
+
+def use_shared_photos(scored: dict[Run, Outcomes], are_new: bool = False) -> bool:
+    """Gives the runs their errors on the photos that all were scored on. Returns whether it has.
+
+    Unless the photos `are_new`, adapted runs keep a cross-validation on the same photos, which tells more.
+    """
+    shared = reduce(np.intersect1d, (outcomes.photos for outcomes in scored.values()))
+    keys = [made.scored and made.scored.key for run in scored if (made := run.adaptation)]
+    are_adapted_alike = len(keys) == len(scored) and all(key and key == keys[0] for key in keys[1:])
+    if not shared.size or not have_same_classes(scored) or (are_adapted_alike and not are_new):
+        return False
+    for run, outcomes in scored.items():
+        rows = np.flatnonzero(np.isin(outcomes.photos, shared))
+        run.outcomes = outcomes.among(rows[np.argsort(outcomes.photos[rows], kind="stable")])
+        run.errors, run.is_cross_validated = run.outcomes.errors.or_as_recorded(run.recorded), False
+    return True
+
+
+def have_same_classes(runs: Iterable[Run]) -> bool:
+    return len({frozenset(map(composed, run.header.classes)) for run in runs if run.header}) <= 1
 
 
 def _have_same_data(first: WeightsFile, second: WeightsFile) -> bool:
@@ -101,29 +176,32 @@ def _name(folder: Path, others: Sequence[Path]) -> str:
 def error_table(runs: Sequence[Run]) -> list[Sequence[str]]:
     """Returns a header, and a row for each run. A column is left out if it applies to no run."""
     rows = [_cells(run) for run in runs]
-    titles = ("run", *_ERRORS.values(), "best epoch", *_LAST_ERRORS.values())
+    errors = ("top-1 error", "95% interval", "photos", "top-5 error", "error per class")
+    titles = ("run", *errors, "best epoch", *_LAST_ERRORS.values())
     columns = [title for title in titles if any(title in row for row in rows)]
     return [columns, *([row.get(column, "") for column in columns] for row in rows)]
 
 
 def about_errors(runs: Sequence[Run]) -> str:
     trained = (
-        " A trained run's are on the validation photos, at the best epoch. Its training error is a running mean, "
+        " A trained run's are those of its best epoch. Its training error is a running mean, "
         "with any dropout and augmentation on."
     )
-    adapted = " An adapted run's are by cross-validation, which can use the training photos too."
-    has_trained, has_adapted = any(run.history for run in runs), any(run.adaptation for run in runs)
+    adapted = " An adapted run's are by cross-validation: each photo was scored by a fit without it or its relatives."
+    has_trained, has_adapted = any(run.history for run in runs), any(run.is_cross_validated for run in runs)
     views = sorted({run.header.preprocessing.view if run.header else "the centre crop" for run in runs})
     return f"The errors are for {' or '.join(views)}." + trained * has_trained + adapted * has_adapted
 
 
 def _cells(run: Run) -> dict[str, str]:
-    if not (best := run.best):
+    if not (errors := run.errors):
         return {"run": run.name, "best epoch": "none yet"}
-    errors = {title: getattr(best, field) for field, title in _ERRORS.items()}
-    if not (has_top5(len(run.header.classes)) if run.header else any(epoch.train_top5_error for epoch in run.history)):
-        del errors["top-5 error"]
-    errors |= {title: getattr(last, field) for last in run.history[-1:] for field, title in _LAST_ERRORS.items()}
-    cells = {title: f"{error:.1%}" for title, error in errors.items() if error is not None}
-    when = {"best epoch": f"{best.epoch} of {len(run.history)}"} if isinstance(best, Epoch) else {}
-    return {"run": run.name, **cells, **when}
+    top1, others = errors.by_image, {"top-5 error": errors.by_top5, "error per class": errors.by_class}
+    cells = {"run": run.name, "top-1 error": top1.percent, "95% interval": top1.span}
+    cells["photos"] = f"{top1.images:,}" if top1.images else "unknown"
+    cells |= {title: estimate.percent for title, estimate in others.items() if estimate}
+    if isinstance(run.best, Epoch):
+        cells["best epoch"] = f"{run.best.epoch} of {len(run.history)}"
+    for last in run.history[-1:]:
+        cells |= {title: f"{getattr(last, name):.1%}" for name, title in _LAST_ERRORS.items()}
+    return cells

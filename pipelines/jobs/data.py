@@ -20,8 +20,8 @@ from alexnet_cupy.files.images import MAX_FILE_BYTES
 from alexnet_cupy.files.preprocessing import Pixels, Preprocessing
 from alexnet_cupy.inference.classifier import Classifier, Ensemble, require_crops
 from alexnet_cupy.interchange.pretrained import default_data, file_or_name, locate
-from alexnet_cupy.pipelines.dataset.images import WHOLE, Batches, Images, OnError, stop
-from alexnet_cupy.pipelines.dataset.photos import Fetch, Files, PhotoFolder, is_photos, is_set
+from alexnet_cupy.pipelines.dataset.images import WHOLE, Images, OnError, Scoring, stop
+from alexnet_cupy.pipelines.dataset.photos import Fetch, Files, PhotoFolder, Photos, is_photos, is_set
 from alexnet_cupy.pipelines.dataset.split import open_split, split_names
 from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES
 from alexnet_cupy.pipelines.sources.stores import SUFFIX, Content
@@ -136,7 +136,7 @@ def open_as_trained(data: Path | PhotoFolder, preprocessing: Preprocessing) -> l
     return [splits["train"], splits["val"]]
 
 
-def open_to_score(data: Path | None, split: str | None, nets: Sequence[Classifier]) -> Batches:
+def open_to_score(data: Path | None, split: str | None, nets: Sequence[Classifier]) -> Scoring:
     """Opens the requested split, by default "val". For photos that have none, the default is "test", or else all.
 
     Photos that any of the nets has learnt from are left out, unless the training split is requested.
@@ -147,7 +147,10 @@ def open_to_score(data: Path | None, split: str | None, nets: Sequence[Classifie
         images = _photos_to_score(data, split, nets)
     else:
         images, *_ = (open_splits(net, data, split or "val")[0] for net in nets)
-    return Batches(images, nets[0].batch_size, "Scoring", nets=[net.header for net in nets if split != "train"])
+    scoring = Scoring(images, nets[0].batch_size, [net.header for net in nets if split != "train"])
+    if isinstance(images, Photos):  # only now, since the net knows its photos in its own fit
+        images.preprocessing = nets[0].preprocessing
+    return scoring
 
 
 def _photos_to_score(data: Path, split: str | None, nets: Sequence[Classifier]) -> Images:
@@ -161,11 +164,13 @@ def _photos_to_score(data: Path, split: str | None, nets: Sequence[Classifier]) 
     if is_drawn := bool(source.held_out) and name != "test":  # the very photos that `train` holds out
         images = photos.settled(nets[0].header.preprocessing)[name]
     else:
-        images = photos.listed("train" if name == WHOLE else name, nets[0].preprocessing)
-    images.name, images.preprocessing = name, nets[0].preprocessing
+        images = photos.listed("train" if name == WHOLE else name, nets[0].header.preprocessing)
+        if any(net.header.knows_its_photos for net in nets):
+            photos.keep(images.preprocessing)
+    images.name = name
     may_be_seen = name == WHOLE or (name == "val" and is_drawn)
     harmless = (None, images.fingerprint if is_drawn else None)  # an imported net, or one that held these photos out
-    if may_be_seen and any(not net.header.digests.size and net.header.trained_on not in harmless for net in nets):
+    if may_be_seen and any(not net.header.knows_its_photos and net.header.trained_on not in harmless for net in nets):
         hint = " If they were trained on it, --split val scores what they held out." if name == WHOLE else ""
         message = "The weights do not record the photos that they learnt from, so any of those in %s are scored too.%s"
         log.warning(message, data, hint)

@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import starmap
 from pathlib import Path
 from statistics import fmean, stdev
@@ -15,8 +16,9 @@ from alexnet_cupy.batch import has_top5
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.outputs import Row, write_csv
 from alexnet_cupy.inference.classifier import Ensemble, Floats
+from alexnet_cupy.inference.estimates import Errors, Outcomes, recorded_errors
 from alexnet_cupy.inference.metrics import ErrorRates, are_uneven, argsort_smallest, top_predictions
-from alexnet_cupy.pipelines.dataset.images import WHOLE, Batches
+from alexnet_cupy.pipelines.dataset.images import WHOLE, Scoring
 from alexnet_cupy.pipelines.dataset.photos import Photos
 from alexnet_cupy.pipelines.jobs.data import as_each_sees
 from alexnet_cupy.published import IMAGENET_CLASSES, describe_papers_errors, is_ilsvrc_2012
@@ -31,7 +33,7 @@ WNID = re.compile(r"n\d{8}(?![^\W_])")
 @dataclass(frozen=True)
 class Evaluation:
     ensemble: Ensemble
-    batches: Batches
+    batches: Scoring
     crops: int
     classes: list[str]
     """The data's classes, and then the net's other classes."""
@@ -42,10 +44,20 @@ class Evaluation:
     error_among_present: float | None
     """The top-1 error if the net may choose only the data's classes, as on ImageNet-R and -A. None if that is all."""
 
+    @cached_property
+    def outcomes(self) -> Outcomes:
+        return self.batches.outcomes(self.errors.predictions, len(self.classes))
+
+    @cached_property
+    def stated(self) -> Errors:
+        net, *others = self.ensemble.members
+        return self.outcomes.errors.or_as_recorded(None if others else recorded_errors(net.header, net.weights))
+
     def summary(self) -> dict[str, Any]:
         weights = [member.weights for member in self.ensemble.members]
         counts = {"images": len(self.batches.rows), "seen": self.batches.seen}
-        errors = {"top1_error": self.errors.error(1), "top5_error": self.errors.error(5)}
+        errors: dict[str, Any] = {"top1_error": self.errors.error(1), "top5_error": self.errors.error(5)}
+        errors["top1_interval"] = list(self.stated.by_image.interval)
         if are_uneven(self.errors.labels):
             errors["mean_class_error"] = self.errors.mean_class_error
         if self.error_among_present is not None:
@@ -64,18 +76,24 @@ class Evaluation:
         crops = views if self.crops == 1 else "ten crops"
         if self.crops > 1 and not any(member.model.training.mirrors for member in members):
             crops = "five crops, since mirrors would mislead it"
-        yield f"{self._in_words(self.errors)}: {nets}, {crops}, {self.batches.describe('images')} of {data}"
+        top1, top5, by_class = self.stated.by_image, self.stated.by_top5, self.stated.by_class
+        stated = f"top-1 error {top1.percent} (95% interval {top1.span})"
+        stated += f", top-5 error {top5.brief}" if top5 else ""
+        yield f"{stated}: {nets}, {crops}, {self.batches.describe('images')} of {data}"
+        if (error := self.error_among_present) is not None:
+            present, estimate = len(self.batches.images.classes), self.stated.estimate(error)
+            yield f"top-1 error {estimate.brief} if it may choose only among the data's {present:,} classes"
         if len(members) > 1:
             for net, errors in zip(members, self.member_errors, strict=True):
                 yield f"{self._in_words(errors)}: {net.weights}"
             yield f"{self._in_words(*self.member_errors)}: the members' mean and standard deviation"
-        if (error := self.error_among_present) is not None:
-            present = len(self.batches.images.classes)
-            yield f"top-1 error {error:.2%} if it may choose only among the data's {present:,} classes"
+        elif (made := members[0].header.adaptation) and made.scored and made.scored.images > len(self.batches.rows):
+            own = Errors.of(made, len(self.classes), made.scored).by_image
+            yield f"`adapt` measured {own} by cross-validation. On photos like its own, that tells more."
         if self.batches.seen:
             yield self.batches.describe_seen()
-        if are_uneven(self.errors.labels):
-            yield self._describe_classes()
+        if by_class:
+            yield f"mean error per class {by_class.brief}{self._describe_worst_class()}"
         is_validation = self.batches.images.name in ("val", WHOLE) and is_ilsvrc_2012(self.batches.images.classes)
         if is_validation and members[0].preprocessing.fit != "whole":
             yield from describe_papers_errors(self.crops, len(members), len(self.batches.rows))
@@ -84,16 +102,18 @@ class Evaluation:
         phrases = []
         for top in (1, 5) if has_top5(len(self.classes)) else (1,):
             errors = [net.error(top) for net in nets]
-            phrases.append(f"top-{top} error {fmean(errors):.2%}" + (f" ± {stdev(errors):.2%}" if errors[1:] else ""))
+            mean = self.stated.estimate(fmean(errors))
+            in_words = f"{mean.percent} ± {stdev(errors):.2%}" if errors[1:] else mean.brief
+            phrases.append(f"top-{top} error {in_words}")
         return ", ".join(phrases)
 
-    def _describe_classes(self) -> str:
+    def _describe_worst_class(self) -> str:
         names = self.batches.images.class_names
         errors = self.errors.class_errors(1, len(names))
-        mean, worst = f"mean error per class {self.errors.mean_class_error:.2%}", int(np.nanargmax(errors))
-        if errors[worst] == 1:
-            return f"{mean}; always wrong: {some([names[label] for label in np.flatnonzero(errors == 1)])}"
-        return f"{mean}; the worst is '{names[worst]}', with {errors[worst]:.0%}" if errors[worst] else mean
+        if errors[worst := int(np.nanargmax(errors))] == 1:
+            return f"; always wrong: {some([names[label] for label in np.flatnonzero(errors == 1)])}"
+        estimate = self.outcomes.among(self.errors.labels == worst).errors.by_image
+        return f"; the worst is '{names[worst]}', with {estimate}" if errors[worst] else ""
 
     def write_class_errors(self, path: Path) -> None:
         split, count = self.batches.images, len(self.batches.images.classes)
@@ -118,7 +138,7 @@ class Evaluation:
         write_csv(path, ["file", "label", *header, *["path"] * needs_paths], starmap(row, enumerate(self.batches.rows)))
 
 
-def score_split(ensemble: Ensemble, batches: Batches, crops: int) -> Evaluation:
+def score_split(ensemble: Ensemble, batches: Scoring, crops: int) -> Evaluation:
     split = batches.images
     order = data_classes_first(ensemble.classes, split.classes)
     results, columns, present = [], np.array(order), len(split.classes)

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
-from alexnet_cupy.batch import with_top5
 from alexnet_cupy.checkpoint.run_folder import RunFolder
 from alexnet_cupy.checkpoint.state import file_name
 from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.deep_samples import describe_range
+from alexnet_cupy.inference.estimates import Errors, recorded_errors
 from alexnet_cupy.interchange.pretrained import PRETRAINED, locate
 from alexnet_cupy.models.reading import PRESETS, read_model
 from alexnet_cupy.models.schema import DropoutSpec, LrnSpec, ModelSpec, NamedSpec, PoolSpec, SlidingSpec
@@ -33,7 +33,7 @@ def describe(name: str | None) -> Description:
         raise AlexNetError(f"There is no file, folder or preset called {name}. The presets are {', '.join(PRESETS)}.")
     file, newest = read_weights(weights := locate(path)), RunFolder(path).progress()
     lines, table = _describe_model(file.model, len(file.classes))
-    about = [f"{weights}: weights at step {file.step:,}", *_describe_training(file)]
+    about = [f"{weights}: weights at step {file.step:,}", *_describe_training(file, recorded_errors(file, weights))]
     if newest and newest.settings:
         about.insert(1, f"the run has reached step {newest.step:,} of {newest.settings.total_steps:,}")
     return [*about, *(describe_range(*each) for each in file.sample_ranges.items()), *lines], table
@@ -51,17 +51,16 @@ def _describe_set(folder: Path) -> Iterator[str]:
     yield "deviations along the colours' principal components: " + " ".join(f"{v**0.5:.1f}" for v in train.eigenvalues)
 
 
-def _describe_training(file: WeightsFile) -> Iterator[str]:
+def _describe_training(file: WeightsFile, errors: Errors | None) -> Iterator[str]:
     if run := file.settings:
         recipe = f"{run.epochs} epochs of {run.train_images:,} images, batch {run.batch_size}, lr {run.lr:g}"
         where = f"on {run.devices} in {run.precision}"
         yield ", ".join([f"run: {recipe} ({run.schedule})", f"seed {run.seed}", where, *run.departures])
     if made := file.adaptation:
-        error = f"validation error {made.val_top1_error:.1%}"
-        yield f"adapted from {file_name(made.origin)} to {made.train_images:,} images; {error}"
-    if file.state and (last := file.state.newest):
-        errors = f"{last.val_top1_error:.1%}{with_top5(last.val_top5_error, len(file.classes))}"
-        yield f"validation error after epoch {last.epoch}: {errors}"
+        yield f"adapted from the pretrained {file_name(made.origin)} to {made.train_images:,} images"
+    if errors:
+        kind = f"validation error after epoch {len(file.state.history)}" if file.state else "cross-validation error"
+        yield ", ".join([f"{kind}: {errors.by_image}", *errors.others()])
     yield _describe_classes(file.class_names)
 
 

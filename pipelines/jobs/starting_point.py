@@ -23,7 +23,7 @@ from alexnet_cupy.interchange.pretrained import locate
 from alexnet_cupy.models.reading import ablate, read_model, with_fit, with_mirrors
 from alexnet_cupy.models.schema import ModelSpec, TrainingSpec
 from alexnet_cupy.models.weights import initial_weights, mean_to_subtract
-from alexnet_cupy.pipelines.dataset.images import require_classes, unseen
+from alexnet_cupy.pipelines.dataset.images import require_classes
 from alexnet_cupy.pipelines.dataset.mirrors import mirrors_harm
 from alexnet_cupy.pipelines.dataset.photos import is_photos
 from alexnet_cupy.pipelines.dataset.split import Split
@@ -92,7 +92,8 @@ def _describe_changed_photos(config: TrainConfig, saved: WeightsFile, splits: li
         edited = {path for path in now.keys() & before.keys() if now[path] != before[path]}
         changes = {"new": now.keys() - before.keys(), "gone": before.keys() - now.keys(), "changed": edited}
     else:
-        changes = {"new to it": {training.paths[row] for row in np.flatnonzero(unseen(training.digests, [saved]))}}
+        is_new = ~np.isin(training.digests, saved.digests)
+        changes = {"new to it": {training.paths[row] for row in np.flatnonzero(is_new)}}
     named = "; ".join(f"{how}: {some(sorted(paths))}" for how, paths in changes.items() if paths)
 
     settings, checkpoint = saved.run_settings, next(file for file in RunFolder(run).files() if file.name != "best.h5")
@@ -157,7 +158,7 @@ def _new_run(
         model.training, settings.schedule, settings.lr, settings.total_steps, settings.warmup * settings.steps_per_epoch
     )
     state = TrainerState(schedule=schedule, scores_start=knows_the_classes)
-    return replace(start, settings=settings, state=state).with_digests(split.digests)
+    return replace(start, settings=settings, state=state).having_learnt(split.digests, split.spectra())
 
 
 def _may_mirror(config: TrainConfig, model: ModelSpec, split: Split, init: WeightsFile | None) -> bool:

@@ -22,6 +22,7 @@ from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.config import Hyperparameters, RunOptions, TrainConfig
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.preprocessing import Preprocessing
+from alexnet_cupy.inference.estimates import count_scored
 from alexnet_cupy.inference.metrics import are_uneven, describe_unevenness
 from alexnet_cupy.network.network import Network
 from alexnet_cupy.pipelines.dataset.images import unseen
@@ -113,6 +114,9 @@ def train_on(
             return starting_point(config, [training, validation], checkpointer, hardware, devices[0].gpu_id)
 
         start, signal = world.from_rank_0(open_run), None
+        rows = _unseen_rows(validation, start)
+        scored = validation.labels[rows], validation.groups[rows], validation.identities()[rows]
+        start.run_state.validation = count_scored(*scored)
         if checkpointer:
             checkpointer.begin(start)
         photos = list_photos([training, validation]) if checkpointer and prepared != Path(config.data) else None
@@ -124,7 +128,6 @@ def train_on(
         else:
             # 3. Build the network, and start the data loaders at the run's current step.
             _announce(start, devices, world, training)
-            rows = _unseen_rows(validation, start)
             network = _build_network(start, devices, world)
             samplings = _samplings(network, start, training, validation, rows)
             interruption = caller.interruption
@@ -171,6 +174,7 @@ def _prepared_data(config: TrainConfig, caller: Caller) -> Iterator[Path]:
         raise AlexNetError(f"The run in {config.run} began with another --sample-range. Choose another --run.")
     else:
         preprocessing = replace(preprocessing, is_exact=OF_PHOTOS in str(origin.trained_on))
+        photos.source.search = "full" if origin.spectra.size else "upright"
     launcher = os.getppid() if replicas.count_ranks() > 1 else 0
     with photos.prepared(preprocessing, not caller.owns_process, launcher) as copy:
         yield copy
@@ -220,14 +224,14 @@ def _announce_memory(devices: Sequence[Device]) -> None:
 
 
 def _unseen_rows(validation: Split, start: WeightsFile) -> NDArray[np.int64]:
-    rows = np.flatnonzero(unseen(validation.digests, [start]))
+    rows = np.flatnonzero(unseen(validation, [start]))
     if not len(rows):
         raise AlexNetError(
             f"All {len(validation):,} validation photos are among those that the net learns or has learnt from, "
-            "so they cannot measure its error. Add other photos."
+            "or are related to them, so they cannot measure its error. Add other photos, or prepare the set again."
         )
     if seen := len(validation) - len(rows):
-        log.info("Validation leaves out %s photo(s) that the net has learnt from.", f"{seen:,}")
+        log.info("Validation leaves out %s photo(s) that the net has learnt from, or their relatives.", f"{seen:,}")
     return rows
 
 

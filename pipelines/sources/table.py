@@ -50,7 +50,7 @@ class ImageTable:
     warnings: list[str] = field(default_factory=list)
     readable_names: dict[str, str] = field(default_factory=dict)
     is_split: bool = False  # whether the training images have a folder or files of their own
-    is_published: bool = False  # if so, no duplicates are dropped from its splits
+    is_published: bool = False  # if so, a few duplicates may stay in two splits
     image_size: int | None = None  # set if all images are small and have one size, as in CIFAR
 
     def rows_in(self, split: str) -> list[Row]:

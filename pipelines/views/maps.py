@@ -39,9 +39,12 @@ class Activations:
         band = tiles_down * (side + 4) - 4
         bottom = top + columns * band + (columns - 1) * BETWEEN_COLUMNS
         middle, tops = (top + bottom) / 2, [top + column * (band + BETWEEN_COLUMNS) for column in range(columns)]
+        types = {layer.type.rpartition("_")[2] for layer in self._probe.model.layers}
+        repeats = [word for kind, word in (("lrn", "LRN"), ("pool", "pooling")) if kind in types]
         slide = Slide(
             f"{caption(self._name, 40)} on its way through {self._model}",
-            "Each layer's most varied maps, each on its own scale; LRN and pooling show the same ones again."
+            "Each layer's most varied maps, each on its own scale"
+            + (f"; after {' or '.join(repeats)}, the same ones again." if repeats else ".")
             + " An arrow marks a hidden layer that reads both columns." * (columns == 2),
             bottom + MARGIN,
             max(WIDTH, bars_left + BARS + MARGIN),

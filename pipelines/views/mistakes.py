@@ -1,8 +1,9 @@
-"""`show mistakes`: the confusion matrix, and the photos with the highest loss."""
+"""`show mistakes`: the confusion matrix, and the wrong predictions with the highest loss."""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,9 @@ from scipy.special import log_softmax
 
 from alexnet_cupy.figures.drawing import FAINT, MARGIN, POINTS_PER_PIXEL, SMALL, TOP, Slide, caption
 from alexnet_cupy.inference.classifier import Classifier
-from alexnet_cupy.pipelines.dataset.images import Batches
+from alexnet_cupy.inference.estimates import Outcomes
+from alexnet_cupy.inference.metrics import argsort_smallest
+from alexnet_cupy.pipelines.dataset.images import Scoring
 from alexnet_cupy.pipelines.jobs.evaluate import data_classes_first
 
 MAX_MATRIX, PAIRS, PHOTOS = 20, 15, 12
@@ -37,17 +40,18 @@ class Mistakes:
     """The data's classes, and then the net's other classes."""
     classes: int
     """The number of classes in the data."""
-    counts: Counter[tuple[int, int]]
-    """The number of photos for each (label, prediction)."""
+    outcomes: Outcomes
     worst: Sequence[Mistake]
+
+    @cached_property
+    def counts(self) -> Counter[tuple[int, int]]:
+        """The number of photos for each (label, prediction)."""
+        rates = self.outcomes.rates
+        return Counter(zip(rates.labels.tolist(), rates.predictions[:, 0].tolist(), strict=True))
 
     @property
     def images(self) -> int:
         return self.counts.total()
-
-    @property
-    def error(self) -> float:
-        return sum(count for (a, b), count in self.counts.items() if a != b) / self.images
 
     def matrix(self) -> tuple[NDArray[np.int64], list[str]]:
         """Returns the confusion matrix and its columns' names. Classes that the data lacks share a last column."""
@@ -69,8 +73,8 @@ class Mistakes:
         return [(self.names[a], self.names[b], -count) for count, a, b in pairs[:PAIRS]]
 
 
-def find_mistakes(classifier: Classifier, batches: Batches, top: int = PHOTOS) -> Mistakes:
-    """Scores the images, and keeps the `top` with the highest loss. Their paths are relative to the data."""
+def find_mistakes(classifier: Classifier, batches: Scoring, top: int = PHOTOS) -> Mistakes:
+    """Scores the images, and keeps the `top` mistakes with the highest loss. Their paths are relative to the data."""
     split = batches.images
     order = data_classes_first(classifier.classes, split.classes)
     results = []
@@ -78,26 +82,26 @@ def find_mistakes(classifier: Classifier, batches: Batches, top: int = PHOTOS) -
         # From the logits, since the worst photos' probabilities may all round to zero.
         logs = log_softmax(classifier.logits(squares), axis=1).take(order, axis=1)
         losses = 0 - logs[np.arange(len(logs)), split.labels[rows]]
-        results.append((losses, logs.argmax(axis=1), np.exp(logs.max(axis=1))))
-    losses, predictions, probabilities = map(np.concatenate, zip(*results, strict=True))
-    rows, labels = batches.rows, split.labels[batches.rows]
+        results.append((losses, argsort_smallest(-logs, 5), np.exp(logs.max(axis=1))))
+    losses, best_five, probabilities = map(np.concatenate, zip(*results, strict=True))
+    rows, labels, predictions = batches.rows, split.labels[batches.rows], best_five[:, 0]
 
     names = [classifier.short_names[output] for output in order]
     if split.class_names != split.classes:  # the data has names of its own, not only keys such as numbers
         names[: len(split.classes)] = split.short_names
-    worst = []
-    for rank, i in enumerate(np.argsort(-losses, kind="stable")[:top]):
+    worst, by_loss = [], np.argsort(-losses, kind="stable")
+    for rank, i in enumerate(by_loss[(predictions != labels)[by_loss]][:top]):
         path, photo = split.paths[rows[i]], split.picture(rows[i]) if rank < PHOTOS else None
         worst.append(Mistake(path, names[labels[i]], names[predictions[i]], probabilities[i], losses[i], photo))
-    return Mistakes(names, len(split.classes), Counter(zip(labels.tolist(), predictions.tolist(), strict=True)), worst)
+    return Mistakes(names, len(split.classes), batches.outcomes(best_five, len(order)), worst)
 
 
 def draw_mistakes(mistakes: Mistakes, model: str, which: str) -> Slide:
     has_matrix = mistakes.classes <= MAX_MATRIX
     slide = Slide(
-        f"{caption(model, 60)} gets {mistakes.error:.1%} of {which} wrong",
+        f"{caption(model, 60)} gets {mistakes.outcomes.errors.by_image.percent} of {which} wrong",
         f"Left: {'how often each label got each prediction' if has_matrix else 'the pairs most often confused'}. "
-        "Right: the photos with the highest loss, with label → prediction. They are often wrongly labelled.",
+        "Right: the mistakes with the highest loss, with label → prediction. They are often wrongly labelled.",
         1080,
     )
     (_draw_matrix if has_matrix else _draw_pairs)(slide, mistakes)
@@ -107,7 +111,7 @@ def draw_mistakes(mistakes: Mistakes, model: str, which: str) -> Slide:
         slide.picture(mistake.photo, x, y, 200)
         slide.text(x, y + 206, caption(mistake.label, 19), SMALL, weight="bold")
         predicted = f"→ {caption(mistake.prediction, 18)} ({mistake.probability:.0%})"
-        slide.text(x, y + 230, predicted, 17, color=FAINT if mistake.prediction == mistake.label else "firebrick")
+        slide.text(x, y + 230, predicted, 17, color="firebrick")
         folder, slash, name = mistake.path.rpartition("/")
         slide.text(x, y + 254, f"{caption(folder + slash, 28)}\n{caption(name, 28)}".lstrip(), 14, color=FAINT)
     return slide

@@ -19,15 +19,16 @@ from alexnet_cupy.figures.filters import colour_shares, draw_filters
 from alexnet_cupy.inference.classifier import Floats
 from alexnet_cupy.inference.probe import Probe
 from alexnet_cupy.models.geometry import ceil_div
-from alexnet_cupy.pipelines.dataset.images import Batches, Images, unseen
+from alexnet_cupy.pipelines.dataset.images import Images, Scoring
 from alexnet_cupy.pipelines.dataset.photos import Photos
-from alexnet_cupy.pipelines.jobs.compare import Run
+from alexnet_cupy.pipelines.jobs.compare import Run, use_shared_photos
 from alexnet_cupy.pipelines.jobs.data import open_as_trained
 from alexnet_cupy.pipelines.views.augmentation import draw_batch
 from alexnet_cupy.pipelines.views.focus import GradCam
 from alexnet_cupy.pipelines.views.maps import Activations
 from alexnet_cupy.pipelines.views.mistakes import Mistakes, find_mistakes
 from alexnet_cupy.pipelines.views.units import choose_units, find_top_patches
+from alexnet_cupy.text import short_names
 from alexnet_cupy.training.filter_history import read_filter_history
 
 log = logging.getLogger(__name__)
@@ -59,6 +60,14 @@ class Chapter:
     mistakes: Mistakes | None = None
     seen: int = 0
     """The number of validation photos that are left out because the net has learnt from them."""
+
+    @property
+    def by_class(self) -> Mistakes | None:
+        """The predictions that the errors by class and the confusions count. They are those of the run's own error."""
+        if not (self.run.adaptation and self.run.header):
+            return self.mistakes
+        names, outcomes = short_names(self.run.header.classes, self.run.header.class_names), self.run.cross_validation
+        return Mistakes(names, len(names), outcomes, []) if outcomes else None
 
     def remark(self, text: str, data: Path | None = None) -> None:
         """Logs a warning and puts it on the page. The page gets shared, so there a folder has only its name."""
@@ -94,7 +103,7 @@ class Chapter:
                 self.filters_by_epoch[epoch] = _filters(self.run.header or file, first.name, weight, 600)
 
     def add_views(self, probe: Probe, training: Images, validation: Images) -> None:
-        file, scored = probe.header, Batches(validation, probe.batch_size, "Scoring", nets=[probe.header])
+        file, scored = probe.header, Scoring(validation, probe.batch_size, [probe.header])
         self.mistakes, self.seen = find_mistakes(probe, scored), scored.seen
         # The example photos are spread over the classes.
         by_class, count = np.argsort(validation.labels[scored.rows], kind="stable"), min(GRAD_CAMS, len(scored.rows))
@@ -131,6 +140,8 @@ def gather_chapters(
         if not (file := chapter.read_best_weights()):
             continue
         chapter.add_filters(file)
+        if file.adaptation and not chapter.by_class:
+            chapter.remark("It does not record its errors by class. Run `adapt` again to see them here.")
         data = requested_data or _own_data(chapter.run)
         try:
             if not (requested_data or data.exists()):
@@ -148,12 +159,15 @@ def gather_chapters(
         raise misfits[0][1]
     for chapter, cause, data in misfits:
         chapter.remark(f"What needs its photos is left out. {cause}", data)
+    scored = {chapter.run: chapter.mistakes.outcomes for chapter in chapters if chapter.mistakes and chapter.run.errors}
+    if scored and len(scored) == sum(bool(run.errors) for run in runs):
+        use_shared_photos(scored)
     return chapters
 
 
 def _has_learnt_from(file: WeightsFile, training: Images) -> bool:
     if file.trained_on and (OF_PHOTOS in file.trained_on) != (OF_PHOTOS in training.fingerprint):
-        return not unseen(training.digests, [file]).any()
+        return bool(np.isin(training.digests, file.digests).all())
     return file.trained_on in (None, training.fingerprint)
 
 

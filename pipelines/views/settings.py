@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from alexnet_cupy.checkpoint.state import file_name
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
-from alexnet_cupy.models.schema import LayerSpec, ModelSpec
+from alexnet_cupy.models.schema import LayerSpec, NamedSpec
+from alexnet_cupy.models.shapes import stages_of
 from alexnet_cupy.pipelines.jobs.compare import Run
 
 NONE = "none"
@@ -38,7 +39,7 @@ def compare_settings(runs: Sequence[Run]) -> list[Setting]:
         Setting(name.replace("_", " "), [[_in_words(own[name])] if name in own else [] for own in by_run])
         for name in dict.fromkeys(name for own in by_run for name in own)
     ]
-    rows += _layers([_numbered(run.header.model) if run.header else {} for run in runs])
+    rows += _layers([run.header for run in runs])
     return [row for row in rows if any(cell != [NONE] for cell in row.values)]
 
 
@@ -46,8 +47,9 @@ def _settings_of(file: WeightsFile, set_name: str) -> dict[str, Any]:
     values: dict[str, Any] = {"model": file.model.name, "classes": len(file.classes)}
     if made := file.settings or file.adaptation:
         values["command"] = "train" if file.settings else "adapt"
-        values |= {name: value for name, value in made if not name.startswith(("val_", "init_key"))}
+        values |= {name: value for name, value in made if not name.startswith(("val_", "init_key", "scored"))}
         values |= {name: file_name(values[name]) for name in values.keys() & {"init", "origin"}}
+        values = {"pretrained net" if name in ("init", "origin") else name: value for name, value in values.items()}
         values["data"] = f"set {set_name}" if set_name else None
     if file.state:
         schedule = file.state.schedule
@@ -59,26 +61,38 @@ def _settings_of(file: WeightsFile, set_name: str) -> dict[str, Any]:
     return values | {"columns": file.model.columns} | file.model.input.model_dump()
 
 
-def _numbered(model: ModelSpec) -> dict[str, LayerSpec]:
-    """Calls each layer by its place among those of its kind, such as "pooling 2", since nets differ in their names."""
+def _numbered(file: WeightsFile) -> dict[str, tuple[str, LayerSpec]]:
+    """Returns each layer's name and spec by its place among those of its kind, which lines up nets of other names."""
+    names = {stage.number: stage.name for stage in stages_of(file.model, 1) if not stage.layer.arrays}
     counts, layers = Counter[str](), {}
-    for spec in model.layers[:-1]:
+    for number, spec in enumerate(file.model.layers):
         counts[kind := _KINDS.get(spec.type, spec.type.replace("_", " "))] += 1
-        layers[f"{kind} {counts[kind]}"] = spec
-    return layers | {"last layer": model.layers[-1]}
+        place = "last layer" if spec is file.model.layers[-1] else f"{kind} {counts[kind]}"
+        layers[place] = spec.name if isinstance(spec, NamedSpec) else names.get(number, place), spec
+    return layers
 
 
-def _layers(nets: Sequence[dict[str, LayerSpec]]) -> Iterator[Setting]:
-    order: list[str] = []
+def _layers(files: Sequence[WeightsFile | None]) -> Iterator[Setting]:
+    nets, order = [_numbered(file) if file else {} for file in files], list[str]()
     for net in nets:
-        for before, name in pairwise(["", *net]):
-            if name not in order:
-                order.insert(order.index(before) + 1 if before else 0, name)
-    yield Setting("order of the layers", [list(net) for net in nets])
-    for name in order:
-        specs = [net[name] for net in nets if name in net]
-        shown = {key for spec in specs for key in spec.model_dump(exclude_defaults=True)} - {"name"}
-        yield Setting(name, [_phrases(net[name], shown) if name in net else [NONE] * bool(net) for net in nets])
+        for before, place in pairwise(["", *net]):
+            if place not in order:
+                order.insert(order.index(before) + 1 if before else 0, place)
+    yield Setting("order of the layers", [[name for name, _ in net.values()] for net in nets])
+    for place in order:
+        layers = [net[place] for net in nets if place in net]
+        shown = {key for _, spec in layers for key in spec.model_dump(exclude_defaults=True)} - {"name"}
+        cells = [
+            _phrases(net[place][1], shown - _unused(file)) if file and place in net else [NONE] * bool(net)
+            for file, net in zip(files, nets, strict=True)
+        ]
+        yield Setting(" or ".join(dict.fromkeys(name for name, _ in layers)), cells)
+
+
+def _unused(file: WeightsFile) -> set[str]:
+    """A pretrained layer's weights were not drawn, and `adapt` decays none."""
+    initial = {"weight_std", "bias"}
+    return initial | {"weight_decay"} if not file.settings else initial if file.settings.init else set()
 
 
 def _phrases(spec: LayerSpec, shown: set[str]) -> list[str]:

@@ -16,6 +16,7 @@ from alexnet_cupy.models.shapes import ReceptiveField, Stage
 from alexnet_cupy.pipelines.dataset.images import Batches, Images
 
 PATCHES, GREY = 9, 128
+FRAME = 150  # a white patch would vanish on the white slide
 LABEL, BETWEEN_COLUMNS = 28, 24
 UNITS_OF_A_WIDE_LAYER, MAX_UNITS = 32, 512
 
@@ -75,7 +76,7 @@ class TopPatches:
         columns, left = {column: list(units) for column, units in by_column}, MARGIN + 40 * (count == 2)
         across = next((across for most, across in ((10, 5), (32, 8), (48, 12)) if len(self.units) <= most), 16)
         pitch = (WIDTH - MARGIN - left + 8) // across
-        side = (pitch - 8 - 2) // 3
+        side = (pitch - 8 - 4) // 3
         heights = [ceil_div(len(units), across) * (pitch + LABEL) for units in columns.values()]
 
         field = f"Its receptive field is {stage.field.size} pixels wide; grey is outside that or the crop."
@@ -129,4 +130,4 @@ def _block(patches: Sequence[Pixels], side: int) -> Pixels:
     for tile, patch in zip(tiles, patches, strict=False):
         sampling = Image.Resampling.NEAREST if 3 * len(patch) <= side else Image.Resampling.LANCZOS
         tile[...] = np.asarray(Image.fromarray(patch).resize((side, side), sampling))
-    return mosaic(tiles, 3, 1, 255)
+    return np.pad(mosaic(tiles, 3, 1, FRAME), ((1, 1), (1, 1), (0, 0)), constant_values=FRAME)

@@ -42,8 +42,12 @@ class Estimate:
         return float(low), float(high)
 
     @property
+    def decimals(self) -> int:
+        return 2 if self.images >= TWO_DECIMALS_FROM else 1
+
+    @property
     def percent(self) -> str:
-        return f"{self.error:.{2 if self.images >= TWO_DECIMALS_FROM else 1}%}"
+        return f"{self.error:.{self.decimals}%}"
 
     @property
     def span(self) -> str:

@@ -6,6 +6,7 @@ image i would predict for it: its residual grows by 1 / (1 - h_i), h being the d
 For a group of images that are left out together, that factor becomes the inverse of their block of I - H.
 """
 
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +27,8 @@ PENALTIES = np.logspace(-5, 0, 11)
 DEFAULT_PENALTY, DEFAULT_SHARPNESS = 1e-2, 5.0
 """These apply if cross-validation is impossible, as with one photo of each class."""
 ROWS_AT_ONCE = 512
+NOTICEABLE_SHARE = 1 / 40
+"""A class hardly misses a smaller group than this."""
 
 
 class LinearFit(NamedTuple):
@@ -44,6 +47,14 @@ class _Calibration(NamedTuple):
     loss: float
     sharpness: float
     offsets: Matrix
+
+
+class _Change(NamedTuple):
+    """Scores the `tested` images by a fit that multiplies the weights of `rows` by `factors`. Each line is one fit."""
+
+    tested: NDArray[np.int64]
+    rows: NDArray[np.int64]
+    factors: Matrix
 
 
 def bytes_to_fit(images: int, units: int, classes: int) -> int:
@@ -85,29 +96,30 @@ def fit_last_layer(
 
     is_validated = np.bincount(np.unique(np.stack([labels, groups]), axis=1)[0], minlength=classes) > 1
     blocks = _by_size(groups, np.isin(groups, groups[is_validated[labels]]))
+    removals = [_Change(rows, rows, np.zeros(rows.shape)) for rows in blocks]
 
-    def left_out_scores(penalty: float) -> Matrix:
+    def left_out_scores(penalty: float, changes: Iterable[_Change]) -> Matrix:
         shrunk = 1 / (variances + penalty)
         scores = mean_target + along_axes @ (shrunk[:, None] * projected)
         residuals = centred_targets - u @ ((variances * shrunk)[:, None] * projected)
-        for rows in blocks:
-            group_u, group_roots = u[rows].swapaxes(1, 2), roots[rows].swapaxes(1, 2)
-            hat = (u[rows] * (variances * shrunk)) @ group_u + roots[rows] * group_roots
-            grown = np.linalg.solve(np.eye(rows.shape[1]) - hat, residuals[rows])
-            scores[rows] -= ((along_axes[rows] * shrunk) @ group_u + group_roots) @ grown
+        for tested_rows, rows, factors in changes:
+            own_u, own_roots, growth = u[rows].swapaxes(1, 2), roots[rows].swapaxes(1, 2), factors[..., None] - 1
+            hat = (u[rows] * (variances * shrunk)) @ own_u + roots[rows] * own_roots
+            pull = np.linalg.solve(np.eye(rows.shape[1]) + growth * hat, growth * residuals[rows])
+            scores[tested_rows] += ((along_axes[tested_rows] * shrunk) @ own_u + own_roots) @ pull
         return np.where(is_validated[labels, None], scores, np.nan)
 
     penalty, loss, sharpness, offsets = DEFAULT_PENALTY, np.inf, DEFAULT_SHARPNESS, np.zeros(classes)
     if is_validated.sum() > 1:
         validated = np.ix_(is_validated[labels], is_validated)
         validated_labels = np.unique_inverse(labels[is_validated[labels]]).inverse_indices
-        trials = {p: _calibrate(left_out_scores(p)[validated], validated_labels) for p in PENALTIES}
+        trials = {p: _calibrate(left_out_scores(p, removals)[validated], validated_labels) for p in PENALTIES}
         penalty, (loss, sharpness, offsets[is_validated]) = min(trials.items(), key=lambda trial: trial[1].loss)
         offsets[(counts > 0) & ~is_validated] = offsets.max()
 
     weight = sharpness * (axes @ (projected / (variances + penalty)[:, None])).T
     bias = sharpness * mean_target + offsets - weight @ mean
-    left_out = sharpness * left_out_scores(penalty) + offsets
+    left_out = sharpness * left_out_scores(penalty, _rebalanced(removals, labels)) + offsets
     return LinearFit(weight.astype(np.float32), bias.astype(np.float32), float(penalty), left_out, loss)
 
 
@@ -118,6 +130,20 @@ def is_clearly_better(fit: LinearFit, other: LinearFit, labels: Labels, groups: 
     shares = 1 / np.bincount(labels)[labels[rows]]
     gains = np.bincount(np.unique_inverse(groups[rows]).inverse_indices, shares * (ours - theirs))
     return len(gains) > 1 and bool(gains.mean() > 2 * gains.std(ddof=1) / np.sqrt(len(gains)))
+
+
+def _rebalanced(removals: list[_Change], labels: Labels) -> Iterator[_Change]:
+    """Gives a group's weight to the rest of its class. Or the fit would lean away from it, and the error be high."""
+    counts = np.bincount(labels)
+    for removal in removals:
+        is_missed = removal.rows.shape[1] >= NOTICEABLE_SHARE * counts[labels[removal.rows]].min(axis=1)
+        yield _Change(*(table[~is_missed] for table in removal))
+        for group in removal.rows[is_missed]:
+            rows = np.flatnonzero(np.isin(labels, labels[group]))
+            rows = rows if len(rows) <= ROWS_AT_ONCE else group  # more would take too long
+            left = counts - np.bincount(labels[group], minlength=len(counts))
+            factors = np.where(np.isin(rows, group), 0, (counts / np.maximum(left, 1))[labels[rows]])
+            yield _Change(group[None], rows[None], factors[None])
 
 
 def _by_size(groups: NDArray[np.int64], is_wanted: NDArray[np.bool_]) -> list[NDArray[np.int64]]:

@@ -66,13 +66,16 @@ def separate(source: Source, is_readable: list[bool], looks: Looks, announce: An
     overlap = max((is_in_training[sides == side].mean() for side in np.unique(sides) if side), default=0)
     is_benchmark = source.table.is_published and bool(overlap <= BENCHMARK_OVERLAP or source.search == "upright")
     dropped = set() if is_benchmark else set(in_pool[(sides == 0) & np.isin(groups, groups[sides > 0])].tolist())
-    if dropped:
-        if lost := set(source.classes) - {s.key for index, s in enumerate(source.pool) if index not in dropped}:
-            raise AlexNetError(
-                f"Every training image of {some(sorted(lost))} is a duplicate or a relative of a validation or test "
-                "image. Remove those, or replace a validation folder with --val-fraction 0.1. If they only look "
-                "alike, give --group-by none."
-            )
+    lost = set(source.classes) - {sample.key for index, sample in enumerate(source.pool) if index not in dropped}
+    if lost and not source.table.chains:  # nobody can remove files from shards, so scoring leaves the copies out
+        dropped = set()
+    elif lost:
+        raise AlexNetError(
+            f"Every training image of {some(sorted(lost))} is a duplicate or a relative of a validation or test image. "
+            "Remove those, or replace a validation folder with --val-fraction 0.1. If they only look alike, "
+            "give --group-by none."
+        )
+    elif dropped:
         announce(f"Dropped {len(dropped):,} training image(s) that are related to validation or test images.")
 
     held_out, members = source.held_out, _members(groups)

@@ -55,6 +55,8 @@ class Images:
     is_benchmark = False
     settled_groups: Numbers | None = None
     """Known if the splits were drawn with all photos in view."""
+    has_relative_in_training: NDArray[np.bool_] | bool = False
+    """True only where the splits could not be drawn otherwise."""
     on_error: OnError = staticmethod(stop)
     """Is given each unreadable image's error."""
     reads_ahead = True
@@ -182,7 +184,7 @@ def unseen(images: Images, nets: Sequence[WeightsFile]) -> NDArray[np.bool_]:
         if net.digests.size:
             is_seen |= np.isin(images.digests, net.digests)
         if net.spectra.size:
-            is_seen |= are_among(images.spectra(), net.spectra)
+            is_seen |= are_among(images.spectra(), net.spectra) | images.has_relative_in_training
     if is_seen.mean() <= BENCHMARK_OVERLAP * images.is_benchmark:
         return np.ones_like(is_seen)
     return ~np.isin(images.groups, images.groups[is_seen])

@@ -21,6 +21,7 @@ LARGEST_SHARE, USUAL_SHARE = 1 / 3, 1 / 10
 LEAST_WINS, LEAST_WINS_OF_LARGE = 0.8, 0.95
 """Real groups win 90% of the trials or more, and chance ones 60% or fewer."""
 LEAST_Z_SCORE = 3.5
+LEAST_CLASS = 12  # a smaller one has too few strangers for a fair trial
 TRIALS, MATES, STRANGERS = 30, 8, 64  # of each class
 
 _FIELD = re.compile(r"[^\W_]+")
@@ -52,7 +53,7 @@ def group_by_path(
 
     order = np.argsort(labels, kind="stable")
     classes = np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)
-    coarsest, pairs = [(photos, cut(photos)) for photos in classes], [np.empty((2, 0), np.int64)]
+    coarsest, pairs = [(own, cut(own)) for own in classes if len(own) >= LEAST_CLASS], [np.empty((2, 0), np.int64)]
     for across in (False, True) if sides.any() else (False,):
         undecided = coarsest
         while undecided := [(photos, groups) for photos, groups in undecided if groups]:

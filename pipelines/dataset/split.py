@@ -65,6 +65,8 @@ class Split(Images):
         self.is_benchmark, self.settled_groups = manifest.is_benchmark, manifest.groups.get(split)
         if self.settled_groups is not None and len(self.settled_groups) != len(self):
             raise hdf5.DamagedFileError(f"The index of {folder} does not fit its shards. {_REMEDY}")
+        if self.settled_groups is not None and split != "train" and not self.is_benchmark:
+            self.has_relative_in_training = np.isin(self.settled_groups, manifest.groups.get("train", []))
         self._reader = RecordReader(self.shards, partial(_find_wrong_header, self.size))
 
     def __len__(self) -> int:

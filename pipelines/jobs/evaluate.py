@@ -103,7 +103,7 @@ class Evaluation:
         for top in (1, 5) if has_top5(len(self.classes)) else (1,):
             errors = [net.error(top) for net in nets]
             mean = self.stated.estimate(fmean(errors))
-            in_words = f"{mean.percent} ± {stdev(errors):.2%}" if errors[1:] else mean.brief
+            in_words = f"{mean.percent} ± {stdev(errors):.{mean.decimals}%}" if errors[1:] else mean.brief
             phrases.append(f"top-{top} error {in_words}")
         return ", ".join(phrases)
 

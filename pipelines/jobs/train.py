@@ -17,7 +17,7 @@ from alexnet_cupy.backends.devices import choose_devices, describe
 from alexnet_cupy.backends.interface import Device
 from alexnet_cupy.backends.process_group import ProcessGroup
 from alexnet_cupy.checkpoint.run_folder import RunFolder, remember_data
-from alexnet_cupy.checkpoint.state import OF_PHOTOS, Epoch
+from alexnet_cupy.checkpoint.state import OF_PHOTOS, Epoch, Scored
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.config import Hyperparameters, RunOptions, TrainConfig
 from alexnet_cupy.errors import AlexNetError
@@ -114,9 +114,7 @@ def train_on(
             return starting_point(config, [training, validation], checkpointer, hardware, devices[0].gpu_id)
 
         start, signal = world.from_rank_0(open_run), None
-        rows = _unseen_rows(validation, start)
-        scored = validation.labels[rows], validation.groups[rows], validation.identities()[rows]
-        start.run_state.validation = count_scored(*scored)
+        rows, start.run_state.validation = _validation_rows(validation, start)
         if checkpointer:
             checkpointer.begin(start)
         photos = list_photos([training, validation]) if checkpointer and prepared != Path(config.data) else None
@@ -223,16 +221,22 @@ def _announce_memory(devices: Sequence[Device]) -> None:
         log.info("GPU %d has %s of its %s of memory in use.", gpu_id, used, total)
 
 
-def _unseen_rows(validation: Split, start: WeightsFile) -> NDArray[np.int64]:
-    rows = np.flatnonzero(unseen(validation, [start]))
-    if not len(rows):
+def _validation_rows(validation: Split, start: WeightsFile) -> tuple[NDArray[np.int64], Scored]:
+    """A set that holds only relatives of its training photos still trains, but its interval is 0% to 100%."""
+    is_new = unseen(validation, [start])
+    are_related = not (is_new.any() or start.run_settings.init)
+    if not len(rows := np.flatnonzero(~np.isin(validation.digests, start.digests) if are_related else is_new)):
         raise AlexNetError(
             f"All {len(validation):,} validation photos are among those that the net learns or has learnt from, "
-            "or are related to them, so they cannot measure its error. Add other photos, or prepare the set again."
+            "or are related to them, so they cannot measure its error. Add other photos."
         )
-    if seen := len(validation) - len(rows):
+    scored = count_scored(validation.labels[rows], validation.groups[rows], validation.identities()[rows])
+    if are_related:
+        log.warning("Every validation photo is related to a training photo, so their error says nothing of new ones.")
+        scored.independent = scored.by_class = 1e-9
+    elif seen := len(validation) - len(rows):
         log.info("Validation leaves out %s photo(s) that the net has learnt from, or their relatives.", f"{seen:,}")
-    return rows
+    return rows, scored
 
 
 def _build_network(start: WeightsFile, devices: Sequence[Device], world: ProcessGroup) -> Network:

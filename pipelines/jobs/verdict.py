@@ -30,10 +30,10 @@ def verdict(runs: Sequence[Run]) -> str:
         against = some(f"{ranking.estimate(run).percent} for {run.name}" for run in others)
         title = "best" if others[1:] else "better"
         return f"The {title} run is {best.name}: its {what} is {lowest.percent}, against {against}, {photos}."
-    figures = some(f"{ranking.estimate(run).percent} for {run.name}" for run in (best, *rivals))
+    figures = some(f"{run.name} has {ranking.estimate(run).percent}" for run in (best, *rivals))
     worse = some(run.name for run in others if run not in rivals)
     return (
-        f"{'The best' if worse else 'These'} runs cannot be told apart: {photos}, the {what} is {figures}. "
+        f"{'The best' if worse else 'These'} runs cannot be told apart: {photos}, by {what}, {figures}. "
         f"{ranking.what_it_takes(rivals[0])}{f' {best.name} is better than {worse}.' * bool(worse)}"
     )
 

@@ -81,7 +81,7 @@ def _method(file: WeightsFile) -> str:
     """Says what was done, to follow "This is"."""
     if made := file.adaptation:
         return (
-            f"{file.model.name}, pretrained as {file_name(made.origin)} and adapted: a new last layer was fitted "
+            f"{file.model.name}, pretrained ({file_name(made.origin)}) and adapted: a new last layer was fitted "
             f"to {made.train_images:,} photos in {len(file.classes):,} classes. Its other layers are unchanged."
         )
     if not (run := file.settings):

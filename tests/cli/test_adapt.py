@@ -41,7 +41,7 @@ def test_thirty_photos_a_class_give_84_percent_as_reported_and_fine_tuning_keeps
     report = json.loads(succeed("eval", "--cpu", "--data", "imagenette/val", "--json").stdout)
     assert report["images"] == 300
     assert report["top1_error"] <= 0.16
-    low, high = map(int, re.search(r"on 300 photos.*?may be (\d+)% to (\d+)%", said, re.S).groups())
+    low, high = map(int, re.search(r"on 300 photos \(95% interval (\d+)% to (\d+)%", said, re.S).groups())
     assert high - 10 < low <= 100 * report["top1_error"] <= high
     assert read_weights(tmp_path / "run/best.h5").model.training.mirrors
 
@@ -61,9 +61,9 @@ def test_only_the_last_layer_is_new_and_eval_agrees(model, tiny_set, tmp_path, m
     assert adapted.weights.pop("fc8")["bias"].shape == (8,)
     assert_close(adapted.weights, {name: pretrained.weights[name] for name in adapted.weights}, 0)
     error = json.loads(succeed("eval", "--cpu", "--data", tiny_set, "--json").stdout)["top1_error"]
-    assert f"On the 16 validation photos alone it is {error:.1%}" in said
-    overall = re.search(r"validation error \S+%", said)[0]
-    assert f"adapted from net.h5 to 40 images; {overall}" in succeed("info", "run").stdout
+    assert f"On the validation photos alone it is {error:.1%} on 16 photos" in said
+    overall = re.search(r"cross-validation error (.*?\))", said)[1]
+    assert f"pretrained net.h5 to 40 images\ncross-validation error: {overall}" in succeed("info", "run").stdout
 
 
 @pytest.mark.parametrize(("model", "layer"), [(TINY, "conv1"), (TINY, "norm1"), (TINY, "fc6"), (TINY_MODERN, "conv2")])
@@ -128,8 +128,8 @@ def test_every_photo_counts_towards_the_error_and_each_class_has_its_interval(tm
     assert len(rows) == 7
     for photos, wrong, *interval in rows.values():
         assert (photos, interval) == (12, [round(100 * end) for end in binomtest(wrong, 12).proportion_ci()])
-    assert f"error {sum(row[1] for row in rows.values()) / 84:.1%} (top-5" in result.stdout
-    assert f"error {succeed('compare', 'run').stdout.splitlines()[1].split()[1]} (top-5" in result.stdout
+    assert f"error {sum(row[1] for row in rows.values()) / 84:.1%} on 84 photos" in result.stdout
+    assert f"error {succeed('compare', 'run').stdout.splitlines()[1].split()[1]} on 84" in result.stdout
 
 
 @pytest.mark.parametrize("kind", ["copies", "resized", "subjects"])

@@ -44,7 +44,7 @@ def test_an_ensemble_averages_probabilities(tiny_set, tiny_run, tmp_path):
     words = ["eval", "--cpu", "--data", tiny_set, "--crops", 10, "--weights", members[0], "--weights"]
     result = succeed(*words, members[1], *outputs)
     misses = expected.argmax(axis=1) != split.labels
-    assert f"top-1 error {misses.mean():.2%}" in result.stdout
+    assert f"top-1 error {misses.mean():.1%} (95% interval" in result.stdout
     assert "the ensemble of 2 nets" in result.stdout
     assert "Warning" not in result.stderr
     rows = table(tmp_path / "images.csv")

@@ -47,9 +47,10 @@ def test_five_classes_have_no_top_5_and_do_not_compare_with_eight(tiny_set, tiny
 
     (tmp_path / "eight").symlink_to(tiny_run)
     result = succeed("compare", "eight", "run")
-    assert "different data, so their errors may not compare (set 1: eight; set 2: run)" in result.stderr
+    assert "different data (set 1: eight; set 2: run)" in result.stderr
     assert {"eight (set 1)", "run (set 2)"} <= set(drawn)
-    assert [line.count("%") for line in result.stdout.splitlines()] == [0, 4, 3]
+    assert [line.count("%") for line in result.stdout.splitlines()] == [1, 6, 5, 0]
+    assert "do not compare" in result.stdout
     assert "Warning" not in succeed("compare", "eight", tiny_run).stderr
 
 

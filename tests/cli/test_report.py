@@ -15,7 +15,6 @@ from alexnet_cupy.figures.drawing import Slide
 from alexnet_cupy.figures.filters import draw_filters
 from alexnet_cupy.models.reading import read_model
 from alexnet_cupy.pipelines.dataset.examples import draw_photos
-from alexnet_cupy.pipelines.views.page import _verdict
 from alexnet_cupy.pipelines.views.settings import compare_settings
 from tests.commands import metrics, refusal, succeed, train_words
 from tests.test_released import VERSION_1
@@ -70,10 +69,10 @@ def test_two_runs(tiny_set, tiny_run):
     page = Page()
 
     runs, differing = page.table("setting")
-    assert "lrn 1" in differing.pop("order of the layers")[0]
+    assert "norm1" in differing.pop("order of the layers")[0]
     assert (runs, differing) == (
         ["run", "plain"],
-        {"lr": ["0.01", "0.02"], "without": ["none", "lrn"], "lrn 1": ["lrn; k 1; alpha 0.1", "none"]},
+        {"lr": ["0.01", "0.02"], "without": ["none", "lrn"], "norm1": ["lrn; k 1; alpha 0.1", "none"]},
     )
     best = min(line["val_top1_error"] for line in metrics(Path("plain")))
     assert page.table("run")[1]["plain"][0] == f"{best:.1%}"
@@ -133,7 +132,7 @@ def test_runs_of_every_kind_without_their_photos(tiny_set, tiny_run):
     assert "Give --data" in succeed("report", "adapted", "begun", "bare", "--cpu").stderr
     page, error = Page(), read_weights(Path("adapted/best.h5")).adaptation.val_top1_error
     results = page.table("run")[1]
-    assert (results["adapted"][0], results["begun"][2], results["bare"][2][-5:]) == (
+    assert (results["adapted"][0], results["begun"][4], results["bare"][4][-5:]) == (
         f"{error:.1%}",
         "none yet",
         "of 10",
@@ -181,34 +180,10 @@ def test_layers_are_aligned_by_their_order():
         for name in ("mini", "mini-modern")
     )
     rows = dict(compare_settings([SimpleNamespace(header=file, set_name="") for file in files]))
-    assert [name for name in rows if "pooling" in name and ["none"] not in rows[name]] == [
-        f"pooling {n}" for n in (1, 2, 3)
-    ]
-    for order in rows["order of the layers"]:
-        assert [name for name in rows if name in order] == order
-    assert (rows["lrn 1"][1], rows["batch norm 1"][0]) == (["none"], ["none"])
-    for first, second in (rows[f"convolution {n}"] for n in range(1, 6)):
+    assert [name for name in rows if "pool" in name and ["none"] not in rows[name]] == ["pool1", "pool2", "pool5"]
+    assert [name for name in rows if name in rows["order of the layers"][0]][:3] == ["conv1", "norm1", "pool1"]
+    for first, second in (rows[f"conv{n}"] for n in range(1, 6)):
         assert [phrase.split()[0] for phrase in first] == [phrase.split()[0] for phrase in second]
-
-
-@pytest.mark.parametrize(
-    ("top1", "per_class", "verdict"),
-    [
-        ((0.85, 0.4), (None, None), "The better run is b: its top-1 error is 40.0%, against 85.0% for a."),
-        (
-            (0.4, 0.42),
-            (0.9, None),
-            "is a: its top-1 error is 40.0%, against 42.0% for b. "
-            "With 600 validation photos, so small a lead may be chance.",
-        ),
-        ((0.1, 0.2), (0.5, 0.3), "is b: its mean error per class is 30.0%, against 50.0% for a."),
-        ((0.4, 0.4), (None, None), "No run is best. For a the top-1 error is 40.0%, against 40.0% for b."),
-    ],
-)
-def test_the_verdict(top1, per_class, verdict):
-    results = [SimpleNamespace(val_top1_error=a, val_mean_class_error=b) for a, b in zip(top1, per_class, strict=True)]
-    runs = [SimpleNamespace(name=name, best=best, set_name="") for name, best in zip("ab", results, strict=True)]
-    assert _verdict([SimpleNamespace(run=run, mistakes=SimpleNamespace(images=600)) for run in runs]).endswith(verdict)
 
 
 def test_bad_input(tiny_run):

@@ -1,5 +1,6 @@
 """Reports as a reader meets them, in headless Chromium."""
 
+import json
 import re
 import shutil
 from contextlib import chdir
@@ -85,22 +86,26 @@ def rows(page, table):
     return {name: rest for name, *rest in page.locator(f"{table} tr").evaluate_all(cells)}
 
 
-def best_error(run):
-    adaptation = read_weights(run / "best.h5").adaptation
-    return adaptation.val_top1_error if adaptation else min(line["val_top1_error"] for line in metrics(run))
+def best_error(run, runs):
+    """Beside another run, an adapted one has its error on the photos that they share."""
+    if not (adaptation := read_weights(run / "best.h5").adaptation):
+        return min(line["val_top1_error"] for line in metrics(run))
+    if runs == 1:
+        return adaptation.val_top1_error
+    return json.loads(succeed("eval", "--cpu", "--json", "--weights", run).stdout)["top1_error"]
 
 
 @pytest.mark.parametrize("screen", SCREENS)
 @pytest.mark.parametrize("report", RUNS)
 def test_it_opens_with_the_result_and_can_be_read_and_navigated(report, screen, visit, folder):
     page, names = visit(report, screen), RUNS[report]
-    errors = {name: best_error(folder / name) for name in names}
+    errors = {name: best_error(folder / name, len(names)) for name in names}
     verdict, winner = page.locator("#verdict"), min(names, key=errors.get)
     assert re.search(rf"\b{winner}\b[^%]* {errors[winner]:.1%}", verdict.inner_text().partition("against")[0])
     assert all(f"{error:.1%}" in verdict.inner_text() for error in errors.values())
     assert is_in_view(verdict) and is_in_view(page.locator("#curves img").first)
     titles = page.locator("#results thead th").all_inner_texts()
-    assert [title for title in titles if "error" not in title] == ["run", "best epoch"]
+    assert [title for title in titles if "error" not in title] == ["run", "95% interval", "photos", "best epoch"]
 
     page.evaluate("document.querySelectorAll('details').forEach(details => details.open = true)")
     assert page.evaluate("document.documentElement.scrollWidth") == SCREENS[screen]["width"]
@@ -135,20 +140,20 @@ def test_it_opens_with_the_result_and_can_be_read_and_navigated(report, screen, 
 def test_an_adapted_run_says_what_was_done(visit):
     page = visit("adapted beside trained")
     text = page.locator("#run-2").inner_text()
-    assert "only a new last layer was fitted, to 40 photos in 8 classes" in text
+    assert "and adapted: a new last layer was fitted to 40 photos in 8 classes" in text
     assert "filters, kept unchanged from pretrained" in text
     assert not re.search("epoch|dropout|training shows", text)
-    assert "not on quite the same photos" in page.inner_text("#verdict")
+    assert "on the same 16 photos" in page.inner_text("#verdict")
     assert "show mistakes --weights adapted --split train" in text
     assert "unchanged" not in page.locator("#run-1").inner_text()
-    assert [bool(cell) for cell in rows(page, "#results")["adapted"]] == [True, True, False, False, False]
+    assert [bool(cell) for cell in rows(page, "#results")["adapted"]] == [True] * 4 + [False] * 3
     assert "different data" not in page.inner_text("body")  # though they are of two sizes
     assert not {"lr", "epochs"} & rows(page, "#differing").keys()
 
 
 def test_both_grids_give_the_label_the_prediction_and_a_path_from_one_base(visit, folder):
     page = visit("one run")
-    for grid, photos in ((".quarters", 8), (".sixths", 12)):
+    for grid, photos in ((".quarters", 8), (".sixths", min(16 * best_error(folder / "run", 1), 12))):
         captions = page.locator(f"{grid} figcaption").all_inner_texts()
         found = [re.fullmatch(r"label: (\w+)\nprediction: \w+, \d+%\n(?:loss: .*\n)?(.*)", text) for text in captions]
         assert len(found) == photos
@@ -161,12 +166,11 @@ def test_both_grids_give_the_label_the_prediction_and_a_path_from_one_base(visit
     assert page.locator(".matrix td").evaluate_all(framed) == [0] * 8
 
 
-def test_the_settings_that_differ_are_folded_and_marked(visit):
+def test_the_settings_that_differ_are_open_and_marked(visit):
     page = visit("three")
-    assert not page.locator("#differing").is_visible()
-    page.get_by_text("that differ").click()
+    assert page.locator("#differing").is_visible()
     assert list(rows(page, "#differing")) == [
-        *("setting", "epochs", "seed", "without", "lr divided at steps", "order of the layers", "lrn 1")
+        *("setting", "epochs", "seed", "without", "lr divided at steps", "order of the layers", "norm1")
     ]
     assert page.locator("#differing mark").all_inner_texts() == ["10", "1", "lrn", "25, 38", "none"]
     by_class = [sum(float(cell[:-1]) for cell in row[1:]) for row in list(rows(page, ".classes").values())[1:]]

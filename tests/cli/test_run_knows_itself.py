@@ -48,7 +48,7 @@ def test_bare_commands_after_adapt(tiny_set):
     shutil.copytree(tiny_set, "prepared")
     adapted = succeed("adapt", "--cpu", "--data", "photos", "--weights", "pretrained.h5")
     assert adapted.stdout.splitlines()[0] in log_of("run")
-    assert "Next: `alexnet-cupy eval --crops 10`, or `alexnet-cupy report run`." in adapted.stderr
+    assert "Next: `alexnet-cupy predict PHOTO`, or `alexnet-cupy report run`." in adapted.stderr
     assert (scored(), scored("--data", "prepared")) == ("photos", "prepared")
     assert scored("--weights", shutil.copy("run/best.h5", "alone.h5")) == "prepared"
     shutil.rmtree("prepared")
@@ -123,11 +123,11 @@ def test_a_glob_of_run_folders_gives_each_member_and_the_ensemble_in_one_pass(ti
 
     errors = np.array([own["top1_error"] for own in alone])
     first, *members, spread = succeed(*words, *runs).stdout.splitlines()
-    assert first.startswith(f"top-1 error {together['top1_error']:.2%}")
+    assert first.startswith(f"top-1 error {together['top1_error']:.1%}")
     assert [(line.split()[2], line.split()[-1]) for line in members] == list(
-        zip(map("{:.2%},".format, errors), files, strict=True)
+        zip(map("{:.1%}".format, errors), files, strict=True)
     )
-    assert errors.std() and spread.startswith(f"top-1 error {errors.mean():.2%} ± {errors.std(ddof=1):.2%}, top-5")
+    assert errors.std() and spread.startswith(f"top-1 error {errors.mean():.1%} ± {errors.std(ddof=1):.1%}, top-5")
     assert succeed(*words[:-1], f"--weights={runs[0]}", *runs[1:]).stdout.startswith(first)
     assert "no photos/best.h5" in refusal(*words, *runs, "photos")
     assert succeed(*words, *runs).stderr.count("Running on") == 1  # they share their devices

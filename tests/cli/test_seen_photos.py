@@ -66,7 +66,8 @@ def test_with_none_left_it_refuses_unless_the_training_split_is_asked_for(learnt
 
 def test_so_do_mistakes_reports_and_other_sets(mixed, tiny_run, tmp_path):
     shown = succeed("show", "mistakes", "--cpu", "--weights", tiny_run / "last.h5", "--data", mixed, "--top", 99)
-    assert (shown.stdout.count(".jpg"), shown.stdout.count("IMG_")) == (16, 0)
+    wrong = 16 * scored(tiny_run / "last.h5", mixed)["top1_error"]
+    assert (shown.stdout.count(".jpg"), shown.stdout.count("IMG_")) == (wrong, 0)
     assert "Left out 40 more" in shown.stderr
 
     succeed("prepare", "--imagenet", mixed, "--size", 28, "--val-fraction", 0.5)
@@ -113,22 +114,28 @@ def test_a_later_run_validates_without_them_also_when_continued(mixed, learnt, t
     assert "No photo is left" in refusal("adapt", "--cpu", "--weights", "run/last.h5", "--data", learnt, "--run", "a")
 
 
-@pytest.mark.parametrize(("copies", "seen"), [(1, 0), (9, 9)])
-def test_a_published_set_with_a_few_copies_is_scored_whole(copies, seen, tmp_path):
+@pytest.mark.parametrize("data", ["p", "prepared"])
+@pytest.mark.parametrize(("copies", "kept"), [(1, 60), (9, 51)])
+def test_a_published_set_keeps_its_copies_only_while_they_are_few(copies, kept, data, tmp_path):
     for number in range(60):
         training = encode(scene(number if number < copies else 100 + number))
         folder = WNIDS[number % 2]
         write_tree(tmp_path, {f"p/train/{folder}/{number}.jpg": training})
-        write_tree(tmp_path, {f"p/val/{folder}/{number}.jpg": encode(scene(number))})
+        write_tree(tmp_path, {f"p/val/{folder}/{number}.jpg": encode(scene(number).resize((70, 70)))})
     succeed("prepare", "--imagenet", "p", "--size", 28)
-    succeed(*train_words("prepared", "run", "--steps", 0))
-    assert counts("run/last.h5", "prepared") == (60 - seen, seen)
+    succeed(*train_words(data, "run", "--steps", 0))
+    assert read_weights(tmp_path / "run/last.h5").settings.train_images == kept
+    assert counts("run/last.h5", data) == (60, 0)
+
+    succeed("prepare", "--imagenet", "p", "--size", 28, "--group-by", "none", "--out", "whole")
+    succeed(*train_words("whole", "leaky", "--steps", 0))
+    assert counts("leaky/last.h5", data) == ((60, 0) if copies == 1 else (51, 9))
 
 
 def test_weights_that_record_no_photos_are_judged_as_before(learnt, tmp_path):
     succeed(*train_words(learnt, "run", "--steps", 0))
     with h5py.File("run/last.h5", "r+") as file:
-        del file["digests"]
+        del file["digests"], file["spectra"]
     words = ["eval", "--cpu", "--data", learnt]
     whole, held_out = succeed(*words), succeed(*words, "--split", "val")
     assert "all 40 images" in whole.stdout

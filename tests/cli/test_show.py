@@ -17,6 +17,8 @@ from alexnet_cupy import AlexNetError, load
 from alexnet_cupy.backends.cpu.device import CpuDevice
 from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights, write_weights
 from alexnet_cupy.figures import drawing
+from alexnet_cupy.inference.estimates import Outcomes
+from alexnet_cupy.inference.metrics import ErrorRates
 from alexnet_cupy.inference.probe import Probe
 from alexnet_cupy.models.reading import validate_model
 from alexnet_cupy.network.network import Network
@@ -186,21 +188,26 @@ def test_mistakes_finds_planted_wrong_labels(split, spotter, slides):
     save_photos(split, "green", [(13, 13)], "red")
     printed = succeed("show", "mistakes", "--data", "photos", "--cpu", "--top", 14, "--split", split).stdout
     header, *rows = (line.split() for line in printed.splitlines())
-    assert (header, len(rows)) == (["photo", "label", "prediction", "loss"], 14)
+    assert (header, len(rows)) == (["photo", "label", "prediction", "loss"], 3)
     assert sorted(row[:3] for row in rows[:3]) == [
         [f"photos/{split}/green/red-0-26.png", "green", "red"],
         [f"photos/{split}/green/red-12-12.png", "green", "red"],
         [f"photos/{split}/red/green-13-13.png", "red", "green"],
     ]
     assert rows[2][0].endswith("red-0-26.png")  # half of it is outside the pooling, so the net is less sure
-    assert float(rows[2][3]) > 1 > float(rows[3][3])
+    assert float(rows[2][3]) > 1
     assert confusions(slides[0]) == {(0, 0): 8, (0, 1): 2, (1, 0): 1, (1, 1): 8}
     assert f"{split}/red/\ngreen-13-13.png" in texts(slides[-1])
 
 
+def outcomes(counts):
+    labels, predictions = np.array(list(counts.elements())).T
+    return Outcomes(ErrorRates(labels, predictions[:, None]), 30, np.arange(len(labels)), np.arange(len(labels)))
+
+
 def test_a_long_path_keeps_its_end_on_two_lines(spotter, caplog):
     mistake = Mistake(f"{'deep/' * 9}café/photo.jpg", "a", "b", 1, 1, np.zeros((4, 4, 3), np.uint8))
-    slide = draw_mistakes(Mistakes(["a", "b"], 2, Counter([(0, 1)]), [mistake]), "net", "one photo")
+    slide = draw_mistakes(Mistakes(["a", "b"], 2, outcomes(Counter([(0, 1)])), [mistake]), "net", "one photo")
     drawing.save_picture(slide.figure, Path("mistakes.png"))
     assert (slide.canvas.texts[-1].get_text(), caplog.text) == ("deep/deep/…deep/deep/café/\nphoto.jpg", "")
 
@@ -225,7 +232,7 @@ def test_classes_that_begin_alike_or_have_no_font_can_be_told_apart(count, tmp_p
     ]
     names = short_names(keys, [key if key != "n1" else "tench, Tinca tinca" for key in keys])[:count]
     counts = Counter((label, 0) for label in range(count)[:16])
-    figure = draw_mistakes(Mistakes(names, count, counts, []), "net", "some photos").figure
+    figure = draw_mistakes(Mistakes(names, count, outcomes(counts), []), "net", "some photos").figure
     drawing.save_picture(figure, tmp_path / "mistakes.png")
     rows = [text.get_text() for text in figure.axes[1].texts if text.get_position()[0] < 0]
     assert len(set(rows)) == min(count, 15)
@@ -236,7 +243,9 @@ def test_many_classes_get_their_most_confused_pairs():
     counts = Counter(
         {(label, label): 50 for label in range(30)} | {(label, 29 - label): label for label in range(1, 30)}
     )
-    figure = draw_mistakes(Mistakes([f"c{label}" for label in range(30)], 30, counts, []), "net", "some photos").figure
+    figure = draw_mistakes(
+        Mistakes([f"c{label}" for label in range(30)], 30, outcomes(counts), []), "net", "some photos"
+    ).figure
     pairs = [text.get_text() for text in figure.axes[1].texts if "→" in text.get_text()]
     assert pairs == [f"c{label} → c{29 - label}" for label in range(29, 14, -1)]
 

@@ -158,7 +158,8 @@ def test_the_best_is_the_start_until_an_epoch_beats_it(stops, tmp_path, monkeypa
         read_weights(tmp_path / "run/best.h5").weights, read_weights(tmp_path / "pretrained/best.h5").weights, 0
     )
     assert [line["epoch"] for line in metrics(tmp_path / "run")] == [1, 2]
-    assert succeed("compare", "run").stdout.splitlines()[1].split()[1:4] == ["0.0%", "0", "of"]
+    row = succeed("compare", "run").stdout.splitlines()[1].split()
+    assert (row[1], *row[6:8]) == ("0.0%", "0", "of")
     (tmp_path / "run/data-path.json").unlink()  # the views take long
     succeed("report", "--cpu")
     assert "No epoch beat the net that it began with" in (tmp_path / "report.html").read_text()

@@ -41,7 +41,13 @@ def test_the_left_out_scores_are_those_of_real_fits_without_each_group(units, gr
     expected = np.array([np.r_[tested[i], 1] @ ridge(shares * (groups != groups[i])) for i in range(20)])
     _, sharpness, offsets = calibrate(seen[0], labels)
     assert_close(seen[0], expected, 1e-8)
-    assert_close(fit.left_out, sharpness * expected + offsets, 1e-8)
+
+    def balanced(kept):
+        return kept / (3 * np.bincount(labels, kept).clip(1)[labels])
+
+    monkeypatch.setattr(linear_fit, "ROWS_AT_ONCE", 20)
+    expected = np.array([np.r_[tested[i], 1] @ ridge(balanced(groups != groups[i])) for i in range(20)])
+    assert_close(fit_last_layer(x, tested, labels, groups, 3).left_out, sharpness * expected + offsets, 1e-8)
     assert_close(fit.weight, sharpness * ridge(shares)[:-1].T, 1e-6)
 
 

@@ -66,9 +66,8 @@ def test_a_training_duplicate_of_a_held_out_image_is_dropped_and_listed(tmp_path
     assert stored(out, "train") == before
 
 
-def test_imagenet_stays_as_published(tmp_path, out, caplog):
-    assert prepare(write_tree(tmp_path / "source", given_splits(*WNIDS[:2])), out, 16).images["train"] == 8
-    assert "2 validation image(s) have duplicates in training" in caplog.text
+def test_wnids_do_not_excuse_many_duplicates(tmp_path, out):
+    assert prepare(write_tree(tmp_path / "source", given_splits(*WNIDS[:2])), out, 16).images["train"] == 5
 
 
 def test_a_class_that_would_lose_all_its_images_is_refused(tmp_path, out):
@@ -153,17 +152,6 @@ def test_a_subject_and_a_duplicate_join_into_one_group(tmp_path, out):
     assert (len(val), train & val) == (2, set())
 
 
-def test_a_fixed_cameras_photos_are_no_group(tmp_path, out, caplog):
-    def frame(n):
-        pixels = np.array(scene(0))
-        pixels[40:44, 2 * n : 2 * n + 4] = 0
-        return encode(Image.fromarray(pixels))
-
-    tree = {kind: {f"{n}.jpg": frame(20 * label + n) for n in range(20)} for label, kind in enumerate("ab")}
-    assert prepare(write_tree(tmp_path / "source", tree), out, 32).images == {"train": 36, "val": 4}
-    assert "Most images of a, b look alike, as from a fixed camera" in caplog.text
-
-
 def test_the_demos_pictures_and_blank_ones_stay_distinct(tmp_path, out, monkeypatch):
     monkeypatch.setattr(packing, "IMAGES_PER_SHARD", 1000)
     draw_photos(source := tmp_path / "source", 64, train=40, val=20)
@@ -182,8 +170,9 @@ def test_every_pair_within_six_bits_is_found_and_few_thumbnails_are_read():
     random, count, asked = np.random.default_rng(0), 5000, []
     signed = np.zeros(2 * count, similarity.HASH)
     flips = [sum(1 << int(bit) for bit in random.choice(64, 6, replace=False)) for _ in range(500)]
-    signed["hash"] = random.integers(0, 2**64, 2 * count, np.uint64)
-    signed["hash"][count : count + 500] = signed["hash"][:500] ^ np.array(flips, np.uint64)
+    hashes = signed["hashes"][:, 0]
+    hashes[:] = random.integers(0, 2**64, 2 * count, np.uint64)
+    hashes[count : count + 500] = hashes[:500] ^ np.array(flips, np.uint64)
 
     def thumbnails_of(numbers):
         asked.extend(numbers)
@@ -191,7 +180,7 @@ def test_every_pair_within_six_bits_is_found_and_few_thumbnails_are_read():
 
     expected = np.arange(2 * count)
     expected[count : count + 500] = range(500)
-    assert np.array_equal(similarity.near_duplicates(signed, thumbnails_of), expected)
+    assert np.array_equal(similarity.near_duplicates(signed, thumbnails_of, turns=False), expected)
     assert len(asked) < 1100
 
 

@@ -58,5 +58,6 @@ def test_it_still_trains(made):
     (model := made / "model.toml").write_text(
         'layers = [{ type = "dense", name = "fc", activation = "none" }]\ninput = { size = 8, crop = 8 }'
     )
-    succeed(*train_words(made / "parted-copies/prepared", made / "run", "--model", model, "--epochs", 1))
+    result = succeed(*train_words(made / "parted-copies/prepared", made / "run", "--model", model, "--epochs", 1))
+    assert "95% interval 0% to 100%" in result.stdout  # its validation photos are copies
     assert (made / "run/best.h5").exists()

@@ -21,7 +21,9 @@ import numpy as np
 from click.testing import CliRunner
 from PIL import Image, ImageEnhance, ImageOps
 
+from alexnet_cupy.checkpoint.weights_file import read_weights
 from alexnet_cupy.cli.main import main as command_line
+from alexnet_cupy.interchange.pretrained import locate
 
 FRESH = 400
 ERROR, INTERVAL = re.compile(r"error ([\d.]+)%"), re.compile(r"([\d.]+)% to ([\d.]+)%")
@@ -113,7 +115,8 @@ def videos(sample: Sample) -> str:
         for number in range(5):
             save(frame(photo, number), "photos", label, f"clip{clip}", f"{number}.jpg")
     sample.save_fresh(lambda photo: frame(photo, sample.random.randrange(5)))
-    run("prepare", "--imagenet", "photos", "--class-depth", 1, "--workers", 1)
+    size = read_weights(locate(Path(sample.weights)), with_weights=False).model.input.size
+    run("prepare", "--imagenet", "photos", "--class-depth", 1, "--size", size, "--workers", 1)
     return sample.adapt("prepared")
 
 
@@ -164,9 +167,9 @@ def best_epoch(sample: Sample, validated: int) -> str:
     sample.unused = dict(sample.random.sample(list(sample.unused.items()), 2))
     sample.save_plain("photos/train", 20)
     sample.save_plain("photos/val", validated // 2)
-    sample.save_plain("fresh", 150)
+    sample.save_fresh()
     flags = ["--model", "mini", "--epochs", 30, "--batch-size", 8, "--lr", 0.003, "--seed", sample.seed]
-    return run("train", "--data", "photos", *flags)
+    return run("train", "--data", "photos", "--cpu", *flags)
 
 
 KINDS: dict[str, Callable[[Sample], str]] = {

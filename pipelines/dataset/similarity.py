@@ -26,7 +26,7 @@ _MOST_BITS_APART = 12  # beyond 6, a pair is found only by luck
 _NEIGHBOURS = 16  # a photo is compared with no more than this, so that many similar photos cost no extra time
 # Duplicates differ by a few levels (RMS) plus a share of their contrast. Movement shows less in coarse thumbnails.
 _LEVELS, _FINE_SHARE, _COARSE_SHARE = 2.0, 0.25, 0.08
-_TURNED_FACTOR = 2  # a turned pair must be closer, since seven more turns give chance seven more tries
+_TURNED_FACTOR = 4 / 3  # a turned pair must be closer, since seven more turns give chance seven more tries
 _SLOPE_DOUBT = 0.05  # the share of the contrast by which a duplicate's slope may differ
 _COSINES = np.cos(np.outer(np.arange(8), np.arange(SIDE) + 0.5) * np.pi / SIDE)
 

@@ -126,7 +126,7 @@ def test_the_error_among_the_datas_classes(form, tmp_path):
     words = ["eval", "--cpu", "--weights", tmp_path / "w.h5", "--data", tmp_path / "r"]
     report = json.loads(succeed(*words, "--json").stdout)
     assert (report["top1_error"], report["top1_error_among_present"]) == (1, 0.75)
-    assert "75.00% if it may choose only among the data's 4 classes" in succeed(*words).stdout
+    assert "75.0% (19% to 99%) if it may choose only among the data's 4 classes" in succeed(*words).stdout
     photos_in(tmp_path / "r", [f"{WNIDS[8]}-again"])
     assert "are the same class of the net" in refusal(*words)
 

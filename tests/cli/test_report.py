@@ -17,6 +17,7 @@ from alexnet_cupy.models.reading import read_model
 from alexnet_cupy.pipelines.dataset.examples import draw_photos
 from alexnet_cupy.pipelines.views.settings import compare_settings
 from tests.commands import metrics, refusal, succeed, train_words
+from tests.nets import TINY_MODERN, save_random_weights
 from tests.test_released import VERSION_1
 
 
@@ -139,6 +140,23 @@ def test_runs_of_every_kind_without_their_photos(tiny_set, tiny_run):
     )
     assert (page.text.count("What needs its photos is left out"), "Validation is solid" in page.text) == (2, True)
     assert page.text.count("It has no weights") == 1
+
+
+def test_an_adapted_run_gives_one_account(tiny_set):
+    save_random_weights(Path("net.h5"), TINY_MODERN, 3)
+    said = succeed("adapt", "--weights", "net.h5", "--data", tiny_set, "--cpu").stdout
+    succeed("report", "--cpu")
+    page, error = Page(), re.search(r"error (.*?\))", said)[1]
+    assert f"The top-1 error of run is {error}." in page.text
+    printed = {
+        name: [photos, f"{int(wrong) / 7:.0%}"] for name, photos, wrong in re.findall(r"(?m)^(\w+) +(7) +(\d)", said)
+    }
+    assert page.table("class")[1] == printed
+    matrix = np.array([[int(cell or 0) for cell in row] for row in page.table("")[1].values()])
+    assert error.startswith(f"{1 - matrix.trace() / 56:.1%} on {matrix.sum()} photos")
+    assert "pretrained (net.h5)" in page.text
+    assert not re.search("weight std|LRN|training photos too|convolution 1", page.text)
+    assert all(label != guess for label, guess in re.findall(r"label: (\w+)prediction: (\w+), \d+%\s+loss", page.text))
 
 
 def test_a_damaged_best_gives_way_to_the_checkpoint(tiny_run):

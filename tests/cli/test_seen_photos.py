@@ -9,8 +9,12 @@ import pytest
 from PIL import ExifTags, Image
 
 from alexnet_cupy.checkpoint.weights_file import read_weights
+from alexnet_cupy.files.images import NO_SPECTRA
 from alexnet_cupy.files.preprocessing import Preprocessing
+from alexnet_cupy.pipelines.dataset import duplicates
 from alexnet_cupy.pipelines.dataset.examples import draw_photos
+from alexnet_cupy.pipelines.dataset.related import find_related
+from alexnet_cupy.pipelines.dataset.split import Split
 from tests.commands import assert_same_run, metrics, refusal, succeed, train_words
 from tests.nets import TINY, save_random_weights
 from tests.pipelines.photos import WNIDS, encode, scene, write_tree
@@ -79,6 +83,35 @@ def test_so_do_mistakes_reports_and_other_sets(mixed, tiny_run, tmp_path):
     assert f"leave out {seen} validation" in page
     assert f"Of {images} validation photos" in page
     assert "IMG_" not in page
+
+
+@pytest.mark.parametrize("fit", ["crop", "whole"])
+def test_smaller_turned_copies_and_further_frames_are_left_out_too(fit, tmp_path):
+    def frame(clip, number):
+        return scene(clip, 220).crop((8 * number, 0, 8 * number + 160, 120))
+
+    shots = list(np.ndindex(24, 4))
+    write_tree(tmp_path, {f"old/{clip % 2}/v{clip}_{n}.jpg": encode(frame(clip, n)) for clip, n in shots})
+    succeed(*train_words("old", "run", "--steps", 0))
+    copies = {f"{clip % 2}/{4 * clip + n}.jpg": frame(clip, n).rotate(90, expand=True).reduce(2) for clip, n in shots}
+    write_tree(tmp_path / "copies", {path: encode(copy, quality=60) for path, copy in copies.items()})
+    assert counts("run/last.h5", "copies", "--fit", fit) == (8, 88)
+    write_tree(tmp_path, {f"old/{clip % 2}/v{clip}_5.jpg": encode(frame(clip, 5)) for clip in range(24)})
+    assert counts("run/last.h5", "old", "--fit", fit) == (10, 110)
+
+
+def test_a_run_that_began_before_turns_were_known_keeps_its_split(tmp_path, monkeypatch):
+    copies = (scene(n % 30).rotate(90 * (n // 30)) for n in range(60))
+    write_tree(tmp_path, {f"photos/{n % 2}/{n}.jpg": encode(copy) for n, copy in enumerate(copies)})
+    with monkeypatch.context() as earlier:
+        earlier.setattr(duplicates, "find_related", lambda looks, sides, _: find_related(looks, sides, "upright"))
+        earlier.setattr(Split, "spectra", lambda _: NO_SPECTRA)
+        succeed(*train_words("photos", "whole", "--epochs", 2))
+        succeed(*train_words("photos", "run", "--epochs", 2, "--steps", 3))
+    succeed(*train_words("photos", "run", "--epochs", 2))
+    assert_same_run(tmp_path / "run", tmp_path / "whole")
+    succeed(*train_words("photos", "new", "--steps", 0))
+    assert read_weights(tmp_path / "new/last.h5").trained_on != read_weights(tmp_path / "run/last.h5").trained_on
 
 
 def test_an_ensemble_leaves_out_what_any_member_learnt(mixed, tiny_run, tmp_path):

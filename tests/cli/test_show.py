@@ -243,9 +243,8 @@ def test_many_classes_get_their_most_confused_pairs():
     counts = Counter(
         {(label, label): 50 for label in range(30)} | {(label, 29 - label): label for label in range(1, 30)}
     )
-    figure = draw_mistakes(
-        Mistakes([f"c{label}" for label in range(30)], 30, outcomes(counts), []), "net", "some photos"
-    ).figure
+    mistakes = Mistakes([f"c{label}" for label in range(30)], 30, outcomes(counts), [])
+    figure = draw_mistakes(mistakes, "net", "some photos").figure
     pairs = [text.get_text() for text in figure.axes[1].texts if "→" in text.get_text()]
     assert pairs == [f"c{label} → c{29 - label}" for label in range(29, 14, -1)]
 

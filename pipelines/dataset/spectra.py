@@ -16,7 +16,7 @@ FREQUENCIES = 5
 COLOURS, CONTRAST = slice(3), 3  # their places in a spectrum
 LEAST_CONTRAST = 20
 """Below this, about one grey level, a picture is blank or a fine texture. All of those have one spectrum."""
-MOST_APART, ROUNDING = 20, 2
+MOST_APART, ROUNDING = 30, 2
 CLEARLY_NEARER = 6
 """A fixed camera's photos all have close spectra. So a copy must also be this many times nearer than the crowd."""
 

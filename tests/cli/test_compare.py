@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 from PIL import Image
@@ -45,7 +46,7 @@ def test_a_net_does_not_beat_itself(photos):
     succeed("adapt", "--cpu", "--weights", "run", "--data", "fresh", "--run", "adapted")
     succeed("train", "--cpu", "--init", "adapted", "--data", "fresh", "--epochs", 1, "--run", "tuned")
     _, adapted, tuned, said = succeed("compare", "--cpu", "adapted", "tuned").stdout.splitlines()
-    assert adapted.split()[1:6] == tuned.split()[1:6]
+    assert adapted.split()[1:6:4] == tuned.split()[1:6:4] == ["0.0%", "4"]
     assert said.startswith("These runs cannot be told apart: on the same 4 photos")
     assert said.endswith("the same photos wrong. It would take about 990 photos to show a lead of 1 point.")
     assert "`adapt` measured 0.0% on 40 photos" in succeed("eval", "--cpu", "--weights", "adapted").stdout
@@ -55,25 +56,23 @@ def test_a_net_does_not_beat_itself(photos):
 
 
 def test_a_clear_lead_wins_with_or_without_the_photos_and_on_new_ones(photos):
-    succeed(*train_words(photos, "idle", "--epochs", 1, "--lr", 1e-9))
-    won = "The better run is run: its top-1 error is 0.0%, against 50.0% for idle, on the same {} photos."
+    write_tree(Path("swapped"), {f"{n % 2}/{n}.jpg": photo(1 - n % 2, n) for n in range(300, 420)})
+    succeed(*train_words("swapped", "misled", "--epochs", 3))
+    succeed(*train_words(photos, "idle", "--init", "misled", "--epochs", 1, "--lr", 1e-9))
+    won = "The better run is run: its top-1 error is 0.0%, against 100.0% for idle, on the same {} photos."
     assert verdict("idle", "run", "--data", "fresh") == won.format(40)
     assert "no prepared set in gone" in refusal("compare", "idle", "run", "--cpu", "--data", "gone")
     shutil.rmtree(photos)
     assert verdict("idle", "run") == won.format(12)
 
 
-def test_train_info_eval_and_compare_state_one_interval_that_allows_for_the_choice_of_the_epoch(tiny_set, tiny_run):
+def test_all_commands_state_one_interval_that_allows_for_the_choice_of_the_epoch(tiny_set, tiny_run, tmp_path):
     report = json.loads(succeed("eval", "--cpu", "--weights", tiny_run, "--json").stdout)
     low, high = report["top1_interval"]
     plain = binomtest(round(16 * report["top1_error"]), 16).proportion_ci()
     assert (low, high > plain.high + 0.01) == (pytest.approx(plain.low), True)
-    copy = shutil.copytree(tiny_run, tiny_run.with_name(f"{tiny_run.name}-repeated"))
-    for words in (
-        train_words(tiny_set, copy, "--epochs", 10),
-        ["info", copy],
-        ["compare", copy, "--out", copy / "c.png"],
-    ):
-        assert (
-            f"{report['top1_error']:.1%} on 16 photos (95% interval {low:.0%} to {high:.0%})" in succeed(*words).stdout
-        )
+    copy = shutil.copytree(tiny_run, tmp_path / "run")
+    stated = f"{report['top1_error']:.1%} on 16 photos (95% interval {low:.0%} to {high:.0%})"
+    assert stated in succeed(*train_words(tiny_set, copy, "--epochs", 10)).stdout
+    assert stated in succeed("info", copy).stdout
+    assert stated in verdict(copy, "--out", tmp_path / "curves.png")

@@ -148,10 +148,8 @@ def test_an_adapted_run_gives_one_account(tiny_set):
     succeed("report", "--cpu")
     page, error = Page(), re.search(r"error (.*?\))", said)[1]
     assert f"The top-1 error of run is {error}." in page.text
-    printed = {
-        name: [photos, f"{int(wrong) / 7:.0%}"] for name, photos, wrong in re.findall(r"(?m)^(\w+) +(7) +(\d)", said)
-    }
-    assert page.table("class")[1] == printed
+    printed = re.findall(r"(?m)^(\w+) +(7) +(\d)", said)
+    assert page.table("class")[1] == {name: [photos, f"{int(wrong) / 7:.0%}"] for name, photos, wrong in printed}
     matrix = np.array([[int(cell or 0) for cell in row] for row in page.table("")[1].values()])
     assert error.startswith(f"{1 - matrix.trace() / 56:.1%} on {matrix.sum()} photos")
     assert "pretrained (net.h5)" in page.text

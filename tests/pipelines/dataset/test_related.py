@@ -47,7 +47,7 @@ def visitor(seed, number):
 
 @pytest.mark.parametrize("turn", Image.Transpose)
 def test_a_smaller_copy_is_found_in_every_turn(turn):
-    photos = [scene(n).resize((120, 90)) for n in range(40)]
+    photos = [scene(n).resize((128, 96)) for n in range(40)]
     copies = [encode(photo.transpose(turn).reduce(2), quality=60) for photo in photos]
     assert_groups([(f"a/{n}.jpg", photo, n % 40) for n, photo in enumerate(photos + copies)])
     assert are_among(spectra(copies), spectra(photos[:30])).tolist() == [True] * 30 + [False] * 10
@@ -81,9 +81,7 @@ def test_paths_relate_what_the_pixels_bear_out(name, clips):
 
 
 def test_one_class_of_videos_is_found_among_classes_whose_shared_dates_mean_nothing():
-    rows = [
-        (f"{label}/{day}_{n}.jpg", scene([label, day, n]), (label, day, n)) for label, day, n in np.ndindex(5, 12, 4)
-    ]
+    rows = [("{}/{}_{}.jpg".format(*key), scene(key), key) for key in np.ndindex(5, 12, 4)]
     assert_groups(rows + [(f"videos/{clip}_{n}.jpg", frame(clip, n), clip) for clip, n in np.ndindex(12, 4)])
 
 
@@ -94,9 +92,8 @@ def test_a_clip_of_one_name_in_two_splits_is_dropped_only_if_it_is_one_clip(are_
         tree[f"train/{label}/clip{clip}_{n}.jpg"] = encode(frame([label, clip], n))
         if clip < 6 and n < 2:
             tree[f"val/{label}/clip{clip}_{n + 5}.jpg"] = encode(frame([label, clip + 99 * (not are_the_same)], n + 5))
-    assert (
-        prepare(write_tree(tmp_path / "in", tree), tmp_path / "out", 32, announce=said.append).images["train"] == kept
-    )
+    source = write_tree(tmp_path / "in", tree)
+    assert prepare(source, tmp_path / "out", 32, announce=said.append).images["train"] == kept
     assert any("related, as their paths and pixels show: for example, train/0/clip" in line for line in said)
     assert len(set(open_split(tmp_path / "out", "val").groups)) == 12
     assert prepare(tmp_path / "in", tmp_path / "all", 32, Flags(group_by="none")).images["train"] == 120

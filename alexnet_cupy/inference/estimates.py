@@ -124,10 +124,10 @@ class Errors:
         return None if self.per_class is None else self.estimate(self.per_class, by_class=True)
 
     def others(self) -> Iterator[str]:
-        """Yields a phrase for each error besides the top-1, as far as it applies."""
+        """Yields a sentence for each error besides the top-1, as far as it applies."""
         for name, estimate in (("top-5 error", self.by_top5), ("mean error per class", self.by_class)):
             if estimate:
-                yield f"{name} {estimate.brief}"
+                yield f"Its {name} is {estimate.brief}."
 
 
 @dataclass(frozen=True)

@@ -221,7 +221,7 @@ class Checkpointer:
             epoch, view = len(file.run_state.history), file.preprocessing.view
             which = f"epoch {epoch}" if epoch else "the net of --init, which no epoch has beaten"
             lines.append(f"{self.path / 'best.h5'}: {which}, validation error {errors.by_image}, with {view}.")
-            lines += [f"It has a {phrase}." for phrase in errors.others()]
+            lines += errors.others()
             if errors.by_class:
                 lines[-1] += " `eval --per-class` lists the classes."
         elif (best_step := self._run.run_state.best_step) is not None:

@@ -61,7 +61,7 @@ class Adapted:
         errors, view = self.outcomes.errors, self.file.preprocessing.view
         yield f"{run / 'best.h5'}: cross-validation error {errors.by_image}, with {view}."
         yield "Each photo was scored by a fit without it or its relatives."
-        yield from (f"It has a {phrase}." for phrase in errors.others())
+        yield from errors.others()
         if self.is_validation.sum() >= ROUGH_BELOW and not self.is_validation.all():
             yield f"On the validation photos alone it is {self.outcomes.among(self.is_validation).errors.by_image}."
 

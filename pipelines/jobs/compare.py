@@ -196,10 +196,11 @@ def about_errors(runs: Sequence[Run]) -> str:
 def _cells(run: Run) -> dict[str, str]:
     if not (errors := run.errors):
         return {"run": run.name, "best epoch": "none yet"}
-    top1, others = errors.by_image, {"top-5 error": errors.by_top5, "error per class": errors.by_class}
+    top1, top5, by_class = errors.by_image, errors.by_top5, errors.by_class
     cells = {"run": run.name, "top-1 error": top1.percent, "95% interval": top1.span}
     cells["photos"] = f"{top1.images:,}" if top1.images else "unknown"
-    cells |= {title: estimate.percent for title, estimate in others.items() if estimate}
+    cells |= {"top-5 error": top5.percent} if top5 else {}
+    cells |= {"error per class": by_class.brief} if by_class else {}
     if isinstance(run.best, Epoch):
         cells["best epoch"] = f"{run.best.epoch} of {len(run.history)}"
     for last in run.history[-1:]:

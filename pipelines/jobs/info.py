@@ -60,7 +60,7 @@ def _describe_training(file: WeightsFile, errors: Errors | None) -> Iterator[str
         yield f"adapted from the pretrained {file_name(made.origin)} to {made.train_images:,} images"
     if errors:
         kind = f"validation error after epoch {len(file.state.history)}" if file.state else "cross-validation error"
-        yield ", ".join([f"{kind}: {errors.by_image}", *errors.others()])
+        yield " ".join([f"{kind}: {errors.by_image}.", *errors.others()])
     yield _describe_classes(file.class_names)
 
 

@@ -64,14 +64,19 @@ class _Ranking:
 
     def what_it_takes(self, rival: Run) -> str:
         lead = self._lead_over(rival)
-        size = lead.size if self.is_on_same_photos and lead.size > 1e-9 else SMALL_LEAD
+        size = lead.size if lead.size > 1e-9 else SMALL_LEAD
         images = min(self.estimate(run).images for run in (self.runs[0], rival)) or 1
-        same = "They get the same photos wrong. " * (self.is_on_same_photos and not lead.variance)
-        points = f"{100 * size:.2g} point{'s' * (size != SMALL_LEAD)}"
-        return f"{same}It would take about {lead.photos_to_show(size, images):,} photos to show a lead of {points}."
+        is_paired = self._are_paired(rival)
+        same = "They get the same photos wrong. " * (is_paired and not lead.variance)
+        photos = f"{'about' if is_paired else 'up to'} {lead.photos_to_show(size, images):,} photos"
+        return f"{same}It would take {photos} to show a lead of {100 * size:.2g} point{'s' * (size != SMALL_LEAD)}."
+
+    def _are_paired(self, other: Run) -> bool:
+        return bool(self.is_on_same_photos and self.runs[0].outcomes and other.outcomes)
 
     def _lead_over(self, other: Run) -> Lead:
         best = self.runs[0]
-        if self.is_on_same_photos and best.outcomes and other.outcomes:
+        if self._are_paired(other):
+            assert best.outcomes and other.outcomes
             return Lead.paired(best.outcomes, other.outcomes, self._by_class)
         return Lead.unpaired(self.estimate(best), self.estimate(other))

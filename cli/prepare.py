@@ -31,7 +31,7 @@ from alexnet_cupy.cli.terminal import say
 @click.option(
     "--group-by",
     metavar="COLUMN",
-    help="Rows with one value here stay in one split. `none` ignores subjects and near duplicates.",
+    help="Rows with one value here stay in one split. `none` relates only exact duplicates.",
 )
 @click.option(
     "--val-fraction",

@@ -174,7 +174,7 @@ def test_the_examples_run(page, belongings, server, tmp_path, monkeypatch, capsy
         assert written == {"features.h5", "features.png", "probes", "lesioned.h5"}
         assert variables["model"].class_names[variables["guess"]] == "toaster"
     if page.name == "own-photos.md":
-        assert written == {"errors.csv", "predictions.png", "model.onnx", "tuned", "own", "conv1.png"}
+        assert written == {"predictions.png", "model.onnx", "tuned", "own", "conv1.png"}
         assert all(Path(name).exists() for name in ("tuned/best.h5", "own/best.h5", "own/curves.png"))
 
 

@@ -62,7 +62,7 @@ class Estimate:
 
     def __str__(self) -> str:
         if not self.images:
-            return f"{self.percent} (on photos that were not counted; `eval` measures it anew)"
+            return f"{self.percent} (with no interval, since an earlier release did not record the number of photos)"
         return f"{self.percent} on {self.images:,} photo{'s' * (self.images > 1)} (95% interval {self.span})"
 
 

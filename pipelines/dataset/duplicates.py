@@ -59,7 +59,7 @@ def separate(source: Source, is_readable: list[bool], looks: Looks, announce: An
     # Tiny pictures of different things look alike, as many of MNIST's ones do.
     search = "exact" if source.table.image_size and not source.held_out else source.search
     relations = find_related(looks, sides, search)
-    _describe(relations, looks, source, announce)
+    _describe(relations, looks, sides, source, announce)
     groups = relations.groups
 
     is_in_training = np.isin(groups, groups[sides == 0])
@@ -70,10 +70,10 @@ def separate(source: Source, is_readable: list[bool], looks: Looks, announce: An
     if lost and not source.table.chains:  # nobody can remove files from shards, so scoring leaves the copies out
         dropped = set()
     elif lost:
+        way_out = "move the test images into training" if source.held_out else "draw new splits with --val-fraction 0.1"
         raise AlexNetError(
             f"Every training image of {some(sorted(lost))} is a duplicate or a relative of a validation or test image. "
-            "Remove those, or replace a validation folder with --val-fraction 0.1. If they only look alike, "
-            "give --group-by none."
+            f"Remove those, or {way_out}. If they only look alike, give --group-by none."
         )
     elif dropped:
         announce(f"Dropped {len(dropped):,} training image(s) that are related to validation or test images.")
@@ -104,12 +104,13 @@ def _places(source: Source) -> tuple[Numbers, Numbers]:
     return in_pool, np.where(in_pool < 0, sides, 0)
 
 
-def _describe(relations: Relations, looks: Looks, source: Source, announce: Announce) -> None:
+def _describe(relations: Relations, looks: Looks, sides: Numbers, source: Source, announce: Announce) -> None:
     if relations.crowded_classes.size:
         classes = some(source.class_names[label] for label in relations.crowded_classes)
         announce(f"Most images of {classes} look alike, as from a fixed camera. Only the closest count as duplicates.")
-    if relations.by_path.size:
-        count, (later, first) = np.unique(relations.by_path).size, map(looks.path_of, relations.by_path[:, 0].tolist())
+    if (pairs := relations.by_path).size:
+        example = pairs[:, np.argmax(sides[pairs[0]] != sides[pairs[1]])]  # one across two splits, if there is any
+        count, (later, first) = np.unique(pairs).size, map(looks.path_of, example.tolist())
         announce(f"{count:,} images are related, as their paths and pixels show: for example, {first} and {later}.")
 
 

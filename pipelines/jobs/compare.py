@@ -121,6 +121,8 @@ def score_again(runs: Sequence[Run], data: Path | None, **on: Any) -> None:
             ensemble = open_ensemble([run.folder], crops=1, fit=None, sample_range=None, **on)
             photos = open_to_score(data, None if data else "val", ensemble.members)
             scored[run] = score_split(ensemble, photos, crops=1).outcomes
+            if photos.seen:
+                log.info("%s: %s", run.name, photos.describe_seen())
         except AlexNetError as error:
             if data:
                 raise

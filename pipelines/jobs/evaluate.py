@@ -89,7 +89,8 @@ class Evaluation:
             yield f"{self._in_words(*self.member_errors)}: the members' mean and standard deviation"
         elif (made := members[0].header.adaptation) and made.scored and made.scored.images > len(self.batches.rows):
             own = Errors.of(made, len(self.classes), made.scored).by_image
-            yield f"`adapt` measured {own} by cross-validation. On photos like its own, that tells more."
+            if top1.interval[0] <= own.error <= top1.interval[1]:  # or else these photos know better
+                yield f"That agrees with `adapt`, which measured {own} by cross-validation."
         if self.batches.seen:
             yield self.batches.describe_seen()
         if by_class:

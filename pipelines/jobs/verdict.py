@@ -16,8 +16,8 @@ def verdict(runs: Sequence[Run]) -> str:
     ranking = _Ranking(runs)
     what, (best, *others) = ranking.measure, ranking.runs
     if not others:
-        how = "Each was scored by a fit without it." if best.is_cross_validated else "It has not learnt from them."
-        return f"The {what} of {best.name} is {ranking.estimate(best)}. {how}"
+        how = " Each was scored by a fit without it." * best.is_cross_validated
+        return f"The {what} of {best.name} is {ranking.estimate(best)}.{how}"
     if not have_same_classes(runs):
         return "These runs learnt from different data, with other classes, so their errors do not compare."
     if not ranking.is_on_same_photos:
@@ -67,7 +67,7 @@ class _Ranking:
         size = lead.size if lead.size > 1e-9 else SMALL_LEAD
         images = min(self.estimate(run).images for run in (self.runs[0], rival)) or 1
         is_paired = self._are_paired(rival)
-        same = "They get the same photos wrong. " * (is_paired and not lead.variance)
+        same = "They get the same photos right. " * (is_paired and not lead.variance)
         photos = f"{'about' if is_paired else 'up to'} {lead.photos_to_show(size, images):,} photos"
         return f"{same}It would take {photos} to show a lead of {100 * size:.2g} point{'s' * (size != SMALL_LEAD)}."
 

@@ -48,8 +48,8 @@ def test_a_net_does_not_beat_itself(photos):
     _, adapted, tuned, said = succeed("compare", "--cpu", "adapted", "tuned").stdout.splitlines()
     assert adapted.split()[1:6:4] == tuned.split()[1:6:4] == ["0.0%", "4"]
     assert said.startswith("These runs cannot be told apart: on the same 4 photos")
-    assert said.endswith("the same photos wrong. It would take about 990 photos to show a lead of 1 point.")
-    assert "`adapt` measured 0.0% on 40 photos" in succeed("eval", "--cpu", "--weights", "adapted").stdout
+    assert said.endswith("the same photos right. It would take about 990 photos to show a lead of 1 point.")
+    assert "`adapt`, which measured 0.0% on 40 photos" in succeed("eval", "--cpu", "--weights", "adapted").stdout
 
     shutil.rmtree("fresh")
     assert "cannot be told apart, since their errors are not known to be on the same" in verdict("adapted", "tuned")

@@ -21,7 +21,7 @@ def test_unrelated_photos_have_the_exact_binomial_interval(wrong, photos):
 def test_the_words():
     assert str(Estimate(1 / 18, 18, 18)) == "5.6% on 18 photos (95% interval 0% to 27%)"
     assert str(Estimate(0.45, 20000, 20000)) == "45.00% on 20,000 photos (95% interval 44.3% to 45.7%)"
-    assert "not counted" in str(Estimate(0.5))
+    assert "no interval" in str(Estimate(0.5))
 
 
 def test_a_group_counts_as_one_photo_and_a_rare_class_widens_the_mean_per_class():

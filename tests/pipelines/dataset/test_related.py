@@ -70,12 +70,14 @@ def test_classes_that_differ_by_a_flip_are_related_and_rightly_labelled(tmp_path
         ("Пациент {clip} (срез {number}).png", 12),
         ("2019-{day}/patient{clip}/{number}.png", 36),
         ("clip{clip}/{number}.jpg", 4),
+        ("{word}img{clip}.jpg", 12),
+        ("img{clip:03}{word}.jpg", 12),
     ],
 )
 def test_paths_relate_what_the_pixels_bear_out(name, clips):
-    rows = []
+    rows, words = [], ["", "rot_", "zoom_", "aug_blur_", "dark_"]
     for label, clip, number in np.ndindex(2, clips, 5):
-        path = name.format(clip=clip, number=number, noise=911 * number + 37 * clip, day=clip % 3)
+        path = name.format(clip=clip, number=number, noise=911 * number + 37 * clip, day=clip % 3, word=words[number])
         rows.append((f"{label}/{path}", frame([label, clip], number), (label, clip)))
     assert_groups(rows)
 
@@ -83,6 +85,18 @@ def test_paths_relate_what_the_pixels_bear_out(name, clips):
 def test_one_class_of_videos_is_found_among_classes_whose_shared_dates_mean_nothing():
     rows = [("{}/{}_{}.jpg".format(*key), scene(key), key) for key in np.ndindex(5, 12, 4)]
     assert_groups(rows + [(f"videos/{clip}_{n}.jpg", frame(clip, n), clip) for clip, n in np.ndindex(12, 4)])
+
+
+@pytest.mark.parametrize("lengths", [(7, 7), (7, 5, 3)])
+def test_a_few_long_videos(lengths):
+    shots = [(label, clip, n) for label in range(3) for clip, length in enumerate(lengths) for n in range(2 * length)]
+    assert_groups([(f"{c}/clip{clip}_frame{n}.jpg", frame([c, clip], n / 4), (c, clip)) for c, clip, n in shots])
+
+
+def test_real_and_chance_groups_in_one_class_are_told_apart():
+    rows = [(f"a/clip{clip}_{n}.jpg", frame(clip, n), clip) for clip, n in np.ndindex(8, 4)]
+    rows += [(f"a/web{100 + site}_{n}.jpg", scene([1, site, n]), (site, n)) for site, n in np.ndindex(20, 4)]
+    assert_groups(rows + [(f"a/scan {200 + n}.jpg", scene([2, n]), -1 - n) for n in range(11)])
 
 
 @pytest.mark.parametrize(("are_the_same", "kept"), [(True, 60), (False, 120)])

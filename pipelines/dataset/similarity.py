@@ -11,8 +11,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import minimum_spanning_tree
 
 from alexnet_cupy.files.preprocessing import Square
 
@@ -97,13 +95,15 @@ def shortest_links(hashed: NDArray[np.void], thumbnails: Thumbnails) -> tuple[Nu
 
     They are a minimum spanning tree. These photos are all much alike, so they are sorted by more mixtures of colour.
     """
+    from scipy.sparse import coo_array, csgraph  # slow to import, in every worker
+
     tree = coo_array((len(hashed),) * 2)
     for pairs, in_turns in _close_pairs(hashed, True, np.random.default_rng(0).normal(size=(12, 3))):
         distances = np.r_[tree.data, _distances(thumbnails, pairs, in_turns) + 1e-9]  # 0 would be no link
         pairs, order = np.c_[[tree.row, tree.col], pairs], np.argsort(distances)
         shortest = order[np.unique(pairs[0, order] * len(hashed) + pairs[1, order], return_index=True)[1]]
         links = coo_array((distances[shortest], tuple(pairs[:, shortest].astype(np.int32))), tree.shape)
-        tree = minimum_spanning_tree(links).tocoo()
+        tree = csgraph.minimum_spanning_tree(links).tocoo()
     return np.array([tree.row, tree.col], np.int64), tree.data
 
 

@@ -7,7 +7,6 @@ drawn from a spectrum.
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.spatial import KDTree
 
 from alexnet_cupy.files.images import Spectra
 from alexnet_cupy.pipelines.dataset.similarity import Thumbnails, low_frequencies
@@ -34,6 +33,8 @@ def spectra_of(thumbnails: Thumbnails) -> Spectra:
 
 
 def are_among(spectra: Spectra, learnt: Spectra) -> NDArray[np.bool_]:
+    from scipy.spatial import KDTree  # slow to import
+
     points, learnt_points = spectra.astype(np.float32), learnt.astype(np.float32)
     points[:, COLOURS] *= 3
     learnt_points[:, COLOURS] *= 3

@@ -184,6 +184,6 @@ def test_an_unknown_split_lists_the_known_ones(original):
         open_split(original, "test")
 
 
-def test_reading_a_set_needs_no_gpu_library():
-    script = "import sys, alexnet_cupy.pipelines; print(*{'cupy', 'nvidia.dali'} & sys.modules.keys())"
+def test_reading_a_set_imports_no_gpu_library_and_nothing_slow():
+    script = "import sys, alexnet_cupy.pipelines; print(*{'cupy', 'nvidia.dali', 'scipy'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", script]).strip() == b""

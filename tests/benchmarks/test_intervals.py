@@ -2,6 +2,7 @@
 
 import pytest
 
+from alexnet_cupy.checkpoint.weights_file import read_weights
 from benchmarks import intervals
 from tests.nets import TINY, save_random_weights
 from tests.pipelines.photos import encode, scene, write_tree
@@ -20,3 +21,12 @@ def test_the_printed_interval_holds_chance(kind, folder, monkeypatch):
     _, low, high, _ = intervals.measure(kind, intervals.Sample(folder / "photos", str(folder / "net.h5"), seed=0))
     assert low <= (50 if kind.startswith("best") else 75) <= high
     assert high - low < (100 if kind in ("best-of-4", "saved-again") else 60)
+
+
+@pytest.mark.parametrize("kind", ["val-mirrors-train", "wnids"])
+def test_the_originals_of_the_validation_photos_are_not_learnt(kind, folder, tmp_path, monkeypatch):
+    """So small a net gains too little from them for its error to show it."""
+    monkeypatch.setattr(intervals, "FRESH", 4)
+    monkeypatch.chdir(tmp_path)
+    intervals.KINDS[kind](intervals.Sample(folder / "photos", str(folder / "net.h5"), seed=0))
+    assert read_weights(tmp_path / "run/best.h5").adaptation.train_images == 4 * 16 // 2

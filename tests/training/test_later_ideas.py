@@ -1,6 +1,7 @@
 """Whole runs with batch normalisation, the recipe's warm-up, and uneven classes."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -129,5 +130,6 @@ def test_with_balance_that_mean_picks_the_best_epoch(flags, best, uneven_set, tm
     log = succeed(*train_words(uneven_set, tmp_path, "--epochs", 3, "--lr", 1e-20, *flags)).stderr
     assert ("Warning: The classes are uneven" in log) == bool(flags)
     assert len(read_weights(tmp_path / "best.h5").state.history) == best
-    row = succeed("compare", tmp_path, "--out", tmp_path / "compare.png").stdout.splitlines()[1].split()
-    assert row[3:5] == ["75.0%" if flags else "25.0%", str(best)]
+    lines = succeed("compare", tmp_path, "--out", tmp_path / "compare.png").stdout.splitlines()
+    row = dict(zip(*(re.split(" {2,}", line) for line in lines[:2]), strict=True))
+    assert [row["error per class"][:5], row["best epoch"]] == ["75.0%" if flags else "25.0%", f"{best} of 3"]

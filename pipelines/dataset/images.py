@@ -18,7 +18,7 @@ from alexnet_cupy.backends.cpu.cores import CORES
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.console import progress
 from alexnet_cupy.errors import AlexNetError, UnreadableImageError
-from alexnet_cupy.files.images import Digests, Spectra
+from alexnet_cupy.files.images import NO_SPECTRA, Digests, Spectra
 from alexnet_cupy.files.preprocessing import Pixels, Preprocessing, Square, on_one_scale
 from alexnet_cupy.inference.estimates import Outcomes
 from alexnet_cupy.inference.metrics import ErrorRates
@@ -180,11 +180,12 @@ def groups_of(*splits: Images) -> Numbers:
 def unseen(images: Images, nets: Sequence[WeightsFile]) -> NDArray[np.bool_]:
     """Returns whether each photo is unrelated to all that the nets have learnt from, and so can measure an error."""
     is_seen = np.zeros(len(images), np.bool_)
+    spectra = images.spectra() if any(net.spectra.size for net in nets) else NO_SPECTRA
     for net in nets:
         if net.digests.size:
             is_seen |= np.isin(images.digests, net.digests)
         if net.spectra.size:
-            is_seen |= are_among(images.spectra(), net.spectra) | images.has_relative_in_training
+            is_seen |= are_among(spectra, net.spectra) | images.has_relative_in_training
     if is_seen.mean() <= BENCHMARK_OVERLAP * images.is_benchmark:
         return np.ones_like(is_seen)
     return ~np.isin(images.groups, images.groups[is_seen])

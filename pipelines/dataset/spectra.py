@@ -8,6 +8,7 @@ drawn from a spectrum.
 import numpy as np
 from numpy.typing import NDArray
 
+from alexnet_cupy.backends.cpu.cores import CORES
 from alexnet_cupy.files.images import Spectra
 from alexnet_cupy.pipelines.dataset.similarity import Thumbnails, low_frequencies
 
@@ -39,7 +40,7 @@ def are_among(spectra: Spectra, learnt: Spectra) -> NDArray[np.bool_]:
     points[:, COLOURS] *= 3
     learnt_points[:, COLOURS] *= 3
     tree = KDTree(learnt_points)
-    nearest, _ = tree.query(points, distance_upper_bound=MOST_APART)
+    nearest, _ = tree.query(points, distance_upper_bound=MOST_APART, workers=CORES)
     is_close = np.isfinite(nearest) & (spectra[:, CONTRAST] >= LEAST_CONTRAST)
     crowd, crowd_size = np.zeros(len(points)), int(np.clip(len(learnt) // 10, 10, 200))
     distances, _ = tree.query(points[is_close], [crowd_size], distance_upper_bound=CLEARLY_NEARER * MOST_APART)

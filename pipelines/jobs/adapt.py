@@ -165,8 +165,9 @@ def _fit(net: Classifier, pretrained: WeightsFile, origin: str, training: Images
     last = {"weight": blurred(fit.weight, maps).astype(np.float32), "bias": fit.bias}
     model, layers = with_mirrors(pretrained.model, mirrors), pretrained.weights | {list(pretrained.weights)[-1]: last}
     file = WeightsFile(model, training.classes, training.class_names, pretrained.mean, layers)
-    file = replace(file, sample_ranges=training.preprocessing.ranges, digests=pretrained.digests)
-    file = replace(file, spectra=pretrained.spectra).having_learnt(training.digests, training.spectra())
+    file = replace(file, sample_ranges=training.preprocessing.ranges)
+    file = file.having_learnt(pretrained.digests, pretrained.spectra)
+    file = file.having_learnt(training.digests, training.spectra())
 
     logits = np.concatenate([fit.left_out, held_out @ fit.weight.T + fit.bias])
     is_new = np.r_[unseen(training, [pretrained]), unseen(validation, [file])]
@@ -179,15 +180,16 @@ def _fit(net: Classifier, pretrained: WeightsFile, origin: str, training: Images
     rows = np.flatnonzero(is_scored)[np.argsort(photos[is_scored], kind="stable")]
     rates = ErrorRates(labels[rows], argsort_smallest(-logits[rows], 5))
     outcomes = Outcomes(rates, len(file.classes), groups[rows], photos[rows])
+    errors = outcomes.errors
     adaptation = Adaptation(
         data=training.fingerprint,
         train_images=len(training),
         origin=origin,
         penalty=fit.penalty,
-        val_top1_error=rates.error(1),
+        val_top1_error=errors.top1,
         val_top5_error=rates.error(5),
-        val_mean_class_error=outcomes.errors.per_class,
-        scored=outcomes.errors.scored,
+        val_mean_class_error=errors.per_class,
+        scored=errors.scored,
         val_outcomes=np.c_[rates.labels, rates.predictions[:, 0], outcomes.groups].tolist(),
     )
     return Adapted(replace(file, adaptation=adaptation), fit.loss, outcomes, rows >= len(training))

@@ -17,7 +17,7 @@ from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.outputs import Row, write_csv
 from alexnet_cupy.inference.classifier import Ensemble, Floats
 from alexnet_cupy.inference.estimates import Errors, Outcomes, recorded_errors
-from alexnet_cupy.inference.metrics import ErrorRates, are_uneven, argsort_smallest, top_predictions
+from alexnet_cupy.inference.metrics import ErrorRates, argsort_smallest, top_predictions
 from alexnet_cupy.pipelines.dataset.images import WHOLE, Scoring
 from alexnet_cupy.pipelines.dataset.photos import Photos
 from alexnet_cupy.pipelines.jobs.data import as_each_sees
@@ -58,8 +58,8 @@ class Evaluation:
         counts = {"images": len(self.batches.rows), "seen": self.batches.seen}
         errors: dict[str, Any] = {"top1_error": self.errors.error(1), "top5_error": self.errors.error(5)}
         errors["top1_interval"] = list(self.stated.by_image.interval)
-        if are_uneven(self.errors.labels):
-            errors["mean_class_error"] = self.errors.mean_class_error
+        if self.stated.per_class is not None:
+            errors["mean_class_error"] = self.stated.per_class
         if self.error_among_present is not None:
             errors["top1_error_among_present"] = self.error_among_present
         members = [

@@ -40,7 +40,7 @@ def verdict(runs: Sequence[Run]) -> str:
 
 def needs_photos(runs: Sequence[Run]) -> bool:
     """Returns whether scoring the runs again could tell more than they have recorded."""
-    ranking = _Ranking([run for run in runs if run.errors])
+    ranking = _Ranking(runs)
     return not ranking.is_on_same_photos or any(not run.outcomes for run in ranking.rivals)
 
 
@@ -49,7 +49,7 @@ class _Ranking:
         self._errors: dict[Run, Errors] = {run: run.errors for run in runs if run.errors}
         self._by_class = all(errors.by_class for errors in self._errors.values())
         self.measure = "mean error per class" if self._by_class else "top-1 error"
-        self.runs = sorted(runs, key=lambda run: self.estimate(run).error)
+        self.runs = sorted(self._errors, key=lambda run: self.estimate(run).error)
         keys = {errors.scored and errors.scored.key for errors in self._errors.values()}
         self.is_on_same_photos = len(keys) == 1 and None not in keys
 

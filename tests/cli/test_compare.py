@@ -6,6 +6,10 @@ import pytest
 from PIL import Image
 from scipy.stats import binomtest
 
+from alexnet_cupy.checkpoint.state import Scored
+from alexnet_cupy.inference.estimates import Errors
+from alexnet_cupy.pipelines.jobs import verdict as verdicts
+from alexnet_cupy.pipelines.jobs.compare import Run
 from tests.commands import metrics, refusal, succeed, train_words
 from tests.pipelines.photos import photo, write_tree
 
@@ -30,6 +34,26 @@ def test_bad_input(tiny_set, tmp_path):
 
 def verdict(*words):
     return succeed("compare", "--cpu", *words).stdout.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("top1", "per_class", "said"),
+    [
+        ((0.85, 0.4), (None, None), "The better run is b: its top-1 error is 40.0%, against 85.0% for a,"),
+        (
+            (0.4, 0.42),
+            (0.9, None),
+            "told apart: on the same 600 photos, by top-1 error, a has 40.0%, b has 42",
+        ),
+        ((0.1, 0.2), (0.5, 0.3), "is b: its mean error per class is 30.0%, against 50.0% for a,"),
+        ((0.4, 0.4), (None, None), "cannot be told apart"),
+    ],
+)
+def test_the_verdict_goes_by_class_only_if_every_run_can(top1, per_class, said):
+    runs = [Run(Path(name), name, None, []) for name in "ab"]
+    for run, by_image, by_class in zip(runs, top1, per_class, strict=True):
+        run.errors = Errors(by_image, None, by_class, Scored(images=600, independent=600, by_class=600, key="same"))
+    assert said in verdicts.verdict(runs)
 
 
 @pytest.fixture

@@ -152,6 +152,18 @@ def test_a_subject_and_a_duplicate_join_into_one_group(tmp_path, out):
     assert (len(val), train & val) == (2, set())
 
 
+def test_a_fixed_cameras_photos_are_no_group(tmp_path, out):
+    def frame(n):
+        pixels = np.array(scene(0))
+        pixels[40:44, 2 * n : 2 * n + 4] = 0
+        return encode(Image.fromarray(pixels))
+
+    tree = {kind: {f"{n}.jpg": frame(20 * label + n) for n in range(20)} for label, kind in enumerate("ab")}
+    source, said = write_tree(tmp_path / "source", tree), []
+    assert prepare(source, out, 32, announce=said.append).images == {"train": 36, "val": 4}
+    assert "Most images of a, b look alike, as from a fixed camera" in "".join(said)
+
+
 def test_the_demos_pictures_and_blank_ones_stay_distinct(tmp_path, out, monkeypatch):
     monkeypatch.setattr(packing, "IMAGES_PER_SHARD", 1000)
     draw_photos(source := tmp_path / "source", 64, train=40, val=20)

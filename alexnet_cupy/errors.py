@@ -8,6 +8,10 @@ class AlexNetError(Exception):
     """Bad input or an unusable machine. The message is one line: the cause, then the remedy."""
 
 
+class LayoutError(AlexNetError):
+    """A refusal of photos that `prepare --layout` may settle."""
+
+
 class UnreadableImageError(AlexNetError):
     def __init__(self, reason: str, name: str = "the image", remedy: str = "Replace it or leave it out.") -> None:
         super().__init__(reason, name, remedy)

@@ -1,4 +1,4 @@
-"""Helpers for text that people read or type: escaping, listing and comparing names, and writing sizes."""
+"""Helpers for text that people read or type: decoding, escaping, listing and comparing names, and writing sizes."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -6,6 +6,15 @@ from difflib import get_close_matches
 from unicodedata import normalize
 
 from alexnet_cupy.errors import AlexNetError
+
+
+def decoded(data: bytes, file: object) -> str:
+    """Returns the text of a user's file. Only UTF-8 is read, since a guess at another encoding could change a name."""
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        remedy = 'Save it again as such: in a spreadsheet, as "CSV UTF-8".'
+        raise AlexNetError(f"{file} is not text in UTF-8. {remedy}") from error
 
 
 def printable(text: str) -> str:

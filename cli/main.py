@@ -41,9 +41,9 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except MemoryError as error:
-            raise click.ClickException(
-                f"Out of memory ({error}). Lower --batch-size or choose a smaller model."
-            ) from error
+            has_no_net = ctx.invoked_subcommand in ("prepare", "import", "export", "info")
+            remedy = "Check the input, or free some" if has_no_net else "Lower --batch-size or choose a smaller model"
+            raise click.ClickException(f"Out of memory ({error}). {remedy}.") from error
         except BrokenPipeError:
             raise  # click ends quietly when the reader of the output has gone
         except (AlexNetError, OSError) as error:

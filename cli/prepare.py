@@ -20,6 +20,7 @@ from alexnet_cupy.cli.terminal import say
 @click.option(
     "--size", type=int, help="Side of the stored squares, in pixels.  [default: 256; CIFAR's and MNIST's own]"
 )
+@click.option("--layout", metavar="PATTERN", help="What the images' paths mean, such as '{group}/{class}/*'.")
 @click.option(
     "--labels", type=PATH, metavar="FILE", help="A table of file names and classes, or `folders` if those count."
 )
@@ -48,13 +49,15 @@ def prepare(
 ) -> None:
     """Resize and pack photos for training.
 
-    The layout is recognised and archives are read in place. If the command is interrupted, run it again
-    and it continues.
+    Archives are read in place. If the layout is not clear, it offers some. In --layout, * matches within one
+    name, ** any folders, {class}, {split} and {group} within one name, and {class/} one or more folders.
+    A name after " !" is left out. If the command is interrupted, run it again and it continues.
 
     \b
     Example:
       alexnet-cupy prepare --imagenet /data
       alexnet-cupy prepare --imagenet photos --labels labels.csv --size 64
+      alexnet-cupy prepare --imagenet photos --layout '{class}/*'
       alexnet-cupy prepare --download imagenette
       alexnet-cupy prepare --raw
     """

@@ -3,8 +3,6 @@
 import logging
 import re
 from collections.abc import Callable
-from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -38,7 +36,7 @@ def save_picture(picture: Image.Image | Figure, path: Path, lock: FolderLock | N
     exif[ExifTags.Base.Software] = SIGNATURE
     with replacing(path, lock) as stream:
         if not write_picture(picture, stream, path.suffix.lower(), exif=exif.tobytes()) and warn:
-            log.warning("The font lacks some letters in %s, as do all installed ones. Add one, such as Noto.", path)
+            log.warning("The font lacks some letters in %s. Add one that has them to matplotlibrc's font.family.", path)
 
 
 def write_picture(picture: Image.Image | Figure, stream: BinaryIO, extension: str, **options: Any) -> bool:
@@ -46,37 +44,20 @@ def write_picture(picture: Image.Image | Figure, stream: BinaryIO, extension: st
     if isinstance(picture, Image.Image):
         picture.save(stream, Image.registered_extensions()[extension], **options)
         return True
-    has_letters = [_add_fallback_fonts(text) for text in picture.findobj(Text) if not text.get_text().isascii()]
+    has_letters = [_escape_missing_letters(text) for text in picture.findobj(Text) if not text.get_text().isascii()]
     picture.savefig(stream, format=extension[1:], pil_kwargs=options)
     return all(has_letters)
 
 
-def _add_fallback_fonts(text: Text) -> bool:
-    """Extends the list of families that matplotlib falls back on. Listing all installed ones would be slow."""
-    missing = set(text.get_text()) - {"\n"} - _letters(font_manager.findfont(text.get_fontproperties()))
-    for font in _installed_fonts() if missing else []:
-        if missing and missing & _letters(font.fname):
-            missing -= _letters(font.fname)
-            text.set(fontfamily=[*text.get_fontfamily(), font.name], fontweight="normal")  # it may have no bold
+def _escape_missing_letters(text: Text) -> bool:
+    """Writes a letter that the fonts lack as its code, since matplotlib's boxes would make names look alike."""
+    missing, style = set(text.get_text()) - {"\n"}, text.get_fontproperties().copy()
+    for family in text.get_fontfamily():
+        style.set_family(family)
+        font = font_manager.get_font(font_manager.findfont(style))
+        missing = {letter for letter in missing if not font.get_char_index(ord(letter))}
     text.set_text(text.get_text().translate({ord(letter): ascii(letter)[1:-1] for letter in missing}))
     return not missing
-
-
-@cache
-def _installed_fonts() -> list[font_manager.FontEntry]:
-    """Returns the system's fonts, plain sans faces first. Those newer than matplotlib's font cache are added to it."""
-    manager = font_manager.fontManager
-    paths = {path for path in font_manager.findSystemFonts() if "lastresort" not in path.lower()}
-    for path in paths - {font.fname for font in manager.ttflist}:
-        with suppress(OSError, RuntimeError):  # such as colour emoji
-            manager.addfont(path)
-    fonts = [font for font in manager.ttflist if font.fname in paths]
-    return sorted(fonts, key=lambda font: ("Sans" not in font.name, font.weight != 400, font.fname))
-
-
-@cache
-def _letters(font_path: str) -> frozenset[str]:
-    return frozenset(map(chr, font_manager.get_font(font_path).get_charmap()))
 
 
 def caption(name: str, letters: int) -> str:

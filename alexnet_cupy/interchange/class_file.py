@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.text import decoded
 
-MAX_FILE_BYTES = 10_000_000
+MAX_FILE_BYTES, MAX_PYTHON_BYTES = 10_000_000, 2_000_000  # Python's parser needs up to 400 times the memory
 
 _LITERAL = re.compile(r"""\s*(#.*\n\s*)*(\w+\s*=\s*)?(?P<value>(\{|[\[(]\s*["'\[(])(?s:.*))""")
 _NUMBERED = (r"(?P<number>\d{1,9})[\s,:;.)]+(?P<name>.+)", r"(?P<name>.+?)[\s,:;]+(?P<number>\d{1,9})")
@@ -23,20 +24,19 @@ def read_classes(path: Path) -> list[tuple[str, str]]:
         raise AlexNetError(f"There is no list of classes at {path}. Check the path.")
     if path.stat().st_size > MAX_FILE_BYTES:
         raise AlexNetError(f"{path} is not a text file of at most {MAX_FILE_BYTES / 1e6:.0f} MB. Check the path.")
+    text = decoded(path.read_bytes(), path)
     try:
-        if "\0" in (text := path.read_text("utf-8-sig")):  # as in UTF-16
-            raise UnicodeError
         entries = _from_literal(literal["value"]) if (literal := _LITERAL.match(text)) else _from_lines(text)
-    except (UnicodeError, csv.Error) as error:
-        raise AlexNetError(f"{path} is not text in UTF-8. Save it again as that.") from error
-    except ValueError as error:
+        if any("\0" in entry for entry in entries):
+            raise ValueError("a name has a zero byte, which text in UTF-8 has not")
+    except (ValueError, csv.Error) as error:
         raise AlexNetError(f"{path} is not a list of classes: {error}. Give a name on each line.") from error
     matches = [re.fullmatch(r"(n\d{8})[\s,:;]+(.+)", entry) for entry in entries]
     return [(m[1], _unquoted(m[2])) if m else (entry, entry) for entry, m in zip(entries, matches, strict=True)]
 
 
 def _from_lines(text: str) -> list[str]:
-    lines = [line.strip() for line in text.split("\n") if line.strip()]
+    lines = [line.strip() for line in re.split("[\r\n]", text) if line.strip()]
     lines = [",".join(next(csv.reader([line]))).rstrip(",;") for line in lines]  # without a spreadsheet's quotes
     if all(line.startswith("- ") for line in lines):
         lines = [line[2:] for line in lines]
@@ -73,10 +73,12 @@ def _from_literal(text: str) -> list[str]:
 
 def _parse(text: str) -> Any:
     """Parses JSON or a Python literal. Neither parser runs any code."""
-    for parse in (json.loads, ast.literal_eval):
+    is_short = len(text) <= MAX_PYTHON_BYTES
+    for parse in (json.loads, ast.literal_eval) if is_short else (json.loads,):
         with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             return parse(text)
-    raise ValueError("it starts as JSON or Python does, but is neither")
+    limit = f"it is not JSON, and Python may have at most {MAX_PYTHON_BYTES / 1e6:.0f} MB"
+    raise ValueError("it starts as JSON or Python does, but is neither" if is_short else limit)
 
 
 def _as_line(entry: Any) -> str:

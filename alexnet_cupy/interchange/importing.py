@@ -23,7 +23,7 @@ from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.outputs import SIGNATURE
 from alexnet_cupy.interchange.class_file import read_classes
 from alexnet_cupy.interchange.exporting import Metadata, build_graph
-from alexnet_cupy.interchange.onnx_chain import Chain, read_chain
+from alexnet_cupy.interchange.onnx_chain import Chain, read_chain, require_few_fields
 from alexnet_cupy.interchange.onnx_layers import read_layers
 from alexnet_cupy.interchange.state_dict import Tensors, find_layers, read_pytorch
 from alexnet_cupy.models.reading import first_problem, read_model
@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 CAFFE_MEAN = (122.7, 116.7, 104.0)
 """Red, green and blue. Caffe's nets take them in the opposite order, on 0..255."""
 
-MAX_FILE_BYTES = 10_000_000_000
+MAX_FILE_BYTES, MAX_HEADER_BYTES = 10_000_000_000, 20_000_000
 
 
 def import_weights(path: Path, class_file: Path | None, preprocessing: str | None = None) -> WeightsFile:
@@ -82,6 +82,7 @@ def _read_file(path: Path, preprocessing: str | None) -> WeightsFile:
 
 
 def _read_onnx(path: Path, preprocessing: str | None) -> WeightsFile:
+    require_few_fields(path.read_bytes())
     try:
         proto = onnx.load(path, "protobuf")
         if not proto.graph.node:
@@ -224,6 +225,9 @@ def _floats(tensors: Tensors, name: str, shape: tuple[int, ...]) -> NDArray[np.f
 
 
 def _read_safetensors(path: Path) -> tuple[Tensors, dict[str, str]]:
+    with path.open("rb") as stream:
+        if MAX_HEADER_BYTES < int.from_bytes(stream.read(8), "little") < path.stat().st_size:
+            raise ValueError(f"its list of tensors is longer than {MAX_HEADER_BYTES / 1e6:.0f} MB")
     try:
         with safe_open(path, "numpy") as file:
             names = file.keys()

@@ -2,17 +2,18 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from math import prod
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import GraphProto, NodeProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
 from alexnet_cupy.interchange.exporting import MAX_PARAMETERS
 
-MAX_NODES = 5000
+MAX_NODES, MAX_FIELDS = 5000, 1_000_000
 RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze", "Identity")
 
 
@@ -44,6 +45,31 @@ class Chain:
     input_shape: list[int]
     """A dynamic dimension is 0."""
     operators: list[Operator]
+
+
+def require_few_fields(data: bytes) -> None:
+    """Counts a file's protobuf fields before it is parsed, since one of two bytes may take 200 of memory."""
+    position, messages = 0, [(ModelProto.DESCRIPTOR, len(data))]  # those that are open, each with its end
+
+    def number() -> int:
+        nonlocal position
+        start = position
+        while data[position] & 0x80 and position < start + 10:
+            position += 1
+        position += 1
+        return sum((byte & 0x7F) << 7 * place for place, byte in enumerate(data[start:position]))
+
+    with suppress(IndexError):  # the end of the file. If it comes too early, the parser says so.
+        for _ in range(MAX_FIELDS):
+            while position >= messages[-1][1]:
+                messages.pop()
+            key, wire_type = divmod(number(), 8)
+            value, field = number() if wire_type in (0, 2) else 0, messages[-1][0].fields_by_number.get(key)
+            if wire_type == 2 and field and field.message_type:
+                messages.append((field.message_type, position + value))
+            else:
+                position += {1: 8, 2: value, 5: 4}.get(wire_type, 0)
+        raise ValueError(f"it has more than {MAX_FIELDS:,} operators, attributes and other fields")
 
 
 def read_chain(graph: GraphProto) -> Chain:

@@ -12,9 +12,11 @@ from alexnet_cupy.config import Fit
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.models.schema import Activation, LayerSpec, ModelSpec, NamedSpec, PoolSpec
 from alexnet_cupy.models.shapes import shape_layers
+from alexnet_cupy.text import decoded
 
 PRESETS = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.toml"), key=lambda p: p.stem)}
 MAX_FILE_BYTES = 100_000
+MAX_DOTS = 500  # in a line. The parser's memory grows with the square of a dotted key's length.
 _STORED_IN_FLOAT32 = {"mean", "scale", "weight_std", "bias", "lighting_std"}
 
 
@@ -26,10 +28,13 @@ def read_model(name_or_path: str) -> ModelSpec:
         )
     if path.stat().st_size > MAX_FILE_BYTES:
         raise AlexNetError(f"{path} is not a model file: a model file is TOML of at most {MAX_FILE_BYTES:,} bytes.")
+    text = decoded(path.read_bytes(), path)
+    if any(line.count(".") > MAX_DOTS for line in text.split("\n")):
+        raise AlexNetError(f"{path} is not a model file: a line may have at most {MAX_DOTS} dots.")
     try:
-        table = tomllib.loads(path.read_text("utf-8-sig"))
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise AlexNetError(f"{path} is not TOML in UTF-8 ({error}). Correct it or save it again.") from error
+        table = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise AlexNetError(f"{path} is not TOML ({error}). Correct it.") from error
     model = validate_model({"name": path.stem, **table}, str(path))
     _require_float32(model, path)
     return model

@@ -17,6 +17,7 @@ from alexnet_cupy.pipelines.dataset.related import (
     first_equal,
     with_subjects,
 )
+from alexnet_cupy.pipelines.dataset.repeats import require_own_photos
 from alexnet_cupy.pipelines.dataset.similarity import Numbers, union_find
 from alexnet_cupy.pipelines.dataset.splitting import Sample, Source, hold_out
 from alexnet_cupy.pipelines.sources.names import SPLIT_TITLES
@@ -59,8 +60,9 @@ def separate(source: Source, is_readable: list[bool], looks: Looks, announce: An
     # Tiny pictures of different things look alike, as many of MNIST's ones do.
     search = "exact" if source.table.image_size and not source.held_out else source.search
     relations = find_related(looks, sides, search)
-    _describe(relations, looks, sides, source, announce)
     groups = relations.groups
+    mislabelled = _check_classes(source, looks, groups)
+    _describe(relations, looks, sides, source, announce)
 
     is_in_training = np.isin(groups, groups[sides == 0])
     overlap = max((is_in_training[sides == side].mean() for side in np.unique(sides) if side), default=0)
@@ -93,7 +95,7 @@ def separate(source: Source, is_readable: list[bool], looks: Looks, announce: An
     subjects = np.array([source.subject_of.get(sample.file, 0) for sample in readable], np.uint64)
     all_groups = with_subjects(groups, subjects)
     by_split = {split: all_groups[own] for split, own in rows.items()}
-    return Separated(final, by_split, straddling, _count_mislabelled(looks, groups))
+    return Separated(final, by_split, straddling, mislabelled)
 
 
 def _places(source: Source) -> tuple[Numbers, Numbers]:
@@ -140,13 +142,17 @@ def _rows_by_split(source: Source, readable: list[Sample]) -> dict[str, Numbers]
     }
 
 
-def _count_mislabelled(looks: Looks, groups: Numbers) -> int:
+def _check_classes(source: Source, looks: Looks, groups: Numbers) -> int:
+    """Returns the number of images with a duplicate in another class, unless they make up a class."""
     labels = looks.labels
     suspects = np.flatnonzero(np.isin(groups, groups[labels != labels[groups]]))
     if not suspects.size:
         return 0
-    chain = looks.chains(suspects, turns=False)
-    chain = union_find(chain, np.stack([np.arange(len(chain)), first_equal(looks.checksums[suspects])]))
+    exact = first_equal(looks.checksums[suspects])
+    chain = union_find(looks.chains(suspects, turns=False), np.stack([np.arange(len(exact)), exact]))
+    if source.table.chains and not source.table.is_by_tables and source.search != "upright":
+        shown = looks.hashed["hashes"][suspects, 0] > 0  # blank pictures are equal without being copies
+        require_own_photos(source.classes, np.bincount(labels), labels[suspects][shown], exact[shown], chain[shown])
     return np.unique(chain[labels[suspects] != labels[suspects[chain]]]).size
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -16,6 +17,7 @@ from alexnet_cupy.files.preprocessing import Preprocessing, Square
 from alexnet_cupy.pipelines.dataset import duplicates, prepare
 from alexnet_cupy.pipelines.dataset.images import DEFAULT_THREADS, Images, OnError
 from alexnet_cupy.pipelines.dataset.manifest import INDEX_NAME, find_shards
+from alexnet_cupy.pipelines.dataset.offers import offering_layouts
 from alexnet_cupy.pipelines.dataset.packing import Packer
 from alexnet_cupy.pipelines.dataset.related import Looks
 from alexnet_cupy.pipelines.dataset.splitting import Sample
@@ -107,10 +109,16 @@ class PhotoFolder:
         self.path, self.on_progress, self.skipped = path, on_progress, prepare.SkippedFiles()
         self.kept, self.room = dict[object, Square](), 0  # `keep` makes room
         remove_unused_sets()
-        try:
+        with self._advising():
             self.source = prepare.open_source(path, Flags(), log.info, only_to_score, on_progress)
+
+    @contextmanager
+    def _advising(self) -> Iterator[None]:
+        try:
+            with offering_layouts(self.path, Flags()):
+                yield
         except AlexNetError as error:
-            if " --" not in str(error):
+            if not re.search(" --(la|file|group|val)", str(error)):
                 raise
             advice = "Such flags are `prepare`'s: run it first, and give its set as --data."
             raise AlexNetError(f"{error} {advice}") from error
@@ -138,7 +146,7 @@ class PhotoFolder:
         prepare.require_size(size := preprocessing.size)
         key = [os.uname().nodename, job or os.urandom(8).hex(), str(self.path.resolve()), size]
         with private_folder(prepare.digest_of(key)[:16]) as out:
-            with one_at_a_time(out, self.on_progress):
+            with one_at_a_time(out, self.on_progress), self._advising():
                 if not is_set(out):
                     log.info("Preparing %s at %d pixels, for as long as this command runs.", self.path, size)
                     prepare.write_set(self.source, out, preprocessing, log.info, self.on_progress, as_guest)
@@ -161,7 +169,8 @@ class PhotoFolder:
         signatures, rows = everything.signatures[is_read], np.flatnonzero(is_read).tolist()
         place_of = {id(samples[row]): place for place, row in enumerate(rows)}
         looks = Looks.of(signatures, everything.labels[rows], [everything.paths[row] for row in rows])
-        separated = duplicates.separate(self.source, is_read.tolist(), looks, log.info)
+        with self._advising():
+            separated = duplicates.separate(self.source, is_read.tolist(), looks, log.info)
         source = separated.source
         for leak in separated.describe_leaks():
             log.warning("%s; `prepare` would list them.", leak)

@@ -23,6 +23,7 @@ from alexnet_cupy.files.outputs import Row, is_ours, require_replaceable, write_
 from alexnet_cupy.files.preprocessing import Preprocessing
 from alexnet_cupy.pipelines.dataset import duplicates
 from alexnet_cupy.pipelines.dataset.manifest import INDEX_NAME, Manifest, read_manifest
+from alexnet_cupy.pipelines.dataset.offers import offering_layouts
 from alexnet_cupy.pipelines.dataset.packing import Encoding, Packer, Part, cut_into_parts, looks_of, remove_stale_shards
 from alexnet_cupy.pipelines.dataset.raw import RAW_SPLITS, require_room, write_raw
 from alexnet_cupy.pipelines.dataset.splitting import Source, into_splits
@@ -60,9 +61,10 @@ def prepare(
 ) -> None:
     """Makes the set in `out`, or finishes it. A finished set from the same source is left as it is."""
     require_size(DEFAULT_SIZE if size is None else size)
-    source = open_source(photos, flags, announce)
-    size = size or min(max(source.table.image_size or DEFAULT_SIZE, MIN_SIZE), MAX_SIZE)
-    write_set(source, out, Preprocessing(size), announce, is_temporary=False, raw=raw, workers=workers)
+    with offering_layouts(photos, flags):
+        source = open_source(photos, flags, announce)
+        size = size or min(max(source.table.image_size or DEFAULT_SIZE, MIN_SIZE), MAX_SIZE)
+        write_set(source, out, Preprocessing(size), announce, is_temporary=False, raw=raw, workers=workers)
 
 
 def require_size(size: int) -> None:

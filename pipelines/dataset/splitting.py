@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.errors import AlexNetError, LayoutError
 from alexnet_cupy.pipelines.dataset.related import Search
 from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES, in_class_order
 from alexnet_cupy.pipelines.sources.stores import File
@@ -117,7 +117,7 @@ def into_splits(table: ImageTable, flags: Flags, only_to_score: bool = False) ->
     if not (held_out := hold_out(source.pool, source.val_fraction, source.groups)):
         if groups:
             raise AlexNetError("No class has a subject to spare for validation. Add some, or give --group-by none.")
-        raise AlexNetError("No class has an image to spare for validation. Give each at least two.")
+        raise LayoutError("No class has an image to spare for validation. Give each at least two.")
     table.remarks.append(f"Validation takes {source.val_fraction:.3g} of each training class.")
     return source.resplit(held_out, set())
 

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from itertools import islice
 
-from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.errors import LayoutError
 from alexnet_cupy.pipelines.sources import names
 from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES, folded, is_annotations, is_container, split_name
 from alexnet_cupy.pipelines.sources.stores import File
@@ -13,11 +13,9 @@ from alexnet_cupy.pipelines.sources.table import Flags, ImageTable, Row
 from alexnet_cupy.pipelines.sources.tree import Folder
 from alexnet_cupy.text import some
 
-_MASK = re.compile(r"(?i:[ _.-](masks?|seg(mented|mentation)?|gt|labels?|trimap)([ _.-]?\d+)?$|^mask[ _.-])|Mask$")
+MASK = re.compile(r"(?i:[ _.-](masks?|seg(mented|mentation)?|gt|labels?|trimap)([ _.-]?\d+)?$|^mask[ _.-])|Mask$")
 _PHOTO = re.compile(r"[ _.-](image|img|photo|rgb|sat)$|^(image|img)[ _.-]", re.IGNORECASE)
-_UNLABELLED = re.compile(
-    r"NaN|nan|(?i:n[_-]a|_?(unlabell?ed|no.?label)(.(images?|data|photos))?|predictions|inference)"
-)
+UNLABELLED = re.compile(r"NaN|nan|(?i:n[_-]a|_?(unlabell?ed|no.?label)(.(images?|data|photos))?|predictions|inference)")
 _COPY_MARK = re.compile(r"^copy of |([ _-]+(copy|backup|old)( ?\d+)?|\s*\(\d+\))+$")
 
 
@@ -48,9 +46,9 @@ def read_folders(layout: str, splits: dict[str, Folder], flags: Flags, top: Fold
         is_class = flags.class_depth and label == folder.name and "label" not in label.lower()
         if folder.path in above_classes:
             label = None
-        elif (is_to_predict or _UNLABELLED.fullmatch(folder.name)) and not is_class:
+        elif (is_to_predict or UNLABELLED.fullmatch(folder.name)) and not is_class:
             label = ""
-        masks = _masks_among(photos := _photos(folder))
+        masks = _masks_among(photos := photos_in(folder))
         table.rows += [Row(image, in_split, label) for image in photos if image not in masks]
         not_photos = _not_photos(folder, is_in_class=bool(label))
         for entry, what in (dict.fromkeys(masks, "masks") | not_photos).items():
@@ -82,9 +80,7 @@ def split_folders(root: Folder, flags: Flags) -> dict[str, Folder]:
         alike = [
             f for f in root.folders if classes and not f.is_archive and f is not folder and classes & _class_names(f)
         ]
-        if (
-            len(alike) == 1 and split != "train" and len(classes & _class_names(alike[0])) > 1
-        ):  # as rps-test-set and rps
+        if len(alike) == 1 and split != "train" and len(classes & _class_names(alike[0])) > 1:  # rps-test-set and rps
             return True
         return all(f in named for f in alike) and any(named[f].split != split for f in alike)
 
@@ -95,9 +91,7 @@ def split_folders(root: Folder, flags: Flags) -> dict[str, Folder]:
         matches = [f for f in matches if not f.is_archive] or matches
         matches = [f for f in matches if _has_photos(f) and f not in _not_photos(root)] if len(matches) > 1 else matches
         if len(matches) > 1 and not all(map(_is_flat, matches)):
-            raise AlexNetError(
-                f"{matches[0]} and {matches[1].name} might each be the split '{split}'. Rename the one that is."
-            )
+            raise LayoutError(f"{matches[0]} and {matches[1].name} might each be the split '{split}'.")
         if len(matches) == 1:
             found[split] = matches[0]
 
@@ -109,12 +103,9 @@ def split_folders(root: Folder, flags: Flags) -> dict[str, Folder]:
     others = with_photos(root.without([f for f in root.folders if f in named or f.is_archive]))
     if _is_flat(train) or not train.folders:  # it may be a class, as beside "bus"
         return {} if len(found) == 1 or (named[train].rest and any(map(_is_flat, others))) else found
-    others = [f for f in others if not _UNLABELLED.fullmatch(f.name)] if len(found) == 1 else []
+    others = [f for f in others if not UNLABELLED.fullmatch(f.name)] if len(found) == 1 else []
     if others and not (flags.labels or flags.class_depth):
-        raise AlexNetError(
-            f"{train} may be the training split, or a class like {some(f.name for f in others)}. "
-            f"If it is the split, give that folder itself. If it is a class, give --class-depth 1."
-        )
+        raise LayoutError(f"{train} may be the training split, or a class like {some(f.name for f in others)}.")
     return {} if others and flags.class_depth else found
 
 
@@ -128,12 +119,12 @@ def is_devkit(folder: Folder) -> bool:
     return "devkit" in folder.name.lower()
 
 
-def _photos(folder: Folder) -> list[File]:
+def photos_in(folder: Folder) -> list[File]:
     return [] if folder.is_ours else folder.images  # a run's plots are not photos
 
 
 def _all_photos(folder: Folder) -> Iterator[File]:
-    return (photo for inner in folder.walk() for photo in _photos(inner))
+    return (photo for inner in folder.walk() for photo in photos_in(inner))
 
 
 def _has_photos(folder: Folder) -> bool:
@@ -142,7 +133,7 @@ def _has_photos(folder: Folder) -> bool:
 
 def _is_flat(folder: Folder) -> bool:
     """True if at least half of the folder's photos lie directly in it."""
-    return bool(loose := len(_photos(folder))) and not any(islice(_all_photos(folder), 2 * loose, None))
+    return bool(loose := len(photos_in(folder))) and not any(islice(_all_photos(folder), 2 * loose, None))
 
 
 def _through_wrappers(folder: Folder, classes: Collection[str] = ()) -> list[Folder]:
@@ -170,24 +161,17 @@ def _ambiguity(parent: Folder, classes: list[Folder]) -> str | None:
         held_out = {name.rest for name in named.values() if name.split in ("val", "test")}
         for folder, (split, rest) in named.items():
             if split == "train" and (rest in held_out or (place is not parent and not rest)):
-                return (
-                    f"{place} holds {folder.name}, which looks like a split. Give the folder that has the splits, "
-                    "arranged as train/CLASS. If it is no split, give --class-depth 1."
-                )
+                return f"{place} holds {folder.name}, which looks like a split."
     sizes, deep = Counter[Folder](), Counter[Folder]()
     for folder in classes:
         inner = with_photos(folder.without([f for f in folder.folders if f.is_archive or is_annotations(f.name)]))
         is_wrapped = len(inner) == 1 and (is_container(inner[0].name) or inner[0].name == folder.name)
         further = with_photos(inner[0]) if is_wrapped else inner  # Tiny ImageNet has n01443537/images/
-        sizes[folder] = len(_photos(folder)) + sum(1 for f in inner for _ in _all_photos(f))
+        sizes[folder] = len(photos_in(folder)) + sum(1 for f in inner for _ in _all_photos(f))
         deep[folder] = sum(1 for f in further for _ in _all_photos(f))
     if 2 * deep.total() <= sizes.total() and 2 * sum(2 * deep[f] > sizes[f] for f in classes) <= len(classes):
         return None
-    below = dict.fromkeys(inner.name for f in classes for inner in with_photos(f))
-    return (
-        f"The folders in {parent} hold mostly further folders. Say which are the classes: --class-depth 1 gives "
-        f"{some(f.name for f in classes)}, and --class-depth 2 gives {some(below)}."
-    )
+    return f"The folders in {parent} hold mostly further folders, so it is not clear which are the classes."
 
 
 def _not_photos(parent: Folder, is_in_class: bool = False) -> dict[Folder, str]:
@@ -199,7 +183,7 @@ def _not_photos(parent: Folder, is_in_class: bool = False) -> dict[Folder, str]:
         inner, original = {f.name for f in folder.folders}, first_called.setdefault(kind, folder)
         if len(inner) == len(folders) - 1 > 1 and inner < folders.keys():  # an archive that was packed into itself
             original = parent.without([folder])
-        if (is_annotations(name) or _MASK.search(name)) and _are_masks(folder, parent, is_in_class):
+        if (is_annotations(name) or MASK.search(name)) and _are_masks(folder, parent, is_in_class):
             why[folder] = "masks"
         elif original is not folder and _are_duplicates(folder, original):
             why[folder] = "duplicates of other folders"
@@ -216,17 +200,17 @@ def _are_masks(folder: Folder, parent: Folder, is_in_class: bool) -> bool:
     # Classes may number their files alike, so among them a name counts only if it is in just one of several.
     paired = [f for f in others if is_container(f.name) or f"{f.name}_masks" == folder.name]
     beside = paired or others * (len(others) > 1 and is_annotations(folder.name))
-    beside = [] if any(_MASK.search(f.name) for f in others) else beside  # as `no_mask`
+    beside = [] if any(MASK.search(f.name) for f in others) else beside  # as `no_mask`
     stems = Counter(image.stem for image in (*parent.images, *(image for f in beside for image in f.all_images())))
-    counts = (stems[_MASK.sub("", mask.stem)] for mask in masks)
+    counts = (stems[MASK.sub("", mask.stem)] for mask in masks)
     return 2 * sum(count == 1 or (count > 1 and bool(paired)) for count in counts) > len(masks)
 
 
 def _masks_among(images: list[File]) -> set[File]:
     """Finds `x_mask.png` or `x_lesion_seg.png` beside `x.jpg`. A JPEG must say "mask": `mustang_gt.jpg` is a car."""
-    masks = [f for f in images if _MASK.search(f.stem) and (f.extension[:2] != "jp" or "mask" in f.stem.lower())]
+    masks = [f for f in images if MASK.search(f.stem) and (f.extension[:2] != "jp" or "mask" in f.stem.lower())]
     stems = {stem for image in images for stem in (image.stem, _PHOTO.sub("", image.stem))} if masks else set()
-    masked = ((mask, _MASK.sub("", mask.stem)) for mask in masks)
+    masked = ((mask, MASK.sub("", mask.stem)) for mask in masks)
     return {mask for mask, stem in masked if stem in stems or re.sub(r"[_.][a-z]+$", "", stem) in stems}
 
 

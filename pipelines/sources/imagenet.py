@@ -70,9 +70,7 @@ def read_official(root: Folder, nearby: Nearby, flags: Flags) -> ImageTable | No
     else:
         return None
     if official["val"] and not (flags.label_file or nearby.label_file("val", list(official["val"].all_images()))):
-        official["val"] = (
-            root.folder(SPLIT_NAMES["val"]) or official["val"]
-        )  # it may have been sorted, and need no labels
+        official["val"] = root.folder(SPLIT_NAMES["val"]) or official["val"]  # once sorted, it needs no labels
     splits = {split: found for split in official if (found := official[split] or root.folder(SPLIT_NAMES[split]))}
     if "train" not in splits:
         raise AlexNetError(f"{root} has {edition}'s validation images but no training archive. Put it there.")

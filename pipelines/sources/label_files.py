@@ -5,13 +5,14 @@ import io
 import json
 import os
 import re
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from alexnet_cupy.errors import AlexNetError, one_line, requiring_extra
 from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES, is_annotations, split_name, words
 from alexnet_cupy.pipelines.sources.stores import File
+from alexnet_cupy.pipelines.sources.table import ImageTable
 from alexnet_cupy.pipelines.sources.tree import Folder
 
 Cells = list[list[str]]  # line by line
@@ -24,9 +25,10 @@ _TABLE_FOLDERS = (
 _FILLER = r"lists?|ids?|labels?|anno\w*|ind\w*|idx|names?|and|images?|imgs?|data|sets?|files?|fold"
 _SPLITS = r"((train(ing)?|val(id|idation)?|test(ing)?|dev|eval)(list)?)+"
 _MAX_LISTS = 120  # a folder with more has one annotation file for each image
+_MAX_ROWS, _MAX_COLUMNS, _MAX_CELLS = 4_000_000, 10_000, 20_000_000
 
 
-def find_label_files(folders: Iterable[Folder], apart_from: File | None) -> list[File]:
+def find_label_files(folders: Iterable[Folder], apart_from: File | None, table: ImageTable) -> list[File]:
     """Returns the candidates in these folders and in subfolders like `meta/`. Their content decides later."""
     found: dict[str, File] = {}
     for folder in folders:
@@ -36,7 +38,19 @@ def find_label_files(folders: Iterable[Folder], apart_from: File | None) -> list
             lists += filter(is_named_for_splits, place.files_named(r".*\.(txt|lst|json|np[yz]|pkl)"))
             for file in place.files_named(_TABLES) + (lists if len(lists) <= _MAX_LISTS else []):
                 found[os.path.abspath(str(file))] = file  # noqa: PTH100 (Path.absolute keeps "..")
-    return [file for path, file in found.items() if path != os.path.abspath(str(apart_from))]  # noqa: PTH100
+    files = [file for path, file in found.items() if path != os.path.abspath(str(apart_from))]  # noqa: PTH100
+    unread = [file for file in files if unsupported_format(file) and not is_named_for_splits(file)]
+    side_files = _side_files(unread, table) if unread else set()
+    return [file for file in files if file not in side_files]
+
+
+def _side_files(files: list[File], table: ImageTable) -> set[File]:
+    """Finds those that come one for each photo or class: named as a photo, or alike but for a class or a number."""
+    stems, classes = {row.file.stem for row in table.rows}, table.classes()
+    varying = re.compile("|".join([*map(re.escape, sorted(classes, key=len, reverse=True)), r"\d+"]), re.IGNORECASE)
+    counts = Counter(shapes := [varying.sub("", file.name) for file in files])
+    is_series = [counts[shape] >= max(len(classes) / 2, 2) for shape in shapes]
+    return {file for file, in_series in zip(files, is_series, strict=True) if in_series or file.stem in stems}
 
 
 def is_named_for_splits(file: File) -> bool:
@@ -73,47 +87,60 @@ def read_cells(file: File) -> Cells:
     if kind := unsupported_format(file):
         raise AlexNetError(f"{file} is {kind}, which is not read. Export it as a CSV table with the files' names.")
     try:
-        rows = _from_records(_read_parquet(file)) if file.extension == "parquet" else _from_text(_read_text(file))
+        rows = _from_records(_read_parquet(file)) if file.extension == "parquet" else _from_text(file.text())
+        for row in rows:
+            while row and not row[-1]:
+                row.pop()
+        rows = [row for row in rows if row]
+        _require_size(len(rows), max(map(len, rows), default=0))
     except (csv.Error, ValueError, OSError, RecursionError) as error:
         raise AlexNetError(f"{file} cannot be read as a table ({one_line(error)}). Correct it.") from error
-    for row in rows:
-        while row and not row[-1]:
-            row.pop()
-    return [row for row in rows if row]
+    return rows
 
 
-def _read_text(file: File) -> str:
-    with suppress(UnicodeError):
-        if "\0" not in (text := file.read().decode("utf-8-sig")):  # UTF-16 has zero bytes
-            return text
-    raise AlexNetError(f'{file} is not text in UTF-8. Save it again as such: in a spreadsheet, as "CSV UTF-8".')
+def _require_size(rows: int, columns: int, cells: int = 0) -> None:
+    if rows > _MAX_ROWS or columns > _MAX_COLUMNS or max(rows * columns, cells) > _MAX_CELLS:
+        raise ValueError(f"the limits are {_MAX_ROWS:,} rows, {_MAX_COLUMNS:,} columns and {_MAX_CELLS:,} cells")
 
 
 def _read_parquet(file: File) -> list[Any]:
     with requiring_extra("parquet", f"Reading {file}"):
         from pyarrow import parquet
-    return list(parquet.ParquetFile(io.BytesIO(file.read())).read().to_pylist())
+    table = parquet.ParquetFile(io.BytesIO(file.read()))
+    _require_size(table.metadata.num_rows, table.metadata.num_columns)
+    return list(table.read().to_pylist())
 
 
 def _from_text(text: str) -> Cells:
-    lines = [line.strip(" ") for line in re.split(r"\r\n?|\n", text) if line.strip()]
-    if re.match(r'\s*\[\s*(\{\s*)?"', text):
-        return _from_records([{"file": item} if isinstance(item, str) else item for item in json.loads(text)])
-    if re.match(r'\s*\{\s*"', text):
-        return _from_records(json.loads("[" + ",\n".join(lines) + "]"))
-    counts = {delimiter: sum(delimiter in line for line in lines) for delimiter in "\t;,"}
-    delimiter = max(counts, key=counts.__getitem__)
-    if counts[delimiter] <= len(lines) / 2:
-        return _from_spaces([line.strip() for line in lines])
-    return [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True)]
+    """Counts before it parses, since a cell takes far more memory than its text."""
+    lines = max(map(text.count, "\r\n"))
+    if start := re.match(r'\s*(\[\s*\{?|\{)\s*"', text):
+        _require_size(max(lines, *map(text.count, "[{")), 0, text.count(","))
+        items = json.loads(text if "[" in start[0] else "[" + ",\n".join(_lines(text)) + "]")
+        return _from_records([{"file": item} if isinstance(item, str) else item for item in items])
+    samples = {mark: [row for row in _parse(text[:100_000], mark) if row not in ([], [""])] for mark in "\t;,"}
+    shares = {mark: sum(len(row) > 1 for row in rows) / (len(rows) or 1) for mark, rows in samples.items()}
+    delimiter = max(shares, key=shares.__getitem__) if max(shares.values()) > 0.5 else " "
+    _require_size(lines, 0, lines + text.count(delimiter))
+    _require_size(0, max((line.count(delimiter) for line in _lines(text)), default=0))
+    if delimiter == " ":
+        return _from_spaces(list(_lines(text)))
+    return [[cell.strip() for cell in row] for row in _parse(text, delimiter)]
+
+
+def _parse(text: str, delimiter: str) -> Iterator[list[str]]:
+    return csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+
+
+def _lines(text: str) -> Iterator[str]:
+    return filter(None, map(str.strip, io.StringIO(text, newline=None)))
 
 
 def _from_records(records: Sequence[Any]) -> Cells:
     if not all(isinstance(record, dict) for record in records):
         raise ValueError("not every row is an object")
     keys = list(dict.fromkeys(key for record in records for key in record))
-    if len(keys) > 10_000:
-        raise ValueError("it has more than 10,000 columns")
+    _require_size(len(records), len(keys))
     return [keys, *([_as_cell(record.get(key)) for key in keys] for record in records)]
 
 

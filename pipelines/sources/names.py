@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import NamedTuple
 
 from alexnet_cupy.text import composed
@@ -17,7 +18,7 @@ _SPLIT_WORDS = {
     "test": SPLIT_NAMES["test"] + "|eval|evaluation|holdout|heldout",
     "unlabelled": "pred|predict|predictions?|unlabell?ed|inference",
 }
-_ANY_SPLIT = "|".join(_SPLIT_WORDS.values())
+ANY_SPLIT = "|".join(_SPLIT_WORDS.values())
 _IMAGES = "images?|imgs?|data|datasets?"
 _FILLER = f"{_IMAGES}|jpe?gs?|pngs?|pics?|pictures?|photos?|sets?|files?|folders?|dir|all|raw|split|part|batch"
 _ANNOTATIONS = "ann|annos?|annotations?|masks?|labels?|segmentations?|trimaps?|gt|groundtruth|truth"
@@ -35,9 +36,10 @@ class SplitName(NamedTuple):
 def words(name: str) -> list[str]:
     """Returns the words of a name like `seg_train`, `TrainImages` or `trainset2017`, in lower case, without digits."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z]{2})(?=[A-Z][a-z])", " ", name).lower()
-    return re.findall(r"[^\W\d_]+", re.sub(rf"({_ANY_SPLIT})({_FILLER})(?![a-z])", r"\1 \2", spaced))
+    return re.findall(r"[^\W\d_]+", re.sub(rf"({ANY_SPLIT})({_FILLER})(?![a-z])", r"\1 \2", spaced))
 
 
+@lru_cache(maxsize=4096)
 def split_name(name: str) -> SplitName | None:
     """Returns the split that the name mentions, or None if it mentions none or several."""
     parts = words(name)
@@ -90,4 +92,4 @@ def _has_word(parts: list[str], pattern: str) -> bool:
 
 
 def _other_words(name: str) -> tuple[str, ...]:
-    return tuple(word for word in words(name) if not re.fullmatch(f"{_ANY_SPLIT}|{_FILLER}", word))
+    return tuple(word for word in words(name) if not re.fullmatch(f"{ANY_SPLIT}|{_FILLER}", word))

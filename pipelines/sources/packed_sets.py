@@ -6,14 +6,16 @@ import json
 import pickle
 import pickletools
 import re
+import struct
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from itertools import islice
+from math import prod
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,7 +27,8 @@ from alexnet_cupy.pipelines.sources.stores import Content, File, Store, reportin
 from alexnet_cupy.pipelines.sources.table import Flags, ImageTable, Row
 from alexnet_cupy.pipelines.sources.tree import Folder
 
-_CIFAR_SHAPE, _MAX_IDX_BYTES, _MAX_PICKLE_OBJECTS = (3, 32, 32), 1 << 30, 10_000_000
+_CIFAR_SHAPE = (3, 32, 32)
+_MAX_ITEMS, _MAX_IDX_BYTES = 2_000_000, 1 << 30  # in one file
 # The training batches, the test batch and the class names. CIFAR-100's classes are its fine ones.
 _CIFAR_FILES = {
     "CIFAR-10": (r"data_batch_\d+(\.bin|\.mat)?", r"test_batch(\.bin|\.mat)?", r"batches\.meta(\.txt|\.mat)?"),
@@ -65,9 +68,7 @@ def read_cifar(root: Folder, nearby: Nearby, flags: Flags) -> ImageTable | None:
         raise AlexNetError(f"{root} has {edition} in two forms. Keep each in a folder of its own.")
     names, table = _read_cifar_names(meta[0]), ImageTable(f"{edition}'s batches", image_size=32)
     # Read in the order of storage, because seeking backwards in a compressed archive is slow.
-    batches = {
-        file: _read_cifar_batch(file, edition, names) for file in sorted(train + test, key=lambda file: file.position)
-    }
+    batches = {f: _read_cifar_batch(f, edition, names) for f in sorted(train + test, key=lambda f: f.position)}
     table.rows = [row for file in train + test for row in batches[file].rows("train" if file in train else "val")]
     if edition == "CIFAR-10" and len(train) < 5:
         table.warnings.append(f"{root} has {len(train)} of CIFAR-10's five training batches.")
@@ -93,9 +94,7 @@ def _read_cifar_batch(file: File, edition: str, names: list[str]) -> _ArrayStore
             pixels, labels = map(_as_array, (values["data"], values.get("fine_labels", values.get("labels"))))
         if pixels.dtype != np.uint8 or not 0 <= labels.min() <= labels.max() < len(names):
             raise ValueError("its pixels or its labels are out of range")
-        return _ArrayStore(
-            file, pixels.reshape(labels.size, *_CIFAR_SHAPE), [names[n] for n in labels.ravel().tolist()]
-        )
+        return _ArrayStore(file, pixels.reshape(labels.size, *_CIFAR_SHAPE), [names[n] for n in labels.ravel()])
 
 
 def _read_cifar_names(file: File) -> list[str]:
@@ -111,12 +110,11 @@ def _read_cifar_dict(file: File) -> dict[str, Any]:
         from scipy.io import loadmat  # slow to import, and few sources need it
 
         return dict(loadmat(io.BytesIO(file.read()), squeeze_me=True))
-    for operation, argument, _ in pickletools.genops(data := file.read()):
-        if operation.name.endswith("PUT") and isinstance(argument, int) and argument > _MAX_PICKLE_OBJECTS:
-            raise pickle.UnpicklingError("it has too many objects")  # the unpickler would make room for them
-    return {
-        _as_text(key): value for key, value in _RestrictedUnpickler(io.BytesIO(data), encoding="bytes").load().items()
-    }
+    for count, (operation, argument, _) in enumerate(pickletools.genops(data := file.read())):
+        is_index = operation.name.endswith("PUT") and isinstance(argument, int)  # the unpickler makes room up to it
+        _require_few(file, max(count, cast(int, argument)) if is_index else count)
+    values = _RestrictedUnpickler(io.BytesIO(data), encoding="bytes").load()
+    return {_as_text(key): value for key, value in values.items()}
 
 
 class _RecordedCall:
@@ -181,12 +179,18 @@ def read_idx(root: Folder, nearby: Nearby, flags: Flags) -> ImageTable | None:
 
 def _read_idx(file: File, dimensions: int) -> NDArray[np.uint8]:
     with reporting_damage(file, "damaged or is not an idx file", (Exception,)):
-        data = file.read()
-        data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(_MAX_IDX_BYTES) if data[:2] == b"\x1f\x8b" else data
-        if data[:4] != bytes([0, 0, 8, dimensions]):
+        stream = io.BytesIO(data := file.read())
+        unpacked = gzip.GzipFile(fileobj=stream) if data[:2] == b"\x1f\x8b" else stream
+        kind, *shape = struct.unpack(f">{1 + dimensions}I", unpacked.read(4 + 4 * dimensions))
+        if kind != 0x800 + dimensions or (0 in shape[1:] and shape[0] <= _MAX_ITEMS):
             raise ValueError("it does not hold bytes of the usual shape")
-        shape = np.frombuffer(data, ">u4", dimensions, offset=4)
-        return np.frombuffer(data, np.uint8, offset=4 + shape.nbytes).reshape(shape)
+        _require_few(file, shape[0], prod(shape))
+        return np.frombuffer(unpacked.read(prod(shape) + 1), np.uint8).reshape(shape)
+
+
+def _require_few(file: File, items: int, size: int = 0) -> None:
+    if items > _MAX_ITEMS or size > _MAX_IDX_BYTES:
+        raise AlexNetError(f"{file} has too many objects or bytes. The limits are {_MAX_ITEMS:,} and 1 GiB. Check it.")
 
 
 def read_parquet(root: Folder, nearby: Nearby, flags: Flags) -> ImageTable | None:
@@ -266,6 +270,7 @@ class _ParquetStore(Store):
         super().__init__(str(file))
         self.modified = file.modified
         with _open_parquet(self.path) as table:
+            _require_few(file, table.metadata.num_rows)
             schema = table.schema_arrow
             images = [column.path for column in table.schema if column.path.endswith(".bytes")]
             labels = [name for name in _LABEL_COLUMNS if name in schema.names]

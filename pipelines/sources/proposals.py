@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from urllib.parse import unquote
 
 from alexnet_cupy.errors import AlexNetError
@@ -41,6 +42,12 @@ class Proposal:
     is_inferred: bool = False  # whether the label column was chosen only because there is no other
     highest_number: int = 0
     lines_without_image: int = 0
+
+    @cached_property
+    def has_folds(self) -> bool:
+        """True if most of the images that it holds out are in another of its splits too."""
+        held_out = [splits for splits in self.splits.values() if splits != {"train"}]
+        return 2 * sum(len(splits) > 1 for splits in held_out) > len(held_out)
 
     @contextmanager
     def recording_error(self, about: str) -> Iterator[None]:
@@ -82,8 +89,6 @@ class _ProposalReader:
         self._split_folders = {split: chain[0] for split, chain in table.chains.items()}
         self._indexes = {split: _ImageIndex(rows) for split in splits if (rows := table.rows_in(split))}
         self._classes, self._training_headers = set(table.classes()), set[str]()
-        lines = [line.split(maxsplit=1) for file in nearby.files(r"images\.txt") for line in file.text().splitlines()]
-        self._cub_paths = {line[0]: line[1].strip() for line in lines if len(line) == 2 and "." not in line[0]}
 
     def read(self, file: File, priority: int) -> Proposal:
         """A file that cannot be read gives a proposal that holds only the error."""
@@ -97,18 +102,19 @@ class _ProposalReader:
         except AlexNetError as error:
             errors = {"labels": error, "splits": error} if is_named_for_splits(file) else {"labels": error}
             proposal = Proposal(file, priority, errors=errors, claims_labels=proposal.claims_labels)
-            if is_named_for_labels(file) and file.extension != "json":  # labels.json may only list the classes
-                proposal.claims_labels = True
+            proposal.claims_labels |= is_named_for_labels(file) and file.extension != "json"  # it may list the classes
         return proposal
 
     def _read_cells(self, proposal: Proposal) -> Cells:
         """Adds the images' names to the published files that refer to an image by a number."""
         file = proposal.file
         cells = label_files.read_cells(file)
-        if cells and all(line[0] in self._cub_paths for line in cells):
-            # CUB-200 numbers its images in images.txt, and marks a training image with 1.
+        # CUB-200 numbers its images in images.txt, and marks a training image with 1.
+        keys = () if any("." in line[0] for line in cells) else self._nearby.files(r"images\.txt")
+        paths = {line[0]: line[-1].strip() for key in keys for line in re.findall(r"(\S+)[ \t]+(.+)", key.text())}
+        if cells and all(line[0] in paths for line in cells):
             header = [["file", "is_train"]] if file.stem == "train_test_split" else []
-            return header + [[self._cub_paths[number], *rest] for number, *rest in cells]
+            return header + [[paths[number], *rest] for number, *rest in cells]
         if proposal.priority != NAMED:
             return cells
         test_images = self._table.files_in("test") if split_of_file(file) == "test" else []

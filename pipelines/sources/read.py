@@ -1,4 +1,4 @@
-"""Turns a source into a table with a row for each image, or refuses it. `read_source` lists the steps.
+"""Turns a source into a table with a row for each image, or refuses it. `read_tree` lists the steps.
 
 No image is decoded, so a mistake shows before the long work starts.
 To add a data format, write a function that fills the rows, and list it in `_FORMAT_READERS`.
@@ -7,13 +7,14 @@ To add a data format, write a function that fills the rows, and list it in `_FOR
 import re
 from pathlib import Path
 
-from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.errors import AlexNetError, LayoutError
 from alexnet_cupy.pipelines.sources import folders, imagenet, packed_sets, settle
 from alexnet_cupy.pipelines.sources.label_files import find_label_files, unsupported_format
+from alexnet_cupy.pipelines.sources.layout import read_layout
 from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES, SPLIT_TITLES, WNID, is_unlikely_class
 from alexnet_cupy.pipelines.sources.proposals import Proposal, read_proposals
 from alexnet_cupy.pipelines.sources.stores import File
-from alexnet_cupy.pipelines.sources.table import Flags, ImageTable, Row
+from alexnet_cupy.pipelines.sources.table import Flags, ImageTable, Row, places
 from alexnet_cupy.pipelines.sources.tree import Folder, ScanCallbacks, open_folder
 from alexnet_cupy.text import some
 
@@ -34,20 +35,34 @@ _FEW_IMAGES, _FEW_FRACTION = 5, 0.01
 def read_source(
     path: Path, flags: Flags, only_to_score: bool = False, callbacks: ScanCallbacks | None = None
 ) -> ImageTable:
-    """Returns a table in which every row has a split and a class."""
     if flags.val_fraction is not None and not 0 < flags.val_fraction < 1:
         raise AlexNetError(f"--val-fraction is {flags.val_fraction}. Give a number between 0 and 1, such as 0.1.")
-    named, near_labels = imagenet.open_labels(flags.label_file) if flags.label_file else (None, [])
-    top = open_folder(imagenet.top_of_kaggles_tree(path), callbacks)
-    table, chain = _scan(top, near_labels, flags, only_to_score)
-    table.root = top.path
-    places = chain + [folder for split_chain in table.chains.values() for folder in split_chain]
-    nearby = imagenet.Nearby(near_labels + places)
+    if flags.layout is not None and flags.class_depth:
+        raise AlexNetError("--layout already says where the classes are. Leave out --class-depth.")
+    top = open_folder(path if flags.layout else imagenet.top_of_kaggles_tree(path), callbacks)
+    return read_tree(top, flags, only_to_score)
 
-    found = [] if table.is_published else find_label_files(places, named)
-    proposals = read_proposals(table, named, found, nearby, flags) if table.chains else []
-    _require_flags_used(table, proposals, named, flags)
-    settle.labels(table, proposals, flags, nearby)
+
+def read_tree(top: Folder, flags: Flags, only_to_score: bool = False) -> ImageTable:
+    """Returns a table in which every row has a split and a class."""
+    named, near_labels = imagenet.open_labels(flags.label_file) if flags.label_file else (None, [])
+    table, chain = _scan(top, near_labels, flags, only_to_score) if flags.layout is None else read_layout(top, flags)
+    table.root = top.path
+    around = chain + [folder for split_chain in table.chains.values() for folder in split_chain]
+    nearby = imagenet.Nearby(near_labels + around)
+    try:
+        found = [] if table.is_published else find_label_files(around, named, table)
+        proposals = read_proposals(table, named, found, nearby, flags) if table.chains else []
+        _require_flags_used(table, proposals, named, flags)
+        settle.labels(table, proposals, flags, nearby)
+        if not table.classes():
+            raise (_label_error(proposals) if table.rows else None) or AlexNetError(_why_no_classes(table, flags))
+        if table.ambiguity:
+            raise AlexNetError(table.ambiguity)
+    except AlexNetError as error:
+        if table.rows and table.chains and (table.ambiguity or not table.classes()):
+            raise LayoutError(str(error)) from error
+        raise
     settle.splits(table, proposals, flags)
     settle.groups(table, proposals, flags)
     _validate(table, proposals, flags)
@@ -75,7 +90,7 @@ def _scan(top: Folder, near_labels: list[Folder], flags: Flags, only_to_score: b
         if len(inner) > 1:
             inner = folders.with_photos(root)
         if (val := root.folder(SPLIT_NAMES["val"])) and inner == [val] and not only_to_score:
-            raise AlexNetError(f"{root} holds {val.name} but no train folder. Add one, or give {val} itself.")
+            raise LayoutError(f"{root} holds {val.name} but no train folder.")
         if len(inner) != 1:
             return folders.read_folders("class folders", {"train": top}, flags), chain
         chain += inner
@@ -98,32 +113,30 @@ def _require_flags_used(table: ImageTable, proposals: list[Proposal], named: Fil
 def _validate(table: ImageTable, proposals: list[Proposal], flags: Flags) -> None:
     """Accounts for every image. One that lacks a split or a class is left out with a remark, or refused."""
     classes, label_error = set(table.classes()), _label_error(proposals)
-    if not classes:
-        raise (label_error if table.rows else None) or AlexNetError(_why_no_classes(table, flags))
-    if table.ambiguity:
-        raise AlexNetError(table.ambiguity)
     table.unused += [chain[0].path for split, chain in table.chains.items() if not table.rows_in(split)]
-    _leave_out(table, [row for row in table.rows if row.label == ""], "which are marked as having no label")
+    table.leave_out([row for row in table.rows if row.label == ""], "which are marked as having no label")
     for split in ("val", "test"):
         _check_held_out(table, split, classes, label_error)
 
     unplaced = [row for row in table.rows if not (row.split and row.label)]
     kept = [row for row in table.rows if row.split and row.label] if unplaced else []
     label_file_of = {row.file.folder: row.label_from for row in kept if row.label_from and row.split == "train"}
-    if missing := [row for row in unplaced if row.file.folder in label_file_of]:
-        file = label_file_of[missing[0].file.folder]
-        raise label_error or _missing_labels_error(missing, file, len(missing) + len(kept))
+    missing = [row for row in unplaced if row.file.folder in label_file_of]
+    if not _are_few(missing, kept):
+        raise label_error or _missing_labels_error(missing, label_file_of[missing[0].file.folder], len(kept))
     names = {row.file.name for row in kept if row.label_from}
     strays = [row for row in unplaced if not label_file_of or row.file.name not in names]  # the others are thumbnails
-    is_few = len(strays) <= max(min(_FEW_IMAGES, len(kept) / 4), _FEW_FRACTION * len(kept))
-    if not (is_few or flags.labels or flags.class_depth):
-        raise AlexNetError(
-            f"{len(strays):,} images in {_places(strays)} are in no class or split. If that folder is a class, give "
-            f"--class-depth 1. To go on without them, give --labels {next(iter(label_file_of.values()), 'folders')}."
-        )
-    _leave_out(table, unplaced, "which are in no class")
+    if not (_are_few(strays, kept) or flags.labels or flags.class_depth):
+        labels = next(iter(label_file_of.values()), "folders")
+        advice = f" To go on without them, give --labels {labels}." * (len(classes) > 1 and not flags.layout)
+        raise LayoutError(f"{len(strays):,} images in {places(strays)} are in no class or split.{advice}")
+    table.leave_out(unplaced, "which no table labels" if missing else "which are in no class")
     if unused := [path for path in table.unused if not any(str(p.file).startswith(f"{path}/") for p in proposals)]:
         table.remarks.append(f"Left out {some(sorted(unused), 10)}.")
+
+
+def _are_few(rows: list[Row], kept: list[Row]) -> bool:
+    return len(rows) <= max(min(_FEW_IMAGES, len(kept) / 4), _FEW_FRACTION * len(kept))
 
 
 def _label_error(proposals: list[Proposal]) -> AlexNetError | None:
@@ -139,41 +152,32 @@ def _check_held_out(table: ImageTable, split: str, classes: set[str], label_erro
     if is_required and not rows:
         raise AlexNetError(f"{folder} holds no images. Fill it, or validate with --val-fraction 0.1.")
     unlabelled = [row for row in rows if not row.label]
+    labelled, file = [row for row in rows if row.label], next((row.label_from for row in rows if row.label_from), None)
     unknown = [row for row in rows if row.label and row.label not in classes]
     if not (table.is_split or any(row.label_from for row in table.rows)) and len(unlabelled) == len(rows):
         return  # `_validate` counts them as stray images
     if len(unlabelled) + len(unknown) == len(rows) and not is_required:
         has_classes = len({row.label for row in unknown}) > 1
-        _leave_out(table, rows, "which have none of training's classes" if has_classes else "which have no labels")
-    elif unlabelled and split == "val":
-        if file := next((row.label_from for row in rows if row.label_from), None):
-            raise label_error or _missing_labels_error(unlabelled, file, len(rows))
+        table.leave_out(rows, "which have none of training's classes" if has_classes else "which have no labels")
+    elif unlabelled and split == "val" and (table.is_published or not _are_few(unlabelled, labelled)):
+        if file:
+            raise label_error or _missing_labels_error(unlabelled, file, len(labelled))
         raise label_error or AlexNetError(
-            f"{len(unlabelled):,} image(s) in {_places(unlabelled)} have no labels. Put the devkit or a label file "
+            f"{len(unlabelled):,} image(s) in {places(unlabelled)} have no labels. Put the devkit or a label file "
             "beside the folder, name one with --labels, or validate with --val-fraction 0.1 instead."
         )
     elif unknown:
-        raise AlexNetError(
+        raise (AlexNetError if table.is_published else LayoutError)(
             f"{len(unknown):,} {SPLIT_TITLES[split]} image(s) are in classes that training lacks, such as "
             f"{unknown[0].file} in '{unknown[0].label!s:.50}'. Add those classes to training, or correct these."
         )
     else:
-        _leave_out(table, unlabelled, "which have no labels")
+        table.leave_out(unlabelled, "which have no labels")
 
 
-def _leave_out(table: ImageTable, rows: list[Row], why: str) -> None:
-    if gone := set(rows):
-        table.rows = [row for row in table.rows if row not in gone]
-        table.remarks.append(f"Left out {len(rows):,} image(s) in {_places(rows)}, {why}.")
-
-
-def _places(rows: list[Row]) -> str:
-    return some(sorted({row.file.folder for row in rows}), 3)
-
-
-def _missing_labels_error(rows: list[Row], file: File, total: int) -> AlexNetError:
+def _missing_labels_error(rows: list[Row], file: File, labelled: int) -> AlexNetError:
     return AlexNetError(
-        f"{file} has no label for {len(rows):,} of {total:,} images, such as {rows[0].file}. "
+        f"{file} has no label for {len(rows):,} of {len(rows) + labelled:,} images, such as {rows[0].file}. "
         "Label those, remove them, or give the right file with --labels."
     )
 
@@ -181,13 +185,13 @@ def _missing_labels_error(rows: list[Row], file: File, total: int) -> AlexNetErr
 def _why_no_classes(table: ImageTable, flags: Flags) -> str:
     if not (chain := table.chains.get("train")):
         return f"The {table.layout} have no training images. Add them."
-    if flags.class_depth and table.rows:
-        return f"No folder with images lies {flags.class_depth} level(s) below {chain[-1]}. Give a lower --class-depth."
+    if flags.layout:
+        return "The layout has no {class}, and no table labels its images. Add one, or give --labels."
     if parts := [folder.name for folder in folders.with_photos(chain[-1]) if is_unlikely_class(folder.name)]:
         return f"The folders in {chain[-1]} ({some(parts)}) are a data set's parts, not classes. {_REMEDY}"
     if images := len(table.rows_in("train")):
-        as_class = f" If {chain[0].name} is itself a class, give --class-depth 1." if table.is_split else ""
-        return f"{chain[-1]} holds {images:,} images but no class folders. {_REMEDY}{as_class}"
+        ending = " at that depth." if flags.class_depth else f". {_REMEDY}"
+        return f"{chain[-1]} holds {images:,} images but no class folders{ending}"
     for file in (file for place in chain for folder in place.walk() for file in folder.files):
         is_pixels = file.extension in ("csv", "tsv") and _PIXELS.search(file.start(1 << 16))
         if kind := "a table of pixels" if is_pixels else unsupported_format(file):

@@ -28,7 +28,7 @@ def labels(table: ImageTable, proposals: list[Proposal], flags: Flags, nearby: N
     if by_tables or any(label == folded(folder) for label, folder in aliases.items()):
         table.ambiguity = None  # a table shows what the classes are
     if by_tables:
-        table.layout, aliases = "images labelled by a table", {}
+        table.layout, table.is_by_tables, aliases = "images labelled by a table", True, {}
         for row in table.rows_in("train"):
             if row.label:
                 row.label = None
@@ -100,7 +100,7 @@ def _match_folders(proposal: Proposal, folders: list[str], is_settled: bool) -> 
         return None
     may_be_other_fact = proposal.is_inferred and not is_swapped and "label" not in proposal.file.stem.lower()
     is_free_text = len(aliases) > 0.9 * len(proposed)
-    if may_be_other_fact and (one_label_per_folder or is_free_text):
+    if may_be_other_fact and (one_label_per_folder or is_free_text or proposal.has_folds):
         proposal.labels = {}
         return {}
     names_deeper_folders = all(label in map(fold, row.file.folder.split("/")) for label, row in proposed)
@@ -236,6 +236,8 @@ def splits(table: ImageTable, proposals: list[Proposal], flags: Flags) -> None:
     emptied = [(row.label, file) for row, (_, file) in moves.items() if row.label and row.label not in classes_left]
     if folds and any(len(files) > 1 for files in listed.values()):
         problems.append(f"The lists {some(folds)} overlap, as folds do. Keep one fold's.")
+    elif folded_table := next((p.file for p in proposals if p.has_folds and moves), None):
+        problems.append(f"{folded_table} puts its images in several splits, as folds do. Keep one fold's rows.")
     elif not classes_left and len({split for split, _ in moves.values()}) == 1:
         pass  # the source is that one split, so there is nothing to set it apart from
     elif emptied:
@@ -244,7 +246,7 @@ def splits(table: ImageTable, proposals: list[Proposal], flags: Flags) -> None:
     else:
         for row, (split, _) in moves.items():
             row.split = split
-    if problems and not flags.val_fraction:
+    if problems and not (flags.val_fraction or flags.layout):
         raise AlexNetError(f"The splits cannot be read. {problems[0]} Or go on without them, with --val-fraction 0.1.")
     table.remarks += [f"Going on without these splits: {problem}" for problem in problems]
     for (split, file), count in Counter(move for row, move in moves.items() if row.split != "train").items():
@@ -253,7 +255,9 @@ def splits(table: ImageTable, proposals: list[Proposal], flags: Flags) -> None:
 
 def groups(table: ImageTable, proposals: list[Proposal], flags: Flags) -> None:
     """Records each image's subject. A subject in training and in another split is refused, or dropped if flagged."""
-    for proposal in proposals:
+    if by_layout := sorted({row.group for row in table.rows if row.group}):
+        table.remarks.append(f"Each of {len(by_layout):,} group(s) stays in one split: {some(by_layout, 3)}.")
+    for proposal in () if by_layout else proposals:
         if "groups" in proposal.errors:
             raise proposal.errors["groups"]
         file, pairs = proposal.file, {(row.label, group) for row, group in proposal.groups.items()}
@@ -267,7 +271,7 @@ def groups(table: ImageTable, proposals: list[Proposal], flags: Flags) -> None:
     held_out = {row.group for row in table.rows if row.group and row.label and row.split != "train"}
     if leaked := sum(row.group in held_out for row in table.rows_in("train")):
         leak = f"{leaked:,} training image(s) show a subject that is also in validation or test"
-        if not flags.group_by:
+        if not (flags.group_by or by_layout):
             raise AlexNetError(
                 f"{leak}, which would flatter the error. Give --group-by that column to drop them, or --group-by none."
             )

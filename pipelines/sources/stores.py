@@ -1,25 +1,24 @@
 """Reads a source's files wherever they are stored: on disk, or inside a tar or zip archive."""
 
-import bz2
-import gzip
+import io
 import lzma
 import os
 import re
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from threading import Lock
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple, cast
 
 from alexnet_cupy.errors import AlexNetError, UnreadableImageError, one_line
 from alexnet_cupy.files.images import MAX_FILE_BYTES, TOO_LONG
+from alexnet_cupy.text import decoded
 
 SUFFIX = re.compile(r"\.(tar|tgz|tar\.gz|tar\.bz2|tar\.xz|zip)$", re.IGNORECASE)
-_DECOMPRESSORS: dict[bytes, Callable[[str], Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 _MAX_TAR_PADDING = 1 << 20
 _ARCHIVE_ERRORS = (OSError, EOFError, RuntimeError, tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 _Member = tuple[str, int, int]  # its path, size and position
@@ -85,7 +84,7 @@ class File(NamedTuple):
         return self._replace(size=min(self.size, length)).read()
 
     def text(self) -> str:
-        return self.read().decode("utf-8-sig", errors="replace")
+        return decoded(self.read(), self)
 
     def read(self) -> bytes:
         return read_content(self.fetch(), str(self))
@@ -112,11 +111,8 @@ def open_store(archive: File) -> "Tar | Zip":
         return Tar(archive.store.path, archive)
     if archive.extension == "zip":
         return Zip(str(archive))
-    start = archive.start()
-    for magic, decompress in _DECOMPRESSORS.items():
-        if start.startswith(magic):
-            return CompressedTar(archive, decompress)
-    return Tar(str(archive), archive)
+    with reporting_damage(archive), tarfile.open(str(archive)) as tar:
+        return (Tar if isinstance(tar.fileobj, io.BufferedReader) else CompressedTar)(str(archive), archive)
 
 
 @contextmanager
@@ -153,26 +149,22 @@ class CompressedTar(Tar):
     sequential = True
     _seeking = Lock()  # one thread may read ahead while another looks up an image
 
-    def __init__(self, archive: File, decompress: Callable[[str], Any]) -> None:
-        super().__init__(str(archive), archive)
-        self.decompress = decompress
-
     def fetch(self, file: File) -> Content:
         with self._seeking, reporting_damage(self.path):
-            stream: IO[bytes] = _open_stream(self)
-            stream.seek(file.position)
+            (stream := _open_stream(self)).seek(file.position)
             return stream.read(file.size)
 
     def members(self) -> Iterator[_Member]:
-        with reporting_damage(self.path), self.decompress(self.path) as stream:
+        with reporting_damage(self.path):
+            (stream := _open_stream(self)).seek(0)
             yield from _tar_members(stream)
             stream.read(_MAX_TAR_PADDING)  # the checksum is at the very end
 
 
 @lru_cache(maxsize=1)
-def _open_stream(tar: CompressedTar) -> Any:
+def _open_stream(tar: CompressedTar) -> IO[bytes]:
     """A source may have a thousand archives, read one after another, so only the latest stays open."""
-    return tar.decompress(tar.path)
+    return cast(IO[bytes], tarfile.open(tar.path).fileobj)
 
 
 def _tar_members(stream: IO[bytes]) -> Iterator[_Member]:
@@ -189,7 +181,8 @@ def _tar_members(stream: IO[bytes]) -> Iterator[_Member]:
 class Zip(Store):
     def fetch(self, file: File) -> Content:
         archive = _open_zip(self)
-        with reporting_damage(self.path), archive.open(archive.infolist()[file.position]) as member:
+        info = archive.infolist()[file.position]
+        with _reporting_zip(self.path, is_locked=bool(info.flag_bits & 1)), archive.open(info) as member:
             return member.read(file.size)
 
     def members(self) -> Iterator[_Member]:
@@ -202,8 +195,17 @@ class Zip(Store):
 
 @lru_cache(maxsize=1)
 def _open_zip(store: Zip) -> zipfile.ZipFile:
-    try:
-        with reporting_damage(store.path):
-            return zipfile.ZipFile(store.path, metadata_encoding="utf-8")
-    except UnicodeDecodeError as error:
-        raise AlexNetError(f"The names in {store.path} are not UTF-8. Unpack it first, and give the folder.") from error
+    with _reporting_zip(store.path):
+        return zipfile.ZipFile(store.path, metadata_encoding="utf-8")
+
+
+@contextmanager
+def _reporting_zip(path: str, is_locked: bool = False) -> Iterator[None]:
+    """A sound zip may be beyond `zipfile`, which then raises one of these."""
+    with reporting_damage(path):
+        try:
+            yield
+        except (RuntimeError, UnicodeDecodeError) as error:
+            why = "needs a password" if is_locked else f"is packed in a way that Python cannot read ({error})"
+            why = why if isinstance(error, RuntimeError) else "has names that are not UTF-8"
+            raise AlexNetError(f"{path} {why}. Unpack it first, and give the folder.") from error

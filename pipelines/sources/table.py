@@ -7,6 +7,7 @@ from typing import NamedTuple
 from alexnet_cupy.pipelines.sources.names import in_class_order
 from alexnet_cupy.pipelines.sources.stores import File
 from alexnet_cupy.pipelines.sources.tree import Folder
+from alexnet_cupy.text import some
 
 
 class Flags(NamedTuple):
@@ -16,6 +17,7 @@ class Flags(NamedTuple):
     class_depth: int | None = None
     group_by: str | None = None
     val_fraction: float | None = None
+    layout: str | None = None
 
     @property
     def label_file(self) -> Path | None:
@@ -23,7 +25,8 @@ class Flags(NamedTuple):
 
     @property
     def by_folders(self) -> bool:
-        return bool(self.labels or self.class_depth) and not self.label_file
+        has_class = "{class" in (self.layout or "") and not (self.file_column or self.label_column)
+        return bool(self.labels or self.class_depth or has_class) and not self.label_file
 
 
 @dataclass(slots=True, eq=False)
@@ -50,6 +53,7 @@ class ImageTable:
     warnings: list[str] = field(default_factory=list)
     readable_names: dict[str, str] = field(default_factory=dict)
     is_split: bool = False  # whether the training images have a folder or files of their own
+    is_by_tables: bool = False  # whether tables give the classes, and not the paths
     is_published: bool = False  # if so, a few duplicates may stay in two splits
     image_size: int | None = None  # set if all images are small and have one size, as in CIFAR
 
@@ -61,3 +65,12 @@ class ImageTable:
 
     def classes(self) -> list[str]:
         return in_class_order(row.label for row in self.rows if row.label and row.split == "train")
+
+    def leave_out(self, rows: list[Row], why: str) -> None:
+        if gone := set(rows):
+            self.rows = [row for row in self.rows if row not in gone]
+            self.remarks.append(f"Left out {len(rows):,} image(s) in {places(rows)}, {why}.")
+
+
+def places(rows: list[Row]) -> str:
+    return some(sorted({row.file.folder for row in rows}), 3)

@@ -28,7 +28,7 @@ class ScanCallbacks(NamedTuple):
     """Called when an entry that may have held photos is left out."""
 
 
-class _Listing(NamedTuple):
+class Listing(NamedTuple):
     folders: dict[str, "Folder"]
     files: list[File]
 
@@ -36,7 +36,7 @@ class _Listing(NamedTuple):
 class Folder:
     """A folder or an archive. It is listed on first use, without its hidden files and folders."""
 
-    def __init__(self, path: str, list_contents: Callable[[], _Listing], is_archive: bool = False) -> None:
+    def __init__(self, path: str, list_contents: Callable[[], Listing], is_archive: bool = False) -> None:
         self.path, self.is_archive = path, is_archive
         self.name = SUFFIX.sub("", Path(path).name) if is_archive else Path(path).name
         self._list_contents = list_contents
@@ -45,7 +45,7 @@ class Folder:
         return self.path
 
     @cached_property
-    def _listing(self) -> _Listing:
+    def _listing(self) -> Listing:
         return self._list_contents()
 
     @property
@@ -79,19 +79,19 @@ class Folder:
         """True of a run folder or a prepared set."""
         return any(file.name in ("last.h5", "best.h5", "index.h5", "train-00000.h5") for file in self.files)
 
-    def walk(self) -> Iterator["Folder"]:
-        """Yields this folder and its subfolders at any depth, but enters no further archive."""
+    def walk(self, may_open: Callable[["Folder"], bool] = lambda archive: False) -> Iterator["Folder"]:
+        """Yields this folder and its subfolders at any depth. By default it enters no further archive."""
         stack = [self]  # no recursion: folders may lie deeper than Python's stack
         while stack:
             yield (folder := stack.pop())
-            stack += [inner for inner in reversed(folder.folders) if not inner.is_archive]
+            stack += [inner for inner in reversed(folder.folders) if not inner.is_archive or may_open(inner)]
 
     def all_images(self) -> Iterator[File]:
         return (image for folder in self.walk() for image in folder.images)
 
     def without(self, folders: Collection["Folder"]) -> "Folder":
         rest = {folder.name: folder for folder in self.folders if folder not in folders}
-        return Folder(self.path, lambda: _Listing(rest, self.files), self.is_archive)
+        return Folder(self.path, lambda: Listing(rest, self.files), self.is_archive)
 
     def forget(self) -> None:
         """Frees the listing's memory."""
@@ -127,16 +127,16 @@ def _is_image(file: File) -> bool:
         return False
 
 
-def _add_file(listing: _Listing, file: File, callbacks: ScanCallbacks) -> None:
+def _add_file(listing: Listing, file: File, callbacks: ScanCallbacks) -> None:
     if can_open(file):
         listing.folders[file.name] = Folder(str(file), partial(_list_archive, file, callbacks), is_archive=True)
     else:
         listing.files.append(file)
 
 
-def _list_directory(path: Path, callbacks: ScanCallbacks, is_root: bool = False) -> _Listing:
+def _list_directory(path: Path, callbacks: ScanCallbacks, is_root: bool = False) -> Listing:
     callbacks.on_listing(str(path))
-    listing, store = _Listing({}, []), Store(str(path))
+    listing, store = Listing({}, []), Store(str(path))
     try:
         with os.scandir(path) as entries:
             for entry in entries:
@@ -149,7 +149,7 @@ def _list_directory(path: Path, callbacks: ScanCallbacks, is_root: bool = False)
     return listing
 
 
-def _add_entry(listing: _Listing, entry: os.DirEntry[str], store: Store, callbacks: ScanCallbacks) -> None:
+def _add_entry(listing: Listing, entry: os.DirEntry[str], store: Store, callbacks: ScanCallbacks) -> None:
     if _HIDDEN.fullmatch(entry.name):
         return
     try:
@@ -174,14 +174,14 @@ def _leave_out(path: str, error: OSError, callbacks: ScanCallbacks | None) -> No
     callbacks.on_fault(path, os.strerror(error.errno))
 
 
-def _list_archive(archive: File, callbacks: ScanCallbacks) -> _Listing:
+def _list_archive(archive: File, callbacks: ScanCallbacks) -> Listing:
     callbacks.on_listing(str(archive))
-    listings: dict[tuple[str, ...], tuple[str, _Listing]] = {(): (str(archive), _Listing({}, []))}
+    listings: dict[tuple[str, ...], tuple[str, Listing]] = {(): (str(archive), Listing({}, []))}
 
-    def listing_at(parts: tuple[str, ...]) -> tuple[str, _Listing]:
+    def listing_at(parts: tuple[str, ...]) -> tuple[str, Listing]:
         if parts not in listings:
             parent_path, parent = listing_at(parts[:-1])
-            path, listing = listings[parts] = f"{parent_path}{os.sep}{parts[-1]}", _Listing({}, [])
+            path, listing = listings[parts] = f"{parent_path}{os.sep}{parts[-1]}", Listing({}, [])
             parent.folders[parts[-1]] = Folder(path, lambda: listing)
         return listings[parts]
 

@@ -148,7 +148,7 @@ def _draw_pairs(slide: Slide, mistakes: Mistakes) -> None:
 
 
 def _name_rows(axes: Axes, names: Sequence[str]) -> None:
-    """Uses plain text, since matplotlib rewrites tick labels at each drawing and would undo the font fallback."""
+    """Uses plain text, since matplotlib rewrites tick labels at each drawing and would undo their escapes."""
     axes.set_yticks([])
     for row, name in enumerate(names):
         place = axes.get_yaxis_transform()

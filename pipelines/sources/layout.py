@@ -1,0 +1,83 @@
+"""Reads each image's class, split and group from its path, as a pattern like `{group}/{class}/*` says."""
+
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import PurePath
+
+from alexnet_cupy.errors import AlexNetError, LayoutError
+from alexnet_cupy.pipelines.sources.folders import photos_in
+from alexnet_cupy.pipelines.sources.names import ANY_SPLIT, SPLIT_NAMES, split_name
+from alexnet_cupy.pipelines.sources.stores import SUFFIX, File
+from alexnet_cupy.pipelines.sources.table import Flags, ImageTable, Row
+from alexnet_cupy.pipelines.sources.tree import Folder, Listing
+from alexnet_cupy.text import composed, some
+
+# Of a name that can be cut in several ways, a class takes most, so that none are merged. A group takes least.
+_WILDCARDS = {"*": "[^/]*?", "**": ".*", "**/": "(?:[^/]+/)*?", "{class/}": "(?P<class>.+)"}
+_WILDCARDS |= {"{class}": "(?P<class>[^/]+)", "{class}*": r"(?P<class>[^/\d]+)[^/]*", "{group}": "(?P<group>[^/]+?)"}
+_WILDCARDS |= {"{split}": f"(?P<split>[^/]*?(?i:{ANY_SPLIT})[^/]*?)"}
+_TOKEN = re.compile(r"\*\*/?|\{(?P<field>\w*)/?\}((?<=class\})\*)?|(?P<extension>\.\w+$)|.", re.DOTALL)
+
+
+class Layout:
+    """A pattern and, after each " !", the name of a file or a folder to leave out."""
+
+    def __init__(self, text: str) -> None:
+        pattern, *left_out = composed(text).replace("\\", "/").split(" !")
+        self.names = [SUFFIX.sub("", name) for name in pattern.strip().split("/") if name not in ("", ".")]
+        self._pattern = _compiled("/".join(self.names))
+        self._left_out = [_compiled(f"**/{name.strip('/ ')}/**") for name in left_out]
+
+    def match(self, path: str) -> re.Match[str] | None:
+        return None if any(name.fullmatch(f"{path}/") for name in self._left_out) else self._pattern.fullmatch(path)
+
+    def leads_through(self, folder: str) -> bool:
+        start = self.names[: folder.count("/")]
+        return bool(re.search(r"\*\*|/\}", "/".join(start)) or Layout("/".join(start)).match(folder[:-1]))
+
+
+def read_layout(top: Folder, flags: Flags) -> tuple[ImageTable, list[Folder]]:
+    """Returns the rows, and the folders on the way to them, where their tables may lie."""
+    layout, table = Layout(text := str(flags.layout)), ImageTable(text, is_split="{split}" in text)
+    folders = {_path_of(f, top): f for f in top.walk(lambda archive: layout.leads_through(_path_of(archive, top)))}
+    others, no_folder = list[Row](), Folder(f"{top}/{text}", lambda: Listing({}, []))
+    for path, photo in photos_by_path(folders.values(), top):
+        fields = match.groupdict() if (match := layout.match(path)) else {}
+        split = named.split if match and (named := split_name(fields.get("split", "train"))) else ""
+        if not match or split not in SPLIT_NAMES:
+            others.append(Row(photo, None, None))
+        elif not (split == "val" and flags.val_fraction):
+            table.rows.append(Row(photo, split, fields.get("class"), None if flags.group_by else fields.get("group")))
+            if split not in table.chains:
+                end = path.find("/", match.end("split")) if table.is_split else -1
+                table.chains[split] = [folders[path[: end + 1]] if end >= 0 else no_folder if table.is_split else top]
+    if "train" not in table.chains:
+        paths = sorted(path for path, _ in photos_by_path(folders.values(), top))
+        examples = f"It has paths such as {some(paths[:: len(paths) // 3 + 1])}" if paths else "It holds none"
+        raise LayoutError(f"The layout matches no {'training ' * table.is_split}image in {top}. {examples}.")
+    table.leave_out(others, "which do not match the layout")
+    depth = re.split(r"\*|\{class|\{group", text)[0].count("/")
+    return table, [folders[at] for at in folders if at.count("/") <= depth and layout.leads_through(at)]
+
+
+def photos_by_path(folders: Iterable[Folder], top: Folder) -> Iterator[tuple[str, File]]:
+    for folder in folders:
+        start = _path_of(folder, top)
+        yield from ((start + composed(photo.name), photo) for photo in photos_in(folder))
+
+
+def _path_of(folder: Folder, top: Folder) -> str:
+    """Returns a path such as "train/cat/", or "" for the top. An archive goes without its extension."""
+    return "".join(f"{composed(SUFFIX.sub('', name))}/" for name in PurePath(folder.path).relative_to(top.path).parts)
+
+
+def _compiled(pattern: str) -> re.Pattern[str]:
+    regex = ""
+    for token in _TOKEN.finditer(pattern):
+        if token["field"] is not None and token[0] not in _WILDCARDS:
+            raise AlexNetError(f"--layout has no {token[0]}. It knows {some(_WILDCARDS, 8)}.")
+        if f"(?P<{token['field']}>" in regex:  # a second one repeats the value of the first
+            regex += f"(?P={token['field']})" + "[^/]*" * token[0].endswith("*")
+        else:
+            regex += _WILDCARDS.get(token[0]) or f"(?{'i' * bool(token['extension'])}:{re.escape(token[0])})"
+    return re.compile(regex, re.DOTALL)

@@ -116,7 +116,7 @@ def videos(sample: Sample) -> str:
             save(frame(photo, number), "photos", label, f"clip{clip}", f"{number}.jpg")
     sample.save_fresh(lambda photo: frame(photo, sample.random.randrange(5)))
     size = read_weights(locate(Path(sample.weights)), with_weights=False).model.input.size
-    run("prepare", "--imagenet", "photos", "--class-depth", 1, "--size", size, "--workers", 1)
+    run("prepare", "--imagenet", "photos", "--layout", "{class}/*/*", "--size", size, "--workers", 1)
     return sample.adapt("prepared")
 
 

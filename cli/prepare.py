@@ -43,7 +43,9 @@ from alexnet_cupy.cli.terminal import say
 @click.option(
     "--raw", is_flag=True, help="Also store the decoded pixels, for a GPU that outruns the decoder. Alone, add them."
 )
-@click.option("--workers", type=click.IntRange(1), metavar="N", help="Processes.  [default: one per core]")
+@click.option(
+    "--workers", type=click.IntRange(1), metavar="N", help="Processes. The set is the same.  [default: one per core]"
+)
 def prepare(
     imagenet: Path | None, download: str | None, out: Path, size: int | None, raw: bool, workers: int | None, **how: Any
 ) -> None:

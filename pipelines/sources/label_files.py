@@ -118,14 +118,22 @@ def _from_text(text: str) -> Cells:
         _require_size(max(lines, *map(text.count, "[{")), 0, text.count(","))
         items = json.loads(text if "[" in start[0] else "[" + ",\n".join(_lines(text)) + "]")
         return _from_records([{"file": item} if isinstance(item, str) else item for item in items])
-    samples = {mark: [row for row in _parse(text[:100_000], mark) if row not in ([], [""])] for mark in "\t;,"}
-    shares = {mark: sum(len(row) > 1 for row in rows) / (len(rows) or 1) for mark, rows in samples.items()}
-    delimiter = max(shares, key=shares.__getitem__) if max(shares.values()) > 0.5 else " "
+    delimiter = _delimiter(text[:100_000])
     _require_size(lines, 0, lines + text.count(delimiter))
     _require_size(0, max((line.count(delimiter) for line in _lines(text)), default=0))
     if delimiter == " ":
         return _from_spaces(list(_lines(text)))
     return [[cell.strip() for cell in row] for row in _parse(text, delimiter)]
+
+
+def _delimiter(sample: str) -> str:
+    """Of the marks that cut most rows, takes the one that explains the quotes, or else cuts the most."""
+    misfits = {" ": (len(sample) + 1, 0.0)}
+    for mark in "\t;,":
+        rows = [row for row in _parse(sample, mark) if row not in ([], [""])]
+        if 2 * (cut := sum(len(row) > 1 for row in rows)) > len(rows):
+            misfits[mark] = sum(cell.count('"') for row in rows for cell in row), -cut / len(rows)
+    return min(misfits, key=misfits.__getitem__)
 
 
 def _parse(text: str, delimiter: str) -> Iterator[list[str]]:

@@ -6,11 +6,10 @@ import warnings
 import pytest
 from fontTools.fontBuilder import FontBuilder
 from fontTools.pens.ttGlyphPen import TTGlyphPen
-from matplotlib import font_manager
+from matplotlib import font_manager, rcParams
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
-from alexnet_cupy.figures import drawing
 from tests.commands import succeed, train_words
 
 DRAWS_CURVES = True
@@ -72,10 +71,10 @@ def make_font(path, letters):
     return str(path)
 
 
-def test_a_font_that_has_the_letters_is_used_and_otherwise_they_are_spelt_out(tiny_run, tmp_path, drawn, monkeypatch):
-    monkeypatch.setattr(font_manager, "findSystemFonts", lambda: [make_font(tmp_path / "peaks.ttf", "猫汉한")])
-    monkeypatch.setattr(drawing, "_installed_fonts", drawing._installed_fonts.__wrapped__)
+def test_the_users_fonts_are_used_and_otherwise_they_are_spelt_out(tiny_run, tmp_path, drawn, monkeypatch):
     monkeypatch.setattr(font_manager.fontManager, "ttflist", list(font_manager.fontManager.ttflist))
+    font_manager.fontManager.addfont(make_font(tmp_path / "peaks.ttf", "猫汉한"))
+    monkeypatch.setitem(rcParams, "font.family", ["DejaVu Sans", "Peaks"])
     for name, shown, warned in [("é猫汉한", "é猫汉한", 0), ("猫犬", "猫\\u72ac", 1)]:
         (tmp_path / name).symlink_to(tiny_run)
         assert succeed("compare", name).stderr.count("The font lacks") == warned

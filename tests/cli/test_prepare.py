@@ -67,7 +67,7 @@ def test_the_label_file_and_skipped_files_are_named(tmp_path):
         ([*ARGUMENTS, "--val-fraction", "nan"], "between 0 and 1"),
         ([*ARGUMENTS, "--labels", "a.csv"], "no file a.csv"),
         ([*ARGUMENTS, "--labels", "val.csv", "--val-fraction", "0.1"], "Give one"),
-        ([*ARGUMENTS, "--class-depth", "2"], "lower --class-depth"),
+        ([*ARGUMENTS, "--class-depth", "2"], "no class folders at that depth"),
         ([*ARGUMENTS, "--group-by", "farm"], "has a column 'farm'"),
         ([*ARGUMENTS, "--label-column", "kind"], "No table in photos"),
         ([*ARGUMENTS, "--out", f"photos/train/{WNIDS[0]}/{WNIDS[0]}_0.JPEG"], "Cannot write to"),

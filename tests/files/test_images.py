@@ -280,6 +280,26 @@ def test_the_callers_image_keeps_its_metadata():
     assert "dpi" in image.info
 
 
+@pytest.mark.parametrize(
+    "segment", [b"\xff\xfe\0\4hi", b"\xff\xe1\x10\2" + bytes(range(256)) * 16], ids=["text", "data"]
+)
+def test_metadata_may_lie_between_a_jpegs_scans(segment):
+    clean = encode(scene(0), progressive=True)
+    before, marker, after = clean.rpartition(b"\xff\xda")
+    assert decode(before + segment + marker + after).tobytes() == decode(clean).tobytes()
+    with pytest.raises(AlexNetError, match="truncated"):
+        decode(before + segment + b"\xff\xd9")
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+def test_bytes_that_damage_leaves_over_are_not_spare(mode):
+    data = encode(scene(0, 512).convert(mode), quality=95)
+    noise = np.random.default_rng(0).integers(1, 255, len(data), np.uint8).tobytes()
+    for damaged in (data[: 5000 + 4096] + data[5000:], data[:5000] + noise + data[-2:]):
+        with pytest.raises(AlexNetError, match="damaged"):
+            decode(damaged)
+
+
 def samsungs(data):
     start = data.index(b"\xff\xda") + 11
     return data[:start] + bytes(3) + data[start + 3 :]
@@ -289,6 +309,7 @@ QUIRKS = {
     "none": bytes,
     "padding": lambda data: data[:-2] + bytes(300) + data[-2:],
     "spare bytes": lambda data: data[:-2] + b"spare bytes" + data[-2:],
+    "many spare bytes": lambda data: data[:-2] + bytes(range(1, 255)) * 9 + data[-2:],
     "junk between segments": lambda data: data.replace(b"\xff\xdb", b"junk\xff\xdb", 1),
     "an unknown JFIF version": lambda data: data.replace(b"JFIF\0\1", b"JFIF\0\7", 1),
     "Samsung's scan header": samsungs,

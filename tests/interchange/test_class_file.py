@@ -36,6 +36,13 @@ def test_no_syntax_stays_in_a_name(form, tmp_path):
     assert read_classes(path) == list(zip(NAMES, NAMES, strict=True))
 
 
+@pytest.mark.parametrize(("encoding", "name"), [("cp1252", "café"), ("utf-16", "dog"), ("utf-16-le", "dog")])
+def test_only_utf8_is_read(encoding, name, tmp_path):
+    (path := tmp_path / "classes.txt").write_bytes(f"cat\n{name}".encode(encoding))
+    with pytest.raises(AlexNetError, match="UTF-8"):
+        read_classes(path)
+
+
 def test_imagenet_class_index(tmp_path):
     (path := tmp_path / "index.json").write_text(json.dumps(dict(enumerate(zip(WNIDS, NAMES, strict=True)))))
     assert read_classes(path) == list(zip(WNIDS, NAMES, strict=True))

@@ -73,7 +73,7 @@ def test_nor_does_a_mark_for_no_data_or_one_wild_image(value, spoilt, tmp_path):
 
 def test_floats_have_a_scale_of_their_own(tmp_path):
     floats = exposures(lambda samples: tiff(np.float32(samples / 100 + 500)), low=1000, high=4000)
-    prepare(write_tree(tmp_path / "source", floats | exposures(other=4000)), tmp_path / "set", 28)
+    prepare(write_tree(tmp_path / "source", floats | exposures(other=3999)), tmp_path / "set", 28)
     images = stored(tmp_path / "set")
     assert images["low-0.png"].max() < 70 < 240 < min(images["high-0.png"].max(), images["other-0.png"].max())
 

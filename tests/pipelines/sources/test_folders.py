@@ -164,6 +164,14 @@ READ = {
         None,
     ),
     "lists in annot": ({"images": TRAIN, "annot/val.csv": "file\n" + listed([0], "{}/{}.jpg")}, HELD_OUT, None),
+    "a MATLAB file for each photo": (
+        {"photos": TRAIN} | {f"Annotations/{k}/annotation_{n}.mat": "MATLAB" for k in KINDS for n in range(4)},
+        HELD_OUT,
+        "Annotations",
+    ),
+    "a spreadsheet for each class": (TRAIN | {f"{kind.title()}.metadata.xlsx": "PK" for kind in KINDS}, HELD_OUT, None),
+    "ground truth for each photo": (TRAIN | {f"truth/GT_IMG_{n}.mat": "MATLAB" for n in range(4)}, HELD_OUT, "truth"),
+    "an unrelated list in a code page": (TRAIN | {"images.txt": "café".encode("cp1252")}, HELD_OUT, None),
     "a log is no list": (TRAIN | {"training_log.csv": "epoch,loss\n9,0.5\n", "test_notes.txt": "x"}, HELD_OUT, None),
     "splits by number": (
         {
@@ -198,46 +206,47 @@ def test_a_single_class_gets_a_warning(tree, tmp_path):
     assert read(tmp_path, tree).table.warnings == ["There is a single class, 'cat'. `train` needs two or more."]
 
 
+DEEP = "hold mostly further folders"
 YEARS = {"2023": VAL, "2024": classes(3)}
 WAYS = dict.fromkeys(("bus/city", "car/small", "train/steam", "train/diesel"), VAL["cat"])
 # The tree, what the refusal says, the flag that settles it, and the classes then.
 TWO_READINGS = {
-    "classes under years": (YEARS, "1 gives 2023, 2024, and --class-depth 2 gives cat", {"class_depth": 2}, KINDS),
-    "years": (YEARS, "--class-depth", {"class_depth": 1}, ["2023", "2024"]),
+    "classes under years": (YEARS, DEEP, {"class_depth": 2}, KINDS),
+    "years": (YEARS, DEEP, {"class_depth": 1}, ["2023", "2024"]),
     "years with a loose image": (
         YEARS | {"2023/a.jpg": "x", "2024/a.jpg": "x"},
-        "--class-depth",
+        DEEP,
         {"class_depth": 2},
         KINDS,
     ),
-    "years in each split": ({"train": YEARS, "val": YEARS}, "--class-depth", {"class_depth": 2}, KINDS),
+    "years in each split": ({"train": YEARS, "val": YEARS}, DEEP, {"class_depth": 2}, KINDS),
     "letters": (
         {"c": classes(2, ["cat", "cow"]), "d": classes(2, ["dog"])},
-        "--class-depth",
+        DEEP,
         {"class_depth": 1},
         ["c", "d"],
     ),
     "a class called train": (
         WAYS,
-        "a class like bus, car.*--class-depth 1",
+        "a class like bus, car",
         {"class_depth": 1},
         ["bus", "car", "train"],
     ),
     "splits' words": (
         classes(4, ["testA", "trainA", "trainB"]),
-        "--class-depth 1",
+        "trainA holds 4 images but no class folders",
         {"class_depth": 1},
         ["testA", "trainA", "trainB"],
     ),
     "a class called val": (
         classes(4, ["amy", "val", "zoe"]),
-        "--class-depth 1",
+        "4 images in .*val are in no class",
         {"class_depth": 1},
         ["amy", "val", "zoe"],
     ),
     "a class called test": (
         classes(4, ["odi", "t20", "test"]) | {"test/more.jpg": "x"},
-        "--class-depth 1",
+        "5 images in .*test are in no class",
         {"class_depth": 1},
         ["odi", "t20", "test"],
     ),
@@ -267,10 +276,16 @@ def test_two_readings_are_refused_and_a_flag_settles_them(case, tmp_path):
 
 
 def test_a_depth_with_no_folders_is_refused(tmp_path):
-    with pytest.raises(AlexNetError, match="lower --class-depth"):
+    with pytest.raises(AlexNetError, match="no class folders at that depth"):
         read(tmp_path, YEARS, class_depth=3)
 
 
+FOLDS = [
+    f"{fold},x{n % 2},{'test' if n == fold else 'train'},{kind}/{n}.jpg"
+    for fold in range(3)
+    for kind in KINDS
+    for n in range(4)
+]
 UNREAD_SPLITS = {
     "MATLAB": ({"lists/test_list.mat": b"MATLAB 5.0"}, "test_list.mat is a MATLAB file"),
     "other names": ({"test.txt": "a.jpg\n"}, "test.txt does not name the images"),
@@ -285,6 +300,7 @@ UNREAD_SPLITS = {
         {f"labels/{s}{n}.txt": listed([(n + i) % 2]) for i, s in enumerate(["train", "test"]) for n in (1, 2)},
         "test1, test2 overlap",
     ),
+    "folds in one table": ({"a.csv": lines(["fold,stain,set,file", *FOLDS])}, "puts its images in several splits"),
 }
 
 
@@ -296,6 +312,7 @@ def test_splits_that_cannot_be_read_stop_it_and_a_fraction_goes_on(case, tmp_pat
     source = read(tmp_path, {}, val_fraction=0.5)
     assert counts(source) == [6, 6]
     assert "Going on without these splits" in said(source)
+    assert counts(read(tmp_path, {}, layout="images/{class}/*")) == HELD_OUT
 
 
 def test_folders_spelt_two_ways_are_one_class_but_letters_keep_their_case(tmp_path):

@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import re
 import sys
 
 import pyarrow
@@ -328,6 +329,14 @@ def test_a_zips_names_are_utf8_with_or_without_its_flag(run, out):
     assert open_split(out, "val").classes == ["z", "квадрат"]
 
 
+def zip_with(offset, value):
+    """Sets a byte of each entry in the zip's directory."""
+    data = bytearray(zipped(TINY))
+    for entry in re.finditer(b"PK\1\2", bytes(data)):
+        data[entry.start() + offset] = value
+    return bytes(data)
+
+
 def cut(name, keep, pad=0):
     return OFFICIAL | {name: OFFICIAL[name][:keep] + bytes(pad)}
 
@@ -355,6 +364,13 @@ REFUSED = {
     "cut devkit": (cut("ILSVRC2012_devkit_t12.tar.gz", -20), "t12.tar.gz is truncated"),
     "cut zip": ({"a.zip": zipped(KAGGLE)[:-99]}, "a.zip is truncated"),
     "a zip in a code page": ({"a.zip": zip_without_the_utf8_flag("квадрат", "cp866")}, "not UTF-8. Unpack it"),
+    "a zip with a password": ({"a.zip": zip_with(8, 1)}, r"a.zip needs a password. Unpack it"),
+    "a zip in Deflate64": ({"a.zip": zip_with(10, 9)}, r"a.zip is packed in a way .*method.*Unpack it"),
+    "a zip of a later version": ({"a.zip": zip_with(6, 99)}, r"a.zip is packed in a way .*version.*Unpack it"),
+    "names in a code page": (
+        {"train": TRAIN, "val": VAL, "words.txt": f"{WNIDS[0]} café".encode("cp1252")},
+        "words.txt is not text in UTF-8",
+    ),
     "cut meta.mat": ({"train": TRAIN, "val": VAL, "devkit/data/meta.mat": b"MATLAB"}, "meta.mat is damaged"),
     "cut parquet": ({"train-0.parquet": parquet_shard(TRAIN_ROWS)[:-99]}, "train-0.parquet is truncated"),
     "no train shards": ({"validation-0.parquet": parquet_shard(VAL_ROWS)}, "no training images"),

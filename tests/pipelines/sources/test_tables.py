@@ -56,6 +56,9 @@ SHAPES = {
     "tabs": table("file\tfold\tlabel", "{file}\t{odd}\t{kind}"),
     "spaces": table("file fold label", "{file} {odd} {kind}"),
     "semicolons in a caption": table("file,caption,label", "{file},a; b,{kind}"),
+    "notes of several lines": table("file,label,notes", '{file},{kind},"at dawn\nby the gate\n\nin the rain"'),
+    "notes with other marks": table("file,notes,label", '{file},"a; b\r\nc; d\te\r\nf; ""g"" h",{kind}'),
+    "notes among semicolons": table("Pets\n\nfile;notes;label", '{file};"a, b\nc, d\ne, f";{kind}'),
     "a title and missing images": "Pets,,\n" + table("file,fold,label\ngone.jpg,0,yak", "{file},{odd},{kind}"),
     "a prediction beside": table("file,predicted_label,true_label", "{file},cat,{kind}"),
     "json lines": jsonl(TRAIN),
@@ -351,7 +354,7 @@ def test_a_doubt_is_refused_and_a_flag_settles_it(case, labels, tmp_path):
 REFUSED = {
     "only a fold": (table("file,fold", "{file},{odd}"), "Cannot tell which column"),
     "no labels": (table("file,fold,label", "{file},{odd},"), "'label' of .* is empty"),
-    "a row short": (plain(flat(11)), "no label for 1 of 12 images.*011.jpg"),
+    "many rows short": (plain(flat(8)), "no label for 4 of 12 images.*008.jpg"),
     "two in a list": (jsonl(TRAIN, lambda kind: [kind, "pet"]), "two labels, 'cat' and 'pet'"),
     "two ones": (one_hot(TRAIN).replace("1, 0, 0", "1, 0, 1", 1), "two labels, 'cat' and 'owl'"),
     "boxes": (jsonl(TRAIN, lambda kind: {"box": [1, 2], "class": kind}), "not classes"),
@@ -359,7 +362,7 @@ REFUSED = {
     "a broken line": (jsonl(TRAIN) + '{"file_name": ', "cannot be read as a table .*line 13"),
     "cp1252": (PLAIN.replace("cat", "carré").encode("cp1252"), "a.csv is not text in UTF-8"),
     "utf-16": (PLAIN.encode("utf-16"), "a.csv is not text in UTF-8"),
-    "utf-16 without its mark": (PLAIN.encode("utf-16-le"), "a.csv is not text in UTF-8"),
+    "utf-16 without its mark": (PLAIN.encode("utf-16-le"), "does not name the images|but no class folders"),
 }
 
 
@@ -369,6 +372,21 @@ def test_nothing_is_guessed(case, labels, tmp_path):
     content, message = REFUSED[case]
     with pytest.raises(AlexNetError, match=message):
         read(tmp_path, {"images": TRAIN, "a.csv": content}, labels)
+
+
+@pytest.mark.parametrize("labels", [None, "a.csv"])
+def test_a_few_unlisted_photos_are_left_out_and_counted(labels, tmp_path):
+    source = read(tmp_path, {"images": flat(13), "a.csv": PLAIN}, labels)
+    assert counts(source) == HELD_OUT
+    assert f"Left out 1 image(s) in {tmp_path}/images, which no table labels" in said(source)
+    source = read(tmp_path / "b", {"train": classes(), "val": flat(13), "a.csv": with_paths(val=TRAIN)}, labels)
+    assert counts(source) == [12, 12]
+    assert "Left out 1 image(s)" in said(source)
+
+
+def test_a_photos_own_side_file_is_not_blamed(tmp_path):
+    with pytest.raises(AlexNetError, match="Cannot tell which column"):
+        read(tmp_path, {"images": TRAIN | {"000.mat": "MATLAB"}, "images/z.csv": IN_DOUBT["no header says"][0]})
 
 
 def test_a_name_that_two_folders_have_is_refused(tmp_path):

@@ -12,6 +12,7 @@ MOST_ROOTS, MOST_DEPTHS, MOST_KINDS, MOST_LEFT_OUT = 20, 3, 4, 5
 LEAST_GROUPS = 4  # in a class. With fewer, holding one out would take too much.
 
 _NO_CLASS = re.compile(r"(part|batch|fold)[ _-]?\d+|\d+(x\d*|px)", re.IGNORECASE)
+_COUNTED = re.compile(r"\D*[^\W\d_]\d+")
 _Path = list[str]
 
 
@@ -53,8 +54,7 @@ def _levels(paths: list[_Path], depth: int) -> tuple[list[str], list[int]]:
     names, free = list[str](), []
     for level in range(depth - 1):
         distinct = {path[level] for path in paths}
-        splits = [named.split for named in map(split_name, distinct) if named]
-        is_split = "train" in splits and {"val", "test"} & set(splits) and 2 * len(splits) > len(distinct)
+        is_split = _are_splits(distinct)
         is_index = level < depth - 2 and all(path[level].lower() == path[level + 1][:1].lower() for path in paths)
         if len(distinct) == 1:
             names.append(literal(*distinct))
@@ -62,6 +62,11 @@ def _levels(paths: list[_Path], depth: int) -> tuple[list[str], list[int]]:
             names.append("{split}" if is_split and "{split}" not in names else "*")
             free += [level] * (not (is_split or is_index or all(map(_is_odd, distinct))))
     return names, free
+
+
+def _are_splits(names: set[str]) -> bool:
+    splits = [named.split for named in map(split_name, names) if named]
+    return "train" in splits and ("val" in splits or "test" in splits) and 2 * len(splits) > len(names)
 
 
 def _at_one_depth(paths: list[_Path]) -> Iterator[str]:
@@ -82,34 +87,43 @@ def _at_one_depth(paths: list[_Path]) -> Iterator[str]:
 
 def _at_any_depth(paths: list[_Path], depth: int) -> Iterator[str]:
     """The deeper folders are either parts of a class or classes of their own."""
-    names, free = _levels(paths, depth)
+    (names, free), has_deeper = _levels(paths, depth), any(len(path) > depth for path in paths)
+    if has_deeper and "{split}" in names:
+        yield "/".join([*names[: names.index("{split}")], "{split}/**/{class}/*"])
     for level in free:
         folders = {tuple(path[level:-1]) for path in paths}
         is_nested = any(folder[:n] in folders for folder in folders for n in range(len(folder)))
-        if not is_nested and 2 * len({folder[-1] for folder in folders}) > len(folders):
+        last = {folder[-1] for folder in folders}
+        # A name that recurs is one class, unless it only counts, as Omniglot's `character01` does.
+        if not is_nested and (2 * len(last) > len(folders) or all(map(_COUNTED.fullmatch, last))):
             yield "/".join([*names[:level], "{class/}/*"])
-        if any(len(path) > depth for path in paths) and (is_nested or level == 0 or "*" not in names[:level]):
+        if has_deeper and (is_nested or "*" not in names[:level]):
             yield "/".join([*names[:level], "{class}/**/*"])
 
 
 def _file_names(names: list[str]) -> Iterator[str]:
     """Yields patterns in which a field of the name is the class, as in `cat.7.jpg`."""
     stems, _, extensions = zip(*(name.rpartition(".") for name in names), strict=True)
-    end, patterns = f".{literal(extensions[0])}" if len(set(extensions)) == 1 else ".*", ["{class}*"]
+    end = f".{literal(extensions[0])}" if len(set(extensions)) == 1 else ".*"
+    patterns = ["{class} (*)", *["{class}*"] * (2 * sum(bool(_COUNTED.fullmatch(stem)) for stem in stems) > len(stems))]
     for mark in "._- ":
         [(count, _)] = Counter(min(stem.count(mark), 6) for stem in stems).most_common(1)
-        patterns += [mark.join(["*"] * n + ["{class}"] + ["*"] * (count - n)) for n in range(count + 1)]
-        patterns += [f"{{class}}{mark}*"]
+        start = ["{split}"] * _are_splits({stem.partition(mark)[0] for stem in stems})
+        fields = [["*"] * n + ["{class}"] + ["*"] * (count - n - len(start)) for n in range(count + 1 - len(start))]
+        patterns += [mark.join(start + rest) for rest in (*fields, ["{class}", "*"])]
     for pattern in patterns:
         classes = Counter(match["class"] for match in map(Layout(pattern + end).match, names) if match)
         is_serial = any(re.search(r"\d", label) for label in classes) and len(classes) ** 2 > len(names)
-        if classes.total() >= 0.9 * len(names) and (pattern.startswith("{class}") or not is_serial):
+        fits = classes.total() >= 0.9 * len(names) and 4 * sum(size == 1 for size in classes.values()) < len(classes)
+        if fits and (pattern.startswith("{class}") or not is_serial):
             yield pattern + end
 
 
 def _classes(layout: str, paths: Collection[str]) -> dict[str, str]:
-    """Returns the class of each path that matches, or "" if the layout has none."""
-    return {match.string: match.groupdict().get("class", "") for match in map(Layout(layout).match, paths) if match}
+    """Returns the class of each path that matches, or "" if the layout has none. A class needs training images."""
+    found = {m.string: {"class": "", "split": "train"} | m.groupdict() for m in map(Layout(layout).match, paths) if m}
+    trained = {of["class"] for of in found.values() if (named := split_name(of["split"])) and named.split == "train"}
+    return {path: of["class"] for path, of in found.items() if of["class"] in trained}
 
 
 def _is_odd(label: str) -> bool:
@@ -140,6 +154,7 @@ def _rank(layout: str, classes: dict[str, str], odd: set[str], sizes: Mapping[st
         bool(odd & labels),
         len(labels) if are_numbered else -len(labels),
         -sum(map(sizes.__getitem__, classes)),  # colour before grey, and originals before thumbnails
+        layout.rpartition("{class")[2].partition("}")[2].count("/"),  # the nearer to the photos, the likelier
         sum(map(len, labels)),
         "{group}" not in layout,
         layout.count(" !"),

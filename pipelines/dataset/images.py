@@ -160,7 +160,7 @@ def require_classes(images: Images) -> None:
     if len(images.classes) < 2:
         raise AlexNetError(
             f"--data has a single class, '{images.classes[0]}', so there is nothing to learn. "
-            "It needs two or more: a folder for each, or a table of labels."
+            "It needs two or more: a folder for each, a table of labels, or file names for `prepare --layout`."
         )
 
 

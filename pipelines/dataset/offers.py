@@ -5,6 +5,7 @@ A trial is `prepare` itself, without the writing. Only a sample of the photos is
 
 import re
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -43,15 +44,16 @@ def offering_layouts(photos: Path, flags: Flags) -> Iterator[None]:
         offers = []
         with suppress(AlexNetError):  # as from a damaged archive, which must not hide the first cause
             offers = list(islice(_Trials(photos, flags, error).offers(), MOST_OFFERS))
-        advice = " Say what the paths mean with --layout, which `prepare --help` explains." * (" --" not in str(error))
+        advice = "" if flags.layout or " --" in str(error) else " If the paths name the classes, --layout can say how."
         advice = f" These layouts fit: {'; '.join(offers)}." if offers else advice
         raise AlexNetError(f"{error}{advice}") from error
 
 
 class _Offer:
     def __init__(self, layout: str, source: Source) -> None:
-        self._layout, self._source, self._files = layout, source, {file for file, _ in source.samples()}
+        self._layout, self._source, self._count = layout, source, len(source.samples())
         # These are equal for a copy of the tree, and for other names of the classes.
+        self._files = Counter((file.name, file.size) for file, _ in source.samples())
         self._classes = {
             frozenset((file.name, file.size) for file, _ in members)
             for _, members in groupby(sorted(source.samples(), key=itemgetter(1)), itemgetter(1))
@@ -59,18 +61,19 @@ class _Offer:
 
     def adds_to(self, earlier: list["_Offer"]) -> bool:
         """A part of an earlier offer counts if it is one version of that set, or that set without what lay beside."""
-        if any(self._classes == other._classes and len(self._files) == len(other._files) for other in earlier):
+        if any(self._classes == other._classes and self._count == other._count for other in earlier):
             return False
         if not (whole := next((other for other in earlier if self._files < other._files), None)):
             return True
         if re.search(r"\*\*|/\}", whole._layout):
-            return bool(re.fullmatch(r"[^*]*\{class\}/\*", self._layout)) and 2 * len(self._files) > len(whole._files)
-        return self._source.classes == whole._source.classes and not whole._source.subject_of
+            return bool(re.fullmatch(r"[^*]*\{class\}/\*", self._layout)) and 2 * self._count > whole._count
+        ours, theirs = (re.sub(r".*?(?=\{)", "", offer._layout, count=1) for offer in (self, whole))
+        return ours == theirs and self._source.classes == whole._source.classes
 
     def __str__(self) -> str:
         names, groups = self._source.class_names, len(set(self._source.subject_of.values()))
         classes = f"{len(names):,} classes ({some((name[:40] for name in names), 4)})"
-        counts = f"{len(self._files):,} images in {classes}" + f" and {groups:,} groups" * bool(groups)
+        counts = f"{self._count:,} images in {classes}" + f" and {groups:,} groups" * bool(groups)
         return f"--layout '{self._layout}' gives {counts}"
 
 

@@ -8,7 +8,7 @@ from itertools import islice
 from alexnet_cupy.errors import LayoutError
 from alexnet_cupy.pipelines.sources import names
 from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES, folded, is_annotations, is_container, split_name
-from alexnet_cupy.pipelines.sources.stores import File
+from alexnet_cupy.pipelines.sources.stores import PACKED, File
 from alexnet_cupy.pipelines.sources.table import Flags, ImageTable, Row
 from alexnet_cupy.pipelines.sources.tree import Folder
 from alexnet_cupy.text import some
@@ -50,6 +50,7 @@ def read_folders(layout: str, splits: dict[str, Folder], flags: Flags, top: Fold
             label = ""
         masks = _masks_among(photos := photos_in(folder))
         table.rows += [Row(image, in_split, label) for image in photos if image not in masks]
+        table.unused += map(str, folder.files_named(PACKED))
         not_photos = _not_photos(folder, is_in_class=bool(label))
         for entry, what in (dict.fromkeys(masks, "masks") | not_photos).items():
             left_out[what].append(str(entry))

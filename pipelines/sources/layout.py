@@ -7,7 +7,7 @@ from pathlib import PurePath
 from alexnet_cupy.errors import AlexNetError, LayoutError
 from alexnet_cupy.pipelines.sources.folders import photos_in
 from alexnet_cupy.pipelines.sources.names import ANY_SPLIT, SPLIT_NAMES, split_name
-from alexnet_cupy.pipelines.sources.stores import SUFFIX, File
+from alexnet_cupy.pipelines.sources.stores import PACKED, SUFFIX, File
 from alexnet_cupy.pipelines.sources.table import Flags, ImageTable, Row
 from alexnet_cupy.pipelines.sources.tree import Folder, Listing
 from alexnet_cupy.text import composed, some
@@ -16,7 +16,7 @@ from alexnet_cupy.text import composed, some
 _WILDCARDS = {"*": "[^/]*?", "**": ".*", "**/": "(?:[^/]+/)*?", "{class/}": "(?P<class>.+)"}
 _WILDCARDS |= {"{class}": "(?P<class>[^/]+)", "{class}*": r"(?P<class>[^/\d]+)[^/]*", "{group}": "(?P<group>[^/]+?)"}
 _WILDCARDS |= {"{split}": f"(?P<split>[^/]*?(?i:{ANY_SPLIT})[^/]*?)"}
-_TOKEN = re.compile(r"\*\*/?|\{(?P<field>\w*)/?\}((?<=class\})\*)?|(?P<extension>\.\w+$)|.", re.DOTALL)
+_TOKEN = re.compile(r"\*\*/?|\{(?P<field>[^{}/]*)/?\}((?<=class\})\*)?|(?P<extension>\.\w+$)|.", re.DOTALL)
 
 
 class Layout:
@@ -26,10 +26,11 @@ class Layout:
         pattern, *left_out = composed(text).replace("\\", "/").split(" !")
         self.names = [SUFFIX.sub("", name) for name in pattern.strip().split("/") if name not in ("", ".")]
         self._pattern = _compiled("/".join(self.names))
-        self._left_out = [_compiled(f"**/{name.strip('/ ')}/**") for name in left_out]
+        self.left_out = {name: _compiled(f"**/{name.strip('/ ')}/**") for name in left_out}
 
     def match(self, path: str) -> re.Match[str] | None:
-        return None if any(name.fullmatch(f"{path}/") for name in self._left_out) else self._pattern.fullmatch(path)
+        is_left_out = any(name.fullmatch(f"{path}/") for name in self.left_out.values())
+        return None if is_left_out else self._pattern.fullmatch(path)
 
     def leads_through(self, folder: str) -> bool:
         start = self.names[: folder.count("/")]
@@ -55,6 +56,11 @@ def read_layout(top: Folder, flags: Flags) -> tuple[ImageTable, list[Folder]]:
         paths = sorted(path for path, _ in photos_by_path(folders.values(), top))
         examples = f"It has paths such as {some(paths[:: len(paths) // 3 + 1])}" if paths else "It holds none"
         raise LayoutError(f"The layout matches no {'training ' * table.is_split}image in {top}. {examples}.")
+    for name, regex in layout.left_out.items():
+        if not any(regex.fullmatch(f"{path}/") for path, _ in photos_by_path(folders.values(), top)):
+            raise AlexNetError(f"No image in {top} has '{name}' in its path, so it cannot be left out. Correct that.")
+    table.unused = [f.path for folder in folders.values() for f in folder.folders if _path_of(f, top) not in folders]
+    table.unused += [str(file) for folder in folders.values() for file in folder.files_named(PACKED)]
     table.leave_out(others, "which do not match the layout")
     depth = re.split(r"\*|\{class|\{group", text)[0].count("/")
     return table, [folders[at] for at in folders if at.count("/") <= depth and layout.leads_through(at)]
@@ -74,8 +80,8 @@ def _path_of(folder: Folder, top: Folder) -> str:
 def _compiled(pattern: str) -> re.Pattern[str]:
     regex = ""
     for token in _TOKEN.finditer(pattern):
-        if token["field"] is not None and token[0] not in _WILDCARDS:
-            raise AlexNetError(f"--layout has no {token[0]}. It knows {some(_WILDCARDS, 8)}.")
+        if "{" in token[0] and token[0] not in _WILDCARDS:
+            raise AlexNetError(f"--layout has no {token[0]}. It knows {some(_WILDCARDS, 8)}. Correct it.")
         if f"(?P<{token['field']}>" in regex:  # a second one repeats the value of the first
             regex += f"(?P={token['field']})" + "[^/]*" * token[0].endswith("*")
         else:

@@ -13,7 +13,7 @@ from alexnet_cupy.pipelines.sources.label_files import find_label_files, unsuppo
 from alexnet_cupy.pipelines.sources.layout import read_layout
 from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES, SPLIT_TITLES, WNID, is_unlikely_class
 from alexnet_cupy.pipelines.sources.proposals import Proposal, read_proposals
-from alexnet_cupy.pipelines.sources.stores import File
+from alexnet_cupy.pipelines.sources.stores import PACKED, File
 from alexnet_cupy.pipelines.sources.table import Flags, ImageTable, Row, places
 from alexnet_cupy.pipelines.sources.tree import Folder, ScanCallbacks, open_folder
 from alexnet_cupy.text import some
@@ -61,7 +61,8 @@ def read_tree(top: Folder, flags: Flags, only_to_score: bool = False) -> ImageTa
             raise AlexNetError(table.ambiguity)
     except AlexNetError as error:
         if table.rows and table.chains and (table.ambiguity or not table.classes()):
-            raise LayoutError(str(error)) from error
+            remedy = "a --layout" if table.ambiguity else "--labels folders"  # which would not say at what depth
+            raise LayoutError(str(error).replace("--labels folders", remedy)) from error
         raise
     settle.splits(table, proposals, flags)
     settle.groups(table, proposals, flags)
@@ -193,6 +194,8 @@ def _why_no_classes(table: ImageTable, flags: Flags) -> str:
         ending = " at that depth." if flags.class_depth else f". {_REMEDY}"
         return f"{chain[-1]} holds {images:,} images but no class folders{ending}"
     for file in (file for place in chain for folder in place.walk() for file in folder.files):
+        if re.fullmatch(PACKED, file.name, re.IGNORECASE):
+            return f"{file} cannot be read in place. Unpack it first, and give the folder."
         is_pixels = file.extension in ("csv", "tsv") and _PIXELS.search(file.start(1 << 16))
         if kind := "a table of pixels" if is_pixels else unsupported_format(file):
             return f"{file} is {kind}, which is not read. Save its images as PNG files, in a folder for each class."

@@ -19,6 +19,7 @@ from alexnet_cupy.files.images import MAX_FILE_BYTES, TOO_LONG
 from alexnet_cupy.text import decoded
 
 SUFFIX = re.compile(r"\.(tar|tgz|tar\.gz|tar\.bz2|tar\.xz|zip)$", re.IGNORECASE)
+PACKED = rf".*({SUFFIX.pattern}|\.7z|\.rar)"  # if it is listed as a file, it cannot be opened in place
 _MAX_TAR_PADDING = 1 << 20
 _ARCHIVE_ERRORS = (OSError, EOFError, RuntimeError, tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 _Member = tuple[str, int, int]  # its path, size and position
@@ -195,6 +196,8 @@ class Zip(Store):
 
 @lru_cache(maxsize=1)
 def _open_zip(store: Zip) -> zipfile.ZipFile:
+    if Path(store.path).with_suffix(".z01").exists():
+        raise AlexNetError(f"{store.path} comes in several parts. Unpack it first, and give the folder.")
     with _reporting_zip(store.path):
         return zipfile.ZipFile(store.path, metadata_encoding="utf-8")
 

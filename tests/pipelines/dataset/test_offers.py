@@ -115,6 +115,20 @@ TREES = {
         photos("images/{kind}_{n}.jpg", PETS) | photos("annotations/trimaps/{kind}_{n}.png", PETS, view=mask),
         ("images/{class}_*.jpg", PETS, 30),
     ),
+    "numbered by Windows": (photos("images/{kind} ({n}).jpg", PETS), ("images/{class} (*).jpg", PETS, 30)),
+    "digits in the classes": (photos("{kind}_{n}.jpg", jets := ["A320", "A330", "B737"]), ("{class}_*.jpg", jets, 30)),
+    "splits in the names": (
+        photos("train_{kind}_{n}.jpg") | photos("test_{kind}_{n}.jpg", count=3),
+        ("{split}_{class}_*.jpg", KINDS, 39),
+    ),
+    "training in folds": (
+        merged(photos(f"{at}/{{kind}}/{{n}}.jpg", count=4) for at in ("train/site a", "train/site b", "test")),
+        ("{split}/**/{class}/*", KINDS, 36),
+    ),
+    "domains": (
+        merged(photos(f"{at}/images/{{kind}}/{{n}}.jpg", count=4) for at in ("art", "cam", "web")),
+        ("*/images/{class}/*", KINDS, 36),
+    ),
     "training in parts": (
         photos("train.X1/{kind}/{n}.jpg", ["n00000001"])
         | photos("train.X2/{kind}/{n}.jpg", ["n00000002"])
@@ -206,7 +220,9 @@ def test_the_commands_that_take_photos_refuse_repeats_too(command, tiny_run, tmp
 
 def test_two_names_for_one_class_leave_nothing_to_offer(tmp_path):
     source = write_tree(tmp_path / "source", photos("cat/{n}.jpg", "x", of="x") | photos("kitten/{n}.jpg", "x", of="x"))
-    assert re.search("'cat', 'kitten' are also in.*with --layout,", refusal(*prepare_words(source, tmp_path / "out")))
+    assert re.search(
+        "'cat', 'kitten' are also in.*--layout can say how", refusal(*prepare_words(source, tmp_path / "out"))
+    )
 
 
 def test_versions_of_the_same_scenes_may_be_the_classes(tmp_path):

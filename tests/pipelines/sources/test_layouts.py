@@ -367,6 +367,8 @@ REFUSED = {
     "a zip with a password": ({"a.zip": zip_with(8, 1)}, r"a.zip needs a password. Unpack it"),
     "a zip in Deflate64": ({"a.zip": zip_with(10, 9)}, r"a.zip is packed in a way .*method.*Unpack it"),
     "a zip of a later version": ({"a.zip": zip_with(6, 99)}, r"a.zip is packed in a way .*version.*Unpack it"),
+    "a zip in parts": ({"a.zip": zipped(TINY)[999:], "a.z01": zipped(TINY)[:999]}, "several parts. Unpack it"),
+    "zips in a zip": ({"a.zip": zipped({"train.zip": zipped(TRAIN)})}, "train.zip cannot be read in place. Unpack"),
     "names in a code page": (
         {"train": TRAIN, "val": VAL, "words.txt": f"{WNIDS[0]} café".encode("cp1252")},
         "words.txt is not text in UTF-8",

@@ -1,5 +1,6 @@
 """`--layout`: the user says what the paths mean."""
 
+import re
 import unicodedata
 
 import pytest
@@ -70,6 +71,12 @@ def test_each_image_gets_what_its_path_says_and_the_rest_are_counted(case, tmp_p
     assert told == [str(left_out)] * bool(left_out)
 
 
+@pytest.mark.parametrize("layout", [None, "{class}/*"])
+def test_archives_that_are_not_read_are_named(layout, tmp_path):
+    write_tree(tmp_path, {"a.zip": zipped(TRAIN | {"yak.zip": zipped(flat()), "emu.7z": b"7z"})})
+    assert re.search(r"Left out .*emu.7z, .*yak.zip", said(source_at(tmp_path / "a.zip", layout=layout)))
+
+
 def test_the_source_may_be_an_archive(tmp_path):
     write_tree(tmp_path, {"a.zip": zipped({"color": TRAIN, "grey": MASKS})})
     assert counts(source_at(tmp_path / "a.zip", layout="color/{class}/*")) == HELD_OUT
@@ -123,6 +130,9 @@ def test_a_tables_subjects_hold_without_a_group(tmp_path):
         ({"layout": ""}, "matches no image"),
         ({"layout": "{split}/{class}/*"}, "matches no training image"),
         ({"layout": "color/{label}/*"}, "has no {label}"),
+        ({"layout": "color/{class/*"}, "has no {"),
+        ({"layout": "color/{class}/*.{jpg,png}"}, "has no {jpg,png}"),
+        ({"layout": "color/{class}/* !Cat"}, "No image .* has 'Cat' in its path"),
         ({"layout": "color/*/*"}, "has no {class}, and no table"),
         ({"layout": "color/{class}/*", "class_depth": 2}, "Leave out --class-depth"),
     ],

@@ -29,7 +29,7 @@ from alexnet_cupy.pipelines.sources.layout import Layout, photos_by_path
 from alexnet_cupy.pipelines.sources.read import read_tree
 from alexnet_cupy.pipelines.sources.stores import Content, File, read_content
 from alexnet_cupy.pipelines.sources.table import Flags
-from alexnet_cupy.pipelines.sources.tree import open_folder
+from alexnet_cupy.pipelines.sources.tree import Folder, open_folder
 from alexnet_cupy.text import some
 
 MOST_OFFERS, MOST_TRIALS = 4, 16
@@ -42,7 +42,7 @@ def offering_layouts(photos: Path, flags: Flags) -> Iterator[None]:
         yield
     except LayoutError as error:
         offers = []
-        with suppress(AlexNetError):  # as from a damaged archive, which must not hide the first cause
+        with suppress(AlexNetError):  # such as a zip's password, which must not hide the first cause
             offers = list(islice(_Trials(photos, flags, error).offers(), MOST_OFFERS))
         advice = "" if flags.layout or " --" in str(error) else " If the paths name the classes, --layout can say how."
         advice = f" These layouts fit: {'; '.join(offers)}." if offers else advice
@@ -54,10 +54,10 @@ class _Offer:
         self._layout, self._source, self._count = layout, source, len(source.samples())
         # These are equal for a copy of the tree, and for other names of the classes.
         self._files = Counter((file.name, file.size) for file, _ in source.samples())
-        self._classes = {
+        self._classes = Counter(
             frozenset((file.name, file.size) for file, _ in members)
             for _, members in groupby(sorted(source.samples(), key=itemgetter(1)), itemgetter(1))
-        }
+        )
 
     def adds_to(self, earlier: list["_Offer"]) -> bool:
         """A part of an earlier offer counts if it is one version of that set, or that set without what lay beside."""
@@ -65,9 +65,9 @@ class _Offer:
             return False
         if not (whole := next((other for other in earlier if self._files < other._files), None)):
             return True
-        if re.search(r"\*\*|/\}", whole._layout):
+        if "**" in whole._layout or "{class/}" in whole._layout:  # these sweep up any folder
             return bool(re.fullmatch(r"[^*]*\{class\}/\*", self._layout)) and 2 * self._count > whole._count
-        ours, theirs = (re.sub(r".*?(?=\{)", "", offer._layout, count=1) for offer in (self, whole))
+        ours, theirs = (offer._layout.partition("{")[2] for offer in (self, whole))
         return ours == theirs and self._source.classes == whole._source.classes
 
     def __str__(self) -> str:
@@ -80,7 +80,7 @@ class _Offer:
 class _Trials:
     def __init__(self, photos: Path, flags: Flags, refusal: LayoutError) -> None:
         self._top, self._flags, self._refusal = open_folder(photos), flags._replace(class_depth=None), refusal
-        files = dict(photos_by_path(self._top.walk(lambda archive: True), self._top))
+        files = dict(photos_by_path(self._top.walk(_is_sound), self._top))
         # A photo's copies and masks have its numbers in their names, so they come into the sample together.
         order = sorted(files, key=lambda path: (zlib.crc32(ascii(_numbers(files[path])).encode()), path))
         self._files = {path: files[path] for path in order[:PATHS_STUDIED]}
@@ -153,6 +153,12 @@ class _Trials:
                 names.append(name)
                 masks.difference_update(inside)
         return names
+
+
+def _is_sound(archive: Folder) -> bool:
+    with suppress(AlexNetError):
+        return bool(archive.files or archive.folders)
+    return False
 
 
 def _decode(content: Content) -> Square | None:

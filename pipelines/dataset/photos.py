@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -118,7 +117,7 @@ class PhotoFolder:
             with offering_layouts(self.path, Flags()):
                 yield
         except AlexNetError as error:
-            if not re.search(" --(la|file|group|val)", str(error)):
+            if not any(f" --{flag.replace('_', '-')}" in str(error) for flag in Flags._fields):
                 raise
             advice = "Such flags are `prepare`'s: run it first, and give its set as --data."
             raise AlexNetError(f"{error} {advice}") from error

@@ -78,11 +78,12 @@ def adapt(
         locked_folder(run, "--run", if_taken=taken, if_unusable=unusable) as lock,
     ):
         earlier_classes = _earlier_classes(run)
+        photos = PhotoFolder(data) if is_photos(data) else None  # a refusal should not wait for a download
         pretrained = read_weights(locate(weights)).seeing(fit, sample_range)
         if layer is not None:
             pretrained = cut_after(pretrained, layer)
             log.info("The classifier reads %s as %s features.", layer, shape_layers(pretrained.model, 1)[-1].input)
-        if photos := PhotoFolder(data) if is_photos(data) else None:
+        if photos:
             pretrained = replace(pretrained, sample_ranges=photos.scaled(pretrained.preprocessing).ranges)
         net = Classifier(pretrained, choose_test_devices(on["gpus"], on["cpu"]), on["batch_size"])
 

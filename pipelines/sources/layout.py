@@ -33,13 +33,15 @@ class Layout:
         return None if is_left_out else self._pattern.fullmatch(path)
 
     def leads_through(self, folder: str) -> bool:
+        """Whether an image that matches may lie in this folder."""
         start = self.names[: folder.count("/")]
         return bool(re.search(r"\*\*|/\}", "/".join(start)) or Layout("/".join(start)).match(folder[:-1]))
 
 
 def read_layout(top: Folder, flags: Flags) -> tuple[ImageTable, list[Folder]]:
     """Returns the rows, and the folders on the way to them, where their tables may lie."""
-    layout, table = Layout(text := str(flags.layout)), ImageTable(text, is_split="{split}" in text)
+    layout = Layout(text := str(flags.layout))
+    table = ImageTable(text, is_split="{split}" in "/".join(layout.names))
     folders = {_path_of(f, top): f for f in top.walk(lambda archive: layout.leads_through(_path_of(archive, top)))}
     others, no_folder = list[Row](), Folder(f"{top}/{text}", lambda: Listing({}, []))
     for path, photo in photos_by_path(folders.values(), top):
@@ -49,7 +51,7 @@ def read_layout(top: Folder, flags: Flags) -> tuple[ImageTable, list[Folder]]:
             others.append(Row(photo, None, None))
         elif not (split == "val" and flags.val_fraction):
             table.rows.append(Row(photo, split, fields.get("class"), None if flags.group_by else fields.get("group")))
-            if split not in table.chains:
+            if split not in table.chains:  # a split that is a part of the file's name has no folder
                 end = path.find("/", match.end("split")) if table.is_split else -1
                 table.chains[split] = [folders[path[: end + 1]] if end >= 0 else no_folder if table.is_split else top]
     if "train" not in table.chains:

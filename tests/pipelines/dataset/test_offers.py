@@ -75,6 +75,7 @@ TREES = {
     ),
     "photographers": (photos("anna/{kind}/{n}.jpg") | photos("bob/{kind}/{n}.jpg"), ("*/{class}/*", KINDS, 60)),
     "three renderings": (RENDERINGS, ("color/{class}/*", KINDS, 30)),
+    "beside a damaged archive": (RENDERINGS | {"old.zip": b"PK"}, ("color/{class}/*", KINDS, 30)),
     "renderings in an archive": ({"a.tar.gz": tar(RENDERINGS, "gz")}, ("a/color/{class}/*", KINDS, 30)),
     "renderings in each class": (
         photos("{kind}/rgb/{n}.png", of="x")
@@ -115,7 +116,7 @@ TREES = {
         photos("images/{kind}_{n}.jpg", PETS) | photos("annotations/trimaps/{kind}_{n}.png", PETS, view=mask),
         ("images/{class}_*.jpg", PETS, 30),
     ),
-    "numbered by Windows": (photos("images/{kind} ({n}).jpg", PETS), ("images/{class} (*).jpg", PETS, 30)),
+    "numbered by Windows": (photos("images/{kind} ({n}).jpg", PETS), ("images/{class} *.jpg", PETS, 30)),
     "digits in the classes": (photos("{kind}_{n}.jpg", jets := ["A320", "A330", "B737"]), ("{class}_*.jpg", jets, 30)),
     "splits in the names": (
         photos("train_{kind}_{n}.jpg") | photos("test_{kind}_{n}.jpg", count=3),

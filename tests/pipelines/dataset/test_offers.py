@@ -75,7 +75,10 @@ TREES = {
     ),
     "photographers": (photos("anna/{kind}/{n}.jpg") | photos("bob/{kind}/{n}.jpg"), ("*/{class}/*", KINDS, 60)),
     "three renderings": (RENDERINGS, ("color/{class}/*", KINDS, 30)),
-    "beside a damaged archive": (RENDERINGS | {"old.zip": b"PK"}, ("color/{class}/*", KINDS, 30)),
+    "beside a damaged archive": (
+        photos("train/{kind}.{n}.jpg") | photos("test/{n}.jpg", "x") | {"old.zip": b"PK"},
+        ("train/{class}.*.jpg", KINDS, 30),
+    ),
     "renderings in an archive": ({"a.tar.gz": tar(RENDERINGS, "gz")}, ("a/color/{class}/*", KINDS, 30)),
     "renderings in each class": (
         photos("{kind}/rgb/{n}.png", of="x")

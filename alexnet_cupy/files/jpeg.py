@@ -27,6 +27,7 @@ _NOISE = b"".join(bytes(range(40, 250, 7)) + bytes([0xFF, 0xD0 + number]) for nu
 class _Repaired(NamedTuple):
     whole: bytes  # the file, with an end marker
     bare: bytes  # the same, without the metadata and the quirks at which a strict decoder would stop
+    has_end: bool
     has_every_scan: bool
 
 
@@ -54,7 +55,7 @@ def _has_only_spare_bytes(repaired: _Repaired, complaint: str, size: tuple[int, 
         return False
     image = _decode_leniently(repaired.whole, size)
     is_after_the_pixels = spare[2] == "d9" or (spare[2] in _RESTARTS and _RESTART_INTERVAL not in repaired.bare)
-    if int(spare[1]) > _MOST_PADDING and (not is_after_the_pixels or _has_seam(image)):
+    if repaired.has_end and int(spare[1]) > _MOST_PADDING and (not is_after_the_pixels or _has_seam(image)):
         return False
     return image.tobytes() == _decode_leniently(repaired.whole[:-2] + _NOISE + _END, size).tobytes()
 
@@ -104,4 +105,4 @@ def _repair(data: bytes) -> _Repaired:
     # An unfinished download may be padded with zeros, which would decode. Two may be the picture's own.
     stop = len(data[: min(end, len(data[:end].rstrip(b"\0")) + 2)].rstrip(b"\xff"))
     bare = b"".join(segments) + data[position:stop] * in_scan + _END
-    return _Repaired(data[:stop] + _END, bare, coefficients_due <= 0)
+    return _Repaired(data[:stop] + _END, bare, data.startswith(_END, end), coefficients_due <= 0)

@@ -25,7 +25,7 @@ from alexnet_cupy.pipelines.dataset.repeats import RepeatsError
 from alexnet_cupy.pipelines.dataset.similarity import SIGNATURE, signature, thumbnail
 from alexnet_cupy.pipelines.dataset.splitting import Sample, Source, into_splits
 from alexnet_cupy.pipelines.sources.folders import MASK
-from alexnet_cupy.pipelines.sources.layout import Layout, photos_by_path
+from alexnet_cupy.pipelines.sources.layout import Layout, path_of, photos_by_path
 from alexnet_cupy.pipelines.sources.read import read_tree
 from alexnet_cupy.pipelines.sources.stores import Content, File, read_content
 from alexnet_cupy.pipelines.sources.table import Flags
@@ -80,7 +80,7 @@ class _Offer:
 class _Trials:
     def __init__(self, photos: Path, flags: Flags, refusal: LayoutError) -> None:
         self._top, self._flags, self._refusal = open_folder(photos), flags._replace(class_depth=None), refusal
-        files = dict(photos_by_path(self._top.walk(_is_sound), self._top))
+        files = dict(photos_by_path({folder: path_of(folder, self._top) for folder in self._top.walk(_is_sound)}))
         # A photo's copies and masks have its numbers in their names, so they come into the sample together.
         order = sorted(files, key=lambda path: (zlib.crc32(ascii(_numbers(files[path])).encode()), path))
         self._files = {path: files[path] for path in order[:PATHS_STUDIED]}

@@ -1,7 +1,7 @@
 """Reads each image's class, split and group from its path, as a pattern like `{group}/{class}/*` says."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import PurePath
 
 from alexnet_cupy.errors import AlexNetError, LayoutError
@@ -42,41 +42,44 @@ def read_layout(top: Folder, flags: Flags) -> tuple[ImageTable, list[Folder]]:
     """Returns the rows, and the folders on the way to them, where their tables may lie."""
     layout = Layout(text := str(flags.layout))
     table = ImageTable(text, is_split="{split}" in "/".join(layout.names))
-    folders = {_path_of(f, top): f for f in top.walk(lambda archive: layout.leads_through(_path_of(archive, top)))}
-    others, no_folder = list[Row](), Folder(f"{top}/{text}", lambda: Listing({}, []))
-    for path, photo in photos_by_path(folders.values(), top):
+    entered = top.walk(lambda archive: layout.leads_through(path_of(archive, top)))
+    folders, others = {folder: path_of(folder, top) for folder in entered}, list[Row]()
+    for path, photo in photos_by_path(folders):
         fields = match.groupdict() if (match := layout.match(path)) else {}
         split = named.split if match and (named := split_name(fields.get("split", "train"))) else ""
         if not match or split not in SPLIT_NAMES:
             others.append(Row(photo, None, None))
         elif not (split == "val" and flags.val_fraction):
             table.rows.append(Row(photo, split, fields.get("class"), None if flags.group_by else fields.get("group")))
-            if split not in table.chains:  # a split that is a part of the file's name has no folder
-                end = path.find("/", match.end("split")) if table.is_split else -1
-                table.chains[split] = [folders[path[: end + 1]] if end >= 0 else no_folder if table.is_split else top]
+            if split not in table.chains:
+                table.chains[split] = [_folder_of_split(match, photo, folders) if table.is_split else top]
     if "train" not in table.chains:
-        paths = sorted(path for path, _ in photos_by_path(folders.values(), top))
+        paths = sorted(path for path, _ in photos_by_path(folders))
         examples = f"It has paths such as {some(paths[:: len(paths) // 3 + 1])}" if paths else "It holds none"
         raise LayoutError(f"The layout matches no {'training ' * table.is_split}image in {top}. {examples}.")
     for name, regex in layout.left_out.items():
-        if not any(regex.fullmatch(f"{path}/") for path, _ in photos_by_path(folders.values(), top)):
+        if not any(regex.fullmatch(f"{path}/") for path, _ in photos_by_path(folders)):
             raise AlexNetError(f"No image in {top} has '{name}' in its path, so it cannot be left out. Correct that.")
-    table.unused = [f.path for folder in folders.values() for f in folder.folders if _path_of(f, top) not in folders]
-    table.unused += [str(file) for folder in folders.values() for file in folder.files_named(PACKED)]
+    table.unused = [inner.path for folder in folders for inner in folder.folders if inner not in folders]
+    table.unused += [str(file) for folder in folders for file in folder.files_named(PACKED)]
     table.leave_out(others, "which do not match the layout")
     depth = re.split(r"\*|\{class|\{group", text)[0].count("/")
-    return table, [folders[at] for at in folders if at.count("/") <= depth and layout.leads_through(at)]
+    return table, [folder for folder, at in folders.items() if at.count("/") <= depth and layout.leads_through(at)]
 
 
-def photos_by_path(folders: Iterable[Folder], top: Folder) -> Iterator[tuple[str, File]]:
-    for folder in folders:
-        start = _path_of(folder, top)
-        yield from ((start + composed(photo.name), photo) for photo in photos_in(folder))
-
-
-def _path_of(folder: Folder, top: Folder) -> str:
-    """Returns a path such as "train/cat/", or "" for the top. An archive goes without its extension."""
+def path_of(folder: Folder, top: Folder) -> str:
+    """Returns a path such as "train/cat/", or "" for the top. Two folders may have one, as `cat` and `cat.zip` do."""
     return "".join(f"{composed(SUFFIX.sub('', name))}/" for name in PurePath(folder.path).relative_to(top.path).parts)
+
+
+def photos_by_path(folders: dict[Folder, str]) -> Iterator[tuple[str, File]]:
+    return ((at + composed(photo.name), photo) for folder, at in folders.items() for photo in photos_in(folder))
+
+
+def _folder_of_split(match: re.Match[str], photo: File, folders: dict[Folder, str]) -> Folder:
+    """A split that is a part of the file's name gets an empty one."""
+    path = match.string[: match.string.find("/", match.end("split")) + 1]
+    return next(f for f in folders if folders[f] == path) if path else Folder(str(photo), lambda: Listing({}, []))
 
 
 def _compiled(pattern: str) -> re.Pattern[str]:

@@ -300,6 +300,11 @@ def test_bytes_that_damage_leaves_over_are_not_spare(mode):
             decode(damaged)
 
 
+def test_a_sharp_edge_is_no_damage_in_a_jpeg_without_its_end_marker():
+    data = encode(PICTURE)
+    assert decode(data[:-2] + PHONE_DATA).tobytes() == decode(data).tobytes()
+
+
 def samsungs(data):
     start = data.index(b"\xff\xda") + 11
     return data[:start] + bytes(3) + data[start + 3 :]

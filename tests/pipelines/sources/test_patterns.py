@@ -77,6 +77,12 @@ def test_archives_that_are_not_read_are_named(layout, tmp_path):
     assert re.search(r"Left out .*emu.7z, .*yak.zip", said(source_at(tmp_path / "a.zip", layout=layout)))
 
 
+@pytest.mark.parametrize("twin", [unicodedata.normalize("NFD", "carré"), "carré.zip"])
+def test_folders_with_one_name_in_a_layout_are_both_read(twin, tmp_path):
+    tree = classes(4, ["carré", "disc"]) | {twin: {f"b{n}.jpg": "carré" for n in range(4)}}
+    assert counts(read(tmp_path, tree, layout="{class}/*")) == [10, 2]
+
+
 def test_the_source_may_be_an_archive(tmp_path):
     write_tree(tmp_path, {"a.zip": zipped({"color": TRAIN, "grey": MASKS})})
     assert counts(source_at(tmp_path / "a.zip", layout="color/{class}/*")) == HELD_OUT

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from alexnet_cupy.pipelines.sources.folders import UNLABELLED
-from alexnet_cupy.pipelines.sources.layout import Layout
+from alexnet_cupy.pipelines.sources.layout import Layout, has_name
 from alexnet_cupy.pipelines.sources.names import is_unlikely_class, split_name
 
 MOST_ROOTS, MOST_DEPTHS, MOST_KINDS, MOST_LEFT_OUT = 20, 3, 4, 5
@@ -19,10 +19,9 @@ _Path = list[str]
 def candidates(sizes: Mapping[str, int], masks: Collection[str]) -> list[str]:
     """Takes each image's size by its path, and the names that hold masks."""
     paths, ranks = [path.split("/") for path in sizes], {}
-    is_mask = {name: Layout(f"** !{name}") for name in masks}
     for pattern in dict.fromkeys(_patterns(paths)):
         classes = _classes(pattern, sizes)
-        pattern = without(pattern, [name for name in masks if not all(map(is_mask[name].match, classes))])
+        pattern = without(pattern, [name for name in masks if any(has_name(path, name) for path in classes)])
         odd = {label for label in set(classes.values()) if _is_odd(label)}
         for layout in dict.fromkeys([without(pattern, sorted(map(literal, odd))), pattern]):
             if (classes := _classes(layout, sizes)) and _is_sensible(layout, classes, odd):

@@ -22,10 +22,10 @@ from alexnet_cupy.pipelines.dataset.duplicates import separate
 from alexnet_cupy.pipelines.dataset.images import DEFAULT_THREADS
 from alexnet_cupy.pipelines.dataset.related import Looks
 from alexnet_cupy.pipelines.dataset.repeats import RepeatsError
-from alexnet_cupy.pipelines.dataset.similarity import SIGNATURE, signature, thumbnail
+from alexnet_cupy.pipelines.dataset.similarity import SIGNATURE, signature
 from alexnet_cupy.pipelines.dataset.splitting import Sample, Source, into_splits
 from alexnet_cupy.pipelines.sources.folders import MASK
-from alexnet_cupy.pipelines.sources.layout import Layout, path_of, photos_by_path
+from alexnet_cupy.pipelines.sources.layout import has_name, path_of, photos_by_path
 from alexnet_cupy.pipelines.sources.read import read_tree
 from alexnet_cupy.pipelines.sources.stores import Content, File, read_content
 from alexnet_cupy.pipelines.sources.table import Flags
@@ -51,7 +51,7 @@ def offering_layouts(photos: Path, flags: Flags) -> Iterator[None]:
 
 class _Offer:
     def __init__(self, layout: str, source: Source) -> None:
-        self._layout, self._source, self._count = layout, source, len(source.samples())
+        self._layout, self._source = layout, source
         # These are equal for a copy of the tree, and for other names of the classes.
         self._files = Counter((file.name, file.size) for file, _ in source.samples())
         self._classes = Counter(
@@ -61,19 +61,20 @@ class _Offer:
 
     def adds_to(self, earlier: list["_Offer"]) -> bool:
         """A part of an earlier offer counts if it is one version of that set, or that set without what lay beside."""
-        if any(self._classes == other._classes and self._count == other._count for other in earlier):
+        if any(self._classes == other._classes and self._files.total() == other._files.total() for other in earlier):
             return False
         if not (whole := next((other for other in earlier if self._files < other._files), None)):
             return True
         if "**" in whole._layout or "{class/}" in whole._layout:  # these sweep up any folder
-            return bool(re.fullmatch(r"[^*]*\{class\}/\*", self._layout)) and 2 * self._count > whole._count
+            is_most = 2 * self._files.total() > whole._files.total()
+            return is_most and bool(re.fullmatch(r"[^*]*\{class\}/\*", self._layout))
         ours, theirs = (offer._layout.partition("{")[2] for offer in (self, whole))
         return ours == theirs and self._source.classes == whole._source.classes
 
     def __str__(self) -> str:
         names, groups = self._source.class_names, len(set(self._source.subject_of.values()))
         classes = f"{len(names):,} classes ({some((name[:40] for name in names), 4)})"
-        counts = f"{self._count:,} images in {classes}" + f" and {groups:,} groups" * bool(groups)
+        counts = f"{self._files.total():,} images in {classes}" + f" and {groups:,} groups" * bool(groups)
         return f"--layout '{self._layout}' gives {counts}"
 
 
@@ -90,6 +91,7 @@ class _Trials:
         with ThreadPoolExecutor(DEFAULT_THREADS) as threads:
             squares = zip(sample, threads.map(_decode, map(File.fetch, sample)), strict=True)
             self._squares = {file: square for file, square in squares if square}
+        self._signatures = {file: signature(square) for file, square in self._squares.items()}
 
     def offers(self) -> Iterator[str]:
         earlier: list[_Offer] = []
@@ -119,7 +121,7 @@ class _Trials:
         if isinstance(self._refusal, RepeatsError) and self._refusal.classes == source.classes:
             raise self._refusal  # which has seen every photo
         if sample := [sample for sample in source.samples() if sample.file in self._squares]:
-            signatures = np.array([signature(self._squares[file]) for file, _ in sample], SIGNATURE)
+            signatures = np.array([self._signatures[file] for file, _ in sample], SIGNATURE)
             labels, paths = [source.label_of[key] for _, key in sample], [source.path_of(file) for file, _ in sample]
             looks = Looks.of(signatures, np.array(labels), paths)
             source = separate(source, [f in self._squares for f, _ in source.samples()], looks, lambda _: None).source
@@ -128,8 +130,10 @@ class _Trials:
     def _mixes_renderings(self, sample: list[Sample]) -> bool:
         """True if namesakes in two folders show one scene, as in `color/oak/7.jpg` and `grey/oak/7.jpg`."""
 
+        greys = {file: thumbnail.mean(axis=2).ravel() for file, (*_, thumbnail) in self._signatures.items()}
+
         def likeness(*files: File) -> float:
-            one, other = (thumbnail(self._squares[file].pixels).mean(axis=2).ravel() for file in files)
+            one, other = (greys[file] for file in files)
             return float(abs(np.cov(one, other)[0, 1]) / (one.std() * other.std() + 1))
 
         for places in ([key for _, key in sample], ["".join(file.folder.rsplit(key, 1)) for file, key in sample]):
@@ -147,8 +151,7 @@ class _Trials:
         photos = {_numbers(file) for path, file in files.items() if path not in suspects}
         masks, names = {path for path in suspects if _numbers(files[path]) in photos}, list[str]()
         for name in dict.fromkeys(name for path in sorted(masks) for name in _names_for(path)):
-            rest = Layout(f"** !{name}")
-            inside = [path for path in files if not rest.match(path)]
+            inside = [path for path in files if has_name(path, name)]
             if sum(path in suspects for path in inside) > 0.9 * len(inside) and not masks.isdisjoint(inside):
                 names.append(name)
                 masks.difference_update(inside)

@@ -23,11 +23,10 @@ def require_own_photos(classes: list[str], sizes: Numbers, labels: Numbers, exac
         ways_out = [repeats.way_out(blames_origin) for blames_origin in (False, True)]
         # If they only look alike and no two classes would be left, the task is to tell versions apart, as with blur.
         if ways_out[0] and (pictures is exact or len(classes) - min(map(len, ways_out)) > 1):
+            names = some(repr(classes[label]) for label in repeats.repeating(set()))
+            advice = "" if pictures is exact else " If they only look alike, give --group-by none."
             error = RepeatsError(
-                f"Most photos of {some(repr(classes[label]) for label in repeats.repeating(set()))} are also in "
-                "another class, and a photo can have only one."
-                + " If they only look alike, give --group-by none."
-                * (pictures is alike)
+                f"Most photos of {names} are also in another class, and a photo can have only one.{advice}",
             )
             error.classes, error.ways_out = classes, [[classes[label] for label in sorted(way)] for way in ways_out]
             raise error

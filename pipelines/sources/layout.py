@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import PurePath
 
 from alexnet_cupy.errors import AlexNetError, LayoutError
@@ -23,14 +24,12 @@ class Layout:
     """A pattern and, after each " !", the name of a file or a folder to leave out."""
 
     def __init__(self, text: str) -> None:
-        pattern, *left_out = composed(text).replace("\\", "/").split(" !")
+        pattern, *self.left_out = composed(text).replace("\\", "/").split(" !")
         self.names = [SUFFIX.sub("", name) for name in pattern.strip().split("/") if name not in ("", ".")]
         self._pattern = _compiled("/".join(self.names))
-        self.left_out = {name: _compiled(f"**/{name.strip('/ ')}/**") for name in left_out}
 
     def match(self, path: str) -> re.Match[str] | None:
-        is_left_out = any(name.fullmatch(f"{path}/") for name in self.left_out.values())
-        return None if is_left_out else self._pattern.fullmatch(path)
+        return None if any(has_name(path, name) for name in self.left_out) else self._pattern.fullmatch(path)
 
     def leads_through(self, folder: str) -> bool:
         """Whether an image that matches may lie in this folder."""
@@ -57,14 +56,19 @@ def read_layout(top: Folder, flags: Flags) -> tuple[ImageTable, list[Folder]]:
         paths = sorted(path for path, _ in photos_by_path(folders))
         examples = f"It has paths such as {some(paths[:: len(paths) // 3 + 1])}" if paths else "It holds none"
         raise LayoutError(f"The layout matches no {'training ' * table.is_split}image in {top}. {examples}.")
-    for name, regex in layout.left_out.items():
-        if not any(regex.fullmatch(f"{path}/") for path, _ in photos_by_path(folders)):
+    for name in layout.left_out:
+        if not any(has_name(path, name) for path, _ in photos_by_path(folders)):
             raise AlexNetError(f"No image in {top} has '{name}' in its path, so it cannot be left out. Correct that.")
     table.unused = [inner.path for folder in folders for inner in folder.folders if inner not in folders]
     table.unused += [str(file) for folder in folders for file in folder.files_named(PACKED)]
     table.leave_out(others, "which do not match the layout")
     depth = re.split(r"\*|\{class|\{group", text)[0].count("/")
     return table, [folder for folder, at in folders.items() if at.count("/") <= depth and layout.leads_through(at)]
+
+
+def has_name(path: str, name: str) -> bool:
+    """Whether the file, or any folder above it, has a name that matches."""
+    return _compiled(f"**/{name.strip('/ ')}/**").fullmatch(f"{path}/") is not None
 
 
 def path_of(folder: Folder, top: Folder) -> str:
@@ -82,6 +86,7 @@ def _folder_of_split(match: re.Match[str], photo: File, folders: dict[Folder, st
     return next(f for f in folders if folders[f] == path) if path else Folder(str(photo), lambda: Listing({}, []))
 
 
+@lru_cache(maxsize=256)
 def _compiled(pattern: str) -> re.Pattern[str]:
     regex = ""
     for token in _TOKEN.finditer(pattern):

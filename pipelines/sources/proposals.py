@@ -90,6 +90,11 @@ class _ProposalReader:
         self._indexes = {split: _ImageIndex(rows) for split in splits if (rows := table.rows_in(split))}
         self._classes, self._training_headers = set(table.classes()), set[str]()
 
+    @cached_property
+    def _cub_paths(self) -> dict[str, str]:
+        texts = (file.text() for file in self._nearby.files(r"images\.txt"))
+        return {key: path.strip() for text in texts for key, path in re.findall(r"(\S+)[ \t]+(.+)", text)}
+
     def read(self, file: File, priority: int) -> Proposal:
         """A file that cannot be read gives a proposal that holds only the error."""
         proposal = Proposal(file, priority)
@@ -109,12 +114,10 @@ class _ProposalReader:
         """Adds the images' names to the published files that refer to an image by a number."""
         file = proposal.file
         cells = label_files.read_cells(file)
-        # CUB-200 numbers its images in images.txt, and marks a training image with 1.
-        keys = () if any("." in line[0] for line in cells) else self._nearby.files(r"images\.txt")
-        paths = {line[0]: line[-1].strip() for key in keys for line in re.findall(r"(\S+)[ \t]+(.+)", key.text())}
-        if cells and all(line[0] in paths for line in cells):
+        if cells and not any("." in line[0] for line in cells) and all(line[0] in self._cub_paths for line in cells):
+            # CUB-200 numbers its images in images.txt, and marks a training image with 1.
             header = [["file", "is_train"]] if file.stem == "train_test_split" else []
-            return header + [[paths[number], *rest] for number, *rest in cells]
+            return header + [[self._cub_paths[number], *rest] for number, *rest in cells]
         if proposal.priority != NAMED:
             return cells
         test_images = self._table.files_in("test") if split_of_file(file) == "test" else []

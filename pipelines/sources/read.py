@@ -61,8 +61,7 @@ def read_tree(top: Folder, flags: Flags, only_to_score: bool = False) -> ImageTa
             raise AlexNetError(table.ambiguity)
     except AlexNetError as error:
         if table.rows and table.chains and (table.ambiguity or not table.classes()):
-            remedy = "a --layout" if table.ambiguity else "--labels folders"  # which would not say at what depth
-            raise LayoutError(str(error).replace("--labels folders", remedy)) from error
+            raise LayoutError(str(error)) from error
         raise
     settle.splits(table, proposals, flags)
     settle.groups(table, proposals, flags)

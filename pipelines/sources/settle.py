@@ -24,7 +24,8 @@ _Aliases = dict[str, str]  # the class folder that each label stands for
 def labels(table: ImageTable, proposals: list[Proposal], flags: Flags, nearby: Nearby) -> None:
     """Takes the training classes from the folders or from the label files, and then labels the other images."""
     folders = table.classes()
-    by_tables, aliases, for_training = _choose_folders_or_tables(folders, proposals, flags)
+    flag = "a --layout" if table.ambiguity else "--labels folders"  # the one that would choose the folders
+    by_tables, aliases, for_training = _choose_folders_or_tables(folders, proposals, flags, flag)
     if by_tables or any(label == folded(folder) for label, folder in aliases.items()):
         table.ambiguity = None  # a table shows what the classes are
     if by_tables:
@@ -50,7 +51,7 @@ def labels(table: ImageTable, proposals: list[Proposal], flags: Flags, nearby: N
 
 
 def _choose_folders_or_tables(
-    folders: list[str], proposals: list[Proposal], flags: Flags
+    folders: list[str], proposals: list[Proposal], flags: Flags, flag: str
 ) -> tuple[bool, _Aliases, list[Proposal]]:
     """Returns whether tables give the classes, the folders' aliases, and the files that may label training images."""
     training = [p for p in proposals if any(row.split == "train" and p.labels[row] for row in p.labels)]
@@ -58,7 +59,7 @@ def _choose_folders_or_tables(
     is_settled = bool(flagged) or flags.by_folders
     agreeing: dict[Proposal, _Aliases] = {}
     for proposal in proposals:
-        if (aliases := _match_folders(proposal, folders, is_settled or proposal.priority == NAMED)) is not None:
+        if (aliases := _match_folders(proposal, folders, is_settled or proposal.priority == NAMED, flag)) is not None:
             agreeing[proposal] = aliases
 
     if flags.by_folders:
@@ -70,7 +71,7 @@ def _choose_folders_or_tables(
         by_tables = any(proposal not in agreeing for proposal in training)
         unread = [p.errors["labels"] for p in proposals if p.claims_labels and "labels" in p.errors]
         if unread and folders and not by_tables:
-            raise AlexNetError(f"{unread[0]} If the folders are the classes, give --labels folders.")
+            raise AlexNetError(f"{unread[0]} If the folders are the classes, give {flag}.")
 
     usable = proposals if by_tables else list(agreeing)
     if flagged:
@@ -78,7 +79,7 @@ def _choose_folders_or_tables(
     return by_tables, {label: folder for aliases in agreeing.values() for label, folder in aliases.items()}, usable
 
 
-def _match_folders(proposal: Proposal, folders: list[str], is_settled: bool) -> _Aliases | None:
+def _match_folders(proposal: Proposal, folders: list[str], is_settled: bool, flag: str) -> _Aliases | None:
     """Returns None if the file has other classes than the folders. A contradiction is refused unless `is_settled`."""
     fold = cache(folded)
     folder_called = {fold(name): name for name in folders}
@@ -110,7 +111,7 @@ def _match_folders(proposal: Proposal, folders: list[str], is_settled: bool) -> 
     raise AlexNetError(
         f"{proposal.file} and the folders disagree: it labels an image in '{folder}' as '{label[:50]}'. For its "
         f"classes ({some(key[:50] for key in in_class_order(aliases))}) give --labels {proposal.file}, "
-        f"and for theirs ({some(folders)}) give --labels folders."
+        f"and for theirs ({some(folders)}) give {flag}."
     )
 
 

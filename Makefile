@@ -15,8 +15,10 @@ TEST_EXTRA := $(or $(GPU_EXTRA),cuda12)
 # for 12.8, or before compute capability 7.0, for 12.6.
 TORCH := $(if $(filter cuda12,$(GPU_EXTRA)),$(shell [ $(CAPABILITY) -ge 70 ] && echo 2.9.1 || echo 2.7.1),2.13.0)
 REFERENCE := .venv/reference/installed-$(TORCH)
+WINDOWS_TESTS ?= tests/checkpoint tests/cli tests/files tests/pipelines tests/training \
+	tests/test_api_train.py tests/test_guest.py tests/test_released.py tests/test_systems.py
 
-.PHONY: demo test test-all test-installs lint types imports browser bench gpu-report
+.PHONY: demo test test-all test-installs test-windows lint types imports browser bench gpu-report
 
 demo: .venv/installed
 	$(BIN)/alexnet-cupy demo
@@ -30,12 +32,23 @@ test-all:
 test-installs: .venv/installed-for-tests
 	ALL_INSTALLS=1 $(BIN)/pytest tests/test_install.py
 
+test-windows: .cache/windows/ready
+	sh tests/windows.sh install
+	sh tests/windows.sh run alexnet-cupy demo
+	sh tests/windows.sh run python -m pytest -n 2 --dist worksteal $(WINDOWS_TESTS)
+
+.cache/windows/ready: pyproject.toml
+	sh tests/windows.sh setup
+	touch $@
+
 lint: .venv/installed-for-tests
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 
 types: .venv/installed-for-tests
-	$(BIN)/mypy -p alexnet_cupy
+	for system in linux win32 darwin; do \
+		$(BIN)/mypy -p alexnet_cupy --platform $$system --cache-dir .mypy_cache/$$system || exit; \
+	done
 
 imports: .venv/installed-for-tests
 	$(BIN)/lint-imports --no-cache --no-logo

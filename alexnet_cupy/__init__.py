@@ -4,6 +4,7 @@ The public Python interface is `__all__` here and in `alexnet_cupy.pipelines`. E
 """
 
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from alexnet_cupy.errors import AlexNetError
@@ -13,6 +14,10 @@ if TYPE_CHECKING:
     from alexnet_cupy.pipelines.model import Model, load
 
 __all__ = ["AlexNetError", "Model", "load", "train"]
+
+# `cli` and `pipelines` are links to the folders beside this one. Git on Windows checks links out as text files.
+if Path(__file__).with_name("pipelines").is_file():
+    __path__.append(str(Path(__file__).parents[1]))
 
 
 def __getattr__(name: str) -> object:

@@ -58,7 +58,7 @@ def note(line: str) -> None:
         Bar.write(printable(line), sys.stderr)
         sys.stderr.flush()
     except OSError:  # its reader has gone, or its disk is full
-        with Path(os.devnull).open("w") as nowhere:
+        with Path(os.devnull).open("wb") as nowhere:
             os.dup2(nowhere.fileno(), sys.stderr.fileno())
 
 

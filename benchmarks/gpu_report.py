@@ -129,7 +129,7 @@ class Report:
         where = ["--data", self._prepared, "--run", run, "--gpus", *gpus]
         self.runner.run(title, [*COMMAND, "train", "--model", self.model, *where, *flags])
         metrics = run / "metrics.jsonl"
-        epochs = [json.loads(line) for line in metrics.read_text().splitlines()] if metrics.exists() else []
+        epochs = [json.loads(line) for line in metrics.read_text("utf-8").splitlines()] if metrics.exists() else []
         if len(epochs) < 2:
             return None
         rate, error = median(epoch["images_per_second"] for epoch in epochs[1:]), epochs[-1]["val_top1_error"]
@@ -181,14 +181,14 @@ def main(words: list[str]) -> str | None:
     parts, deadline = flags.parts or list(PARTS), time.monotonic()
     with tempfile.TemporaryDirectory() as scratch:
         report = Report(flags.model, cards, flags.photos, Path(scratch))
-        flags.out.write_text(report.as_json())  # so that a bad path shows at once
+        flags.out.write_text(report.as_json(), "utf-8")  # so that a bad path shows at once
         for part in parts:
             deadline += flags.seconds * PARTS[part] / sum(map(PARTS.get, parts))
             report.runner.deadline = deadline
             try:
                 getattr(report, part)()
             finally:
-                flags.out.write_text(report.as_json())
+                flags.out.write_text(report.as_json(), "utf-8")
     print(f"Wrote {flags.out}.")
     return f"Failed or out of time: {', '.join(report.runner.failures)}" if report.runner.failures else None
 

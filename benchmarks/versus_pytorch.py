@@ -14,11 +14,11 @@ from tempfile import TemporaryDirectory
 
 from PIL import Image
 
-from alexnet_cupy.backends.cpu.cores import CORES
 from alexnet_cupy.backends.devices import NoGpuError, count_gpus
 from alexnet_cupy.checkpoint.weights_file import write_weights
 from alexnet_cupy.checks.speed import CLASSES
 from alexnet_cupy.interchange.exporting import export_weights
+from alexnet_cupy.limits import CORES
 from alexnet_cupy.models.reading import read_model
 from benchmarks.inference_rate import untrained
 from benchmarks.peer_forms import BF16_CPU_FORMS, FP32_CPU_FORMS, GPU_FORMS

@@ -2,10 +2,13 @@
 
 import atexit
 import gc
+import os
+from itertools import chain, pairwise
 from typing import Any
 
 import click
 
+from alexnet_cupy import system
 from alexnet_cupy.cli.classify import evaluate, features, neighbours, predict
 from alexnet_cupy.cli.demo import demo
 from alexnet_cupy.cli.hardware import bench, check
@@ -16,6 +19,7 @@ from alexnet_cupy.cli.terminal import mend_streams, show_log
 from alexnet_cupy.cli.train import adapt, train
 from alexnet_cupy.cli.weights import export, import_, info
 from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.limits import CORES
 from alexnet_cupy.text import printable
 
 # Each command imports NumPy and the rest inside its function, so that `--help` is instant.
@@ -32,7 +36,15 @@ atexit.register(gc.freeze)
 class _Commands(click.Group):
     def main(self, *arguments: Any, **options: Any) -> Any:
         mend_streams()
-        return super().main(*arguments, **options)
+        if (os.cpu_count() or 1) > CORES:  # BLAS and Arrow know nothing of a container's quota
+            os.environ.setdefault("OMP_NUM_THREADS", str(CORES))
+        return super().main(*arguments, **options, windows_expand_args=False)  # it would take [1] for a pattern
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        expanded = (
+            [word] if flag == "--layout" else system.expand_wildcards(word) for flag, word in pairwise(["", *args])
+        )
+        return super().parse_args(ctx, list(chain.from_iterable(expanded)))
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)  # not sorted

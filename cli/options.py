@@ -15,6 +15,7 @@ from click.shell_completion import CompletionItem
 import alexnet_cupy
 from alexnet_cupy.config import TrainConfig
 from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.files.atomic import wait_until_closed
 from alexnet_cupy.files.outputs import PICTURES, require_no_loop, require_replaceable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -139,6 +140,7 @@ def _require_writable(path: Path, name: str, endings: Sequence[str]) -> None:
         cause = "it is a folder" if path.is_dir() else "its folder is read-only"
         raise AlexNetError(f"Cannot write {path}: {cause}. Choose another {name}.")
     require_replaceable(path, name)
+    wait_until_closed(path)
 
 
 def default_picture(stem: str | Path) -> Path:

@@ -20,7 +20,7 @@ from alexnet_cupy.cli.terminal import say
 @click.option(
     "--size", type=int, help="Side of the stored squares, in pixels.  [default: 256; CIFAR's and MNIST's own]"
 )
-@click.option("--layout", metavar="PATTERN", help="What the images' paths mean, such as '{group}/{class}/*'.")
+@click.option("--layout", metavar="PATTERN", help='What the images\' paths mean, such as "{group}/{class}/*".')
 @click.option(
     "--labels", type=PATH, metavar="FILE", help="A table of file names and classes, or `folders` if those count."
 )

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import click
 
+from alexnet_cupy import system
 from alexnet_cupy.console import Bar, StderrHandler, note
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.text import printable
@@ -19,10 +20,10 @@ def mend_streams() -> None:
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if (stream := getattr(sys, name)) is None:
             # This also takes the closed descriptor's number, or a library's message might land in a file of ours.
-            setattr(sys, name, stream := Path(os.devnull).open(mode))  # noqa: SIM115
+            setattr(sys, name, stream := Path(os.devnull).open(mode, encoding="utf-8"))  # noqa: SIM115
             os.set_inheritable(stream.fileno(), True)
         if mode == "w" and isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
+            stream.reconfigure(encoding=system.OUTPUT_ENCODING, errors="backslashreplace")
 
 
 def say(line: str) -> None:

@@ -1,6 +1,5 @@
 """The commands that learn: `train` and `adapt`."""
 
-import shlex
 from pathlib import Path
 from signal import SIGINT
 from typing import TYPE_CHECKING, Any
@@ -11,6 +10,7 @@ from alexnet_cupy.cli.options import PATH, DeviceCommand, config_option, net_opt
 from alexnet_cupy.cli.terminal import say, say_table
 from alexnet_cupy.config import TrainConfig
 from alexnet_cupy.console import note
+from alexnet_cupy.system import quote
 from alexnet_cupy.training.signals import FROM_THE_START, Interruption
 
 if TYPE_CHECKING:
@@ -56,8 +56,8 @@ def _report(outcome: "Outcome") -> None:
 
 
 def _suggest_next(run: Path, command: str, words: str) -> None:
-    weights = "" if run == Path("run") else f" --weights {shlex.quote(str(run / 'best.h5'))}"
-    note(f"Next: `alexnet-cupy {command}{weights} {words}`, or `alexnet-cupy report {shlex.quote(str(run))}`.")
+    weights = "" if run == Path("run") else f" --weights {quote(str(run / 'best.h5'))}"
+    note(f"Next: `alexnet-cupy {command}{weights} {words}`, or `alexnet-cupy report {quote(str(run))}`.")
 
 
 @click.command(cls=DeviceCommand)

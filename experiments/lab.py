@@ -62,7 +62,7 @@ class Lab:
         data, text = self.data(arm.on_few_images), arm.model_text()
         model = folder.with_name(f"{folder.name}.toml")
         model.parent.mkdir(parents=True, exist_ok=True)
-        model.write_text(text)
+        model.write_text(text, "utf-8")
         steps = arm.epochs * ceil(len(open_split(data, "train")) / loads(text)["training"].get("batch_size", 128))
         flags = ("--data", data, "--model", model, "--seed", seed, "--steps", steps, *arm.flags, *self.device_flags)
         if start_training(folder, *flags).wait():

@@ -18,7 +18,7 @@ def start_training(run: Path, *flags: object) -> subprocess.Popen[bytes]:
 
 def run_command(*words: object) -> str:
     """Returns what it printed. A command that fails has said why, and ends the experiment."""
-    result = subprocess.run(list(map(str, (*_COMMAND, *words))), stdout=subprocess.PIPE, text=True)
+    result = subprocess.run(list(map(str, (*_COMMAND, *words))), stdout=subprocess.PIPE, encoding="utf-8")
     if result.returncode:
         sys.exit(f"`alexnet-cupy {words[0]}` failed.")
     return result.stdout
@@ -26,18 +26,18 @@ def run_command(*words: object) -> str:
 
 def history(run: Path) -> list[dict[str, float]]:
     metrics = run / "metrics.jsonl"
-    return [json.loads(line) for line in metrics.read_text().splitlines()] if metrics.exists() else []
+    return [json.loads(line) for line in metrics.read_text("utf-8").splitlines()] if metrics.exists() else []
 
 
 def read_scores(folder: Path) -> dict[str, Any]:
     file = folder / "scores.json"
-    return json.loads(file.read_text()) if file.exists() else {}
+    return json.loads(file.read_text("utf-8")) if file.exists() else {}
 
 
 def add_score(folder: Path, name: str, value: object) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     temporary = folder / "scores.temporary"
-    temporary.write_text(json.dumps(read_scores(folder) | {name: value}) + "\n")
+    temporary.write_text(json.dumps(read_scores(folder) | {name: value}) + "\n", "utf-8")
     temporary.replace(folder / "scores.json")
 
 

@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import partial
 from io import IOBase
 from itertools import islice, repeat
 from numbers import Integral
@@ -23,12 +23,14 @@ from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.deep_samples import Span
 from alexnet_cupy.files.outputs import is_ours
 from alexnet_cupy.files.preprocessing import Pixels, Square, on_one_scale
+from alexnet_cupy.guest import delaying_forks
 from alexnet_cupy.inference.classifier import Classifier, Floats, require_crops
 from alexnet_cupy.inference.probe import FeatureExtractor, Probe
 from alexnet_cupy.inference.surgery import lesioned
 from alexnet_cupy.interchange.pretrained import locate
 from alexnet_cupy.models.geometry import ceil_div
 from alexnet_cupy.models.shapes import hidden_units, stage_called, stages_of
+from alexnet_cupy.pipelines.dataset.photos import Files
 from alexnet_cupy.pipelines.jobs.data import open_images
 from alexnet_cupy.text import find_class
 
@@ -42,6 +44,7 @@ OVERSHOOT = 32
 """Floats may leave 0..255 by this much, as after a gradient step or a sharpening filter."""
 
 
+@delaying_forks()
 def load(path: StrPath, device: Literal["cpu"] | int | None = None, sample_range: Span | None = None) -> "Model":
     """Loads a weights file on "cpu" or on the GPU with this id. The default is a GPU if there is one.
 
@@ -65,6 +68,8 @@ class Model:
 
     def __init__(self, classifier: Classifier) -> None:
         self._classifier, self._lock = classifier, Lock()
+        self._extractor: FeatureExtractor | None = None
+        self._probe: Probe | None = None
         self._stages = stages_of(classifier.model, len(classifier.classes))
         self.classes: list[str] = list(classifier.classes)
         """The class keys, such as folder names, in the order of `predict`'s probabilities."""
@@ -97,7 +102,7 @@ class Model:
 
         A layer with weights includes its nonlinearity. The last layer's activations are the logits.
         """
-        names, net = list(_as_many(layer)), self._extractor.with_fit(fit)
+        names, net = list(_as_many(layer)), self._get_extractor().with_fit(fit)
         stages = [stage_called(name, self._stages) for name in names]
         arrays = self._in_batches(net, images, lambda batch: net.maps(batch, stages), *(s.axes for s in stages))
         return arrays[0] if isinstance(layer, str) else dict(zip(names, arrays, strict=True))
@@ -109,7 +114,7 @@ class Model:
 
         `target` is a class's index or key, or one for each image. By default it is each image's top class.
         """
-        net, crop = self._probe.with_fit(fit), self._classifier.model.input.crop
+        net, crop = self._get_probe().with_fit(fit), self._classifier.model.input.crop
         labels: Iterator[int] | None = None
         if isinstance(target, Iterable) and _is_many(target):
             images = images if isinstance(images, np.ndarray) else list(_as_many(images))
@@ -126,6 +131,7 @@ class Model:
 
         return self._in_batches(net, images, compute, [crop, crop, 3])[0]
 
+    @delaying_forks()
     def without_units(self, units: Mapping[str, Iterable[int]]) -> "Model":
         """Returns a new model in which these units output 0, as in `{"conv5": [3, 17]}`. This one is not changed."""
         if not isinstance(units, Mapping):
@@ -137,6 +143,7 @@ class Model:
         model._lock = self._lock  # they share the devices' streams and scratch memory
         return model
 
+    @delaying_forks()
     def save(self, path: StrPath) -> None:
         """Writes a weights file. It has the net and its classes, but no record of a run, and replaces no run's file."""
         if (path := Path(path)).suffix.lower() != ".h5":
@@ -150,19 +157,19 @@ class Model:
             file = self._classifier.as_file()
         write_weights(path, replace(file, step=0, settings=None, state=None, adaptation=None))
 
-    @cached_property
-    def _extractor(self) -> FeatureExtractor:
+    def _get_extractor(self) -> FeatureExtractor:
         """Another copy of the network, built when it is first needed."""
-        with self._lock:
+        with delaying_forks(), self._lock:
             net = self._classifier
-            return FeatureExtractor(net.as_file(), net.devices, min(net.batch_size, 32))
+            self._extractor = self._extractor or FeatureExtractor(net.as_file(), net.devices, min(net.batch_size, 32))
+            return self._extractor
 
-    @cached_property
-    def _probe(self) -> Probe:
+    def _get_probe(self) -> Probe:
         """Likewise. Its batch is small, since the backward pass takes as long for one image as for a full batch."""
-        with self._lock:
+        with delaying_forks(), self._lock:
             net = self._classifier
-            return Probe(net.as_file(), net.devices, ceil_div(net.batch_size, 4))
+            self._probe = self._probe or Probe(net.as_file(), net.devices, ceil_div(net.batch_size, 4))
+            return self._probe
 
     def _label(self, target: object) -> int:
         if isinstance(target, str):
@@ -179,7 +186,7 @@ class Model:
         """`compute` returns several arrays for a batch. `shapes` has their shapes for one image."""
         squares, results = _squares(images, net), [[np.empty((0, *shape), np.float32)] for shape in shapes]
         while batch := list(islice(squares, net.batch_size)):
-            with self._lock:
+            with delaying_forks(), self._lock:
                 for parts, part in zip(results, compute(np.stack(batch)), strict=True):
                     parts.append(part.reshape(-1, *parts[0].shape[1:]))
         return [np.concatenate(results.pop(0)) for _ in shapes]
@@ -196,14 +203,19 @@ def _as_many(things: Any) -> Any:
 
 def _squares(images: _Photos, net: Classifier) -> Iterator[Pixels]:
     def read() -> Iterator[Square]:
+        delaying = delaying_forks()  # a decoder may be importing a module, or seeking in an archive
         for photo in _as_photos(images):
             if isinstance(photo, Path):  # which may be a folder or an archive
-                files = open_images([photo], net.preprocessing)
-                yield from (files.fetch(row, net.preprocessing)() for row in range(len(files)))
+                files = delaying(open_images)([photo], net.preprocessing)
+                yield from map(delaying(partial(_square_at, files)), range(len(files)))
             else:
-                yield net.preprocessing.read(photo)
+                yield delaying(net.preprocessing.read)(photo)
 
     return (square.pixels for _, square in on_one_scale(enumerate(read()), "images[{}]".format))
+
+
+def _square_at(files: Files, row: int) -> Square:
+    return files.fetch(row, files.preprocessing)()
 
 
 def _as_photos(images: Any) -> Iterator[Path | Image.Image | Floats]:

@@ -1,6 +1,7 @@
 """Running the command line, in this process or in one of its own."""
 
 import json
+import signal
 import subprocess
 import sys
 from itertools import count
@@ -14,6 +15,8 @@ from tests.nets import TINY_FILE, assert_close
 from tests.optional import MPIEXEC, skip_if_missed
 
 ROOT = Path(__file__).parents[1]
+KILLED = signal.SIGTERM if sys.platform == "win32" else -signal.SIGKILL
+"""The exit status after psutil's `kill`."""
 
 
 def run(*words):
@@ -44,7 +47,7 @@ def start(words, ranks=None, **faults):
     """A real process. `tests/training/faulty.py` explains the faults."""
     launcher = [MPIEXEC, "-n", str(ranks)] if ranks else []
     command = [*launcher, sys.executable, "-m", "tests.training.faulty", json.dumps(faults), *words]
-    return subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    return subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, encoding="utf-8")
 
 
 def finish(process):

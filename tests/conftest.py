@@ -4,18 +4,17 @@ import ctypes
 import gc
 import logging
 import os
+import sys
 from contextlib import suppress
 from itertools import count
 
 import pytest
-from cuda import pathfinder
 from matplotlib.figure import Figure
 from threadpoolctl import threadpool_limits
 
 from alexnet_cupy.backends.devices import count_gpus
-from tests import gpusim
 from tests.local_server import serving
-from tests.optional import pytest_make_collect_report, pytest_runtest_makereport  # noqa: F401
+from tests.optional import ABSENT, pytest_make_collect_report, pytest_runtest_makereport  # noqa: F401
 
 with suppress(ModuleNotFoundError):
     from hypothesis import settings
@@ -24,24 +23,32 @@ with suppress(ModuleNotFoundError):
     settings.load_profile("seeded")
 
 # Tests run side by side, and idle BLAS threads would spin on each other's cores.
-os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
+# OMP_NUM_THREADS would also take the product's own threads out of the tests.
+os.environ["MKL_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 threadpool_limits(1)
 
-# By default libc gives freed memory back at once, and faulting it in again takes a tenth of the tests' time.
-for option, name, value in ((-1, "MALLOC_TRIM_THRESHOLD_", 1 << 30), (-3, "MALLOC_MMAP_THRESHOLD_", 32 << 20)):
-    ctypes.CDLL(None).mallopt(option, value)
-    os.environ[name] = str(value)
-os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # PyTorch's switch for huge pages
+if sys.platform == "linux":
+    # By default libc gives freed memory back at once, and faulting it in again takes a tenth of the tests' time.
+    for option, name, value in ((-1, "MALLOC_TRIM_THRESHOLD_", 1 << 30), (-3, "MALLOC_MMAP_THRESHOLD_", 32 << 20)):
+        ctypes.CDLL(None).mallopt(option, value)
+        os.environ[name] = str(value)
+    os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # PyTorch's switch for huge pages
 
-# The loader takes whichever version is in the process already, and PyTorch may bring another.
-for library in ("cudart", "nvrtc", "cublas"):
-    pathfinder.load_nvidia_dynamic_lib(library)
+SIMULATED = False
+if "cupy" not in ABSENT:
+    from cuda import pathfinder
+
+    from tests import gpusim
+
+    # The loader takes whichever version is in the process already, and PyTorch may bring another.
+    for library in ("cudart", "nvrtc", "cublas"):
+        pathfinder.load_nvidia_dynamic_lib(library)
+    SIMULATED = gpusim.is_needed()
 
 # Whichever test first needs a compiled loop would find one more line on standard error.
 logging.getLogger("alexnet_cupy.backends.cpu.compiler").disabled = True
 
 _caches = count()
-SIMULATED = gpusim.is_needed()
 _machine = gpusim.install() if SIMULATED else None
 
 
@@ -85,6 +92,8 @@ def server(tmp_path_factory, monkeypatch):
 def gpus(request):
     """Two ids, the same one twice on a machine with one card."""
     assert request.node.get_closest_marker("gpu") or "machine" in request.fixturenames, "`-m gpu` would miss this test"
+    if "cupy" in ABSENT:
+        pytest.skip("needs cupy")
     if not SIMULATED:
         return [0, min(1, count_gpus() - 1)]
     request.getfixturevalue("machine")

@@ -32,7 +32,7 @@ class RunFolder:
     def weights(self) -> Path:
         if not (files := self.files()):
             raise AlexNetError(
-                f"There is no {self.path}/best.h5 or {self.path}/last.h5. Run `alexnet-cupy train` or "
+                f"There is no {self.path / 'best.h5'} or {self.path / 'last.h5'}. Run `alexnet-cupy train` or "
                 "`alexnet-cupy adapt`, or give --weights: a file, a run folder, or caffe."
             )
         return files[0]
@@ -71,8 +71,11 @@ def remember_data(data: Path, lock: FolderLock, photos: Mapping[str, int] | None
     From another folder, that path may lead to other data. The inode tells.
     """
     run = lock.locate()
-    paths: dict[str, object] = {"from_run": os.path.relpath(data.parent.resolve() / data.name, run.resolve())}
-    paths |= {} if data.is_absolute() else {"as_typed": str(data), "inode": data.stat().st_ino}
+    place = data.parent.resolve() / data.name
+    with suppress(ValueError):  # on Windows, no relative path leads to another drive
+        place = Path(os.path.relpath(place, run.resolve()))
+    paths: dict[str, object] = {"from_run": place.as_posix()}
+    paths |= {} if data.is_absolute() else {"as_typed": data.as_posix(), "inode": data.stat().st_ino}
     paths |= {"photos": photos} if photos else {}
     require_replaceable(run / DATA_PATH, "--run")
     with replacing(run / DATA_PATH, lock) as file:

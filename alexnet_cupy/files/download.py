@@ -11,6 +11,7 @@ from typing import NamedTuple
 from filelock import FileLock
 from platformdirs import user_cache_path
 
+from alexnet_cupy import system
 from alexnet_cupy.console import progress
 from alexnet_cupy.errors import AlexNetError
 
@@ -68,7 +69,9 @@ def fetch(remote: Remote, folder: Path) -> Path:
                     causes.append(f"{url} ({error})")
         wrong_file = f"{path} is {_describe(path)}. " if path.is_file() else ""
     except OSError as error:
-        raise AlexNetError(f"Cannot keep {path}: {error.strerror}. Make room, or set XDG_CACHE_HOME.") from error
+        raise AlexNetError(
+            f"Cannot keep {path}: {error.strerror}. Make room, or set {system.CACHE_VARIABLE}."
+        ) from error
     kept = f" to continue after {_size(temporary):,} bytes" if _size(temporary) else ""
     raise AlexNetError(
         f"{wrong_file}Cannot download {' or '.join(causes)}. "

@@ -1,6 +1,7 @@
 """What all of the project's HDF5 files share: a kind, a format version, checksums and defensive reading."""
 
 import io
+import traceback
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -12,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from alexnet_cupy.errors import AlexNetError, one_line
-from alexnet_cupy.files.atomic import replacing
+from alexnet_cupy.files.atomic import once_closed, replacing
 from alexnet_cupy.files.locking import FolderLock
 
 FORMAT_VERSION = 1
@@ -50,15 +51,24 @@ class _DeferredErrorFile(io.FileIO):
             raise self.error
 
 
+def open_file(stream: BinaryIO, mode: str = "r", **options: object) -> h5py.File:
+    try:
+        return h5py.File(stream, mode, **options)
+    except BaseException as error:
+        # h5py's frames hold its driver for the stream. If that outlives the interpreter, HDF5 crashes as it frees it.
+        traceback.clear_frames(error.__traceback__)
+        raise
+
+
 @contextmanager
 def create(path: Path, kind: str, lock: FolderLock | None = None) -> Iterator[h5py.File]:
     """Yields a new file, which appears at `path` only once it is complete."""
     # HDF5 1.10's layout checksums its own metadata. Going through a Python file turns a full disk into an
     # ordinary OSError, and takes no lock, which NFS may refuse.
     with (
-        replacing(path, lock) as temporary,
+        replacing(path, lock, is_patient=bool(lock)) as temporary,
         _DeferredErrorFile(temporary.fileno(), "r+", closefd=False) as stream,
-        h5py.File(stream, "w", libver=("v110", "v110")) as file,
+        open_file(stream, "w", libver=("v110", "v110")) as file,
     ):
         file.attrs["format_version"] = FORMAT_VERSION
         file.attrs["kind"] = encode_text(kind)
@@ -73,7 +83,7 @@ def open_stream(path: Path, kind: str) -> BinaryIO:
     try:
         if not path.is_file():
             raise AlexNetError(f"There is no {kind} file at {path}. Check the path.")
-        return path.open("rb")
+        return once_closed(path, lambda: path.open("rb"))
     except OSError as error:
         raise AlexNetError(f"Cannot read {path}: {(error.strerror or '').lower()}.") from error
 
@@ -82,7 +92,7 @@ def open_stream(path: Path, kind: str) -> BinaryIO:
 def read(path: Path, kind: str, opened: BinaryIO | None = None) -> Iterator[h5py.File]:
     """Yields the open file. Any error while the block reads it is reported as damage."""
     try:
-        with nullcontext(opened) if opened else open_stream(path, kind) as stream, h5py.File(stream, "r") as file:
+        with nullcontext(opened) if opened else open_stream(path, kind) as stream, open_file(stream) as file:
             _check_header(file, path, kind)
             yield file
     except (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError) as error:

@@ -4,7 +4,6 @@ import gzip
 import hashlib
 import io
 import re
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
@@ -15,9 +14,10 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageChops, ImageCms, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
-from alexnet_cupy.errors import UnreadableImageError
+from alexnet_cupy.errors import AlexNetError, UnreadableImageError, one_line
 from alexnet_cupy.files import jpeg
 from alexnet_cupy.files.deep_samples import SampleRanges, extremes
+from alexnet_cupy.guest import warnings_hidden
 
 _ICC_MODES = {b"RGB ": "RGB", b"GRAY": "L", b"CMYK": "CMYK"}
 _SRGB_TOLERANCE = 2  # the many sRGB profiles differ by this many levels
@@ -102,10 +102,13 @@ def looks_like_image(start: bytes) -> bool:
 def _opened(photo: Photo) -> Iterator[Opened]:
     """An error in the block is blamed on the photo."""
     try:
-        with warnings.catch_warnings(action="ignore"):  # Pillow remarks on bad metadata in good photos
+        with warnings_hidden():  # Pillow remarks on bad metadata in good photos
             yield _with_all_bits(photo) if isinstance(photo, Image.Image) else _read(photo)
     except (MemoryError, UnreadableImageError):
         raise
+    except ImportError as error:
+        remedy = "If pip has just changed it, restart Python or the notebook; otherwise install it again."
+        raise AlexNetError(f"A library for images is broken ({one_line(error)}). {remedy}") from error
     except Exception as error:  # on damaged files Pillow's parsers raise nearly anything
         raise UnreadableImageError(_reason(error)) from error
 

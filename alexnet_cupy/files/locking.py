@@ -19,27 +19,24 @@ LOCK_NAME = ".lock"
 class FolderLock:
     """A lock that follows its folder. After `mv run old`, the name `run` may belong to another command."""
 
-    def __init__(self, path: Path, descriptor: int) -> None:
-        self._path, self.descriptor = path, descriptor
-        self._identity = os.stat(LOCK_NAME, dir_fd=descriptor)
+    def __init__(self, path: Path) -> None:
+        self._path, self._absolute, self._identity = path, path.absolute(), (path / LOCK_NAME).stat()
 
     def locate(self) -> Path:
         """Returns the folder's current path. Raises if the folder or its lock file was deleted."""
-        if not self._is_lock(LOCK_NAME, self.descriptor):
-            raise AlexNetError(
-                f"{self._path} or its {LOCK_NAME} file was deleted while this command ran, so it has stopped writing. "
-                "Run it again."
-            )
-        if not self._is_lock(self._path / LOCK_NAME):
-            opened = (Path(file.path) for file in psutil.Process().open_files())
-            self._path = next((path.parent for path in opened if self._is_lock(path)), self._path)
-        return self._path
+        for folder in self._places():
+            with suppress(OSError):
+                if os.path.samestat((folder / LOCK_NAME).stat(), self._identity):
+                    self._path = folder
+                    return folder
+        raise AlexNetError(
+            f"{self._path} or its {LOCK_NAME} file was deleted while this command ran, so it has stopped writing. "
+            "Run it again."
+        )
 
-    def _is_lock(self, path: str | Path, folder: int | None = None) -> bool:
-        try:
-            return os.path.samestat(os.stat(path, dir_fd=folder), self._identity)
-        except OSError:
-            return False
+    def _places(self) -> Iterator[Path]:
+        yield from (self._path, self._absolute)  # the program may have changed its current folder
+        yield from (Path(file.path).parent for file in psutil.Process().open_files())
 
 
 @contextmanager
@@ -56,22 +53,19 @@ def locked_folder(path: Path, flag: str, *, if_taken: str, if_unusable: str) -> 
         try:
             for folder in reversed(missing):  # `parents=True` recurses
                 folder.mkdir(exist_ok=True)
-            descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-            stack.callback(os.close, descriptor)
             stack.enter_context(FileLock(path / LOCK_NAME, blocking=False))
-            lock = FolderLock(path, descriptor)
+            lock = FolderLock(path)
         except Timeout:
             raise AlexNetError(f"{if_taken}, or choose another {flag}.") from None
         except OSError as error:
             raise AlexNetError(f"{if_unusable}: {error.strerror}. Choose another {flag}.") from error
-        remove_abandoned(descriptor)
+        remove_abandoned(path)
         try:
             yield lock
         except BaseException:
             if not had_lock:
                 with suppress(OSError, AlexNetError):
-                    lock.locate()
-                    os.unlink(LOCK_NAME, dir_fd=descriptor)
+                    (lock.locate() / LOCK_NAME).unlink()  # on Windows, filelock does that
             raise
 
 

@@ -59,9 +59,9 @@ def is_ours(path: Path) -> bool:
             with safe_open(path, "numpy") as tensors:
                 return bool(tensors.metadata()["producer"] == SIGNATURE)
         if ending == ".h5":
-            import h5py
+            from alexnet_cupy.files.hdf5 import open_file
 
-            with path.open("rb") as stream, h5py.File(stream) as file:
+            with path.open("rb") as stream, open_file(stream) as file:
                 return {"format_version", "kind"} <= set(file.attrs)
         from PIL import ExifTags, Image
 
@@ -91,7 +91,7 @@ def growing_csv(path: Path, header: Sequence[str]) -> Iterator[Callable[[Iterabl
                 return
             with replacing(path) as temporary:
                 _write_rows(temporary, chain([header], rows))
-                stream = stack.enter_context(os.fdopen(os.dup(temporary.fileno()), "ab"))
+            stream = stack.enter_context(path.open("ab"))
 
         yield add
 
@@ -123,4 +123,4 @@ def is_same_place(first: str | Path, second: str | Path) -> bool:
         return Path(first).samefile(second)
     except OSError:
         exists = os.path.lexists(first) or os.path.lexists(second)
-        return not exists and os.path.realpath(first) == os.path.realpath(second)
+        return not exists and Path(os.path.realpath(first)) == Path(os.path.realpath(second))

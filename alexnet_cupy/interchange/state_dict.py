@@ -1,7 +1,6 @@
 """Finds torchvision's AlexNet in a PyTorch checkpoint, among whatever else was saved. Nothing in the file runs."""
 
 import tarfile
-import warnings
 import zipfile
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -13,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.guest import warnings_hidden
 from alexnet_cupy.models.schema import ModelSpec
 from alexnet_cupy.models.shapes import declared_arrays
 
@@ -56,7 +56,7 @@ def read_pytorch(path: Path) -> Tensors:
         is_zip, serialization = zipfile.is_zipfile(path), torch.serialization
         named = serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else USUAL_CLASSES
         stand_ins = [(_AnyDict if name.lower().endswith("dict") else _Ignored, name) for name in named]
-        with warnings.catch_warnings(action="ignore"), serialization.safe_globals(stand_ins):
+        with warnings_hidden(), serialization.safe_globals(stand_ins):
             found = _state_dicts(torch.load(path, map_location="cpu", weights_only=True), torch.Tensor)
         nets = _likeliest(found)
         tensors = {name: t.detach().float().numpy() for name, t in found[nets[0]].items()}
@@ -135,8 +135,11 @@ def require_pytorch(what: str, otherwise: str) -> None:
             f"Reading {what} needs PyTorch. Run `pip install torch` in an environment other than the one that "
             f"trains, whose CUDA it could change, and the command there once; {otherwise}."
         ) from error
-    if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 6):
-        raise AlexNetError("Before 2.6, PyTorch can be made to run code from a weights file. Upgrade it.")
+    if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 10):
+        raise AlexNetError(
+            f"Reading {what} needs PyTorch 2.10, and this is {torch.__version__}, which a weights file can make run "
+            f"code (CVE-2026-24747). Upgrade it, {otherwise}."
+        )
 
 
 def _is_tar(path: Path) -> bool:

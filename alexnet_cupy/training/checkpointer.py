@@ -22,7 +22,7 @@ import numpy as np
 from alexnet_cupy.checkpoint.state import Epoch
 from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights, write_weights
 from alexnet_cupy.errors import AlexNetError, requiring_extra
-from alexnet_cupy.files.atomic import duplicate, replacing
+from alexnet_cupy.files.atomic import FileInUseError, duplicate, replacing, wait_until_closed
 from alexnet_cupy.files.hdf5 import DamagedFileError
 from alexnet_cupy.files.locking import FolderLock, locked_folder
 from alexnet_cupy.files.outputs import require_replaceable
@@ -79,6 +79,7 @@ class Checkpointer:
         self._undrawn: WeightsFile | None = None
         self._filters: FilterHistory | None = None
         self._written_filters: FilterHistory | None = None
+        self._in_use = set[Path]()
         self.saved_at = time.monotonic()
 
     @property
@@ -154,7 +155,9 @@ class Checkpointer:
 
     @property
     def timed_save_is_due(self) -> bool:
-        return time.monotonic() - self.saved_at > SECONDS_BETWEEN_SAVES
+        """Training goes on while a write is held up, as it is on Windows by a program that has the file open."""
+        is_writing = self._writing is not None and not self._writing.done()
+        return time.monotonic() - self.saved_at > SECONDS_BETWEEN_SAVES and not is_writing
 
     def save(self, network: Network, step: int, throttled: bool = False) -> None:
         """Starts writing a checkpoint, if the run has moved on since the last one."""
@@ -258,7 +261,7 @@ class Checkpointer:
         metrics, curves = folder / "metrics.jsonl", folder / "curves.png"
         lines = "".join(f"{epoch.model_dump_json(exclude_none=True)}\n" for epoch in checkpoint.run_state.history)
         if has_changed := not (metrics.exists() and metrics.read_bytes() == lines.encode()):
-            with replacing(metrics, self.lock) as file:
+            with self._unless_in_use(), replacing(metrics, self.lock) as file:
                 file.write(lines.encode())
         if has_changed or not curves.exists() or curves.stat().st_mtime_ns < metrics.stat().st_mtime_ns:
             self._undrawn = checkpoint.header()
@@ -272,8 +275,19 @@ class Checkpointer:
             from alexnet_cupy.figures.drawing import save_picture
 
             checkpoint, self._undrawn = self._undrawn, None
-            save_picture(draw_curves(checkpoint), self.path / "curves.png", self.lock, warn=False)
+            with self._unless_in_use():
+                save_picture(draw_curves(checkpoint), self.path / "curves.png", self.lock, warn=False)
             self._draw_throttle.end()
+
+    @contextmanager
+    def _unless_in_use(self) -> Iterator[None]:
+        """The logs can be made again from any later checkpoint, so a viewer that keeps one open stops nothing."""
+        try:
+            yield
+        except FileInUseError as error:
+            if error.path not in self._in_use:
+                log.warning("%s is not kept up to date while another program has it open.", error.path)
+            self._in_use.add(error.path)
 
 
 def _finite_weights(network: Network, which: Literal["master", "snapshot"], step: int) -> Weights:
@@ -293,6 +307,9 @@ def open_run_folder(path: Path, with_tensorboard: bool = False) -> Iterator[Chec
         tensorboard = TensorBoardLog()
     taken, unusable = f"Another `train` is using {path}. Wait for it", f"Cannot use {path} as the run folder"
     with locked_folder(path, "--run", if_taken=taken, if_unusable=unusable) as lock:
+        # Now, while Ctrl-C still ends the wait. The notebook that is calling may itself have one of them open.
+        for name in ("last.h5", "previous.h5", "best.h5", filter_history.FILE_NAME):
+            wait_until_closed(path / name, is_patient=True)
         writer = ThreadPoolExecutor(1, "alexnet-writer")
         checkpointer = Checkpointer(lock, writer, tensorboard)
         try:

@@ -13,6 +13,7 @@ from importlib.metadata import distributions
 from signal import Signals
 from typing import NoReturn
 
+from alexnet_cupy import system
 from alexnet_cupy.backends.devices import NoGpuError, choose_devices, count_gpus, require_gpus
 from alexnet_cupy.backends.interface import Device
 from alexnet_cupy.backends.process_group import SINGLE_PROCESS, ProcessGroup
@@ -85,6 +86,10 @@ def count_replicas(options: DeviceOptions, count_columns: Callable[[], int]) -> 
         return 1
     if len(gpus) % gpus_each:
         raise AlexNetError(f"{len(gpus)} GPUs do not make pairs. Give an even number, or --gpus-per-replica 1.")
+    if not system.HAS_MPI:
+        raise AlexNetError(
+            f"Replicas need MPI, and so Linux or WSL. For this model, give {gpus_each} GPU(s) in --gpus."
+        )
     require_gpus(gpus)
     return len(gpus) // gpus_each
 

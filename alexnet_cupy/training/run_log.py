@@ -23,8 +23,9 @@ class RunLog(logging.Handler):
 
     def __init__(self, private: Iterable[Path]) -> None:
         super().__init__()
-        outside = (f"{folder}/" for folder in private if folder.is_absolute() or ".." in folder.parts[:-1])
-        self._private = sorted(outside, key=len, reverse=True)
+        outside = [folder for folder in private if folder.root or ".." in folder.parts[:-1]]
+        spellings = {start for folder in outside for start in (f"{folder}{os.sep}", f"{folder.as_posix()}/")}
+        self._private = sorted(spellings, key=len, reverse=True)
         self._thread, self._waiting = get_ident(), ""
         self._folder: FolderLock | None = None
 
@@ -61,7 +62,8 @@ class RunLog(logging.Handler):
 @contextmanager
 def recording(*paths: StrPath | None) -> Iterator[RunLog]:
     """Run folders get shared, so the log leaves out the folders above the command's `paths`, and the user's own."""
-    run_log = RunLog([Path.cwd(), Path(os.getenv("HOME", "")), *(Path(path).parent for path in paths if path)])
+    home = Path(os.path.expanduser("~"))  # noqa: PTH111 (Path.home raises for a container's unknown user)
+    run_log = RunLog([Path.cwd(), home, *(Path(path).parent for path in paths if path)])
     logger = logging.getLogger("alexnet_cupy")
     # Python prints warnings by itself only while there is no handler at all.
     handlers = [run_log] if logger.hasHandlers() else [run_log, logging.lastResort or run_log]

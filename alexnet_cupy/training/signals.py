@@ -4,10 +4,12 @@ import signal
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from signal import SIGHUP, SIGINT, SIGTERM, SIGUSR1, Signals
+from signal import SIGINT, Signals
 from threading import current_thread, main_thread
 
-FROM_THE_START = (SIGTERM, SIGUSR1, SIGHUP)
+from alexnet_cupy import system
+
+FROM_THE_START = system.STOP_SIGNALS
 FROM_THE_FIRST_STEP = (SIGINT,)
 """Until then Ctrl-C ends the command at once, so that a mistyped one leaves no run behind."""
 
@@ -15,7 +17,7 @@ FROM_THE_FIRST_STEP = (SIGINT,)
 @dataclass
 class Interruption:
     signal: Signals | None = None
-    respected: Collection[Signals] = (SIGHUP,)
+    respected: Collection[Signals] = system.HANG_UP
     """If one of these is being ignored, as SIGHUP is under nohup, it stays ignored."""
 
     @contextmanager

@@ -23,4 +23,6 @@ if __name__ == "__main__":
     from tests import gpusim
 
     launches = without_copies(estimate(gpusim.install(with_dali=False), "h100"))
-    PATH.write_text("name,modelled_microseconds\n" + "".join(f"{name},{time:.1f}\n" for name, time in launches))
+    PATH.write_text(
+        "name,modelled_microseconds\n" + "".join(f"{name},{time:.1f}\n" for name, time in launches), "utf-8"
+    )

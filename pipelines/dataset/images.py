@@ -14,7 +14,6 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from alexnet_cupy.backends.cpu.cores import CORES
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.console import progress
 from alexnet_cupy.errors import AlexNetError, UnreadableImageError
@@ -22,6 +21,7 @@ from alexnet_cupy.files.images import NO_SPECTRA, Digests, Spectra
 from alexnet_cupy.files.preprocessing import Pixels, Preprocessing, Square, on_one_scale
 from alexnet_cupy.inference.estimates import Outcomes
 from alexnet_cupy.inference.metrics import ErrorRates
+from alexnet_cupy.limits import CORES
 from alexnet_cupy.pipelines.dataset.colours import ColourSums
 from alexnet_cupy.pipelines.dataset.related import BENCHMARK_OVERLAP, Looks, find_related, with_subjects
 from alexnet_cupy.pipelines.dataset.similarity import SIGNATURE, Numbers, Signatures, signature

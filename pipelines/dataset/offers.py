@@ -30,6 +30,7 @@ from alexnet_cupy.pipelines.sources.read import read_tree
 from alexnet_cupy.pipelines.sources.stores import Content, File, read_content
 from alexnet_cupy.pipelines.sources.table import Flags
 from alexnet_cupy.pipelines.sources.tree import Folder, open_folder
+from alexnet_cupy.system import quote
 from alexnet_cupy.text import some
 
 MOST_OFFERS, MOST_TRIALS = 4, 16
@@ -75,7 +76,7 @@ class _Offer:
         names, groups = self._source.class_names, len(set(self._source.subject_of.values()))
         classes = f"{len(names):,} classes ({some((name[:40] for name in names), 4)})"
         counts = f"{self._files.total():,} images in {classes}" + f" and {groups:,} groups" * bool(groups)
-        return f"--layout '{self._layout}' gives {counts}"
+        return f"--layout {quote(self._layout)} gives {counts}"
 
 
 class _Trials:

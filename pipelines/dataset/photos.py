@@ -2,6 +2,7 @@
 
 import logging
 import os
+import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -143,7 +144,7 @@ class PhotoFolder:
     def prepared(self, preprocessing: Preprocessing, as_guest: bool = False, job: int = 0) -> Iterator[Path]:
         """Yields a temporary set for training, which reads each photo many times. A `job`'s processes share it."""
         prepare.require_size(size := preprocessing.size)
-        key = [os.uname().nodename, job or os.urandom(8).hex(), str(self.path.resolve()), size]
+        key = [socket.gethostname(), job or os.urandom(8).hex(), str(self.path.resolve()), size]
         with private_folder(prepare.digest_of(key)[:16]) as out:
             with one_at_a_time(out, self.on_progress), self._advising():
                 if not is_set(out):

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from alexnet_cupy.backends.cpu.cores import CORES
 from alexnet_cupy.checkpoint.state import OF_PHOTOS
 from alexnet_cupy.console import ShowProgress, progress
 from alexnet_cupy.errors import AlexNetError
@@ -27,6 +26,7 @@ from alexnet_cupy.pipelines.dataset.offers import offering_layouts
 from alexnet_cupy.pipelines.dataset.packing import Encoding, Packer, Part, cut_into_parts, looks_of, remove_stale_shards
 from alexnet_cupy.pipelines.dataset.raw import RAW_SPLITS, require_room, write_raw
 from alexnet_cupy.pipelines.dataset.splitting import Source, into_splits
+from alexnet_cupy.pipelines.dataset.workers import default_workers
 from alexnet_cupy.pipelines.sources.read import read_source
 from alexnet_cupy.pipelines.sources.table import Flags
 from alexnet_cupy.pipelines.sources.tree import ScanCallbacks
@@ -119,7 +119,7 @@ def write_set(
         raw_bytes = require_room(out, raw_images, size, announce) if raw else 0
 
         # 2. Choose the encoding. A finished set can only lack shards, which are made again as they were.
-        packer = Packer(size, workers or CORES, in_threads, show_progress)
+        packer = Packer(size, workers or default_workers(), in_threads, show_progress)
         if finished:
             source = source.resplit(set(finished.redrawn) or source.held_out, set(finished.dropped))
             parts = cut_into_parts(source, out, size)
@@ -175,7 +175,7 @@ def write_set(
             replace(finished, shards=shards, fingerprint=fingerprint, groups=groups).write(out, lock)
 
         if raw:
-            write_raw(out, workers or CORES, show_progress)
+            write_raw(out, workers or default_workers(), show_progress)
 
     if reused:
         log.info("Kept the work of an earlier run on %s files.", f"{reused:,}")
@@ -191,7 +191,7 @@ def add_raw(out: Path, workers: int | None, announce: Announce) -> None:
     """Adds the raw pixels to a finished set. Its source is not needed."""
     read_manifest(out)  # locking would make a folder that is missing
     with _writing_to(out) as (_, show_progress):
-        write_raw(out, workers or CORES, show_progress, announce)
+        write_raw(out, workers or default_workers(), show_progress, announce)
 
 
 def fingerprint_of_photos(source: Source, runs: list[tuple[str, NDArray[Any], NDArray[Any]]]) -> str:

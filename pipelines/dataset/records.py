@@ -1,16 +1,12 @@
 """Reads the images of shards without going through HDF5. A record is one image's bytes: a JPEG, or raw pixels."""
 
-import ctypes
 import errno
-import mmap
 import os
-import resource
-import weakref
 import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
-from functools import cache, cached_property, lru_cache
+from functools import cache, lru_cache
 from itertools import chain
 from math import inf
 from pathlib import Path
@@ -19,6 +15,7 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
+from alexnet_cupy import system
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files import hdf5
 
@@ -28,11 +25,6 @@ Records = Sequence[bytes | memoryview]
 MAX_OPEN_FILES = 192
 READS_PER_TASK = 16
 STRAY_PAGE_FAULTS = 64
-
-# Unlike mmap's own method, this lets other threads run while it waits for the disk.
-_madvise = ctypes.CDLL(None, use_errno=True).madvise
-_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
-_POPULATE_READ = 22  # from Linux 5.14; other systems refuse it, and fetch each page when it is touched
 
 
 @dataclass
@@ -72,16 +64,15 @@ class RecordReader:
         self._crc32 = np.concatenate([file.crc32 for file in files])
         self._is_checked = np.zeros(len(self._starts), np.bool_)
         # A map takes a second descriptor, and any slice of it holds that open.
-        self._may_map = len(files) <= min(MAX_OPEN_FILES, os.sysconf("SC_OPEN_MAX") // 4)
+        self._may_map = len(files) <= min(MAX_OPEN_FILES, system.max_open_files() // 4)
         self._page_faults, self._outgrows_memory = inf, False
-        self._open = lru_cache(MAX_OPEN_FILES)(lambda number: _OpenFile(files[number].path))
+        self._open = lru_cache(MAX_OPEN_FILES)(lambda number: system.SharedFile(files[number].path))
 
     def read(self, number: int) -> bytes:
         """Returns a record, after checking it."""
         start, end = int(self._starts[number]), int(self._ends[number])
         try:
-            opened = self._open(int(self._file_numbers[number]))  # held, or another thread might see it closed
-            data = os.pread(opened.descriptor, end - start, start)
+            data = self._open(int(self._file_numbers[number])).read(start, end)
         except OSError as error:
             raise self.damage(number, f"cannot be read ({error.strerror})") from error
         if zlib.crc32(data) != self._crc32[number]:
@@ -126,15 +117,15 @@ class RecordReader:
 
         While the set stays in memory, prefetching would only cost time.
         """
-        faults = resource.getrusage(resource.RUSAGE_SELF).ru_majflt
+        faults = system.count_page_faults()
         self._outgrows_memory |= faults - self._page_faults > STRAY_PAGE_FAULTS and len(numbers) > 0
         self._page_faults = faults
 
         files, starts, ends = (column[numbers].tolist() for column in (self._file_numbers, self._starts, self._ends))
-        maps: dict[int, _Map] = {}
+        maps = {}
         for file in set(files):
             opened = self._open(file)
-            if os.lseek(opened.descriptor, 0, os.SEEK_END) < self._sizes[file]:
+            if opened.size() < self._sizes[file]:
                 raise self.damage(numbers[files.index(file)], "is in a file that has been cut short")
             maps[file] = opened.map
         prefetched = list(zip(numbers, files, starts, ends, strict=True)) if self._outgrows_memory else []
@@ -148,31 +139,3 @@ class RecordReader:
             return [maps[file].bytes[start:end] for file, start, end in zip(files, starts, ends, strict=True)]
 
         return wait
-
-
-class _OpenFile:
-    """A file that closes once neither the cache nor any reader refers to it."""
-
-    def __init__(self, path: Path) -> None:
-        self.descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self.descriptor)
-
-    @cached_property
-    def map(self) -> "_Map":
-        return _Map(self.descriptor)
-
-
-class _Map:
-    def __init__(self, descriptor: int) -> None:
-        self._pages = mmap.mmap(descriptor, 0, prot=mmap.PROT_READ)
-        self._pages.madvise(mmap.MADV_RANDOM)  # or each fault would read far more than one record
-        self.bytes, self._address = memoryview(self._pages), np.frombuffer(self._pages, np.uint8).ctypes.data
-
-    def prefetch(self, start: int, end: int) -> None:
-        first = start - start % mmap.PAGESIZE
-        self._pages.madvise(mmap.MADV_WILLNEED, first, end - first)
-
-    def load(self, start: int, end: int) -> bool:
-        """Waits for the pages. Returns False if the disk fails, when touching them would kill the process."""
-        first = start - start % mmap.PAGESIZE
-        return not (_madvise(self._address + first, end - first, _POPULATE_READ) and ctypes.get_errno() == errno.EFAULT)

@@ -8,8 +8,8 @@ drawn from a spectrum.
 import numpy as np
 from numpy.typing import NDArray
 
-from alexnet_cupy.backends.cpu.cores import CORES
 from alexnet_cupy.files.images import Spectra
+from alexnet_cupy.limits import CORES
 from alexnet_cupy.pipelines.dataset.similarity import Thumbnails, low_frequencies
 
 FREQUENCIES = 5

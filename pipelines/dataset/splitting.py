@@ -1,7 +1,6 @@
 """Divides a source's images into splits. If it has no validation images, some are held out of training."""
 
 import hashlib
-import os
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -61,8 +60,8 @@ class Source:
         return replace(self, splits=splits, held_out=held_out, dropped=dropped)
 
     def path_of(self, file: File) -> str:
-        root = self.table.root + os.sep
-        return str(file).removeprefix(root).removeprefix(f".{os.sep}{root}")  # an archive in the current folder
+        root = f"{self.table.root}/"
+        return str(file).removeprefix(root).removeprefix(f"./{root}")  # an archive in the current folder
 
     @cached_property
     def classes(self) -> list[str]:

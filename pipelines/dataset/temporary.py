@@ -1,6 +1,5 @@
 """Private folders for temporary sets. A set that was kept would outlive its photos, and might no longer match them."""
 
-import fcntl
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -8,6 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from alexnet_cupy import system
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.download import cache_folder
 from alexnet_cupy.files.locking import LOCK_NAME
@@ -24,10 +24,11 @@ def private_folder(name: str) -> Iterator[Path]:
             home.chmod(0o700)
             with FileLock(home / LOCK_NAME):
                 (home / name).mkdir(0o700, exist_ok=True)
-                fcntl.flock(stack.enter_context((home / name / ".users").open("a+b")), fcntl.LOCK_SH)
+                system.mark_in_use(stack.enter_context((home / name / ".users").open("a+b")))
         except OSError as error:
             raise AlexNetError(
-                f"Cannot write to the cache in {home}: {error.strerror}. Set XDG_CACHE_HOME, or run `prepare` yourself."
+                f"Cannot write to the cache in {home}: {error.strerror}. "
+                f"Set {system.CACHE_VARIABLE}, or run `prepare` yourself."
             ) from error
         yield home / name
 
@@ -44,10 +45,11 @@ def one_at_a_time(folder: Path, while_waiting: Callable[[], None]) -> Iterator[N
 
 
 def remove_unused_sets() -> None:
-    """Removes the sets whose `.users` no process has locked, including those of commands that were killed."""
+    """Removes the sets whose `.users` no process is using, including those of commands that were killed."""
     if (home := cache_folder("copies")).exists():
         with suppress(OSError), FileLock(home / LOCK_NAME):
             for folder in filter(Path.is_dir, home.iterdir()):
-                with suppress(OSError), (folder / ".users").open("a+b") as users:
-                    fcntl.flock(users, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                with suppress(OSError):
+                    with suppress(FileNotFoundError):
+                        system.remove_unless_in_use(folder / ".users")
                     shutil.rmtree(folder)

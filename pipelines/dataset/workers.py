@@ -4,7 +4,6 @@ import multiprocessing
 import os
 import signal
 import threading
-import warnings
 from collections.abc import Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -12,20 +11,29 @@ from contextlib import ExitStack, contextmanager
 
 from threadpoolctl import threadpool_limits
 
+from alexnet_cupy import system
+from alexnet_cupy.backends.cpu.cores import one_blas_thread
 from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.limits import CORES, available_bytes
+
+BYTES_PER_WORKER = 400_000_000
+"""A process with its libraries, and a phone's photo in several stages of its conversion."""
+
+
+def default_workers() -> int:
+    return max(min(CORES, available_bytes() // BYTES_PER_WORKER), 1)
 
 
 @contextmanager
 def worker_pool(workers: int, in_threads: bool) -> Iterator[Executor]:
     with ExitStack() as stack:
         if in_threads:
-            # Each decoding hides Pillow's warnings, and threads may put the filters back in the wrong order.
-            stack.enter_context(warnings.catch_warnings())
-            stack.enter_context(threadpool_limits(1))
+            stack.enter_context(one_blas_thread())
             pool: Executor = ThreadPoolExecutor(workers, "alexnet-convert")
         else:
             # Spawned, because forking is unsafe in a process that may hold threads or CUDA.
-            pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker)
+            spawn = multiprocessing.get_context("spawn")
+            pool = ProcessPoolExecutor(min(workers, system.MAX_WORKER_PROCESSES), spawn, _start_worker)
         try:
             yield pool
         except BrokenProcessPool as error:
@@ -45,8 +53,7 @@ def ctrl_c_deferred() -> Iterator[None]:
         if threading.current_thread() is threading.main_thread():
             before = signal.signal(signal.SIGINT, lambda number, _: received.append(number))
             stack.callback(signal.signal, signal.SIGINT, before)
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # which a new process inherits
-        stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+        stack.enter_context(system.children_ignoring_ctrl_c())
         yield
     if received:
         signal.raise_signal(signal.SIGINT)

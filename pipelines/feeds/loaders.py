@@ -64,7 +64,8 @@ def has_dali() -> bool:
 
 def choose_loader(requested: Loader | None, device: Device, splits: Sequence[Split]) -> Loader:
     if requested == "dali" and not has_dali():
-        raise AlexNetError(f"DALI is not installed. {install_advice('cuda12')} (or cuda13), or use --loader pillow.")
+        advice = f"{install_advice('cuda12')} (or cuda13)"
+        raise AlexNetError(f"DALI is not installed, and exists only for Linux. {advice}, or use --loader pillow.")
     return requested or ("raw" if has_raw(splits) else "dali" if device.gpu_id is not None and has_dali() else "pillow")
 
 

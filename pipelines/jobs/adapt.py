@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from alexnet_cupy.backends.cpu.memory import available_bytes
 from alexnet_cupy.backends.devices import choose_test_devices
 from alexnet_cupy.checkpoint.run_folder import RunFolder, remember_data
 from alexnet_cupy.checkpoint.state import Adaptation
@@ -25,6 +24,7 @@ from alexnet_cupy.inference.estimates import Outcomes
 from alexnet_cupy.inference.metrics import ErrorRates, argsort_smallest
 from alexnet_cupy.inference.surgery import cut_after
 from alexnet_cupy.interchange.pretrained import locate
+from alexnet_cupy.limits import available_bytes
 from alexnet_cupy.models.geometry import Shape, ceil_div
 from alexnet_cupy.models.reading import with_mirrors
 from alexnet_cupy.models.shapes import hidden_units, shape_layers

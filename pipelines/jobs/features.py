@@ -115,7 +115,7 @@ def _has_rdms(path: Path) -> bool:
     """Also refuses weights and prepared sets, which are the project's files too, and so pass `--out`'s own check."""
     if not (path.exists() and path.stat().st_size):
         return False
-    with hdf5.open_stream(path, KIND) as stream, h5py.File(stream) as file:
+    with hdf5.open_stream(path, KIND) as stream, hdf5.open_file(stream) as file:
         if (kind := hdf5.read_text(file, "kind")) != KIND:
             raise AlexNetError(f"--out would replace {path}, which is a {kind} file. Choose another --out.")
         return "rdm" in file

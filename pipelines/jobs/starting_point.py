@@ -1,7 +1,6 @@
 """Where a run begins: at its checkpoint, at the weights of `--init`, or at random weights."""
 
 import logging
-import shlex
 import zlib
 from collections.abc import Iterator
 from dataclasses import fields, replace
@@ -27,6 +26,7 @@ from alexnet_cupy.pipelines.dataset.images import require_classes
 from alexnet_cupy.pipelines.dataset.mirrors import mirrors_harm
 from alexnet_cupy.pipelines.dataset.photos import is_photos
 from alexnet_cupy.pipelines.dataset.split import Split
+from alexnet_cupy.system import quote
 from alexnet_cupy.text import class_order, printable, some
 from alexnet_cupy.training import fine_tuning
 from alexnet_cupy.training.checkpointer import Checkpointer
@@ -106,7 +106,7 @@ def _describe_changed_photos(config: TrainConfig, saved: WeightsFile, splits: li
     words += ["--sample-range", *config.sample_range] if config.sample_range else []
     return (
         f"The run in {run} cannot continue, because its photos have changed{f' ({named})' * bool(named)}. "
-        f"Undo that, or go on from its weights: `alexnet-cupy train {shlex.join(map(str, words))}`."
+        f"Undo that, or go on from its weights: `alexnet-cupy train {' '.join(quote(str(word)) for word in words)}`."
     )
 
 

@@ -2,17 +2,16 @@
 
 import io
 import lzma
-import os
 import re
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
 from pathlib import Path
 from threading import Lock
-from typing import IO, NamedTuple, cast
+from typing import IO, Any, NamedTuple, TypeVar, cast
+from weakref import WeakKeyDictionary
 
 from alexnet_cupy.errors import AlexNetError, UnreadableImageError, one_line
 from alexnet_cupy.files.images import MAX_FILE_BYTES, TOO_LONG
@@ -22,6 +21,7 @@ SUFFIX = re.compile(r"\.(tar|tgz|tar\.gz|tar\.bz2|tar\.xz|zip)$", re.IGNORECASE)
 PACKED = rf".*({SUFFIX.pattern}|\.7z|\.rar)"  # if it is listed as a file, it cannot be opened in place
 _MAX_TAR_PADDING = 1 << 20
 _ARCHIVE_ERRORS = (OSError, EOFError, RuntimeError, tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
+Opened = TypeVar("Opened")
 _Member = tuple[str, int, int]  # its path, size and position
 
 
@@ -52,20 +52,20 @@ class Store:
         self.path = path
 
     def fetch(self, file: "File") -> Content:
-        return Extent(f"{self.path}{os.sep}{file.name}", 0, file.size)
+        return Extent(f"{self.path}/{file.name}", 0, file.size)
 
 
 class File(NamedTuple):
     store: Store
     folder: str
-    """The folder as messages show it, such as `/data/train.tar/n01440764.tar`."""
+    """The folder as messages show it, such as `/data/train.tar/n01440764.tar`. It has / on every system."""
     name: str
     size: int
     modified: int
     position: int = 0
 
     def __str__(self) -> str:
-        return f"{self.folder}{os.sep}{self.name}"
+        return f"{self.folder}/{self.name}"
 
     @property
     def stem(self) -> str:
@@ -162,10 +162,19 @@ class CompressedTar(Tar):
             stream.read(_MAX_TAR_PADDING)  # the checksum is at the very end
 
 
-@lru_cache(maxsize=1)
+_latest = WeakKeyDictionary[Store, Any]()
+
+
+def _kept_open(store: Store, open_it: Callable[[], Opened]) -> Opened:
+    """A source may have a thousand archives, so only the latest stays open, and only while its store is in use."""
+    if (opened := _latest.get(store)) is None:
+        _latest.clear()
+        opened = _latest[store] = open_it()
+    return opened
+
+
 def _open_stream(tar: CompressedTar) -> IO[bytes]:
-    """A source may have a thousand archives, read one after another, so only the latest stays open."""
-    return cast(IO[bytes], tarfile.open(tar.path).fileobj)
+    return _kept_open(tar, lambda: cast(IO[bytes], tarfile.open(tar.path).fileobj))
 
 
 def _tar_members(stream: IO[bytes]) -> Iterator[_Member]:
@@ -194,12 +203,14 @@ class Zip(Store):
                 yield info.filename.replace("\\", "/"), info.file_size, position
 
 
-@lru_cache(maxsize=1)
 def _open_zip(store: Zip) -> zipfile.ZipFile:
-    if Path(store.path).with_suffix(".z01").exists():
-        raise AlexNetError(f"{store.path} comes in several parts. Unpack it first, and give the folder.")
-    with _reporting_zip(store.path):
-        return zipfile.ZipFile(store.path, metadata_encoding="utf-8")
+    def open_it() -> zipfile.ZipFile:
+        if Path(store.path).with_suffix(".z01").exists():
+            raise AlexNetError(f"{store.path} comes in several parts. Unpack it first, and give the folder.")
+        with _reporting_zip(store.path):
+            return zipfile.ZipFile(store.path, metadata_encoding="utf-8")
+
+    return _kept_open(store, open_it)
 
 
 @contextmanager

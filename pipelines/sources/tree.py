@@ -16,7 +16,7 @@ from alexnet_cupy.pipelines.sources.stores import SUFFIX, File, Store, can_open,
 # A file with one of these is meant to be a photo, so it is reported if it cannot be read.
 IMAGE_EXTENSIONS = re.compile(r"jpe?g|jpe|jfif|png|webp|gif|bmp|tiff?|avif|p[bgnp]m|jp2|hei[cf]|jxl")
 _OTHER_EXTENSIONS = re.compile(r"txt|[ct]sv|xml|jsonl?|cls|md|db|ini|mat|h5|parquet|tar|t?gz|bz2|xz|zip")
-_HIDDEN = re.compile(r"\..*|__MACOSX|@eaDir|\$RECYCLE\.BIN|lost\+found", re.DOTALL)
+_HIDDEN = re.compile(r"\..*|__MACOSX|@eaDir|\$RECYCLE\.BIN|System Volume Information|lost\+found", re.DOTALL)
 _MAX_DEPTH = 64  # an archive's deeper members count as lying at this depth
 # These errors concern only one entry. Any other may mean a failing disk, and stops the listing.
 _ENTRY_ERRORS = (errno.ELOOP, errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.EPERM, errno.ENAMETOOLONG)
@@ -103,19 +103,19 @@ def open_folder(path: Path, callbacks: ScanCallbacks | None = None) -> Folder:
     """Returns the folder or archive at `path`."""
     callbacks = callbacks or ScanCallbacks()
     if path.is_dir():
-        return Folder(str(path), partial(_list_directory, path, callbacks, is_root=True))
+        return Folder(path.as_posix(), partial(_list_directory, path, callbacks, is_root=True))
     if not path.exists():
         raise AlexNetError(f"There is no folder {path}. Check the path.")
     if not SUFFIX.search(path.name):
         raise AlexNetError(f"{path} is not a folder, a tar or a zip. Give the folder that holds the images.")
-    return Folder(str(path), partial(_list_archive, file_at(path), callbacks), is_archive=True)
+    return Folder(path.as_posix(), partial(_list_archive, file_at(path), callbacks), is_archive=True)
 
 
 def file_at(path: Path) -> File:
     if not path.is_file():
         raise AlexNetError(f"There is no file {path}. Check the path.")
-    status = path.stat()
-    return File(Store(str(path.parent)), str(path.parent), path.name, status.st_size, status.st_mtime_ns)
+    status, folder = path.stat(), path.parent.as_posix()
+    return File(Store(folder), folder, path.name, status.st_size, status.st_mtime_ns)
 
 
 def _is_image(file: File) -> bool:
@@ -136,16 +136,16 @@ def _add_file(listing: Listing, file: File, callbacks: ScanCallbacks) -> None:
 
 def _list_directory(path: Path, callbacks: ScanCallbacks, is_root: bool = False) -> Listing:
     callbacks.on_listing(str(path))
-    listing, store = Listing({}, []), Store(str(path))
+    listing, store = Listing({}, []), Store(path.as_posix())
     try:
         with os.scandir(path) as entries:
             for entry in entries:
                 try:
                     _add_entry(listing, entry, store, callbacks)
                 except OSError as error:
-                    _leave_out(entry.path, error, callbacks)
+                    _leave_out(f"{store.path}/{entry.name}", error, callbacks)
     except OSError as error:
-        _leave_out(str(path), error, None if is_root else callbacks)
+        _leave_out(store.path, error, None if is_root else callbacks)
     return listing
 
 
@@ -161,9 +161,10 @@ def _add_entry(listing: Listing, entry: os.DirEntry[str], store: Store, callback
         status = entry.stat(follow_symlinks=False)  # a broken link that is named as a file is reported when read
     if S_ISDIR(status.st_mode):
         inner = Path(entry.path)
-        above = inner.parents if entry.is_symlink() else ()
+        is_junction = bool(getattr(entry.stat(follow_symlinks=False), "st_reparse_tag", None))  # Windows's other link
+        above = inner.parents if entry.is_symlink() or is_junction else ()
         if not any(parent.resolve().is_relative_to(inner.resolve()) for parent in above):  # or it leads in a circle
-            listing.folders[entry.name] = Folder(str(inner), partial(_list_directory, inner, callbacks))
+            listing.folders[entry.name] = Folder(inner.as_posix(), partial(_list_directory, inner, callbacks))
     elif S_ISREG(status.st_mode) or S_ISLNK(status.st_mode):
         _add_file(listing, File(store, store.path, entry.name, status.st_size, status.st_mtime_ns), callbacks)
 
@@ -181,7 +182,7 @@ def _list_archive(archive: File, callbacks: ScanCallbacks) -> Listing:
     def listing_at(parts: tuple[str, ...]) -> tuple[str, Listing]:
         if parts not in listings:
             parent_path, parent = listing_at(parts[:-1])
-            path, listing = listings[parts] = f"{parent_path}{os.sep}{parts[-1]}", Listing({}, [])
+            path, listing = listings[parts] = f"{parent_path}/{parts[-1]}", Listing({}, [])
             parent.folders[parts[-1]] = Folder(path, lambda: listing)
         return listings[parts]
 

@@ -1,6 +1,5 @@
 """Writes the report's HTML page from the templates. Every picture is embedded, and every name is escaped."""
 
-import shlex
 from base64 import b64encode
 from collections.abc import Sequence
 from functools import partial
@@ -14,6 +13,7 @@ import numpy as np
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from PIL import Image
 
+from alexnet_cupy import system
 from alexnet_cupy.checkpoint.state import file_name
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.figures.curves import draw_panel, run_marker
@@ -48,7 +48,7 @@ def write_page(path: Path, chapters: Sequence[Chapter]) -> None:
         percent="{:.0%}".format,
         count="{:,}".format,
         method=_method,
-        quote=shlex.quote,
+        quote=system.quote,
     )
     runs = [chapter.run for chapter in chapters]
     known_run = about_known_run(runs)

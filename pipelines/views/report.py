@@ -72,9 +72,9 @@ class Chapter:
     def remark(self, text: str, data: Path | None = None) -> None:
         """Logs a warning and puts it on the page. The page gets shared, so there a folder has only its name."""
         log.warning("%s: %s", self.run.name, text)
-        names = {str(self.run.folder): self.run.name} | ({str(data): data.name} if data else {})
-        for folder in sorted((folder for folder in names if "/" in folder), key=len, reverse=True):
-            text = text.replace(folder, names[folder])
+        names = {self.run.folder: self.run.name} | ({data: data.name} if data else {})
+        for folder in sorted((folder for folder in names if len(folder.parts) > 1), key=str, reverse=True):
+            text = text.replace(str(folder), names[folder]).replace(folder.as_posix(), names[folder])
         self.remarks.append(text)
 
     def read_best_weights(self) -> WeightsFile | None:

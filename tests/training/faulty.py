@@ -17,12 +17,14 @@ import errno
 import itertools
 import json
 import os
-import resource
 import select
 import signal
 import sys
 import threading
 
+import psutil
+
+from alexnet_cupy import system
 from tests import gpusim
 
 
@@ -63,12 +65,12 @@ def fail_reads_after(count):
     from alexnet_cupy.pipelines.dataset import records
     from alexnet_cupy.pipelines.feeds import cache
 
-    pread, madvise, reads = os.pread, records._madvise, itertools.count()
+    read, reads = system.SharedFile.read, itertools.count()
 
-    def failing_pread(*arguments):
+    def failing_read(*arguments):
         if next(reads) >= count:
             raise OSError(errno.EIO, os.strerror(errno.EIO))
-        return pread(*arguments)
+        return read(*arguments)
 
     def failing_madvise(*arguments):
         if next(reads) >= count:
@@ -76,13 +78,16 @@ def fail_reads_after(count):
             return -1
         return madvise(*arguments)
 
-    os.pread, records._madvise, records.STRAY_PAGE_FAULTS = failing_pread, failing_madvise, -1
+    system.SharedFile.read, records.STRAY_PAGE_FAULTS = failing_read, -1
+    if sys.platform != "win32":
+        madvise, system.posix._madvise = system.posix._madvise, failing_madvise
     cache.HOST_SHARE = 0
 
 
 if __name__ == "__main__":
     faults, words = json.loads(sys.argv[1]), sys.argv[2:]
-    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # even if the tests run under nohup
+    for kind in system.HANG_UP:
+        signal.signal(kind, signal.SIG_DFL)  # even if the tests run under nohup
     is_simulated = "--gpus" in words and gpusim.is_needed()
     has_replicas = "PMI_RANK" in os.environ
     machine = gpusim.install(with_dali="pillow" not in words, with_nccl=has_replicas) if is_simulated else None
@@ -100,15 +105,17 @@ if __name__ == "__main__":
     if not faults.get("draws"):
         checkpointer.Checkpointer._draw_curves = lambda *_, **__: None
     if "kill_at" in faults:
-        on_arrival(*faults["kill_at"], lambda: os.kill(os.getpid(), signal.SIGKILL))
+        on_arrival(*faults["kill_at"], psutil.Process().kill)
     if "signal_at" in faults:
         name, *where = faults["signal_at"]
-        on_arrival(*where, lambda: os.kill(os.getpid(), signal.Signals[name]))
+        on_arrival(*where, lambda: signal.raise_signal(signal.Signals[name]))
     if "hold_at" in faults:
         on_arrival(*faults["hold_at"], hold)
     if "stops_parent_at" in faults:
         on_arrival(*faults["stops_parent_at"], stop_parent)
     if "file_limit" in faults:
+        import resource
+
         resource.setrlimit(resource.RLIMIT_FSIZE, (faults["file_limit"],) * 2)
     if "read_fails_after" in faults:
         fail_reads_after(faults["read_fails_after"])

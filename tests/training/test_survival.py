@@ -9,7 +9,7 @@ import h5py
 import pytest
 
 from alexnet_cupy.checkpoint.weights_file import read_weights
-from tests.commands import assert_same_run, finish, metrics, refusal, start, succeed, train_words
+from tests.commands import KILLED, assert_same_run, finish, metrics, refusal, start, succeed, train_words
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +42,7 @@ def test_killed_at_random_moments_it_ends_bit_for_bit_the_same(flags, tiny_set, 
     moments = [("step", 4), ("array", chance.randint(24, 70)), ("sync", chance.randint(2, 14))]
     for moment in [*moments, ("validation", chance.randint(1, 2)), ("step", chance.randint(3, 7))]:
         faults = {"kill_at": moment, "save_seconds": 0, "draws": "plateau" in flags}
-        assert finish(start(words("killed"), **faults))[0] == -signal.SIGKILL
+        assert finish(start(words("killed"), **faults))[0] == KILLED
         steps.add(read_weights(tmp_path / "killed/last.h5").step)
     assert any(step % 5 for step in steps), "no kill left a checkpoint in mid-epoch"
 
@@ -60,7 +60,7 @@ def test_killed_at_random_moments_it_ends_bit_for_bit_the_same(flags, tiny_set, 
 
 def test_killed_between_the_last_checkpoint_and_its_other_files(tiny_set, tmp_path):
     words = train_words(tiny_set, tmp_path / "killed", "--epochs", 1)
-    assert finish(start(words, kill_at=("sync", 6)))[0] == -signal.SIGKILL  # each of two earlier files has two
+    assert finish(start(words, kill_at=("sync", 6)))[0] == KILLED  # each of two earlier files has two
     assert not (tmp_path / "killed/best.h5").exists()
     assert "already reached step 5" in succeed(*words).stderr
     succeed(*train_words(tiny_set, tmp_path / "whole", "--epochs", 1))

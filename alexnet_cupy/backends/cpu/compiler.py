@@ -7,20 +7,25 @@ must have the arrays' type, or the arithmetic widens to fp64.
 Fast math stays off. It would lose NaNs, and even fused multiply-adds let a loop's vector and scalar forms round
 differently, while arrays' addresses can decide which of them runs.
 
-Numba notices a change to a loop's own file only, so a loop calls no compiled function from another file.
+Numba names a cache file after the function, and reuses that name for other code. After a failed write, or two writes
+at once, it can then run the wrong code for good. So here the function's name includes a hash of all that its machine
+code depends on, and a file can only ever hold that code.
 """
 
+import hashlib
 import logging
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
 from functools import cache
+from pathlib import Path
+from threading import RLock
+from types import FunctionType
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
-from numba.core import event
-from numba.core.caching import FunctionCache
-from numba.core.runtime import rtsys
+from filelock import FileLock
+from llvmlite.binding import get_host_cpu_name, llvm_version_info
 
 from alexnet_cupy.console import log_shown
 
@@ -29,46 +34,79 @@ log = logging.getLogger(__name__)
 Loop = TypeVar("Loop", bound=Callable[..., Any])
 unsigned = np.uintp
 
+SOURCES = ("backends/cpu/*.py", "backends/*.py", "models/geometry.py")
+"""The loops, and the files from which they take types and constants."""
+SECONDS_TO_WAIT = 30
+"""For another process that compiles the same loop. If it takes longer, it has been suspended."""
+
+
+def _hash(*things: object) -> str:
+    return hashlib.sha256(repr(things).encode()).hexdigest()[:12]
+
+
+_PACKAGE = Path(__file__).parents[2]
+_SOURCES_HASH = _hash([path.read_bytes() for pattern in SOURCES for path in sorted(_PACKAGE.glob(pattern))])
+_jit = numba.njit(nogil=True, error_model="numpy")
+_compiling = RLock()
+
 
 def compiled(loop: Loop) -> Loop:
-    """The cache is beside the source or, if that is read-only, in the user's cache folder."""
-    dispatcher = numba.njit(loop, nogil=True, error_model="numpy")
-    with suppress(RuntimeError):  # if neither can be written, every run compiles
-        dispatcher._cache = _Cache(loop)
+    dispatcher, owners = _jit(loop), {}  # machine code lasts as long as the dispatcher that compiled it
+
+    def compile_for(types: Any) -> Any:
+        with _compiling:
+            if types not in dispatcher.overloads:
+                owners[types] = _compiled_for(loop, types)
+                dispatcher.add_overload(owners[types].overloads[types])
+        return dispatcher.overloads[types].entry_point
+
+    dispatcher.compile = compile_for
     return cast(Loop, dispatcher)
 
 
-class _Cache(FunctionCache):  # type: ignore[misc]
-    """Numba's cache, but quicker to open, and never the reason why a command fails."""
-
-    def load_overload(self, signature: Any, context: Any) -> Any:
-        # Finished code needs only the allocator. Numba would also import its compiler and SciPy, for 0.3 s.
-        rtsys.initialize(context)
-        try:
-            return self._load_overload(signature, context)
-        except Exception:  # a file that a crash cut short, or that names a class which is gone
-            with suppress(OSError):
-                self.flush()
-            return None
-
-    def save_overload(self, signature: Any, machine_code: Any) -> None:
-        with suppress(OSError):  # a full disk
-            super().save_overload(signature, machine_code)
+def _compiled_for(loop: Any, types: Any) -> Any:
+    """Returns a dispatcher for these argument types alone."""
+    versions = numba.__version__, llvm_version_info, np.__version__, get_host_cpu_name()
+    key = f"{_SOURCES_HASH}_{_hash(loop.__module__, loop.__name__, types, versions)}"
+    renamed = FunctionType(loop.__code__, loop.__globals__, argdefs=loop.__defaults__)
+    renamed.__qualname__ = f"{loop.__name__}_{key}"
+    _use_cache(dispatcher := _jit(renamed), types, key)
+    if types not in dispatcher.overloads:
+        _announce()
+        (dispatcher := _jit(renamed)).compile(types)
+    return dispatcher
 
 
-class _Announcer(event.Listener):  # type: ignore[misc]
-    def on_start(self, compilation: event.Event) -> None:
-        if compilation.data["dispatcher"].py_func.__module__.startswith(__package__):
-            _announce()
+def _use_cache(dispatcher: Any, types: Any, key: str) -> None:
+    """Loads the code, or compiles and keeps it. The cache is beside the source or in the user's cache folder."""
+    try:
+        dispatcher.enable_caching()
+    except RuntimeError:  # neither can be written
+        return
+    folder = Path(dispatcher.stats.cache_path)
+    with ExitStack() as stack:
+        with suppress(OSError):
+            stack.enter_context(FileLock(folder / f"{key}.nbl", timeout=SECONDS_TO_WAIT))
+        for _ in range(2):
+            if not any(folder.glob(f"*{key}*.nbc")):
+                _announce()
+                _remove(path for path in folder.glob("*.nb[cil]") if _SOURCES_HASH not in path.name)
+            try:
+                dispatcher.compile(types)
+                return
+            except numba.NumbaError:
+                raise
+            except Exception:  # the disk is full, or a crash has cut a file short
+                _remove(folder.glob(f"*{key}*.nb[ci]"))
 
-    def on_end(self, compilation: event.Event) -> None:
-        pass
+
+def _remove(paths: Iterable[Path]) -> None:
+    for path in paths:
+        with suppress(OSError):
+            path.unlink()
 
 
 @cache
 def _announce() -> None:
     with log_shown():
         log.info("Compiling the CPU's loops, which can take half a minute. They are kept for the next time.")
-
-
-event.register("numba:compile", _Announcer())

@@ -1,19 +1,19 @@
 """Spreads an operation over the cores. Threads are enough, since BLAS and the compiled loops release the GIL."""
 
-import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 from functools import cache
 from itertools import pairwise
 from queue import SimpleQueue
-from threading import Thread
+from threading import Barrier, Thread
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from alexnet_cupy import system
+from alexnet_cupy.limits import CORES
 from alexnet_cupy.models.geometry import ceil_div
 
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 VALUES_WORTH_A_THREAD = 50_000
 """A loop over fewer values is done before another thread would have woken."""
 
@@ -60,27 +60,39 @@ def _take_pieces(work: Work, pieces: Iterator[slice], outcomes: SimpleQueue[Base
 @cache
 def _jobs() -> SimpleQueue[_Job]:
     """Starts the helper threads. A step hands them a hundred jobs, and futures would cost several times as long."""
-    jobs = SimpleQueue[_Job]()
+    jobs, limited = SimpleQueue[_Job](), Barrier(CORES)
 
     def serve() -> None:
         np.seterr(all="ignore")  # the trainer reports a run that diverges, once
+        _threaded_blas().limit(limits=1)  # for good, but only those that have a limit for each thread, as MKL does
+        limited.wait()
         while True:
             _take_pieces(*jobs.get())
 
-    for _ in range(CORES - 1):
-        Thread(target=serve, name="alexnet-cpu", daemon=True).start()
+    with one_blas_thread():
+        for _ in range(CORES - 1):
+            Thread(target=serve, name="alexnet-cpu", daemon=True).start()
+        limited.wait()
     return jobs
 
 
-os.register_at_fork(after_in_child=_jobs.cache_clear)  # a child process inherits no threads
+system.register_at_fork(after_in_child=_jobs.cache_clear)  # a child process inherits no threads
 
 
 @cache
 def _libraries() -> ThreadpoolController:
-    return ThreadpoolController()
+    return ThreadpoolController().select(user_api="blas")
 
 
-def one_blas_thread() -> AbstractContextManager[object]:
+def _threaded_blas() -> ThreadpoolController:
+    """Leaves out what another thread has limited. Its limit would be taken for the program's own, and be put back."""
+    return _libraries().select(
+        filepath=[each.filepath for each in _libraries().lib_controllers if each.num_threads > 1]
+    )
+
+
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
     """Limits BLAS to one thread, because its idle threads spin and would take the cores from ours."""
-    limit: AbstractContextManager[object] = _libraries().limit(limits=1, user_api="blas")
-    return limit
+    with _threaded_blas().limit(limits=1):
+        yield

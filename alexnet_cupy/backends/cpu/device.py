@@ -4,6 +4,7 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from math import prod
+from threading import RLock
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,14 @@ from numpy.typing import DTypeLike, NDArray
 from alexnet_cupy.backends.cpu import activation, batch_norm, learning
 from alexnet_cupy.backends.cpu import augment as inputs
 from alexnet_cupy.backends.cpu import matmul as products
-from alexnet_cupy.backends.cpu.cores import CORES, one_blas_thread
-from alexnet_cupy.backends.cpu.memory import available_bytes
+from alexnet_cupy.backends.cpu.cores import one_blas_thread
 from alexnet_cupy.backends.interface import Array, Device, Event, Precision
 from alexnet_cupy.errors import AlexNetError
+from alexnet_cupy.guest import delaying_forks
+from alexnet_cupy.limits import CORES, available_bytes
+
+_ALL_CORES = RLock()
+"""A step takes all the cores, and sets BLAS's threads for the whole process. So the program's threads take turns."""
 
 
 class CpuEvent:
@@ -137,7 +142,8 @@ class CpuDevice:
 
     def compile(self, work: Callable[[], None]) -> Callable[[], None]:
         def run() -> None:
-            with one_blas_thread(), np.errstate(all="ignore"):  # the trainer reports a run that diverges, once
+            # The trainer reports a run that diverges, once.
+            with delaying_forks(), _ALL_CORES, one_blas_thread(), np.errstate(all="ignore"):
                 work()
 
         return run

@@ -3,9 +3,10 @@
 import numpy as np
 
 from alexnet_cupy.backends.cpu.compiler import compiled, unsigned
-from alexnet_cupy.backends.cpu.cores import CORES, VALUES_WORTH_A_THREAD, in_parallel, in_pieces
+from alexnet_cupy.backends.cpu.cores import VALUES_WORTH_A_THREAD, in_parallel, in_pieces
 from alexnet_cupy.backends.interface import Array
 from alexnet_cupy.backends.patches import PatchLayout
+from alexnet_cupy.limits import CORES
 from alexnet_cupy.models.geometry import Window, ceil_div
 
 MULTIPLY_ADDS_PER_VALUE = 16

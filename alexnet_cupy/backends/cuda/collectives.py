@@ -4,7 +4,6 @@ Each column has a separate communicator, so no GPU is in two. One thread issues 
 every rank. NCCL requires this, because a call may block until the other ranks have made it too.
 """
 
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from threading import Lock
@@ -17,8 +16,9 @@ from alexnet_cupy.backends.cuda.graphs import Call, submit
 from alexnet_cupy.backends.cuda.stream import BaseCudaStream
 from alexnet_cupy.backends.interface import Array, Device, Stream
 from alexnet_cupy.errors import AlexNetError, install_advice
+from alexnet_cupy.guest import warnings_hidden
 
-with warnings.catch_warnings(action="ignore"):  # `_reporting` reports a missing library instead
+with warnings_hidden():  # `_reporting` reports a missing library instead
     from cupy.cuda import nccl
 
 PATTERN_WORDS = 1 << 18

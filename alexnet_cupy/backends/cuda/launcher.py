@@ -69,7 +69,7 @@ def _text(file: str) -> str:
         next_line = include.string.count("\n", 0, include.end()) + 2
         return f'{_text(include[1])}#line {next_line} "{file}"'
 
-    return f'#line 1 "{file}"\n' + re.sub(r'#include "(.+)"', paste, (KERNELS / file).read_text())
+    return f'#line 1 "{file}"\n' + re.sub(r'#include "(.+)"', paste, (KERNELS / file).read_text(encoding="utf-8"))
 
 
 class Kernel:

@@ -8,7 +8,6 @@ from itertools import islice
 import numpy as np
 import pytest
 
-from alexnet_cupy.backends.cpu import memory
 from alexnet_cupy.backends.cpu.device import CpuDevice
 from alexnet_cupy.backends.devices import choose_devices
 from alexnet_cupy.config import LoaderOptions
@@ -147,27 +146,6 @@ def test_also_under_a_limit_on_the_address_space(tiny_set, tmp_path, monkeypatch
 
     monkeypatch.setattr(CpuDevice, "empty", empty)
     assert "The cache will hold 31 (55%)" in succeed(*train_words(tiny_set, tmp_path, "--steps", 1)).stderr
-
-
-@pytest.mark.parametrize(
-    ("own", "files"),
-    [
-        ("0::/", {"memory.max": "9000", "memory.stat": "anon 2000\nfile 6000"}),
-        ("0::/job/step", {"job/memory.max": "7000", "job/memory.stat": "anon 0", "job/step/memory.max": "max"}),
-        (
-            "4:memory:/docker/a\n1:cpu:/",
-            {"memory/memory.limit_in_bytes": "8000", "memory/memory.stat": "total_rss 1000"},
-        ),
-    ],
-    ids=["docker", "slurm", "version 1"],
-)
-def test_a_containers_limit_counts(own, files, tmp_path, monkeypatch):
-    for name, text in {"own": own, **files}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n", encoding="utf-8")
-    monkeypatch.setattr(memory, "OWN_CGROUPS", tmp_path / "own")
-    monkeypatch.setattr(memory, "CGROUPS", tmp_path)
-    assert CpuDevice().free_bytes() == 7000
 
 
 def test_replicas_hold_a_part_too(tiny_set, tmp_path):

@@ -9,7 +9,7 @@ home=$PWD/.cache/windows
 export WINEPREFIX="$home/prefix" WINEDEBUG=-all WINEPATH="Z:$home/py;Z:$home/py/Scripts;Z:$home/py/Library/bin"
 export WINEDLLOVERRIDES="ucrtbase=n,b;mscoree,mshtml=;winedbg.exe=d"  # NumPy needs Microsoft's C library
 export LC_ALL=C.UTF-8  # for the names on disk; Windows's code page is then 1252
-unset PYTHONUTF8 PYTHONIOENCODING PYTHONPATH
+unset PYTHONUTF8 PYTHONIOENCODING PYTHONPATH PYTHONDONTWRITEBYTECODE
 
 setup() {
     rm -rf "$home"
@@ -21,7 +21,9 @@ setup() {
     python3 -m pip install -q --no-compile --no-warn-conflicts --upgrade --target "$home/py/Lib/site-packages" \
         --platform win_amd64 --python-version 3.12 --only-binary=:all: -r "$home/requirements.txt" \
         colorama hypothesis pip pyarrow pytest pytest-xdist setuptools tensorboardX
-    rm "$home/py/DLLs/_wmi.pyd"  # optional, and it calls a function that Wine 8 lacks
+    # Python does without these two, which call functions that Wine 8 lacks.
+    rm "$home/py/DLLs/_wmi.pyd"
+    echo "import _winapi; del _winapi.CopyFile2" >"$home/py/Lib/site-packages/wine.pth"
     # Rust's extensions take their random bytes from a library that Wine 8 lacks too.
     x86_64-w64-mingw32-as -o "$home/prng.o" <<'END'
     .globl ProcessPrng

@@ -1,8 +1,7 @@
-"""The CPU backend's threads, its compiled loops' cache, and what a short batch costs."""
+"""The CPU backend's threads, its start-up, and what a short batch costs."""
 
 import multiprocessing
 import os
-import shutil
 import subprocess
 import sys
 from threading import Barrier, current_thread
@@ -78,36 +77,15 @@ def test_inference_leaves_out_the_padding_of_a_short_batch(model):
     assert all((array[2:] == 7).all() for array in outputs)
 
 
-def python(program, *words, folder=ROOT, **variables):
-    environment = {name: value for name, value in os.environ.items() if name != "NUMBA_CACHE_DIR"} | variables
+def python(
+    program,
+    *words,
+):
+    environment = {name: value for name, value in os.environ.items() if name != "NUMBA_CACHE_DIR"}
     command = [sys.executable, "-c", program, *map(str, words)]
-    result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result
-
-
-ONE_LOOP = """
-import sys, numpy
-from alexnet_cupy.backends.cpu import batch_norm
-batch_norm.image_moments(numpy.arange(4.0).reshape(1, 2, 2, 1), moments := numpy.empty((2, 1, 1)))
-assert moments.ravel().tolist() == [1.5, 1.25] and batch_norm.__file__.startswith(sys.argv[1])
-"""
-
-
-def test_a_read_only_install_compiles_once_and_says_so(tmp_path):
-    """A file stands where a folder would be made, since permissions do not stop root."""
-    shutil.copytree(ROOT / "alexnet_cupy", tmp_path / "alexnet_cupy", ignore=shutil.ignore_patterns("__pycache__"))
-    (blocked := tmp_path / "alexnet_cupy/backends/cpu/__pycache__").touch()
-
-    def compiles(cache):
-        return "Compiling" in python(ONE_LOOP, tmp_path, folder=tmp_path, XDG_CACHE_HOME=str(cache)).stderr
-
-    cache = tmp_path / "cache"
-    assert (compiles(cache), compiles(cache)) == (True, False)
-    (index,) = cache.rglob("*.nbi")
-    index.write_bytes(b"")
-    assert (compiles(cache), compiles(cache)) == (True, False)
-    assert compiles(blocked)
 
 
 COMMAND = """
@@ -115,7 +93,7 @@ import sys
 {}
 from alexnet_cupy.cli.main import main
 main(sys.argv[1:], standalone_mode=False)
-print("imported:", *(name for name in ("numba", "scipy.linalg", "matplotlib") if name in sys.modules))
+print("imported:", *(name for name in ("numba", "scipy.spatial", "matplotlib") if name in sys.modules))
 """
 
 

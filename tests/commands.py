@@ -74,7 +74,7 @@ def before_call(monkeypatch, owner, name, number, action):
 
 
 def metrics(folder):
-    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    lines = map(json.loads, (folder / "metrics.jsonl").read_text(encoding="utf-8").splitlines())
     timings = ("images_per_second", "data_wait_fraction", "elapsed_seconds")
     return [{key: value for key, value in line.items() if key not in timings} for line in lines]
 

@@ -16,9 +16,13 @@ _MODULES = (
 )
 
 # What Python, or the product, says when each is missed.
-ABSENT = {name: rf"No module named '{name}\b|needs {name}, which" for name in _MODULES.split() if not find_spec(name)}
+ABSENT = {
+    name: rf"No module named '{name}\b|needs {name}, which|{name} cannot be imported"
+    for name in _MODULES.split()
+    if not find_spec(name)
+}
 if not has_dali():
-    ABSENT["DALI"] = r"DALI is not installed|No module named 'nvidia\.dali|cannot import name 'dali'"
+    ABSENT["DALI"] = r"DALI is not installed|No module named 'nvidia(\.dali|')|cannot import name 'dali'"
 if not MPIEXEC.exists():
     ABSENT["mpich"] = r"No such file or directory: .*mpiexec|needs mpiexec"
 

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import alexnet_cupy
-from alexnet_cupy import AlexNetError
+from alexnet_cupy import AlexNetError, system
 from alexnet_cupy.checkpoint.weights_file import read_weights
 from alexnet_cupy.cli.train import train as command
 from alexnet_cupy.network.network import Network
@@ -39,7 +39,7 @@ def train(tiny_set, tmp_path):
 
 
 def process_state():
-    handlers = [signal.getsignal(number) for number in signal.Signals]
+    handlers = [signal.getsignal(number) for number in sorted(signal.valid_signals())]
     loggers = [(list(own.handlers), own.level, own.propagate) for own in (LOGGER, logging.root)]
     return handlers, loggers, sys.stdout, sys.stderr, list(warnings.filters)
 
@@ -49,7 +49,9 @@ def test_it_is_the_command(train, tiny_run, tmp_path, capsys):
     model = train(on_epoch=lines.append, seed=np.int64(0), gpus=None, without=None)
     assert process_state() == before
     assert_same_run(tmp_path / "run", tiny_run)
-    assert lines == [json.loads(line) for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()]
+    assert lines == [
+        json.loads(line) for line in (tmp_path / "run/metrics.jsonl").read_text(encoding="utf-8").splitlines()
+    ]
     image = np.random.default_rng(0).integers(0, 256, (28, 28, 3), np.uint8)
     assert_close(model.predict(image), alexnet_cupy.load(tiny_run / "best.h5", "cpu").predict(image), 0)
     assert "epoch 10/10" in capsys.readouterr().err
@@ -116,7 +118,7 @@ def test_other_mistakes(train, tmp_path):
 
 
 def test_ctrl_c_saves_and_the_same_call_continues(train, tiny_run, tmp_path, monkeypatch):
-    before_call(monkeypatch, Network, "train", 13, lambda: os.kill(os.getpid(), signal.SIGINT))
+    before_call(monkeypatch, Network, "train", 13, lambda: signal.raise_signal(signal.SIGINT))
     earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
@@ -132,12 +134,12 @@ def test_ctrl_c_saves_and_the_same_call_continues(train, tiny_run, tmp_path, mon
 def test_the_callers_own_handler_has_the_last_word(is_ignored, train, tmp_path, monkeypatch):
     saved = []
     handler = signal.SIG_IGN if is_ignored else lambda *_: saved.append(read_weights(tmp_path / "run/last.h5").step)
-    before_call(monkeypatch, Network, "train", 7, lambda: os.kill(os.getpid(), signal.SIGTERM))
-    earlier = signal.signal(signal.SIGTERM, handler)
+    before_call(monkeypatch, Network, "train", 7, lambda: signal.raise_signal(system.STOP_SIGNALS[0]))
+    earlier = signal.signal(system.STOP_SIGNALS[0], handler)
     try:
         train(epochs=2)
     finally:
-        assert signal.signal(signal.SIGTERM, earlier) is handler
+        assert signal.signal(system.STOP_SIGNALS[0], earlier) is handler
     assert (saved, len(metrics(tmp_path / "run"))) == (([], 2) if is_ignored else ([7], 1))
 
 
@@ -193,7 +195,7 @@ print("classes", len(model.classes))
 
 def test_a_script_needs_no_main_guard_and_mpiexec_makes_replicas_of_it(tmp_path):
     draw_photos(tmp_path / "photos", 28, train=25, val=1)  # enough to be worth two workers
-    (tmp_path / "script.py").write_text(SCRIPT)
+    (tmp_path / "script.py").write_text(SCRIPT, encoding="utf-8")
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache")}
     words = [MPIEXEC, "-n", "2", sys.executable, "script.py"]
     printed = subprocess.check_output(words, cwd=tmp_path, env=environment, text=True, timeout=300)

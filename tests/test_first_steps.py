@@ -37,7 +37,7 @@ esac
     ],
 )
 def test_make_chooses_by_driver_and_card(driver, cards, extra, torch, tmp_path):
-    (tmp_path / "nvidia-smi").write_text(NVIDIA_SMI.format(driver=driver, cards=cards))
+    (tmp_path / "nvidia-smi").write_text(NVIDIA_SMI.format(driver=driver, cards=cards), encoding="utf-8")
     (tmp_path / "nvidia-smi").chmod(0o755)
     (tmp_path / "pyproject.toml").touch()
     command = ["make", "--dry-run", "--file", ROOT / "Makefile", "bench"]
@@ -56,7 +56,9 @@ def pretend_installed(monkeypatch, owner, *names):
     [("cupy-cuda13x", "cuda13"), ("cupy_cuda13x", "cuda13"), ("cupy-cuda12x", "cuda12"), ("x", "cuda12")],
 )
 def test_the_notebook_keeps_the_hosts_cupy(present, extra, monkeypatch):
-    cell = re.search(r"```\n(%cd.*?)```", (ROOT / "docs/own-photos.md").read_text(), re.DOTALL)[1].splitlines()
+    cell = re.search(r"```\n(%cd.*?)```", (ROOT / "docs/own-photos.md").read_text(encoding="utf-8"), re.DOTALL)[
+        1
+    ].splitlines()
     pretend_installed(monkeypatch, metadata, "numpy", present)
     exec("\n".join(line for line in cell if line[0] not in "%!"), variables := {})
     (install,) = (line for line in cell if line.startswith("%pip"))

@@ -105,7 +105,7 @@ def test_the_wheel_alone_runs_the_whole_demo_and_names_each_missing_extra(wheel,
     assert ("synthetic" in first, last.startswith("demo/report.html")) == (True, True)
     assert metrics(place / "demo/run")[-1]["val_top1_error"] < 0.15  # guessing gives 0.875
     assert Image.open(place / "demo/conv1.png").mode == "RGB"
-    report = (place / "demo/report.html").read_text()
+    report = (place / "demo/report.html").read_text(encoding="utf-8")
     assert ("where it looks" in report, "how they developed" in report, len(report) < 10e6) == (True, True, True)
     assert call(place, "alexnet-cupy", "predict", "demo/synthetic/val", "--weights", "demo/run/best.h5")[0] == 0
     assert call(place, "alexnet-cupy", "export", "--weights", "demo/run/best.h5")[0] == 0

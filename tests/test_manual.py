@@ -43,7 +43,7 @@ NOT_RUN = {
 
 def examples(page):
     """("python", a block) or ("sh", a line). Outside `sh` blocks, as in a notebook's cell, only our commands count."""
-    for language, block in FENCE.findall(page.read_text()):
+    for language, block in FENCE.findall(page.read_text(encoding="utf-8")):
         if language == "python":
             yield "python", block
             continue
@@ -150,7 +150,7 @@ def assert_agrees_with_the_run(name, probability):
 def test_the_examples_run(page, belongings, server, tmp_path, monkeypatch, capsys, request):
     shutil.copytree(belongings, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
-    add_foreign_files(page.read_text(), host_small_caffe(server, monkeypatch))
+    add_foreign_files(page.read_text(encoding="utf-8"), host_small_caffe(server, monkeypatch))
     if SIMULATED:  # the simulator is slow, so a line without --gpus runs as on a laptop
         request.getfixturevalue("machine").hardware.gpus = 0
 
@@ -189,9 +189,12 @@ def test_every_flag_in_the_text_exists(page):
     """After a command's name, it must be that command's."""
     scripts = [*ROOT.glob("benchmarks/**/*.py"), *ROOT.glob("experiments/*.py"), ROOT / "alexnet_cupy/reference.py"]
     of_scripts = set(
-        re.findall(r'(?:add_argument\(|argv.*)"(--[a-z][\w-]*)"', "".join(script.read_text() for script in scripts))
+        re.findall(
+            r'(?:add_argument\(|argv.*)"(--[a-z][\w-]*)"',
+            "".join(script.read_text(encoding="utf-8") for script in scripts),
+        )
     )
-    for code in re.findall(r"`([^`]+)`", FENCE.sub("", page.read_text())):
+    for code in re.findall(r"`([^`]+)`", FENCE.sub("", page.read_text(encoding="utf-8"))):
         if not code.startswith("scancel "):
             command, _ = find_command(code.removeprefix("alexnet-cupy ").split())
             known = flags_of(command) | (of_scripts if command is main else set())
@@ -199,28 +202,30 @@ def test_every_flag_in_the_text_exists(page):
 
 
 def anchors(page):
-    headings = re.findall(r"^#+ (.*)", FENCE.sub("", page.read_text()), re.MULTILINE)
+    headings = re.findall(r"^#+ (.*)", FENCE.sub("", page.read_text(encoding="utf-8")), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
 def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
     for page in PAGES:
-        for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
             target = page.parent / name if name else page
             assert target.exists(), f"{page.name}: {name}"
             assert not anchor or anchor in anchors(target), f"{page.name}: {name}#{anchor}"
-    assert all(f"(docs/{page.name})" in README.read_text() for page in PAGES[1:])
+    assert all(f"(docs/{page.name})" in README.read_text(encoding="utf-8") for page in PAGES[1:])
 
 
 def test_the_readme_shows_the_real_model():
-    shown = tomllib.loads(dict(FENCE.findall(README.read_text()))["toml"])
+    shown = tomllib.loads(dict(FENCE.findall(README.read_text(encoding="utf-8")))["toml"])
     presets = dict(line.split(maxsplit=1) for line in succeed("info").stdout.splitlines())
-    preset = tomllib.loads(Path(presets["alexnet"].strip()).read_text())
+    preset = tomllib.loads(Path(presets["alexnet"].strip()).read_text(encoding="utf-8"))
     assert shown == {key: preset[key] for key in ("columns", "layers")}
 
 
 def test_the_model_in_the_formats_page_is_valid(tmp_path):
-    (tmp_path / "shown.toml").write_text(dict(FENCE.findall((ROOT / "docs/formats.md").read_text()))["toml"])
+    (tmp_path / "shown.toml").write_text(
+        dict(FENCE.findall((ROOT / "docs/formats.md").read_text(encoding="utf-8")))["toml"], encoding="utf-8"
+    )
     assert "fc2" in succeed("info", tmp_path / "shown.toml").stdout
 
 
@@ -228,5 +233,5 @@ def test_every_source_file_that_a_page_names_exists():
     folders = ("alexnet_cupy", "pipelines", "cli", "tests", "benchmarks", "experiments")
     files = [path.as_posix() for folder in folders for path in (ROOT / folder).rglob("*")]
     for page in PAGES:
-        for name in re.findall(r"`([\w/]+\.(?:py|cuh?))`", page.read_text()):
+        for name in re.findall(r"`([\w/]+\.(?:py|cuh?))`", page.read_text(encoding="utf-8")):
             assert any(file.endswith(f"/{name}") for file in files), f"{page.name}: {name}"

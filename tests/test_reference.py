@@ -138,8 +138,8 @@ def test_it_learns(tmp_path, capsys, monkeypatch):
 
 def run_copy(folder, *words, right="", wrong=""):
     """With the product's name taken, so that an import of it would fail."""
-    assert right in SOURCE.read_text()
-    (folder / "reference.py").write_text(SOURCE.read_text().replace(right, wrong))
+    assert right in SOURCE.read_text(encoding="utf-8")
+    (folder / "reference.py").write_text(SOURCE.read_text(encoding="utf-8").replace(right, wrong), encoding="utf-8")
     (folder / "alexnet_cupy.py").write_text("raise ImportError")
     return subprocess.run([sys.executable, "reference.py", *words], cwd=folder, capture_output=True, text=True)
 
@@ -159,4 +159,4 @@ def test_the_gradient_check_finds_a_students_slip(tmp_path):
 
 
 def test_it_stays_short():
-    assert len(SOURCE.read_text().splitlines()) <= 300
+    assert len(SOURCE.read_text(encoding="utf-8").splitlines()) <= 300

@@ -57,7 +57,7 @@ def test_every_command_keeps_names_that_are_outside_the_code_page(work, monkeypa
         ("adapt", "--data", PHOTOS, *net, "--run", "третий"),
         ("eval", *net, "--per-class", "классы.csv"),
         ("predict", PHOTOS, *net, "--csv", "ответы.csv"),
-        ("features", PHOTOS, *net, "--layer", "conv1", "--out", "признаки.h5"),
+        ("features", PHOTOS, *net, "--layers", "conv1", "--out", "признаки.h5"),
         ("neighbours", photo, *net, "--out", "соседи.png"),
         *[("show", view, photo, *net) for view in ("maps", "focus")],
         *[("show", *view, *net) for view in (["units", "conv1"], ["mistakes"])],
@@ -94,7 +94,7 @@ def test_what_is_stored_means_the_same_on_another_system(work, tmp_path):
 def test_a_run_finds_its_data_on_another_drive(tmp_path):
     """Under Wine, the clone is on Z: and temporary files are on C:."""
     photos = ROOT / "tests/released/v1/prepared"
-    succeed(*train_words(photos, tmp_path / "run", "--steps", 1))
+    succeed(*train_words(photos, tmp_path / "run", "--steps", 1, "--model", photos.with_name("model.toml")))
     assert "top-1 error" in succeed("eval", "--weights", tmp_path / "run").stdout
 
 

@@ -86,8 +86,10 @@ class NeighbourSearch:
     def _feature_index(self) -> FeatureIndex:
         """Opens the index, or makes it. A file of another kind is refused on opening, and so is never replaced."""
         path, shape = self._path, self._shape
-        if path.exists() and (index := FeatureIndex(path, shape)).made_from == self._made_from:
-            return index
+        if path.exists():
+            if (index := FeatureIndex(path, shape)).made_from == self._made_from:
+                return index
+            del index  # which closes it, so that Windows lets it be replaced
         log.info("Indexing %s training images into %s, which later searches will use.", f"{shape[0]:,}", path)
         batches = Batches(self._split, self._net.batch_size, "Indexing")
         retrieval.write_features(path, self._made_from, shape, ((r, self._net.features(s)) for r, s in batches))

@@ -123,7 +123,7 @@ def _settings(
     }
     remembered = earlier.model_dump(include=REMEMBERED) if earlier else {}
     given = {name: value for name, value in config.group(Hyperparameters).items() if value is not None}
-    init = printable(str(Path(config.init))) if config.init else None
+    init = printable(Path(config.init).as_posix()) if config.init else None
     facts = {"data": split.fingerprint, "train_images": len(split), "init": file_name(init), "init_key": _key_of(init)}
     return Settings.model_validate(defaults | remembered | given | {"without": config.ablations} | facts | hardware)
 

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -53,10 +55,10 @@ def in_a_run(tiny_set, tmp_path, monkeypatch):
 
 def test_the_defaults(in_a_run, tiny_set):
     report = succeed("dump-filters", "conv1").stdout
-    assert "run/last.h5" in report
+    assert str(Path("run/last.h5")) in report
     assert "% in column 1" in report
     succeed(*train_words(tiny_set, "run", "--steps", 6))
-    assert "run/best.h5, at step 5" in succeed("dump-filters", "conv2").stdout
+    assert f"{Path('run/best.h5')}, at step 5" in succeed("dump-filters", "conv2").stdout
     assert [Image.open(f"conv{n}.png").mode for n in (1, 2)] == ["RGB", "L"]
 
 
@@ -64,5 +66,5 @@ def test_bad_input(in_a_run):
     for layer in ("conv9", "fc6", "../conv1"):
         assert "Choose from: conv1, conv2, conv3" in refusal("dump-filters", layer)
     assert "End it in .png" in refusal("dump-filters", "conv1", "--out", "run/last.h5")
-    assert "Cannot write missing/conv1.png" in refusal("dump-filters", "conv1", "--out", "missing/conv1.png")
+    assert f"Cannot write {Path('missing/conv1.png')}" in refusal("dump-filters", "conv1", "--out", "missing/conv1.png")
     assert "is not a weights file" in refusal("dump-filters", "conv1", "--weights", "run/curves.png")

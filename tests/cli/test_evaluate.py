@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 import re
 from dataclasses import replace
 
@@ -99,7 +100,7 @@ def test_the_whole_fit_in_eval_predict_and_show(tiny_set, tiny_run, tmp_path, mo
     assert "one or the other" in refusal("eval", "--data", "own", *flags, "--crops", 10)
 
 
-WNIDS = [line[:9] for line in IMAGENET.read_text().splitlines()]
+WNIDS = [line[:9] for line in IMAGENET.read_text(encoding="utf-8").splitlines()]
 
 
 def test_numbered_folders_are_imagenets_classes_whatever_the_order_of_the_outputs(tmp_path):
@@ -149,5 +150,5 @@ def test_slips_in_paths_are_named_before_the_work(tmp_path, monkeypatch):
     (tmp_path / "folder.csv").mkdir()
     assert "it is a folder" in refusal("eval", "--per-class", "folder.csv")
     assert "would both write" in refusal("eval", "--per-class", "a.csv", "--predictions", tmp_path / "a.csv")
-    assert "no folder.csv/best.h5 or folder.csv/last.h5" in refusal("export", "--weights", "folder.csv")
+    assert f"no folder.csv{os.sep}best.h5 or folder.csv{os.sep}last.h5" in refusal("export", "--weights", "folder.csv")
     assert "`alexnet-cupy import` converts" in refusal("export", "--weights", "net.safetensors")

@@ -44,7 +44,7 @@ def test_five_classes_have_no_top_5_and_do_not_compare_with_eight(tiny_set, tiny
     said += succeed("info", "run").output + succeed("eval", "--cpu").output + succeed("compare", "run").output
     assert (said.count("validation error"), "top-5" in said) == (4, False)
 
-    (tmp_path / "eight").symlink_to(tiny_run)
+    shutil.copytree(tiny_run, tmp_path / "eight")
     result = succeed("compare", "eight", "run")
     assert "different data (set 1: eight; set 2: run)" in result.stderr
     assert {"eight (set 1)", "run (set 2)"} <= set(drawn)
@@ -76,6 +76,6 @@ def test_the_users_fonts_are_used_and_otherwise_they_are_spelt_out(tiny_run, tmp
     font_manager.fontManager.addfont(make_font(tmp_path / "peaks.ttf", "猫汉한"))
     monkeypatch.setitem(rcParams, "font.family", ["DejaVu Sans", "Peaks"])
     for name, shown, warned in [("é猫汉한", "é猫汉한", 0), ("猫犬", "猫\\u72ac", 1)]:
-        (tmp_path / name).symlink_to(tiny_run)
+        shutil.copytree(tiny_run, tmp_path / name)
         assert succeed("compare", name).stderr.count("The font lacks") == warned
         assert shown in drawn

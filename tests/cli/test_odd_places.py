@@ -13,9 +13,11 @@ import pytest
 from alexnet_cupy.checkpoint.weights_file import read_weights
 from alexnet_cupy.pipelines import open_split
 from tests.commands import refusal, run, succeed, train_words
+from tests.marks import posix_only
 from tests.pipelines.photos import photo, train_tree, write_tree, zipped
 
 DRAWS_CURVES = True
+pytestmark = posix_only
 
 PREPARE = ["prepare", "--imagenet", "photos", "--size", 16]
 PROGRAM = [sys.executable, "-m", "alexnet_cupy.cli"]
@@ -49,7 +51,7 @@ def test_an_entry_that_cannot_be_followed_is_skipped_and_listed(photos, predict)
     for name, target in links.items():
         (photos / name).symlink_to(target)
     assert "Skipped 5 unreadable" in succeed(*PREPARE).stderr
-    rows = list(csv.DictReader(Path("prepared/skipped.csv").read_text().splitlines()))
+    rows = list(csv.DictReader(Path("prepared/skipped.csv").read_text(encoding="utf-8").splitlines()))
     assert {row["file"] for row in rows} == {f"photos/{name}" for name in links}
     assert len(prepared_names()) == 9
 

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import re
 import shutil
 from pathlib import Path
@@ -261,7 +262,7 @@ def test_numbered_stimuli_are_in_the_order_of_their_values(names):
             assert [Path(name).relative_to(place).as_posix() for name in file["files"].asstr()] == names
             expected = load("net.h5", "cpu").features([f"s/{name}" for name in names], fit="whole")
             assert_close(file["features/fc6"][()], expected, 1e-5)
-        assert f"{names[0]}, {place}/{names[1]}" in said
+        assert f"{names[0]}, {place}/{names[1]}" in said.replace(os.sep, "/")
 
 
 @pytest.mark.parametrize(("mode", "format"), [("RGBA", "PNG"), ("LA", "PNG"), ("P", "GIF"), ("RGBA", "WEBP")])

@@ -63,7 +63,7 @@ def test_only_its_own_file_is_replaced(command, name, tmp_path):
 @pytest.mark.parametrize("name", ["metrics.jsonl", "curves.png", "filter_history.h5"])
 def test_a_new_run_leaves_the_users_files(name, tmp_path):
     write_tree(tmp_path, {f"new/{name}": (theirs := strangers(os.path.splitext(name)[1]))})  # noqa: PTH122
-    assert f"would replace new/{name}" in refusal(*train_words("prepared", "new", "--epochs", 1))
+    assert f"would replace new{os.sep}{name}" in refusal(*train_words("prepared", "new", "--epochs", 1))
     assert (tmp_path / "new" / name).read_bytes() == theirs
     shutil.copy(f"run/{name}", "new")  # as after deleting a run's weights
     succeed(*train_words("prepared", "new", "--epochs", 1))
@@ -74,7 +74,7 @@ def test_prepare_neither_deletes_nor_replaces_the_users_table(name, tmp_path):
     write_tree(tmp_path, {"a": {name: TABLE}, "b": {name: TABLE}})
     succeed("prepare", "--imagenet", "photos", "--size", 8, "--out", "a")
     write_tree(tmp_path / "photos", {"disc/bad.jpg": "x", "disc/same.jpg": photo(0), "ring/same.jpg": photo(0)})
-    assert f"would replace b/{name}" in refusal("prepare", "--imagenet", "photos", "--size", 8, "--out", "b")
+    assert f"would replace b{os.sep}{name}" in refusal("prepare", "--imagenet", "photos", "--size", 8, "--out", "b")
     assert {(tmp_path / out / name).read_bytes() for out in "ab"} == {TABLE}
 
 
@@ -120,7 +120,7 @@ def test_weights_and_reports_hold_no_absolute_path(tiny_run, tmp_path):
 
     for path in (tmp_path / "report.html", *home.glob("tuned/*"), *home.glob("new/run/*")):
         assert b"home-of" not in path.read_bytes(), path
-    page = (tmp_path / "report.html").read_text()
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert "old/run, new/run, tuned, earlier" in page
     assert "<code>disc/<wbr>000" in page
 

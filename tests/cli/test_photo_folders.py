@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ import pytest
 from filelock import FileLock
 from PIL import Image
 
-from alexnet_cupy import load
+from alexnet_cupy import load, system
 from alexnet_cupy.checkpoint.weights_file import read_weights
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.preprocessing import Preprocessing
@@ -162,7 +163,9 @@ def test_no_command_goes_by_an_earlier_look_at_the_photos(photos, tiny_run, tmp_
         # The copy has each photo at the same place in its batch, which some processors' BLAS needs to round alike.
         unseen = shutil.copytree(photos, tmp_path / f"copy{number}", copy_function=shutil.copy)
         succeed("eval", *flags[:-1], unseen, "--predictions", tmp_path / "b.csv")
-        assert (tmp_path / "a.csv").read_text() == (tmp_path / "b.csv").read_text().replace(str(unseen), str(photos))
+        assert (tmp_path / "a.csv").read_text(encoding="utf-8") == (tmp_path / "b.csv").read_text(
+            encoding="utf-8"
+        ).replace(str(unseen), str(photos))
         succeed(*train_words(photos, tmp_path / str(number), "--steps", 0))
         [near] = json.loads(succeed("neighbours", query, *flags, "--json").stdout)
         found.append(
@@ -222,12 +225,15 @@ def test_the_temporary_set_is_private_and_ends_with_the_command(ending, photos, 
         if ending == "failed":
             raise AlexNetError("It failed.")
         if ending == "stopped":
-            signal.raise_signal(signal.SIGTERM)
+            signal.raise_signal(system.STOP_SIGNALS[0])
 
     before_call(monkeypatch, packing, "write_shard", 2, look)
     status = run(*train_words(photos, tmp_path / "run", "--epochs", 1)).exit_code
-    assert status == {"finished": 0, "failed": 1, "stopped": 128 + signal.SIGTERM}[ending]
-    assert (modes, sets_in(user_cache)) == ({0o700}, [])
+    assert status == {"finished": 0, "failed": 1, "stopped": 128 + system.STOP_SIGNALS[0]}[ending]
+    assert (modes, sets_in(user_cache)) == (
+        {0o777 if sys.platform == "win32" else 0o700},
+        [],
+    )  # Windows has no such bits
 
 
 def test_what_a_kill_left_is_removed_but_not_what_is_in_use_or_was_kept_by_an_earlier_release(

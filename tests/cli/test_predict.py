@@ -63,7 +63,7 @@ def test_a_bad_file_is_reported_and_the_rest_are_classified(photos, tiny_run, tm
     result = run("predict", "--cpu", "--weights", tiny_run / "best.h5", "gone.jpg", tmp_path / "empty", photos)
     assert result.exit_code == 1
     assert len(result.stdout.splitlines()) == 15 * 6
-    assert all(cause in result.stderr for cause in ("disc/0000.jpg", "gone.jpg: No such file", "no images in"))
+    assert all(cause in result.stderr for cause in (f"disc{os.sep}0000.jpg", "gone.jpg: No such file", "no images in"))
 
 
 def test_a_file_over_the_limit_is_refused_unread(photos, tiny_run):

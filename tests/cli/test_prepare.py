@@ -1,7 +1,7 @@
 import os
-import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -10,6 +10,7 @@ from alexnet_cupy import AlexNetError
 from alexnet_cupy.pipelines import open_split
 from alexnet_cupy.pipelines.dataset import examples, packing
 from tests import commands
+from tests.marks import posix_only
 from tests.pipelines.photos import (
     WNIDS,
     assert_labels_match_pixels,
@@ -53,7 +54,7 @@ def test_the_label_file_and_skipped_files_are_named(tmp_path):
     result = run("--imagenet", "flat", "--labels", "mine.csv", "--size", "8", "--out", "a/b", "--workers", "1")
     assert result.exit_code == 0
     assert "mine.csv" in result.stdout
-    assert "Skipped 1 unreadable file(s); a/b/skipped.csv" in result.stderr
+    assert f"Skipped 1 unreadable file(s); {Path('a/b/skipped.csv')}" in result.stderr
     assert_labels_match_pixels("a/b", "val", 6)
 
 
@@ -91,7 +92,7 @@ def test_exactly_one_source_is_needed(arguments, server):
 def start(fault):
     """The command in a process of its own, with small shards and two workers, after running `fault`."""
     script = f"""
-import os, resource, signal, sys
+import os, signal, sys, threading
 from alexnet_cupy.cli.main import main
 from alexnet_cupy.pipelines.dataset import packing
 packing.IMAGES_PER_SHARD, packing.IMAGES_WORTH_A_WORKER = 5, 1
@@ -120,19 +121,20 @@ def test_killed_while_writing_it_continues_and_leaves_no_worker(file, reused, tm
 def hang(event, arguments):
     if event == "os.rename" and str(arguments[1]).endswith("{file}"):
         print("writing", flush=True)
-        signal.pause()
+        threading.Event().wait()
 sys.addaudithook(hang)
 """)
     assert "writing\n" in command.stdout
     workers = psutil.Process(command.pid).children()
     assert len(workers) >= 2 or file == "index.h5"
-    os.kill(command.pid, signal.SIGKILL)
+    command.kill()
     command.communicate(timeout=120)  # the pipes stay open for as long as any worker lives
     assert_a_rerun_finishes(reused, tmp_path, monkeypatch)
 
 
+@posix_only
 def test_a_full_disk_is_reported_by_name(tmp_path, monkeypatch):
-    command = start("resource.setrlimit(resource.RLIMIT_FSIZE, (6000, 6000))")
+    command = start("import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (6000, 6000))")
     [line] = command.communicate(timeout=120)[1].splitlines()
     assert command.returncode == 1
     assert "Cannot write prepared/train-00000.h5" in line
@@ -147,10 +149,11 @@ from alexnet_cupy.cli.main import main
 from alexnet_cupy.pipelines.dataset import packing
 packing.IMAGES_WORTH_A_WORKER = 1
 signal.signal(signal.SIGINT, signal.default_int_handler)  # even if the tests run in the background
-main() if __name__ == "__main__" else os.killpg(0, signal.SIGINT)
+main() if __name__ == "__main__" else os.kill(0, getattr(signal, "CTRL_C_EVENT", signal.SIGINT))
 """)
     command = [sys.executable, script, "prepare", *ARGUMENTS, "--workers", "2"]
-    result = subprocess.run(command, capture_output=True, text=True, start_new_session=True, timeout=300)
+    alone = {"creationflags": subprocess.CREATE_NO_WINDOW} if sys.platform == "win32" else {"start_new_session": True}
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300, **alone)
     assert (result.returncode, result.stderr.split()) == (1, ["Aborted!"])
 
 
@@ -158,7 +161,7 @@ def test_a_worker_that_dies_ends_the_command():
     command = start("""
 import functools
 from alexnet_cupy.pipelines.dataset import workers
-workers._start_worker = functools.partial(signal.raise_signal, signal.SIGKILL)
+workers._start_worker = functools.partial(os._exit, 9)
 """)
     assert "A worker process died" in command.communicate(timeout=120)[1]
     assert command.returncode == 1
@@ -197,4 +200,4 @@ def test_a_failed_download_keeps_nothing(spoil, message, hosted, user_cache):
     assert result.exit_code == 1
     assert message in result.stderr.splitlines()[-1]
     assert all(path.suffix == ".lock" for path in (user_cache / "imagenette").iterdir())
-    assert f"save it as {user_cache}/imagenette/imagenette.tgz" in result.stderr
+    assert f"save it as {user_cache / 'imagenette/imagenette.tgz'}" in result.stderr

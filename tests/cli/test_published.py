@@ -13,7 +13,7 @@ from tests.nets import TINY_FILE
 from tests.pipelines.photos import encode, scene, write_tree
 
 DRAWS_CURVES = True
-WNIDS = [line[:9] for line in IMAGENET.read_text().splitlines()]
+WNIDS = [line[:9] for line in IMAGENET.read_text(encoding="utf-8").splitlines()]
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +53,7 @@ def test_each_epoch_and_the_curves_have_the_known_run(imagenet, tmp_path, monkey
     assert "NVCaffe" in succeed("compare", "run").stderr
     succeed("report", "run", "--cpu")
     assert list(map(known_points, figures[:4])) == [[losses, errors], [errors], [losses], []]
-    assert "NVCaffe" in Path("report.html").read_text()
+    assert "NVCaffe" in Path("report.html").read_text(encoding="utf-8")
 
 
 def test_other_nets_and_other_data_have_none(imagenet, tiny_set, tmp_path):

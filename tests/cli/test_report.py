@@ -78,7 +78,7 @@ def test_two_runs(tiny_set, tiny_run):
     best = min(line["val_top1_error"] for line in metrics(Path("plain")))
     assert page.table("run")[1]["plain"][0] == f"{best:.1%}"
     succeed("eval", "--weights", "plain/best.h5", "--data", tiny_set, "--cpu", "--per-class", "errors.csv")
-    scored = [line.split(",") for line in Path("errors.csv").read_text().splitlines()[1:]]
+    scored = [line.split(",") for line in Path("errors.csv").read_text(encoding="utf-8").splitlines()[1:]]
     by_class = {name: [cells[0], cells[2]] for name, cells in page.table("class")[1].items()}
     assert by_class == {name: [images, f"{float(error):.0%}"] for _, name, images, error, _ in scored}
     assert all(sum(int(cell or 0) for cell in row) == 2 for row in page.table("")[1].values())
@@ -93,7 +93,7 @@ def test_two_runs(tiny_set, tiny_run):
     assert all(opened(source).load() for source in page.pictures)
     links = [value for _, attributes in page.tags for key, value in attributes.items() if key in ("src", "href")]
     assert all(link.startswith(("data:", "#")) for link in links)
-    assert not re.search(r"url\(|@import|<script", Path("report.html").read_text())
+    assert not re.search(r"url\(|@import|<script", Path("report.html").read_text(encoding="utf-8"))
 
 
 def test_names_stay_text():
@@ -205,7 +205,7 @@ def test_layers_are_aligned_by_their_order():
 def test_bad_input(tiny_run):
     Path("mine.html").write_text("<p>My essay</p>")
     assert "did not write" in refusal("report", tiny_run, "--out", "mine.html")
-    assert Path("mine.html").read_text() == "<p>My essay</p>"
+    assert Path("mine.html").read_text(encoding="utf-8") == "<p>My essay</p>"
     assert "End it in .html" in refusal("report", tiny_run, "--out", "best.h5")
     assert "not a run folder" in refusal("report", "gone")
     assert "no prepared set in gone" in refusal("report", tiny_run, "--data", "gone", "--cpu")

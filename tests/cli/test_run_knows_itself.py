@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 import shlex
 import shutil
@@ -39,7 +40,7 @@ def scored(*words):
 
 
 def log_of(run):
-    lines = Path(run, "run.log").read_text().splitlines()[1:]
+    lines = Path(run, "run.log").read_text(encoding="utf-8").splitlines()[1:]
     return [re.fullmatch(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d  (.*)", line)[1] for line in lines]
 
 
@@ -55,7 +56,7 @@ def test_bare_commands_after_adapt(tiny_set):
     assert "photos/val/" in succeed("show", "mistakes", "--cpu").stdout
     assert "on 40 photos" in succeed("show", "units", "conv1", "--cpu").stdout
     succeed("report", "--cpu")
-    assert "Paths are relative to photos." in Path("report.html").read_text()
+    assert "Paths are relative to photos." in Path("report.html").read_text(encoding="utf-8")
     assert "batch.png" in succeed("show", "batch").stdout
     assert "disc" in succeed("neighbours", "photos/train/disc/0000.jpg", "--cpu").stdout.splitlines()[1]
 
@@ -112,7 +113,7 @@ def test_a_glob_of_run_folders_gives_each_member_and_the_ensemble_in_one_pass(ti
         succeed(*train_words(tiny_set, run, "--seed", seed, "--epochs", 3))
     words = ["eval", "--cpu", "--split", "train", "--weights"]
     alone = [json.loads(succeed(*words, run, "--json").stdout) for run in runs]
-    files, reads, read = [f"{run}/best.h5" for run in runs], count(), Images.each
+    files, reads, read = [str(Path(run, "best.h5")) for run in runs], count(), Images.each
     monkeypatch.setattr(Images, "each", lambda *of: (next(reads), read(*of))[1])
     together = json.loads(succeed(*words, *runs, "--json").stdout)
     assert (together["weights"], next(reads)) == (files, 1)
@@ -139,8 +140,8 @@ def test_a_glob_of_run_folders_gives_each_member_and_the_ensemble_in_one_pass(ti
 
 
 def test_every_kind_of_weights_may_be_a_run_folder(tiny_run):
-    assert f"{tiny_run}/best.h5, for the" in succeed("export", "--weights", tiny_run).stdout
-    assert f"{tiny_run}/best.h5, at step" in succeed("dump-filters", "conv1", "--weights", tiny_run).stdout
+    assert f"{tiny_run / 'best.h5'}, for the" in succeed("export", "--weights", tiny_run).stdout
+    assert f"{tiny_run / 'best.h5'}, at step" in succeed("dump-filters", "conv1", "--weights", tiny_run).stdout
     assert alexnet_cupy.load(tiny_run, "cpu").classes == read_weights(tiny_run / "best.h5").classes
     assert "Before training" in succeed("train", "--cpu", "--data", "photos", "--init", tiny_run, "--steps", 1).stderr
 
@@ -152,7 +153,10 @@ def test_the_log_has_every_sitting_and_the_next_command_works():
     assert log_of(run) == [*first.stderr.splitlines(), *first.stdout.splitlines(), *said, *second.stdout.splitlines()]
     assert "Next" not in first.stderr
     evaluate, report = (shlex.split(command)[1:] for command in re.findall("`(.*?)`", advice))
-    assert ("my run/best.h5, ten crops" in succeed(*evaluate, "--cpu").stdout, report) == (True, ["report", run])
+    assert (f"my run{os.sep}best.h5, ten crops" in succeed(*evaluate, "--cpu").stdout, report) == (
+        True,
+        ["report", run],
+    )
 
     before = log_of(run)
     refusal(*words, "--seed", 5)
@@ -165,7 +169,7 @@ def test_a_log_of_the_users_own_is_left_alone():
     Path("run").mkdir()
     Path("run/run.log").write_text("mine\n")
     succeed(*train_words("photos", "run", "--epochs", 1))
-    assert Path("run/run.log").read_text() == "mine\n"
+    assert Path("run/run.log").read_text(encoding="utf-8") == "mine\n"
 
 
 def test_runs_on_two_threads_keep_their_own_logs(tiny_set):
@@ -203,7 +207,7 @@ def test_elapsed_time_adds_up_the_sittings_and_not_the_breaks(is_older, tiny_set
             file.attrs["state"] = re.sub(r'"elapsed_seconds":[^,]*,', "", file.attrs["state"].decode())
     clock.now += 1e6
     succeed(*words)
-    lines = map(json.loads, Path("run/metrics.jsonl").read_text().splitlines())
+    lines = map(json.loads, Path("run/metrics.jsonl").read_text(encoding="utf-8").splitlines())
     assert [line.get("elapsed_seconds") for line in lines] == [None if is_older else 300, 600, 900]
 
 

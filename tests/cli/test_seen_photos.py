@@ -79,7 +79,7 @@ def test_so_do_mistakes_reports_and_other_sets(mixed, tiny_run, tmp_path):
     with h5py.File("prepared/val-00000.h5") as shard:
         assert (images + seen, seen) == (32, sum(name.startswith(b"IMG_") for name in shard["names"]))
     succeed("report", tiny_run, "--data", "prepared", "--cpu")
-    page = (tmp_path / "report.html").read_text()
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert f"leave out {seen} validation" in page
     assert f"Of {images} validation photos" in page
     assert "IMG_" not in page

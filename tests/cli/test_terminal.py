@@ -1,9 +1,7 @@
 import os
-import pty
 import re
 import subprocess
 import sys
-import termios
 from contextlib import suppress
 from importlib.metadata import version
 from types import SimpleNamespace
@@ -16,6 +14,7 @@ from alexnet_cupy.cli.show import show
 from alexnet_cupy.cli.terminal import show_log
 from alexnet_cupy.console import progress
 from tests.commands import succeed
+from tests.marks import posix_only
 
 PROGRESS = """
 from alexnet_cupy.cli.terminal import show_log
@@ -48,8 +47,11 @@ def test_shell_completion(typed, offered):
     assert [line.removeprefix("plain,") for line in result.stdout.split()] == offered
 
 
+@posix_only
 def test_a_terminal_gets_a_bar_with_no_colour():
-    screen, child_end = pty.openpty()
+    import termios
+
+    screen, child_end = os.openpty()
     termios.tcsetwinsize(child_end, (24, 80))
     subprocess.run([sys.executable, "-c", PROGRESS], stderr=child_end, check=True)
     os.close(child_end)

@@ -178,14 +178,16 @@ def test_without_cupy_the_extra_is_named(tiny_set, tmp_path, monkeypatch):
 def test_a_run_folder_that_is_a_file(tiny_set, tmp_path):
     (tmp_path / "taken").write_text("mine")
     assert "Choose another --run" in refusal(*train_words(tiny_set, tmp_path / "taken"))
-    assert (tmp_path / "taken").read_text() == "mine"
+    assert (tmp_path / "taken").read_text(encoding="utf-8") == "mine"
 
 
 def test_names_stay_text(tiny_set, tmp_path):
     photos, name = (shutil.copytree(tiny_set.parent / "photos", tmp_path / "photos"), "\x1b[2J[bold]$\\frac{$ é猫")
     for split in photos.iterdir():
         (split / "disc").rename(split / name)
-    (model := tmp_path / "model.toml").write_text(f"name = {json.dumps(name[:-2])}\n{TINY_FILE.read_text()}")
+    (model := tmp_path / "model.toml").write_text(
+        f"name = {json.dumps(name[:-2])}\n{TINY_FILE.read_text(encoding='utf-8')}", encoding="utf-8"
+    )
     succeed("prepare", "--imagenet", photos, "--out", tmp_path / "set", "--size", 28, "--workers", 1)
     result = succeed(*train_words(tmp_path / "set", tmp_path / "run", "--epochs", 1, "--model", model))
     assert name in read_weights(tmp_path / "run/last.h5").classes

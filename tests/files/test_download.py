@@ -12,6 +12,7 @@ from alexnet_cupy import AlexNetError
 from alexnet_cupy.files import download
 from alexnet_cupy.files.download import ATTEMPTS, CHUNK_BYTES, fetch
 from alexnet_cupy.interchange.pretrained import PRETRAINED
+from tests.marks import posix_only
 
 CONTENTS = b"\x08" + np.random.default_rng(0).bytes(40 * CHUNK_BYTES)
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:6b0d\nsize 243863787\n"
@@ -82,6 +83,7 @@ def test_a_host_that_does_not_speak_tls(remote, tmp_path):
     assert "SSL" in failure(remote._replace(urls=(remote.urls[0].replace("http", "https"),)), tmp_path)
 
 
+@posix_only
 def test_a_full_disk(remote, tmp_path):
     (tmp_path / ".net.onnx.download").symlink_to("/dev/full")
     with pytest.raises(AlexNetError, match=f"Cannot keep {tmp_path / 'net.onnx'}: No space left"):

@@ -53,8 +53,8 @@ def test_other_classes_get_a_fresh_last_layer(classes, tiny_set, tmp_path):
 
 
 def test_another_model_takes_what_fits_and_the_preprocessing(tiny_run, tmp_path):
-    text = TINY_FILE.read_text().replace("size = 28", "size = 40").replace("crop = 24", "crop = 36")
-    (model := tmp_path / "larger.toml").write_text(text.replace("scale = 0.015625", "scale = 1"))
+    text = TINY_FILE.read_text(encoding="utf-8").replace("size = 28", "size = 40").replace("crop = 24", "crop = 36")
+    (model := tmp_path / "larger.toml").write_text(text.replace("scale = 0.015625", "scale = 1"), encoding="utf-8")
     words = tune(synthetic_set(tmp_path, 40, 1, 1), tmp_path / "run", tiny_run / "last.h5", "--model", model)
     log = succeed(*words, "--freeze", "fc6", "--steps", 1).stderr
     assert "Took conv1, conv2, conv3, fc8" in log
@@ -162,7 +162,7 @@ def test_the_best_is_the_start_until_an_epoch_beats_it(stops, tmp_path, monkeypa
     assert (row[1], *row[6:8]) == ("0.0%", "0", "of")
     (tmp_path / "run/data-path.json").unlink()  # the views take long
     succeed("report", "--cpu")
-    assert "No epoch beat the net that it began with" in (tmp_path / "report.html").read_text()
+    assert "No epoch beat the net that it began with" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
     save_random_weights(tmp_path / "blank.h5", TINY, ["green", "red"], seed=1)
     assert "best.h5: epoch" in succeed(*tune("colours", "better", "blank.h5", "--lr", 0.01)).stdout

@@ -43,7 +43,7 @@ def test_a_falling_loss_is_not(caplog):
 @pytest.mark.parametrize(("place", "loader"), [("cpu", "pillow"), ("gpu", "dali")])
 def test_memory_files_and_threads_stay_flat(place, loader, tmp_path, request, monkeypatch):
     ids = request.getfixturevalue("gpus")[:1] if place == "gpu" else []
-    (model := tmp_path / "flat.toml").write_text(FLAT_MODEL)
+    (model := tmp_path / "flat.toml").write_text(FLAT_MODEL, encoding="utf-8")
     process, samples, checkpointers = psutil.Process(), [], []
     latest, train = Checkpointer.latest, Network.train
     monkeypatch.setattr(checkpointer, "TIME_SHARE", inf)  # every epoch is saved and drawn

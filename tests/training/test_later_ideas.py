@@ -59,9 +59,9 @@ def test_the_warm_up_defaults_to_the_models(flags, epochs, tiny_set, tmp_path):
 
 
 def edited(folder, old, new):
-    text = TINY_MODERN_FILE.read_text()
+    text = TINY_MODERN_FILE.read_text(encoding="utf-8")
     assert old in text
-    (folder / "edited.toml").write_text(text.replace(old, new))
+    (folder / "edited.toml").write_text(text.replace(old, new), encoding="utf-8")
     return ["--model", folder / "edited.toml"]
 
 

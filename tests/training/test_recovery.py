@@ -19,7 +19,7 @@ training = { batch_size = 8, epochs = 6, schedule = "constant", weight_decay = 0
 
 @pytest.fixture
 def words(tiny_set, tmp_path):
-    (model := tmp_path / "linear.toml").write_text(LINEAR)
+    (model := tmp_path / "linear.toml").write_text(LINEAR, encoding="utf-8")
     return train_words(tiny_set, tmp_path / "run", "--model", model)
 
 
@@ -48,7 +48,7 @@ def test_a_wild_loss_ends_the_run_though_it_is_finite(rate, flags, words, tmp_pa
 
 
 def test_a_loss_that_starts_high_is_no_divergence(words, tmp_path):
-    (tmp_path / "linear.toml").write_text(LINEAR.replace('"none"', '"none", weight_std = 20'))
+    (tmp_path / "linear.toml").write_text(LINEAR.replace('"none"', '"none", weight_std = 20'), encoding="utf-8")
     succeed(*words, "--steps", 2)
     succeed(*words)
     assert min(line["train_loss"] for line in metrics(tmp_path / "run")) > 100
@@ -84,5 +84,7 @@ def test_on_gpus_the_trial_starts_clean(precision, tiny_set, tmp_path, gpus):
 
 
 def test_a_first_loss_that_is_not_finite_is_not_blamed_on_the_rate(tiny_set, tmp_path):
-    (model := tmp_path / "loud.toml").write_text(TINY_FILE.read_text().replace("0.015625", "3e38"))
+    (model := tmp_path / "loud.toml").write_text(
+        TINY_FILE.read_text(encoding="utf-8").replace("0.015625", "3e38"), encoding="utf-8"
+    )
     assert "the learning rate is not the cause" in refusal(*train_words(tiny_set, tmp_path, "--model", model))

@@ -43,7 +43,7 @@ def test_other_settings_are_refused(flags, difference, tiny_set, folder):
 
 def test_an_edited_model_is_refused_and_a_renamed_one_is_not(tiny_set, folder, tmp_path):
     edited = tmp_path / "tiny.toml"
-    edited.write_text(TINY_FILE.read_text().replace("alpha = 0.1", "alpha = 0.2"))
+    edited.write_text(TINY_FILE.read_text(encoding="utf-8").replace("alpha = 0.1", "alpha = 0.2"), encoding="utf-8")
     assert "layers.2.alpha was 0.1 and is now 0.2" in refusal(*train_words(tiny_set, folder, "--model", edited))
     renamed = shutil.copy(TINY_FILE, tmp_path / "other.toml")
     succeed(*train_words(tiny_set, folder, "--model", renamed, "--steps", 8))

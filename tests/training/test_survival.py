@@ -8,8 +8,10 @@ import sys
 import h5py
 import pytest
 
+from alexnet_cupy import system
 from alexnet_cupy.checkpoint.weights_file import read_weights
 from tests.commands import KILLED, assert_same_run, finish, metrics, refusal, start, succeed, train_words
+from tests.marks import posix_only
 
 
 @pytest.fixture(scope="module")
@@ -24,12 +26,13 @@ def undisturbed(tiny_set, tmp_path_factory):
     [
         ("--loader", "pillow", "--schedule", "plateau"),
         ("--loader", "dali", "--no-cache", "--schedule", "cosine"),
-        ("--gpus", "0", "1", "--loader", "dali", "--no-cache"),
-        ("--gpus", "0", "--loader", "pillow", "--precision", "fp16"),
+        pytest.param(("--gpus", "0", "1", "--loader", "dali", "--no-cache"), marks=pytest.mark.gpu),
+        pytest.param(("--gpus", "0", "--loader", "pillow", "--precision", "fp16"), marks=pytest.mark.gpu),
     ],
     ids=" ".join,
 )
-def test_killed_at_random_moments_it_ends_bit_for_bit_the_same(flags, tiny_set, tmp_path, gpus):
+def test_killed_at_random_moments_it_ends_bit_for_bit_the_same(flags, tiny_set, tmp_path, request):
+    gpus = request.getfixturevalue("gpus") if "--gpus" in flags else []
     flags = [str(gpus[1]) if flag == "1" else flag for flag in flags]
 
     def words(name):
@@ -60,7 +63,8 @@ def test_killed_at_random_moments_it_ends_bit_for_bit_the_same(flags, tiny_set, 
 
 def test_killed_between_the_last_checkpoint_and_its_other_files(tiny_set, tmp_path):
     words = train_words(tiny_set, tmp_path / "killed", "--epochs", 1)
-    assert finish(start(words, kill_at=("sync", 6)))[0] == KILLED  # each of two earlier files has two
+    last_sync = 4 if sys.platform == "win32" else 6  # of the third file; on Windows, none follows a rename
+    assert finish(start(words, kill_at=("sync", last_sync)))[0] == KILLED
     assert not (tmp_path / "killed/best.h5").exists()
     assert "already reached step 5" in succeed(*words).stderr
     succeed(*train_words(tiny_set, tmp_path / "whole", "--epochs", 1))
@@ -69,7 +73,14 @@ def test_killed_between_the_last_checkpoint_and_its_other_files(tiny_set, tmp_pa
 
 @pytest.mark.parametrize(
     ("name", "place", "arrival", "step"),
-    [("SIGTERM", "step", 7, 7), ("SIGINT", "step", 10, 10), ("SIGUSR1", "validation", 3, 10), ("SIGHUP", "step", 2, 2)],
+    [("SIGINT", "step", 10, 10), ("SIGBREAK", "validation", 3, 10)]
+    if sys.platform == "win32"
+    else [
+        ("SIGTERM", "step", 7, 7),
+        ("SIGINT", "step", 10, 10),
+        ("SIGUSR1", "validation", 3, 10),
+        ("SIGHUP", "step", 2, 2),
+    ],
 )
 def test_a_signal_finishes_the_step_and_saves(name, place, arrival, step, tiny_set, tmp_path, undisturbed):
     words = train_words(tiny_set, tmp_path)
@@ -80,7 +91,7 @@ def test_a_signal_finishes_the_step_and_saves(name, place, arrival, step, tiny_s
     assert_same_run(tmp_path, undisturbed)
 
 
-@pytest.mark.parametrize("name", ["SIGUSR1", "SIGTERM", "SIGINT"])
+@pytest.mark.parametrize("name", [*(kind.name for kind in system.STOP_SIGNALS[:2]), "SIGINT"])
 def test_a_signal_during_start_up(name, tiny_set, tmp_path):
     """Ctrl-C leaves no run behind, since the command may have been a slip."""
     script = f"""
@@ -98,6 +109,7 @@ main()"""
         assert read_weights(tmp_path / "run/last.h5").step == 0
 
 
+@posix_only
 def test_a_full_disk_leaves_the_last_good_file_whole(tiny_set, tmp_path, undisturbed):
     words = train_words(tiny_set, tmp_path)
     succeed(*words, "--steps", 7)

@@ -1,16 +1,15 @@
-import signal
 import sys
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.commands import finish, metrics, refusal, start, succeed, train_words
+from tests.commands import KILLED, finish, metrics, refusal, start, succeed, train_words
 
 
 def test_every_epoch_is_there_once_however_the_run_went(tiny_set, tmp_path):
     words = train_words(tiny_set, tmp_path, "--epochs", 5)
     succeed(*words, "--steps", 10)
-    assert finish(start([*words, "--tensorboard"], kill_at=("step", 8)))[0] == -signal.SIGKILL
+    assert finish(start([*words, "--tensorboard"], kill_at=("step", 8)))[0] == KILLED
     for events in tmp_path.glob("tensorboard/metrics/*"):
         events.write_bytes(b"")  # as when the kill comes before the writer's thread has flushed
     succeed(*words, "--tensorboard", "--steps", 16)

@@ -52,8 +52,10 @@ def test_a_training_duplicate_of_a_held_out_image_is_dropped_and_listed(tmp_path
     assert any("Dropped 3 training image(s)" in line for line in said)
     assert [message.partition(";")[0] for message in caplog.messages] == ["2 image(s) have duplicates in another class"]
     groups = {}
-    for row in csv.DictReader(io.StringIO((out / "copies.csv").read_text())):
-        groups.setdefault(row["image"], []).append(f"{row['split']} {row['file'].removeprefix(f'{source}/')}")
+    for row in csv.DictReader(io.StringIO((out / "copies.csv").read_text(encoding="utf-8"))):
+        groups.setdefault(row["image"], []).append(
+            f"{row['split']} {row['file'].removeprefix(f'{source.as_posix()}/')}"
+        )
     assert sorted(groups.values()) == [
         ["dropped train/a/0.jpg", "val val/a/leak.png"],
         ["dropped train/a/1.jpg", "val val/b/leak.jpg"],

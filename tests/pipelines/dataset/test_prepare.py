@@ -121,7 +121,7 @@ def test_unreadable_files_are_skipped_and_reported_as_text(source, out):
         huge.truncate(1 << 30)
     summary = prepare(source, out, 16)
     assert (summary.images, summary.skipped) == ({"train": 13, "val": 6}, 5)
-    rows = list(csv.DictReader(io.StringIO((out / "skipped.csv").read_text())))
+    rows = list(csv.DictReader(io.StringIO((out / "skipped.csv").read_text(encoding="utf-8"))))
     for row, reason in zip(rows, ["empty", "not an image", "truncated", "No such file", "256 MiB"], strict=True):
         assert (row["split"], row["class"]) == ("train", "'=1+1")
         assert reason in row["reason"]
@@ -190,7 +190,7 @@ def test_someone_elses_file_in_the_way_is_never_overwritten(name, source, out):
     write_tree(out, {name: "precious"})
     with pytest.raises(AlexNetError, match=name):
         prepare(source, out, 16)
-    assert (out / name).read_text() == "precious"
+    assert (out / name).read_text(encoding="utf-8") == "precious"
 
 
 def test_a_lost_shard_is_made_again(source, out):

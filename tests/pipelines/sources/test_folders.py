@@ -51,7 +51,7 @@ def test_a_split_is_known_by_the_words_in_its_name(train, val, tmp_path):
 def test_test_images_stay_the_test_split(train, test, fraction, sizes, tmp_path):
     source = read(tmp_path, {train: TRAIN, test: VAL}, val_fraction=fraction)
     assert (list(source.splits), counts(source)) == (["train", "val", "test"], sizes)
-    assert all(file.folder.startswith(f"{tmp_path}/{test}") for file, _ in source.splits["test"])
+    assert all(file.folder.startswith(f"{tmp_path.as_posix()}/{test}") for file, _ in source.splits["test"])
 
 
 @pytest.mark.parametrize(

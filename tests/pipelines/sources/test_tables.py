@@ -83,7 +83,10 @@ def test_the_columns_are_found_and_printed(case, is_named, tmp_path):
 
 def test_the_remark_names_both_columns(tmp_path):
     remark = read(tmp_path, TRAIN | {"a.csv": SHAPES["label after fold"]}).table.remarks[0]
-    assert remark == f"Training labels come from {tmp_path}/a.csv: files in column 'file', classes in column 'label'."
+    assert (
+        remark == f"Training labels come from {tmp_path.as_posix()}/a.csv: "
+        "files in column 'file', classes in column 'label'."
+    )
 
 
 DUMMY = table("file,label", "{file},cat", TEST)
@@ -229,7 +232,7 @@ CONTRADICTIONS = {
 @pytest.mark.parametrize("case", CONTRADICTIONS)
 def test_a_table_that_contradicts_the_folders_is_refused_whatever_lies_beside(case, stray, tmp_path):
     name, text, its_classes = CONTRADICTIONS[case]
-    with pytest.raises(AlexNetError, match=f"--labels {tmp_path}/{name}.*--labels folders"):
+    with pytest.raises(AlexNetError, match=f"--labels {tmp_path.as_posix()}/{name}.*--labels folders"):
         read(tmp_path, classes() | stray | {name: text})
     assert counts(read(tmp_path, {}, "folders")) == HELD_OUT
     by_table = read(tmp_path, {}, name)
@@ -378,7 +381,7 @@ def test_nothing_is_guessed(case, labels, tmp_path):
 def test_a_few_unlisted_photos_are_left_out_and_counted(labels, tmp_path):
     source = read(tmp_path, {"images": flat(13), "a.csv": PLAIN}, labels)
     assert counts(source) == HELD_OUT
-    assert f"Left out 1 image(s) in {tmp_path}/images, which no table labels" in said(source)
+    assert f"Left out 1 image(s) in {tmp_path.as_posix()}/images, which no table labels" in said(source)
     source = read(tmp_path / "b", {"train": classes(), "val": flat(13), "a.csv": with_paths(val=TRAIN)}, labels)
     assert counts(source) == [12, 12]
     assert "Left out 1 image(s)" in said(source)

@@ -13,7 +13,7 @@ GPU_EXTRA ?= $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 -a $(CAPABILITY) -ge 75 
 TEST_EXTRA := $(or $(GPU_EXTRA),cuda12)
 # PyTorch is the reference. To be timed on a card that takes cuda12, it must be a release built for CUDA 12:
 # for 12.8, or before compute capability 7.0, for 12.6.
-TORCH := $(if $(filter cuda12,$(GPU_EXTRA)),$(shell [ $(CAPABILITY) -ge 70 ] && echo 2.9.1 || echo 2.7.1),2.13.0)
+TORCH := $(if $(filter cuda12,$(GPU_EXTRA)),$(shell [ $(CAPABILITY) -ge 70 ] && echo 2.10.0 || echo 2.7.1),2.13.0)
 REFERENCE := .venv/reference/installed-$(TORCH)
 WINDOWS_TESTS ?= tests/checkpoint tests/cli tests/files tests/pipelines tests/training \
 	tests/test_api_train.py tests/test_guest.py tests/test_released.py tests/test_systems.py

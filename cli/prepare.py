@@ -44,7 +44,10 @@ from alexnet_cupy.cli.terminal import say
     "--raw", is_flag=True, help="Also store the decoded pixels, for a GPU that outruns the decoder. Alone, add them."
 )
 @click.option(
-    "--workers", type=click.IntRange(1), metavar="N", help="Processes. The set is the same.  [default: one per core]"
+    "--workers",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Processes. The set is the same.  [default: one per core, if memory allows]",
 )
 def prepare(
     imagenet: Path | None, download: str | None, out: Path, size: int | None, raw: bool, workers: int | None, **how: Any
@@ -59,7 +62,7 @@ def prepare(
     Example:
       alexnet-cupy prepare --imagenet /data
       alexnet-cupy prepare --imagenet photos --labels labels.csv --size 64
-      alexnet-cupy prepare --imagenet photos --layout '{class}/*'
+      alexnet-cupy prepare --imagenet photos --layout "{class}/*"
       alexnet-cupy prepare --download imagenette
       alexnet-cupy prepare --raw
     """

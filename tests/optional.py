@@ -2,10 +2,12 @@
 
 import re
 import sys
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
 
 from alexnet_cupy.pipelines.feeds.loaders import has_dali
 
@@ -23,6 +25,8 @@ ABSENT = {
 }
 if not has_dali():
     ABSENT["DALI"] = r"DALI is not installed|No module named 'nvidia(\.dali|')|cannot import name 'dali'"
+if "torch" not in ABSENT and Version(version("torch")) < Version("2.10"):  # the last build for the oldest cards
+    ABSENT["PyTorch 2.10"] = "needs PyTorch 2.10"
 if not MPIEXEC.exists():
     ABSENT["mpich"] = r"No such file or directory: .*mpiexec|needs mpiexec"
 

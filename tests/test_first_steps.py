@@ -29,9 +29,9 @@ esac
     [
         ("580.65.06", "9.0", "cuda13", "2.13.0"),
         ("580.65.06", "7.5 12.0", "cuda13", "2.13.0"),
-        ("580.65.06", "7.0", "cuda12", "2.9.1"),
+        ("580.65.06", "7.0", "cuda12", "2.10.0"),
         ("580.65.06", "8.6 6.1", "cuda12", "2.7.1"),
-        ("570.86.10", "9.0", "cuda12", "2.9.1"),
+        ("570.86.10", "9.0", "cuda12", "2.10.0"),
         ("470.82.01", "", "cuda12", "2.7.1"),
         ("'NVIDIA-SMI has failed'", "", "cuda12", "2.13.0"),
     ],
@@ -56,9 +56,8 @@ def pretend_installed(monkeypatch, owner, *names):
     [("cupy-cuda13x", "cuda13"), ("cupy_cuda13x", "cuda13"), ("cupy-cuda12x", "cuda12"), ("x", "cuda12")],
 )
 def test_the_notebook_keeps_the_hosts_cupy(present, extra, monkeypatch):
-    cell = re.search(r"```\n(%cd.*?)```", (ROOT / "docs/own-photos.md").read_text(encoding="utf-8"), re.DOTALL)[
-        1
-    ].splitlines()
+    page = (ROOT / "docs/own-photos.md").read_text(encoding="utf-8")
+    cell = re.search(r"```\n(%cd.*?)```", page, re.DOTALL)[1].splitlines()
     pretend_installed(monkeypatch, metadata, "numpy", present)
     exec("\n".join(line for line in cell if line[0] not in "%!"), variables := {})
     (install,) = (line for line in cell if line.startswith("%pip"))

@@ -6,9 +6,11 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import zipfile
 
 import pytest
+from packaging.requirements import Requirement
 from PIL import Image
 
 from tests.backends.test_compilation import alexnet_sources
@@ -64,23 +66,46 @@ def place(tmp_path):
     shutil.rmtree(tmp_path / "env", ignore_errors=True)
 
 
-@pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
-    """Built from the sdist, which must therefore be whole too."""
-    folder = tmp_path_factory.mktemp("wheel")
+def clone(folder, has_links):
+    """Without links, it is as Git checks it out on Windows."""
     for name in ("alexnet_cupy", "cli", "pipelines"):
-        shutil.copytree(ROOT / name, folder / name, symlinks=True)
+        shutil.copytree(ROOT / name, folder / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, folder)
+    for name in () if has_links else ("cli", "pipelines"):
+        (folder / "alexnet_cupy" / name).unlink()
+        (folder / "alexnet_cupy" / name).write_text(f"../{name}")
+    return folder
+
+
+def build(folder):
+    """From the sdist, which must therefore be whole too."""
     subprocess.run([sys.executable, "-m", "build", "--no-isolation", folder], check=True, capture_output=True)
     return next(folder.glob("dist/*.whl"))
 
 
-def test_a_clone_runs_without_being_installed():
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    return build(clone(tmp_path_factory.mktemp("wheel"), has_links=True))
+
+
+@pytest.mark.parametrize("has_links", [True, False])
+def test_a_clone_runs_without_being_installed(has_links, tmp_path):
     """`-S` leaves out the editable install's hook, so only the packages that it depends on are on the path."""
     command = [sys.executable, "-S", "-m", "alexnet_cupy.cli", "prepare", "--help"]
     environment = os.environ | {"PYTHONPATH": sysconfig.get_path("purelib")}
-    assert "--imagenet" in subprocess.check_output(command, cwd=ROOT, env=environment, text=True)
+    assert "--imagenet" in subprocess.check_output(command, cwd=clone(tmp_path, has_links), env=environment, text=True)
+
+
+def test_a_clone_without_links_makes_a_whole_wheel(tmp_path):
+    assert_every_file_is_in(build(clone(tmp_path, has_links=False)))
+
+
+def test_the_cuda_extras_leave_out_only_dali_on_windows():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["optional-dependencies"]
+    needs = [Requirement(line) for line in extras["cuda12"] + extras["cuda13"]]
+    for system, expected in (("linux", []), ("win32", ["nvidia-dali-cuda120", "nvidia-dali-cuda130"])):
+        assert [n.name for n in needs if n.marker and not n.marker.evaluate({"sys_platform": system})] == expected
 
 
 def assert_every_file_is_in(wheel):

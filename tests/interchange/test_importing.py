@@ -20,7 +20,7 @@ from alexnet_cupy.models.weights import by_full_name
 from alexnet_cupy.network.network import Network
 from alexnet_cupy.pipelines import open_split
 from alexnet_cupy.pipelines.dataset.examples import FIGURES, synthetic_set
-from tests.commands import refusal, succeed
+from tests.commands import refusal, run, succeed
 from tests.interchange.test_exporting import onnx_probabilities
 from tests.nets import assert_close, logits
 from tests.pipelines.photos import tar
@@ -163,6 +163,16 @@ def test_what_could_be_part_of_the_net_is_not_ignored(tmp_path):
     ]:
         torch.save(contents, tmp_path / "net.pth")
         assert cause in refusal("import", tmp_path / "net.pth", "--out", tmp_path / "net.h5")
+
+
+@pytest.mark.parametrize(
+    ("release", "is_safe"), [("1.13.1", False), ("2.6.0", False), ("2.9.1+cu128", False), ("2.10.0", True)]
+)
+def test_a_pytorch_that_a_file_could_make_run_code_is_refused(release, is_safe, tmp_path, monkeypatch):
+    torch.save(small_state(), tmp_path / "net.pth")
+    monkeypatch.setattr(torch, "__version__", release)
+    result = run("import", tmp_path / "net.pth", "--out", tmp_path / "out.h5")
+    assert ((tmp_path / "out.h5").exists(), "needs PyTorch 2.10" in result.stderr) == (is_safe, not is_safe)
 
 
 def test_bad_input(imported, tmp_path, monkeypatch):

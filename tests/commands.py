@@ -7,6 +7,7 @@ import sys
 from itertools import count
 from pathlib import Path
 
+import pytest
 from click.testing import CliRunner
 
 from alexnet_cupy.checkpoint.weights_file import read_weights
@@ -45,6 +46,8 @@ def train_words(data, folder, *more):
 
 def start(words, ranks=None, **faults):
     """A real process. `tests/training/faulty.py` explains the faults."""
+    if ranks and not MPIEXEC.exists():
+        pytest.skip("needs mpich")
     launcher = [MPIEXEC, "-n", str(ranks)] if ranks else []
     command = [*launcher, sys.executable, "-m", "tests.training.faulty", json.dumps(faults), *words]
     return subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, encoding="utf-8")

@@ -25,7 +25,7 @@ ABSENT = {
 }
 if not has_dali():
     ABSENT["DALI"] = r"DALI is not installed|No module named 'nvidia(\.dali|')|cannot import name 'dali'"
-if "torch" not in ABSENT and Version(version("torch")) < Version("2.10"):  # the last build for the oldest cards
+if "torch" not in ABSENT and Version(version("torch")) < Version("2.10"):  # as `make` installs for old cards
     ABSENT["PyTorch 2.10"] = "needs PyTorch 2.10"
 if not MPIEXEC.exists():
     ABSENT["mpich"] = r"No such file or directory: .*mpiexec|needs mpiexec"

@@ -21,6 +21,7 @@ from alexnet_cupy.cli.train import train as command
 from alexnet_cupy.network.network import Network
 from alexnet_cupy.pipelines.dataset.examples import draw_photos
 from tests.commands import MPIEXEC, assert_same_run, before_call, metrics, refusal, succeed, train_words
+from tests.marks import posix_only
 from tests.nets import TINY_FILE, assert_close
 
 LOGGER = logging.getLogger("alexnet_cupy")
@@ -110,7 +111,7 @@ def test_other_mistakes(train, tmp_path):
         ({"run": None}, "run is None. It should be a path"),
         ({"on_epoch": 3}, "on_epoch is 3. It should be callable"),
         ({"gpus": 0}, "contradict"),
-        ({"run": tmp_path / ("x" * 300)}, "too long"),
+        ({"run": tmp_path / ("x" * 300)}, "too long|Cannot use .* as the run folder"),
     ]:
         with pytest.raises(AlexNetError, match=cause):
             train(**keywords)
@@ -193,6 +194,7 @@ print("classes", len(model.classes))
 """
 
 
+@posix_only
 def test_a_script_needs_no_main_guard_and_mpiexec_makes_replicas_of_it(tmp_path):
     draw_photos(tmp_path / "photos", 28, train=25, val=1)  # enough to be worth two workers
     (tmp_path / "script.py").write_text(SCRIPT, encoding="utf-8")

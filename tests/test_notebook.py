@@ -34,9 +34,7 @@ def test_it_runs_in_a_real_kernel_at_a_tiny_size(tmp_path, monkeypatch):
     draw_photos(tmp_path / "photos", 64, train=2, val=1)
     (kernel := tmp_path / "kernels/python3").mkdir(parents=True)  # this environment's, whatever the user has installed
     start = [sys.executable, "-m", "ipykernel", "-f", "{connection_file}"]
-    (kernel / "kernel.json").write_text(
-        json.dumps({"argv": start, "display_name": "test", "language": "python"}), encoding="utf-8"
-    )
+    (kernel / "kernel.json").write_text(json.dumps({"argv": start, "display_name": "test", "language": "python"}))
     for name in ("JUPYTER_PATH", "IPYTHONDIR"):
         monkeypatch.setenv(name, str(tmp_path))
 

@@ -58,7 +58,7 @@ def test_every_command_keeps_names_that_are_outside_the_code_page(work, monkeypa
         ("eval", *net, "--per-class", "классы.csv"),
         ("predict", PHOTOS, *net, "--csv", "ответы.csv"),
         ("features", PHOTOS, *net, "--layers", "conv1", "--out", "признаки.h5"),
-        ("neighbours", photo, *net, "--out", "соседи.png"),
+        ("neighbours", photo, *net, "--figure", "соседи.png"),
         *[("show", view, photo, *net) for view in ("maps", "focus")],
         *[("show", *view, *net) for view in (["units", "conv1"], ["mistakes"])],
         ("show", "batch", "--data", PHOTOS, "--model", TINY_FILE),
@@ -149,6 +149,7 @@ def test_training_goes_on_while_a_viewer_keeps_a_file_open(name, tiny_set, tmp_p
     words, viewer = train_words(tiny_set, tmp_path, "--epochs", 6), []
     succeed(*words, "--steps", 10)
     monkeypatch.setattr(checkpointer, "SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(checkpointer, "SECONDS_TO_WRITE", 0.5)
     monkeypatch.setattr(atomic, "SECONDS_TO_WAIT", 0)
     before_call(monkeypatch, Network, "train", 1, lambda: viewer.append((tmp_path / name).open("rb")))
     before_call(monkeypatch, Network, "train", 20, lambda: viewer.pop().close())

@@ -10,6 +10,7 @@ run.log, data-path.json     see `run_log.py` and `checkpoint/run_folder.py`
 import logging
 import time
 from collections.abc import Iterator
+from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -39,6 +40,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_SAVES = 300.0
+SECONDS_TO_WRITE = 30.0
+"""A write that takes longer is held up, as it is on Windows by a program that has the file open. Training goes on."""
 TIME_SHARE = 0.03
 """With very short epochs, saving may take this share of the time, and drawing the curves as much again."""
 SECONDS_TO_DRAW = 0.5
@@ -155,9 +158,7 @@ class Checkpointer:
 
     @property
     def timed_save_is_due(self) -> bool:
-        """Training goes on while a write is held up, as it is on Windows by a program that has the file open."""
-        is_writing = self._writing is not None and not self._writing.done()
-        return time.monotonic() - self.saved_at > SECONDS_BETWEEN_SAVES and not is_writing
+        return time.monotonic() - self.saved_at > SECONDS_BETWEEN_SAVES and self._write_ends_in_time()
 
     def save(self, network: Network, step: int, throttled: bool = False) -> None:
         """Starts writing a checkpoint, if the run has moved on since the last one."""
@@ -187,8 +188,12 @@ class Checkpointer:
     def _throttle_allows(self) -> bool:
         """Nothing is throttled until there is a second checkpoint to fall back on."""
         if not (self.path / "previous.h5").exists():
-            self.wait()
-        return self._save_throttle.allows or not (self.path / "previous.h5").exists()
+            self._write_ends_in_time()
+        return (self._save_throttle.allows or not (self.path / "previous.h5").exists()) and self._write_ends_in_time()
+
+    def _write_ends_in_time(self) -> bool:
+        seconds_left = self.saved_at + SECONDS_TO_WRITE - time.monotonic()
+        return not (self._writing and futures.wait([self._writing], seconds_left).not_done)
 
     def _header_at(self, network: Network, step: int) -> WeightsFile:
         state = self._run.run_state

@@ -10,9 +10,8 @@ import struct
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
 from itertools import islice
-from math import prod
+from math import inf, prod
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, cast
@@ -23,7 +22,7 @@ from numpy.typing import NDArray
 from alexnet_cupy.errors import AlexNetError, requiring_extra
 from alexnet_cupy.pipelines.sources.imagenet import Nearby
 from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES, WNID, split_name
-from alexnet_cupy.pipelines.sources.stores import Content, File, Store, reporting_damage
+from alexnet_cupy.pipelines.sources.stores import Content, File, Store, kept_open, reporting_damage
 from alexnet_cupy.pipelines.sources.table import Flags, ImageTable, Row
 from alexnet_cupy.pipelines.sources.tree import Folder
 
@@ -291,21 +290,17 @@ class _ParquetStore(Store):
             yield Row(file, split, _NO_LABEL if label is None else str(label))
 
     def fetch(self, file: File) -> Content:
-        cursor = _cursor(self)
+        cursor = kept_open(self, lambda: SimpleNamespace(position=inf))
         if file.position < cursor.position:
-            cursor.images, cursor.position = self.images(), 0
+            cursor.images, cursor.position = _parquet_images(self.path, self.image_column), 0
         skipped, cursor.position = file.position - cursor.position, file.position + 1
         return next(islice(cursor.images, skipped, None), b"")
 
-    def images(self) -> Iterator[bytes]:
-        with _open_parquet(self.path) as table:
-            for batch in table.iter_batches(32, columns=[f"{self.image_column}.bytes"], use_threads=False):
-                yield from ((image or {}).get("bytes") or b"" for image in batch.column(0).to_pylist())
 
-
-@lru_cache(maxsize=1)  # shards are read one after another, so only the latest stays open
-def _cursor(shard: _ParquetStore) -> SimpleNamespace:
-    return SimpleNamespace(images=shard.images(), position=0)
+def _parquet_images(path: str, column: str) -> Iterator[bytes]:
+    with _open_parquet(path) as table:
+        for batch in table.iter_batches(32, columns=[f"{column}.bytes"], use_threads=False):
+            yield from ((image or {}).get("bytes") or b"" for image in batch.column(0).to_pylist())
 
 
 @contextmanager

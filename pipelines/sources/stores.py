@@ -165,7 +165,7 @@ class CompressedTar(Tar):
 _latest = WeakKeyDictionary[Store, Any]()
 
 
-def _kept_open(store: Store, open_it: Callable[[], Opened]) -> Opened:
+def kept_open(store: Store, open_it: Callable[[], Opened]) -> Opened:
     """A source may have a thousand archives, so only the latest stays open, and only while its store is in use."""
     if (opened := _latest.get(store)) is None:
         _latest.clear()
@@ -174,7 +174,7 @@ def _kept_open(store: Store, open_it: Callable[[], Opened]) -> Opened:
 
 
 def _open_stream(tar: CompressedTar) -> IO[bytes]:
-    return _kept_open(tar, lambda: cast(IO[bytes], tarfile.open(tar.path).fileobj))
+    return kept_open(tar, lambda: cast(IO[bytes], tarfile.open(tar.path).fileobj))
 
 
 def _tar_members(stream: IO[bytes]) -> Iterator[_Member]:
@@ -210,7 +210,7 @@ def _open_zip(store: Zip) -> zipfile.ZipFile:
         with _reporting_zip(store.path):
             return zipfile.ZipFile(store.path, metadata_encoding="utf-8")
 
-    return _kept_open(store, open_it)
+    return kept_open(store, open_it)
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from alexnet_cupy.inference import retrieval
 from alexnet_cupy.inference.classifier import Classifier
 from alexnet_cupy.pipelines import open_split
 from tests.commands import before_call, refusal, run, succeed
+from tests.marks import posix_only
 from tests.nets import TINY, save_random_weights
 
 
@@ -41,7 +42,7 @@ def test_the_index_is_kept_until_the_weights_change(words, tmp_path):
     assert "Indexing" in succeed(*words, "--cpu").stderr
 
 
-@pytest.mark.parametrize("call", [2, 4], ids=["while it indexes", "before it searches"])
+@pytest.mark.parametrize("call", [2, pytest.param(4, marks=posix_only)], ids=["while it indexes", "before it searches"])
 def test_a_second_search_with_other_weights_does_not_spoil_the_first(call, words, tmp_path, monkeypatch):
     words = [str(word) for word in (*words, "--cpu", "--index")]
     expected = succeed(*words, tmp_path / "alone.h5").stdout

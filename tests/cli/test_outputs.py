@@ -16,6 +16,7 @@ import safetensors.numpy
 
 from alexnet_cupy.inference.classifier import Ensemble
 from tests.commands import ROOT, before_call, refusal, run, succeed, train_words
+from tests.marks import posix_only
 from tests.pipelines.photos import encode, photo, scene, write_tree
 
 TABLE = b"file,label\r\n0.jpg,cat\r\n"
@@ -95,6 +96,7 @@ def test_an_interrupted_predict_keeps_its_finished_rows_and_showed_progress(tmp_
     assert files_in(tmp_path / "a.csv") == everything[:10]
 
 
+@posix_only
 def test_and_so_does_one_that_is_killed(tmp_path):
     os.mkfifo("never.jpg")
     words = [sys.executable, "-m", "alexnet_cupy.cli", "predict", "photos", "never.jpg", "--cpu", "--csv", "a.csv"]
@@ -121,7 +123,7 @@ def test_weights_and_reports_hold_no_absolute_path(tiny_run, tmp_path):
     for path in (tmp_path / "report.html", *home.glob("tuned/*"), *home.glob("new/run/*")):
         assert b"home-of" not in path.read_bytes(), path
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
-    assert "old/run, new/run, tuned, earlier" in page
+    assert f"old{os.sep}run, new{os.sep}run, tuned, earlier" in page
     assert "<code>disc/<wbr>000" in page
 
 

@@ -24,6 +24,7 @@ from alexnet_cupy.pipelines.dataset.examples import draw_photos
 from alexnet_cupy.pipelines.dataset.photos import PhotoFolder
 from alexnet_cupy.pipelines.sources.stores import Extent
 from tests.commands import assert_same_run, before_call, refusal, run, succeed, train_words
+from tests.marks import posix_only
 from tests.nets import TINY, save_random_weights
 from tests.pipelines.photos import encode, photo, write_tree
 
@@ -163,9 +164,8 @@ def test_no_command_goes_by_an_earlier_look_at_the_photos(photos, tiny_run, tmp_
         # The copy has each photo at the same place in its batch, which some processors' BLAS needs to round alike.
         unseen = shutil.copytree(photos, tmp_path / f"copy{number}", copy_function=shutil.copy)
         succeed("eval", *flags[:-1], unseen, "--predictions", tmp_path / "b.csv")
-        assert (tmp_path / "a.csv").read_text(encoding="utf-8") == (tmp_path / "b.csv").read_text(
-            encoding="utf-8"
-        ).replace(str(unseen), str(photos))
+        ours, theirs = ((tmp_path / name).read_text(encoding="utf-8") for name in ("a.csv", "b.csv"))
+        assert ours == theirs.replace(str(unseen), str(photos))
         succeed(*train_words(photos, tmp_path / str(number), "--steps", 0))
         [near] = json.loads(succeed("neighbours", query, *flags, "--json").stdout)
         found.append(
@@ -181,6 +181,7 @@ def test_no_command_goes_by_an_earlier_look_at_the_photos(photos, tiny_run, tmp_
     assert nearest == ("disc", "ring")
 
 
+@posix_only
 def test_an_unreadable_photo_is_named_each_time_and_counts_once_it_can_be_read(photos, tmp_path, monkeypatch):
     save_random_weights(tmp_path / "net.h5", TINY, sorted(folder.name for folder in photos.iterdir()))
     flags, read = ["--cpu", "--weights", tmp_path / "net.h5", "--data", photos], Extent.read
@@ -230,10 +231,8 @@ def test_the_temporary_set_is_private_and_ends_with_the_command(ending, photos, 
     before_call(monkeypatch, packing, "write_shard", 2, look)
     status = run(*train_words(photos, tmp_path / "run", "--epochs", 1)).exit_code
     assert status == {"finished": 0, "failed": 1, "stopped": 128 + system.STOP_SIGNALS[0]}[ending]
-    assert (modes, sets_in(user_cache)) == (
-        {0o777 if sys.platform == "win32" else 0o700},
-        [],
-    )  # Windows has no such bits
+    private = 0o777 if sys.platform == "win32" else 0o700  # Windows has no such bits
+    assert (modes, sets_in(user_cache)) == ({private}, [])
 
 
 def test_what_a_kill_left_is_removed_but_not_what_is_in_use_or_was_kept_by_an_earlier_release(

@@ -142,14 +142,26 @@ def test_a_full_disk_is_reported_by_name(tmp_path, monkeypatch):
 
 
 def test_ctrl_c_while_the_workers_start(tmp_path):
-    """A spawned worker imports the main script before all else, and here sends the terminal's Ctrl-C from there."""
+    """A spawned worker imports the main script before all else, and here waits there for the terminal's Ctrl-C."""
     (script := tmp_path / "command.py").write_text("""
-import os, signal
+import os, signal, threading, time
 from alexnet_cupy.cli.main import main
 from alexnet_cupy.pipelines.dataset import packing
 packing.IMAGES_WORTH_A_WORKER = 1
 signal.signal(signal.SIGINT, signal.default_int_handler)  # even if the tests run in the background
-main() if __name__ == "__main__" else os.kill(0, getattr(signal, "CTRL_C_EVENT", signal.SIGINT))
+def wait_for(name):
+    while not os.path.exists(name):
+        time.sleep(0.01)
+def press():
+    wait_for("starting")
+    os.kill(0, getattr(signal, "CTRL_C_EVENT", signal.SIGINT))
+    os.mkdir("pressed")
+if __name__ == "__main__":
+    threading.Thread(target=press, daemon=True).start()
+    main()
+else:
+    os.makedirs("starting", exist_ok=True)
+    wait_for("pressed")
 """)
     command = [sys.executable, script, "prepare", *ARGUMENTS, "--workers", "2"]
     alone = {"creationflags": subprocess.CREATE_NO_WINDOW} if sys.platform == "win32" else {"start_new_session": True}

@@ -17,6 +17,7 @@ from alexnet_cupy.models.reading import read_model
 from alexnet_cupy.pipelines.dataset.examples import draw_photos
 from alexnet_cupy.pipelines.views.settings import compare_settings
 from tests.commands import metrics, refusal, succeed, train_words
+from tests.marks import posix_only
 from tests.nets import TINY_MODERN, save_random_weights
 from tests.test_released import VERSION_1
 
@@ -96,6 +97,7 @@ def test_two_runs(tiny_set, tiny_run):
     assert not re.search(r"url\(|@import|<script", Path("report.html").read_text(encoding="utf-8"))
 
 
+@posix_only
 def test_names_stay_text():
     draw_photos(Path("drawn"), 28, train=3, val=1)
     names = ["<img src=x onerror=alert(1)>", '{{ 7*7 }} & "猫" $x$\x1b']

@@ -35,9 +35,7 @@ def folder(tiny_set, tmp_path_factory):
         succeed(*train_words("photos", "run", "--epochs", 10))
         succeed(*train_words("photos", "without-normalisation", "--epochs", 2, "--without", "lrn"))
         succeed(*train_words("photos", "seed 1", "--epochs", 2, "--seed", 1))
-        Path("larger.toml").write_text(
-            TINY_FILE.read_text(encoding="utf-8").replace("size = 28", "size = 32"), encoding="utf-8"
-        )
+        Path("larger.toml").write_text(TINY_FILE.read_text().replace("size = 28", "size = 32"))
         succeed("train", "--cpu", "--data", "photos", "--model", "larger.toml", "--epochs", 1, "--run", "pretrained")
         succeed("adapt", "--cpu", "--data", "photos", "--weights", "pretrained", "--run", "adapted")
         names = [f"{split}/Staffordshire bullterrier {n}/0.jpg" for split in ("train", "val") for n in range(100)]

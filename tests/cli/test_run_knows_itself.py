@@ -24,6 +24,7 @@ from alexnet_cupy.training import loop
 from alexnet_cupy.training.health import warn_of_too_few_photos
 from alexnet_cupy.training.run_log import recording
 from tests.commands import refusal, succeed, train_words
+from tests.marks import posix_only
 from tests.nets import TINY, TINY_FILE, assert_close, save_random_weights
 from tests.pipelines.photos import photo
 
@@ -53,7 +54,7 @@ def test_bare_commands_after_adapt(tiny_set):
     assert (scored(), scored("--data", "prepared")) == ("photos", "prepared")
     assert scored("--weights", shutil.copy("run/best.h5", "alone.h5")) == "prepared"
     shutil.rmtree("prepared")
-    assert "photos/val/" in succeed("show", "mistakes", "--cpu").stdout
+    assert str(Path("photos/val")) in succeed("show", "mistakes", "--cpu").stdout
     assert "on 40 photos" in succeed("show", "units", "conv1", "--cpu").stdout
     succeed("report", "--cpu")
     assert "Paths are relative to photos." in Path("report.html").read_text(encoding="utf-8")
@@ -61,6 +62,7 @@ def test_bare_commands_after_adapt(tiny_set):
     assert "disc" in succeed("neighbours", "photos/train/disc/0000.jpg", "--cpu").stdout.splitlines()[1]
 
 
+@posix_only
 def test_the_data_is_found_when_things_move(tiny_set, tmp_path, monkeypatch):
     monkeypatch.setattr(logging.getLogger("alexnet_cupy"), "propagate", False)  # xdist cannot pass on such a name
     name = Path("photos").rename("caf\udce9 photos")
@@ -89,7 +91,7 @@ def test_the_data_is_found_when_things_move(tiny_set, tmp_path, monkeypatch):
 def test_an_archive_in_the_current_folder_is_named_once_in_a_path():
     shutil.make_archive("photos", "tar", base_dir="photos")
     succeed(*train_words("photos.tar", "run", "--epochs", 1))
-    assert succeed("show", "mistakes", "--cpu").stdout.splitlines()[1].startswith("photos.tar/photos/val/")
+    assert succeed("show", "mistakes", "--cpu").stdout.splitlines()[1].startswith(str(Path("photos.tar/photos/val")))
 
 
 def test_nets_of_two_sizes_are_scored_together_only_on_photos(tiny_run, tiny_set):
@@ -130,7 +132,7 @@ def test_a_glob_of_run_folders_gives_each_member_and_the_ensemble_in_one_pass(ti
     )
     assert errors.std() and spread.startswith(f"top-1 error {errors.mean():.1%} ± {errors.std(ddof=1):.1%}, top-5")
     assert succeed(*words[:-1], f"--weights={runs[0]}", *runs[1:]).stdout.startswith(first)
-    assert "no photos/best.h5" in refusal(*words, *runs, "photos")
+    assert f"no photos{os.sep}best.h5" in refusal(*words, *runs, "photos")
     assert succeed(*words, *runs).stderr.count("Running on") == 1  # they share their devices
 
     discs, repeated = "photos/val/disc", [word for file in files for word in ("--weights", file)]

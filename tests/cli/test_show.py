@@ -29,6 +29,7 @@ from alexnet_cupy.pipelines.views.mistakes import Mistake, Mistakes, draw_mistak
 from alexnet_cupy.pipelines.views.units import GREY, TopPatches, find_top_patches
 from alexnet_cupy.text import find_class, short_names
 from tests.commands import refusal, run, succeed, train_words
+from tests.marks import posix_only
 from tests.nets import TINY_FILE, TINY_MODERN, save_random_weights
 from tests.pipelines.photos import scene
 from tests.zoo import ZOO
@@ -170,6 +171,7 @@ def test_focus_draws_the_photos_that_can_be_read(spotter, slides):
 
 
 @pytest.mark.parametrize("command", ["show focus", "predict --weights run/best.h5 --weights other.h5"])
+@posix_only
 def test_a_photo_is_read_once_so_it_may_come_through_a_pipe(command, spotter):
     shutil.copy("run/best.h5", "other.h5")
     reading, writing = os.pipe()
@@ -190,9 +192,9 @@ def test_mistakes_finds_planted_wrong_labels(split, spotter, slides):
     header, *rows = (line.split() for line in printed.splitlines())
     assert (header, len(rows)) == (["photo", "label", "prediction", "loss"], 3)
     assert sorted(row[:3] for row in rows[:3]) == [
-        [f"photos/{split}/green/red-0-26.png", "green", "red"],
-        [f"photos/{split}/green/red-12-12.png", "green", "red"],
-        [f"photos/{split}/red/green-13-13.png", "red", "green"],
+        [str(Path(f"photos/{split}/green/red-0-26.png")), "green", "red"],
+        [str(Path(f"photos/{split}/green/red-12-12.png")), "green", "red"],
+        [str(Path(f"photos/{split}/red/green-13-13.png")), "red", "green"],
     ]
     assert rows[2][0].endswith("red-0-26.png")  # half of it is outside the pooling, so the net is less sure
     assert float(rows[2][3]) > 1
@@ -297,6 +299,7 @@ def test_maps_keeps_the_columns_apart(spotter):
 @pytest.mark.parametrize(
     "model", [ZOO["odd"], ZOO["local"], ZOO["one-column"], TINY_MODERN], ids=lambda model: model.name
 )
+@posix_only
 def test_any_model_can_be_drawn_and_names_stay_text(model, tmp_path, monkeypatch, slides):
     monkeypatch.chdir(tmp_path)
     save_random_weights(Path("w.h5"), model, ["$\\a$", "b\x1b[2J"])

@@ -19,6 +19,7 @@ from alexnet_cupy.pipelines import open_split
 from alexnet_cupy.pipelines.dataset.examples import draw_photos
 from tests.commands import ROOT, metrics, refusal, succeed, train_words
 from tests.conftest import SIMULATED
+from tests.marks import posix_only
 from tests.nets import TINY, TINY_FILE, assert_close
 from tests.outside_data import OUTSIDE_DATA
 
@@ -181,6 +182,7 @@ def test_a_run_folder_that_is_a_file(tiny_set, tmp_path):
     assert (tmp_path / "taken").read_text(encoding="utf-8") == "mine"
 
 
+@posix_only
 def test_names_stay_text(tiny_set, tmp_path):
     photos, name = (shutil.copytree(tiny_set.parent / "photos", tmp_path / "photos"), "\x1b[2J[bold]$\\frac{$ é猫")
     for split in photos.iterdir():

@@ -13,6 +13,7 @@ from alexnet_cupy.training import checkpointer
 from alexnet_cupy.training.checkpointer import Checkpointer
 from alexnet_cupy.training.health import LossMonitor
 from tests.commands import finish, start, succeed, train_words
+from tests.marks import posix_only
 
 DRAWS_CURVES = True
 
@@ -41,6 +42,7 @@ def test_a_falling_loss_is_not(caplog):
 
 
 @pytest.mark.parametrize(("place", "loader"), [("cpu", "pillow"), ("gpu", "dali")])
+@posix_only
 def test_memory_files_and_threads_stay_flat(place, loader, tmp_path, request, monkeypatch):
     ids = request.getfixturevalue("gpus")[:1] if place == "gpu" else []
     (model := tmp_path / "flat.toml").write_text(FLAT_MODEL, encoding="utf-8")

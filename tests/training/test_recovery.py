@@ -84,7 +84,5 @@ def test_on_gpus_the_trial_starts_clean(precision, tiny_set, tmp_path, gpus):
 
 
 def test_a_first_loss_that_is_not_finite_is_not_blamed_on_the_rate(tiny_set, tmp_path):
-    (model := tmp_path / "loud.toml").write_text(
-        TINY_FILE.read_text(encoding="utf-8").replace("0.015625", "3e38"), encoding="utf-8"
-    )
+    (model := tmp_path / "loud.toml").write_bytes(TINY_FILE.read_bytes().replace(b"0.015625", b"3e38"))
     assert "the learning rate is not the cause" in refusal(*train_words(tiny_set, tmp_path, "--model", model))

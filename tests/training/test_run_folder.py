@@ -15,6 +15,7 @@ from alexnet_cupy.network.network import Network
 from alexnet_cupy.training import checkpointer
 from alexnet_cupy.training.checkpointer import Checkpointer
 from tests.commands import assert_same_run, before_call, metrics, refusal, succeed, train_words
+from tests.marks import posix_only
 from tests.nets import assert_close
 
 DRAWS_CURVES = True
@@ -25,6 +26,7 @@ def contents(folder):
 
 
 @pytest.mark.parametrize(("owner", "name", "call"), [(Network, "train", 3), (hdf5, "write_array", 30)])
+@posix_only
 def test_a_moved_run_goes_on_in_its_own_folder(owner, name, call, tiny_set, tiny_run, tmp_path, monkeypatch):
     run, old = tmp_path / "run", tmp_path / "old"
     before_call(monkeypatch, owner, name, call, lambda: (run.rename(old), shutil.copytree(tiny_run, run)))
@@ -36,6 +38,7 @@ def test_a_moved_run_goes_on_in_its_own_folder(owner, name, call, tiny_set, tiny
 
 
 @pytest.mark.parametrize("deleted", ["folder", "lock"])
+@posix_only
 def test_a_run_that_loses_its_lock_writes_no_more(deleted, tiny_set, tiny_run, tmp_path, monkeypatch):
     run = tmp_path / "run"
 

@@ -13,6 +13,7 @@ from alexnet_cupy import AlexNetError
 from alexnet_cupy.pipelines import open_split
 from alexnet_cupy.pipelines.dataset import packing
 from tests.commands import before_call, succeed
+from tests.marks import posix_only
 from tests.pipelines.photos import WNIDS, assert_labels_match_pixels, encode, photo, sorted_val, train_tree, write_tree
 from tests.pipelines.preparing import prepare
 
@@ -113,6 +114,7 @@ def test_the_fingerprint_follows_the_content_alone(source, tmp_path, monkeypatch
     assert len(set(seen)) == 4
 
 
+@posix_only
 def test_unreadable_files_are_skipped_and_reported_as_text(source, out):
     bad = {"a.jpg": b"", "b.jpg": b"<html>", "c\x1b[2J.jpg": photo(0)[:-99]}
     write_tree(source, {"train/=1+1": bad | {"good.jpg": photo(0)}})
@@ -153,6 +155,7 @@ def test_one_percent_may_be_unreadable(tmp_path, out, monkeypatch):
     assert prepare(source, out, 8, workers=1).skipped == 6
 
 
+@posix_only
 def test_a_file_name_need_not_be_utf8(source, out):
     write_tree(source, {os.fsdecode(b"train/n01440764/a\xff.jpg"): photo(0)})
     prepare(source, out, 16)
@@ -206,6 +209,7 @@ def test_the_set_may_lie_inside_its_source(source):
         assert prepare(source.parent, source.parent / "prepared", 16).reused == reused
 
 
+@posix_only
 def test_a_set_that_is_moved_meanwhile_leaves_the_next_one_alone(source, out, tmp_path, monkeypatch):
     newer = {}
 

@@ -20,6 +20,7 @@ from alexnet_cupy.files import hdf5
 from alexnet_cupy.pipelines import open_split
 from alexnet_cupy.pipelines.dataset import packing, records
 from alexnet_cupy.pipelines.dataset.prepare import prepare
+from tests.marks import posix_only
 from tests.pipelines.photos import WNIDS, class_of, sorted_val, train_tree, write_tree
 
 INDEX, SHARD = "index.h5", "train-00001.h5"
@@ -52,6 +53,7 @@ def test_a_split_reads_across_its_shards(original):
         train.image(12)
 
 
+@posix_only
 def test_threads_share_a_bounded_number_of_open_files(folder, monkeypatch):
     def open_shards():
         return [file for file in psutil.Process().open_files() if file.path.startswith(str(folder))]
@@ -78,6 +80,7 @@ def test_a_damaged_image_is_named_and_spoils_no_other(folder):
     assert class_of(train.image(7)) == 1
 
 
+@posix_only
 def test_training_checks_an_image_once_and_then_maps_it(folder, monkeypatch):
     train, checked, crc32 = open_split(folder, "train"), [], zlib.crc32
     jpegs, rows = [train.jpeg(i) for i in range(12)], np.array([11, 0, 6, 5])
@@ -94,6 +97,7 @@ def test_training_checks_an_image_once_and_then_maps_it(folder, monkeypatch):
             train.jpegs(rows, threads)
 
 
+@posix_only
 def test_where_files_cannot_be_mapped_they_are_read(folder, monkeypatch):
     monkeypatch.setattr(mmap, "mmap", mock.Mock(side_effect=OSError(errno.ENODEV, "No such device")))
     train, rows = open_split(folder, "train"), np.arange(12)

@@ -5,6 +5,7 @@ import unicodedata
 import pytest
 
 from alexnet_cupy import AlexNetError
+from tests.marks import posix_only
 from tests.pipelines.photos import lines, zipped
 from tests.pipelines.sources.reading import KINDS, classes, counts, flat, read, said
 
@@ -192,7 +193,7 @@ READ = {
 }
 
 
-@pytest.mark.parametrize("case", READ)
+@pytest.mark.parametrize("case", [pytest.param(case, marks=[posix_only] * ("by case" in case)) for case in READ])
 def test_what_is_not_a_class_is_stepped_into_or_left_out_by_name(case, tmp_path):
     tree, sizes, left_out = READ[case]
     source = read(tmp_path, tree)
@@ -315,6 +316,7 @@ def test_splits_that_cannot_be_read_stop_it_and_a_fraction_goes_on(case, tmp_pat
     assert counts(read(tmp_path, {}, layout="images/{class}/*")) == HELD_OUT
 
 
+@posix_only
 def test_folders_spelt_two_ways_are_one_class_but_letters_keep_their_case(tmp_path):
     train = {
         name: {f"{n}{k}.jpg": "" for k in range(size)}

@@ -1,11 +1,13 @@
 """Every layout gives each image its own class. The photos' colours say what that is."""
 
+import gc
 import gzip
 import io
 import json
 import re
 import sys
 
+import psutil
 import pyarrow
 import pytest
 from pyarrow import parquet
@@ -14,6 +16,7 @@ from alexnet_cupy import AlexNetError
 from alexnet_cupy.pipelines import open_split
 from alexnet_cupy.pipelines.dataset.split import split_names
 from alexnet_cupy.pipelines.sources.table import Flags
+from tests.marks import posix_only
 from tests.pipelines.photos import (
     VAL_LABELS,
     WNIDS,
@@ -264,6 +267,7 @@ def test_numeric_classes_sort_as_numbers_and_images_need_no_extension(run, out):
     assert_labels_match_pixels(out, "val", 3)
 
 
+@posix_only
 def test_links_are_followed_but_not_in_circles(run, out, tmp_path):
     source = write_tree(tmp_path / "source", {"train": TRAIN})
     (source / "val").symlink_to(write_tree(tmp_path / "elsewhere", VAL))
@@ -297,6 +301,12 @@ def test_shards_with_another_word_for_held_out_are_not_trained_on(shard, ending,
     held_out = {name[:-5] for name, *_ in VAL_ROWS}
     assert {name.partition(".")[0] for name in open_split(out, split).names} == held_out
     assert not held_out & {name.partition(".")[0] for name in open_split(out, "train").names}
+
+
+def test_a_shard_is_closed_once_it_is_read(run):
+    run({"data/train-00000.parquet": parquet_shard(TRAIN_ROWS)})
+    gc.collect()
+    assert not [file for file in psutil.Process().open_files() if file.path.endswith(".parquet")]
 
 
 def test_shards_without_wnids_keep_their_numbers_and_can_be_split(run, out):

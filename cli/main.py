@@ -3,7 +3,7 @@
 import atexit
 import gc
 import os
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import Any
 
 import click
@@ -41,10 +41,13 @@ class _Commands(click.Group):
         return super().main(*arguments, **options, windows_expand_args=False)  # it would take [1] for a pattern
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        expanded = (
-            [word] if flag == "--layout" else system.expand_wildcards(word) for flag, word in pairwise(["", *args])
-        )
-        return super().parse_args(ctx, list(chain.from_iterable(expanded)))
+        words = []
+        try:
+            for flag, word in pairwise(["", *args]):
+                words += [word] if "--layout" in (flag, word.partition("=")[0]) else system.expand_wildcards(word)
+        except ValueError as error:
+            raise click.ClickException(printable(str(error))) from error
+        return super().parse_args(ctx, words)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)  # not sorted

@@ -10,7 +10,7 @@ from numbers import Integral
 from os import PathLike
 from pathlib import Path
 from threading import Lock
-from typing import Any, Literal, overload
+from typing import Any, Literal, NoReturn, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -79,6 +79,9 @@ class Model:
         """The layers that have weights, in order."""
         self.output_names: list[str] = [stage.name for stage in self._stages]
         """Those, and the LRN and pooling layers between them. `activations` takes these names."""
+
+    def __reduce__(self) -> NoReturn:
+        raise AlexNetError("A model cannot be pickled or copied. Call `load` in each process, after `save` if need be.")
 
     def predict(self, images: _Photos, crops: int = 1, fit: Fit | None = None) -> Floats:
         """Returns (images, classes) probabilities, for one crop or, as in the paper, averaged over 10 crops."""

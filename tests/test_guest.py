@@ -1,6 +1,7 @@
 """The library inside a user's program. Each test is a process, which must also end cleanly."""
 
 import os
+import pickle
 import subprocess
 import sys
 from textwrap import dedent
@@ -8,6 +9,7 @@ from textwrap import dedent
 import pytest
 from PIL import Image
 
+import alexnet_cupy
 from tests.commands import ROOT
 from tests.nets import TINY, save_random_weights
 
@@ -147,11 +149,16 @@ def test_a_program_that_keeps_the_error_of_a_bad_file_ends_cleanly(program, tmp_
 def test_an_archive_is_closed_once_its_photos_are_read(program):
     assert program("""
         import gc, psutil, shutil
+        gc.disable()
         for kind in ("zip", "gztar"):
             model.predict(shutil.make_archive("photos", kind, base_dir="photo.png"))
-            gc.collect()
             print(any("photos" in os.path.basename(file.path) for file in psutil.Process().open_files()))
         """) == ["False", "False"]
+
+
+def test_a_model_that_is_sent_to_another_process_says_what_to_do(tiny_run):
+    with pytest.raises(alexnet_cupy.AlexNetError, match="`load` in each process"):
+        pickle.dumps(alexnet_cupy.load(tiny_run / "best.h5", "cpu").predict)
 
 
 def test_a_library_that_pip_has_replaced_is_not_blamed_on_the_photo(program):

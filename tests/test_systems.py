@@ -205,6 +205,15 @@ def test_wildcards_are_expanded_but_brackets_and_layouts_are_not(work, tmp_path,
     assert "one class" not in refusal("prepare", "--imagenet", ".", "--layout", "*/*", "--out", tmp_path / "set")
 
 
+@windows_only
+def test_slips_at_the_prompt_are_named(work):
+    line = f'{system.quote(sys.executable)} -m alexnet_cupy.cli predict "{PHOTOS}\\" --weights "{RUN}"'
+    result = subprocess.run(line, shell=True, cwd=work, capture_output=True, encoding="utf-8")
+    assert (result.returncode, result.stderr.endswith(f"Remove the \\ after {PHOTOS}.\n")) == (1, True), result.stderr
+    assert "No file matches gone\\*.png" in refusal("predict", "gone\\*.png", "--weights", work / RUN)
+    assert system.expand_wildcards("what?") + system.expand_wildcards('12" disc') == ["what?", '12" disc']
+
+
 def test_a_command_that_is_offered_can_be_pasted_into_the_shell():
     words = ["{split}/{class}/* !old (2)", RUN, "a&b", "run/best.h5"]
     echo = " ".join(map(system.quote, [sys.executable, "-c", "import sys; print(ascii(sys.argv[1:]))", *words]))

@@ -75,7 +75,7 @@ def remember_data(data: Path, lock: FolderLock, photos: Mapping[str, int] | None
     with suppress(ValueError):  # on Windows, no relative path leads to another drive
         place = Path(os.path.relpath(place, run.resolve()))
     paths: dict[str, object] = {"from_run": place.as_posix()}
-    paths |= {} if data.is_absolute() else {"as_typed": data.as_posix(), "inode": data.stat().st_ino}
+    paths |= {} if data.anchor else {"as_typed": data.as_posix(), "inode": data.stat().st_ino}
     paths |= {"photos": photos} if photos else {}
     require_replaceable(run / DATA_PATH, "--run")
     with replacing(run / DATA_PATH, lock) as file:

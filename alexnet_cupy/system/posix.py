@@ -130,4 +130,5 @@ quote = shlex.quote
 
 
 def expand_wildcards(word: str) -> list[str]:
+    """Raises ValueError if the word cannot be what the user meant."""
     return [word]  # the shell has done it

@@ -92,4 +92,12 @@ def quote(word: str) -> str:
 
 def expand_wildcards(word: str) -> list[str]:
     """No name here has * or ? in it, but brackets are common."""
-    return (re.search(r"[*?]", word) and sorted(glob.glob(word.replace("[", "[[]")))) or [word]  # noqa: PTH207
+    start, mark, rest = word.partition('"')
+    if start and mark and (rest.startswith(" -") or Path(start).is_dir()):  # it was typed as "My Photos\"
+        raise ValueError(f'Windows reads \\" as a quote that is part of the name. Remove the \\ after {start}.')
+    if not re.search(r"[*?]", word):
+        return [word]
+    found = sorted(glob.glob(word.replace("[", "[[]")))  # noqa: PTH207
+    if not found and re.search(r"\*\.|[\\/]\*", word):  # other words may be no paths, such as a class's name
+        raise ValueError(f"No file matches {word}. Check the path.")
+    return found or [word]

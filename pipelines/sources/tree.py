@@ -178,18 +178,19 @@ def _leave_out(path: str, error: OSError, callbacks: ScanCallbacks | None) -> No
 def _list_archive(archive: File, callbacks: ScanCallbacks) -> Listing:
     callbacks.on_listing(str(archive))
     listings: dict[tuple[str, ...], tuple[str, Listing]] = {(): (str(archive), Listing({}, []))}
-
-    def listing_at(parts: tuple[str, ...]) -> tuple[str, Listing]:
-        if parts not in listings:
-            parent_path, parent = listing_at(parts[:-1])
-            path, listing = listings[parts] = f"{parent_path}/{parts[-1]}", Listing({}, [])
-            parent.folders[parts[-1]] = Folder(path, lambda: listing)
-        return listings[parts]
-
     store = open_store(archive)
     for member, size, position in store.members():
         parts = tuple(part for part in member.split("/") if part not in ("", ".", ".."))
         if parts and not any(map(_HIDDEN.fullmatch, parts)):
-            path, listing = listing_at(parts[:-1][:_MAX_DEPTH])
+            path, listing = _listing_at(parts[:-1][:_MAX_DEPTH], listings)
             _add_file(listing, File(store, path, parts[-1], size, archive.modified, position), callbacks)
     return listings[()][1]
+
+
+def _listing_at(parts: tuple[str, ...], listings: dict[tuple[str, ...], tuple[str, Listing]]) -> tuple[str, Listing]:
+    """As an inner function it would refer to itself, and so keep the archive open until garbage is collected."""
+    if parts not in listings:
+        parent_path, parent = _listing_at(parts[:-1], listings)
+        path, listing = listings[parts] = f"{parent_path}/{parts[-1]}", Listing({}, [])
+        parent.folders[parts[-1]] = Folder(path, lambda: listing)
+    return listings[parts]

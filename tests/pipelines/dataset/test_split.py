@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 import pytest
 
-from alexnet_cupy import AlexNetError
+from alexnet_cupy import AlexNetError, system
 from alexnet_cupy.files import hdf5
 from alexnet_cupy.pipelines import open_split
 from alexnet_cupy.pipelines.dataset import packing, records
@@ -111,7 +111,7 @@ def test_a_page_that_cannot_be_read_is_an_error_and_no_crash(tmp_path):
     if sys.platform != "linux" or tuple(map(int, os.uname().release.split(".")[:2])) < (5, 14):
         pytest.skip("needs Linux 5.14")
     (tmp_path / "file").write_bytes(bytes(200_000))
-    opened = records._OpenFile(tmp_path / "file")
+    opened = system.SharedFile(tmp_path / "file")
     assert opened.map.load(100_000, 150_000)
     os.truncate(tmp_path / "file", 100)
     assert not opened.map.load(100_000, 150_000)

@@ -161,7 +161,7 @@ class Model:
         write_weights(path, replace(file, step=0, settings=None, state=None, adaptation=None))
 
     def _get_extractor(self) -> FeatureExtractor:
-        """Another copy of the network, built when it is first needed."""
+        """Another copy of the network, built on first use. `cached_property` has a lock that a fork could inherit."""
         with delaying_forks(), self._lock:
             net = self._classifier
             self._extractor = self._extractor or FeatureExtractor(net.as_file(), net.devices, min(net.batch_size, 32))

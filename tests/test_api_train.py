@@ -111,7 +111,7 @@ def test_other_mistakes(train, tmp_path):
         ({"run": None}, "run is None. It should be a path"),
         ({"on_epoch": 3}, "on_epoch is 3. It should be callable"),
         ({"gpus": 0}, "contradict"),
-        ({"run": tmp_path / ("x" * 300)}, "too long|Cannot use .* as the run folder"),
+        ({"run": tmp_path / ("x" * 300)}, "Cannot use .* as the run folder" if sys.platform == "win32" else "too long"),
     ]:
         with pytest.raises(AlexNetError, match=cause):
             train(**keywords)

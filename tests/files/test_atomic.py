@@ -31,7 +31,11 @@ def test_each_of_two_writers_puts_a_whole_file_in_place(tmp_path):
     assert list(tmp_path.iterdir()) == [path]
 
 
-@pytest.mark.parametrize("name", ["[a]+(.csv", "猫" * 83 + ".csv"], ids=["a pattern", "as long as can be"])
+@pytest.mark.parametrize(
+    "name",
+    ["[a]+.csv" if sys.platform == "win32" else "[a]*.csv", "猫" * 83 + ".csv"],
+    ids=["a pattern", "as long as can be"],
+)
 def test_the_temporary_files_of_killed_writers_do_not_pile_up(name, tmp_path):
     (mine := tmp_path / ".notes.partial").write_text("the user's")
     for _ in range(3):

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import sys
 import zlib
 
 import pytest
@@ -168,10 +169,13 @@ def prepare_words(source, out):
     return "prepare", "--imagenet", source, "--out", out, "--size", 16, "--workers", 1
 
 
+Q = '"' if sys.platform == "win32" else "'"
+
+
 def follow(message, source):
     """Returns each offered layout with the classes and the paths that it gives, having checked what was promised."""
     results = []
-    for flag, images, classes in re.findall(r"(--layout .*?) gives (\d+) images in (\d+) classes", message):
+    for flag, images, classes in re.findall(rf"(--layout {Q}[^{Q}]*{Q}) gives (\d+) images in (\d+) classes", message):
         out = source.parent / f"set{len(results)}"
         succeed(*prepare_words(source, out), *shlex.split(flag))
         splits = {name: open_split(out, name) for name in split_names(out)}
@@ -219,7 +223,7 @@ def test_the_commands_that_take_photos_refuse_repeats_too(command, tiny_run, tmp
     source = write_tree(tmp_path / "source", TREES["a copy of the albums"][0])
     adapt = ["adapt", "--data", source, "--run", tmp_path / "run", "--weights", tiny_run, "--cpu"]
     message = refusal(*(adapt if command == "adapt" else train_words(source, tmp_path / "run")))
-    assert re.search(r"--layout .\{class\}/\* !All. gives 30.*Such flags are `prepare`'s", message)
+    assert re.search(rf"--layout {Q}\{{class\}}/\* !All{Q} gives 30.*Such flags are `prepare`'s", message)
 
 
 def test_two_names_for_one_class_leave_nothing_to_offer(tmp_path):

@@ -69,6 +69,14 @@ def _parse_ids(context: click.Context, option: click.Parameter, text: str | None
     return [int(word) for word in ids]
 
 
+def _parse_epochs(context: click.Context, option: click.Parameter, text: str | None) -> list[int] | str | None:
+    if text is None or text == "all":
+        return text
+    if not re.fullmatch(r"([0-9]{1,9}(, *|$))+", text):
+        raise click.BadParameter(f"{text!r} is not a list of epochs, such as 0,2,5, or the word all.")
+    return list(map(int, re.findall("[0-9]+", text)))
+
+
 def _finite(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
     """click's ranges let "nan" through."""
     if value is not None and not isfinite(value):
@@ -84,6 +92,8 @@ def config_option(name: str, **overrides: Any) -> Callable[[Function], Function]
     settings: dict[str, Any] = {"help": about["help"], "metavar": about["metavar"], "default": field.default}
     if name == "gpus":
         settings |= {"default": None, "callback": _parse_ids}
+    elif name == "keep_epochs":
+        settings |= {"callback": _parse_epochs}
     elif name == "model":
         settings |= {"shell_complete": complete_model}
     elif name == "sample_range":

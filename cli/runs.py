@@ -15,11 +15,13 @@ from alexnet_cupy.text import in_units
 @click.command(cls=DeviceCommand)
 @click.argument("runs", nargs=-1, required=True, type=PATH, metavar="RUN...")
 @output_option("--out", PICTURES, "The picture to write.", default="compare.png")
+@output_option("--csv", [".csv"], "Also write the table, with a row for each run.")
 @config_option("data", default=None, help="Photos to score the runs on.  [default: their own validation photos]")
 @device_options
-def compare(runs: tuple[Path, ...], out: Path, data: Path | None, **on: Any) -> None:
+def compare(runs: tuple[Path, ...], out: Path, csv: Path | None, data: Path | None, **on: Any) -> None:
     """Plot several runs' curves together, tabulate their errors, and say whether one is clearly the best.
 
+    The table has the settings that differ, and runs that differ only by seed get a mean and a standard deviation.
     If the recorded errors cannot tell, the runs are scored again, and compared photo by photo.
 
     \b
@@ -28,13 +30,20 @@ def compare(runs: tuple[Path, ...], out: Path, data: Path | None, **on: Any) -> 
     """
     from alexnet_cupy.figures.curves import draw_comparison
     from alexnet_cupy.figures.drawing import caption, save_picture
-    from alexnet_cupy.pipelines.jobs.compare import about_errors, about_known_run, error_table, read_runs, score_again
+    from alexnet_cupy.pipelines.jobs.compare import about_errors, about_known_run, read_runs, score_again
     from alexnet_cupy.pipelines.jobs.verdict import needs_photos, verdict
+    from alexnet_cupy.pipelines.views.sweep import Sweep
 
     found = read_runs(runs, require_epochs=True)
     if data or needs_photos(found):
         score_again(found, data, **on)
-    say_table(error_table(found))
+    sweep = Sweep(found)
+    say_table(sweep.table())
+    if means := sweep.over_seeds():
+        say("")
+        say_table(means, text_fields=0)
+    if csv:
+        sweep.write(csv)
     say(verdict(found))
     names = [caption(run.name, 40) + (f" (set {run.set_name})" if run.set_name else "") for run in found]
     known_run = about_known_run(found)

@@ -195,6 +195,37 @@ def mistakes(data: Path | None, split: str | None, top: int, out: Path, **flags:
         note(f"{batches.describe_seen()} --split train searches those.")
 
 
+@show.command(cls=DeviceCommand)
+@options.weights_flag(help="A run, for its kept epochs and its last; or one file or name.  [default: run]")
+@options.data_option
+@output_option("--out", PICTURES, "The picture to write.", default="health.png")
+@options.config_option("gpus")
+@options.config_option("cpu")
+def health(weights: Path | None, data: Path | None, out: Path, gpus: list[int], cpu: bool) -> None:
+    """Count each layer's dead or saturated units, and measure its activations, gradient and update.
+
+    \b
+    Example:
+      alexnet-cupy show health
+      alexnet-cupy show health --weights run/best.h5
+    """
+    from alexnet_cupy.backends.devices import choose_test_devices
+    from alexnet_cupy.checkpoint.weights_file import read_weights
+    from alexnet_cupy.figures.drawing import save_picture
+    from alexnet_cupy.interchange.pretrained import default_data
+    from alexnet_cupy.pipelines.jobs.data import open_as_trained
+    from alexnet_cupy.pipelines.views.health import draw_health, examine, files_to_examine, health_table
+
+    files = files_to_examine(weights)
+    preprocessing = read_weights(files[-1], with_weights=False).preprocessing
+    images, _ = open_as_trained(data or default_data(weights), preprocessing)
+    history = examine(files, images, choose_test_devices(gpus, cpu))
+    say_table(health_table(history))
+    say(f"{files[-1]}: {history[-1].verdict}")
+    save_picture(draw_health(history), out)
+    note(f"{out}: the same figures. {history[-1].method}")
+
+
 @click.command("dump-filters")
 @click.argument("layer")
 @options.weights_option

@@ -79,7 +79,8 @@ def train(arguments: Arguments) -> Model:
 
     try:
         with log_shown(), interruption.by(FROM_THE_START):
-            outcome = job.train(arguments, job.Caller(interruption, _report, on_epoch, owns_process=False))
+            caller = job.Caller(interruption, _report, on_epoch if arguments.on_epoch else None, owns_process=False)
+            outcome = job.train(arguments, caller)
     except MemoryError as error:
         raise AlexNetError(f"Out of memory ({error}). Lower batch_size or choose a smaller model.") from error
     except OSError as error:

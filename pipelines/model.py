@@ -10,14 +10,14 @@ from numbers import Integral
 from os import PathLike
 from pathlib import Path
 from threading import Lock
-from typing import Any, Literal, NoReturn, overload
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, overload
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
 from alexnet_cupy.backends.devices import choose_devices
-from alexnet_cupy.checkpoint.weights_file import read_weights, write_weights
+from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights, write_weights
 from alexnet_cupy.config import Fit, StrPath
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.deep_samples import Span
@@ -26,13 +26,16 @@ from alexnet_cupy.files.preprocessing import Pixels, Square, on_one_scale
 from alexnet_cupy.guest import delaying_forks
 from alexnet_cupy.inference.classifier import Classifier, Floats, require_crops
 from alexnet_cupy.inference.probe import FeatureExtractor, Probe
-from alexnet_cupy.inference.surgery import lesioned
+from alexnet_cupy.inference.surgery import lesioned, untrained
 from alexnet_cupy.interchange.pretrained import locate
 from alexnet_cupy.models.geometry import ceil_div
 from alexnet_cupy.models.shapes import hidden_units, stage_called, stages_of
 from alexnet_cupy.pipelines.dataset.photos import Files
 from alexnet_cupy.pipelines.jobs.data import open_images
 from alexnet_cupy.text import find_class
+
+if TYPE_CHECKING:
+    from torch import nn
 
 _Photo = str | PathLike[str] | Image.Image | NDArray[Any]
 _Photos = Iterable[_Photo] | _Photo
@@ -134,17 +137,28 @@ class Model:
 
         return self._in_batches(net, images, compute, [crop, crop, 3])[0]
 
-    @delaying_forks()
     def without_units(self, units: Mapping[str, Iterable[int]]) -> "Model":
         """Returns a new model in which these units output 0, as in `{"conv5": [3, 17]}`. This one is not changed."""
         if not isinstance(units, Mapping):
             raise AlexNetError(f'The units are a {type(units).__name__}. Give a dict, such as {{"conv5": [3, 17]}}.')
-        gc.collect()  # a network has reference cycles, so a loop over lesions would fill the memory with old ones
+        return self._changed(lambda net: lesioned(net.as_file(), units))
+
+    def untrained(self, seed: int = 0) -> "Model":
+        """Returns a new model with the same layers and preprocessing, and the random weights that `train` draws."""
+        return self._changed(lambda net: untrained(net.header, seed))
+
+    @delaying_forks()
+    def to_torch(self) -> "nn.Module":
+        """Returns a copy in PyTorch, on the CPU and in eval mode, from (N, 3, crop, crop) RGB on 0..255 to logits.
+
+        Its children are `output_names`. Within one, `conv1.conv` is before the nonlinearity, and `conv1.relu` after it.
+        """
+        try:
+            from alexnet_cupy.interchange.torch_module import Net
+        except ImportError as error:
+            raise AlexNetError("to_torch needs torch, which cannot be imported. Run: pip install torch") from error
         with self._lock:
-            net = self._classifier
-            model = Model(Classifier(lesioned(net.as_file(), units), net.devices, net.batch_size))
-        model._lock = self._lock  # they share the devices' streams and scratch memory
-        return model
+            return Net(self._classifier.as_file()).eval()
 
     @delaying_forks()
     def save(self, path: StrPath) -> None:
@@ -159,6 +173,15 @@ class Model:
         with self._lock:
             file = self._classifier.as_file()
         write_weights(path, replace(file, step=0, settings=None, state=None, adaptation=None))
+
+    @delaying_forks()
+    def _changed(self, change: Callable[[Classifier], WeightsFile]) -> "Model":
+        gc.collect()  # a network has reference cycles, so a loop over lesions would fill the memory with old ones
+        with self._lock:
+            net = self._classifier
+            model = Model(Classifier(change(net), net.devices, net.batch_size))
+        model._lock = self._lock  # they share the devices' streams and scratch memory
+        return model
 
     def _get_extractor(self) -> FeatureExtractor:
         """Another copy of the network, built on first use. `cached_property` has a lock that a fork could inherit."""

@@ -17,7 +17,7 @@ from alexnet_cupy.files.atomic import replacing
 from alexnet_cupy.files.locking import FolderLock
 from alexnet_cupy.files.outputs import is_same_place, require_replaceable
 
-DATA_PATH = "data-path.json"
+DATA_PATH, EPOCHS = "data-path.json", "epochs"
 DEFAULT_DATA = Path("prepared")
 
 
@@ -25,9 +25,26 @@ DEFAULT_DATA = Path("prepared")
 class RunFolder:
     path: Path
 
+    @staticmethod
+    def holding(file: Path) -> "RunFolder":
+        folder = file.parent
+        is_kept = folder.absolute().name == EPOCHS and not RunFolder(folder).files()
+        return RunFolder(Path(os.path.normpath(folder / "..")) if is_kept else folder)
+
+    def epoch_file(self, epoch: int) -> Path:
+        return self.path / EPOCHS / f"{epoch}.h5"
+
+    def kept_epochs(self) -> list[int]:
+        """Returns the epochs that `--keep-epochs` has written, in order."""
+        stems = (path.stem for path in (self.path / EPOCHS).glob("*.h5"))
+        return sorted(int(stem) for stem in stems if stem.isdecimal() and stem == str(int(stem)))
+
     def files(self) -> list[Path]:
         """Returns its weights files, the one that it stands for first."""
         return [self.path / name for name in ("best.h5", "last.h5", "previous.h5") if (self.path / name).exists()]
+
+    def newest_first(self) -> list[Path]:
+        return sorted(self.files(), key=lambda path: path.name == "best.h5")
 
     def weights(self) -> Path:
         if not (files := self.files()):
@@ -39,7 +56,7 @@ class RunFolder:
 
     def progress(self) -> WeightsFile | None:
         """Returns the header of the newest checkpoint that can be read, or else that of `best.h5`."""
-        for path in sorted(self.files(), key=lambda path: path.name == "best.h5"):
+        for path in self.newest_first():
             with suppress(AlexNetError):
                 return read_weights(path, with_weights=False)
         return None

@@ -2,7 +2,7 @@
 
 from math import ceil, cos, pi
 from pathlib import PurePath
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -12,6 +12,7 @@ from alexnet_cupy.models.geometry import ceil_div
 from alexnet_cupy.models.schema import TrainingSpec
 
 NEVER = 2**62
+PAPER_MILESTONES = (25, 51, 79)
 OF_PHOTOS = "photos-"
 """Starts the fingerprint of photos, as opposed to a prepared set's."""
 
@@ -40,7 +41,8 @@ class LrSchedule(_Record):
     @classmethod
     def start(cls, recipe: TrainingSpec, kind: Schedule, rate: float, steps: int, warmup: int = 0) -> Self:
         """Stretches the recipe's milestones to the length of the run."""
-        milestones = [ceil(min(epoch * steps / recipe.epochs, NEVER)) for epoch in recipe.milestones]
+        epochs, out_of = (PAPER_MILESTONES, 90) if recipe.milestones is None else (recipe.milestones, recipe.epochs)
+        milestones = [ceil(min(epoch * steps / out_of, NEVER)) for epoch in epochs]
         return cls(kind=kind, rate=rate, end=steps, milestones=milestones if kind == "steps" else [], warmup=warmup)
 
     def at(self, step: int, recipe: TrainingSpec) -> float:
@@ -97,6 +99,7 @@ class Settings(_Record, Hyperparameters):
     devices: str
     precision: str
     loader: str
+    keep_epochs: list[int] | Literal["all"] = []
 
     @property
     def departures(self) -> list[str]:
@@ -116,6 +119,9 @@ class Settings(_Record, Hyperparameters):
     @property
     def total_steps(self) -> int:
         return self.epochs * self.steps_per_epoch
+
+    def keeps(self, epoch: int) -> bool:
+        return self.keep_epochs == "all" or epoch in self.keep_epochs
 
     def last_step(self, limit: int | None) -> int:
         return self.total_steps if limit is None else min(limit, self.total_steps)

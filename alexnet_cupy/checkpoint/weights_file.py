@@ -14,9 +14,9 @@ from alexnet_cupy.checkpoint.state import Adaptation, Settings, TrainerState
 from alexnet_cupy.config import Fit
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files import hdf5
+from alexnet_cupy.files.atomic import HeldFolder
 from alexnet_cupy.files.deep_samples import SampleRanges, Span, parse_ranges
 from alexnet_cupy.files.images import NO_DIGESTS, NO_SPECTRA, SPECTRUM_BYTES, Digests, Spectra
-from alexnet_cupy.files.locking import FolderLock
 from alexnet_cupy.files.preprocessing import Preprocessing
 from alexnet_cupy.models.reading import first_problem, validate_model, with_fit
 from alexnet_cupy.models.schema import ModelSpec
@@ -98,12 +98,17 @@ class WeightsFile:
     def knows_its_photos(self) -> bool:
         return bool(self.digests.size or self.spectra.size)
 
+    @property
+    def size(self) -> int:
+        """The bytes of its arrays, without the momentum."""
+        return sum(a.nbytes for a in (*by_full_name(self.weights).values(), self.mean, self.digests, self.spectra))
+
     def header(self) -> "WeightsFile":
         """Returns a copy without the weights and the momentum."""
         return replace(self, weights={}, momentum=None)
 
 
-def write_weights(path: Path, contents: WeightsFile, lock: FolderLock | None = None) -> None:
+def write_weights(path: Path, contents: WeightsFile, lock: HeldFolder | None = None) -> None:
     with hdf5.create(path, KIND, lock) as file:
         file.attrs["step"] = contents.step
         for name in ("model", "settings", "state", *["adaptation"] * bool(contents.adaptation)):

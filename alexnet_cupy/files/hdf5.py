@@ -13,8 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from alexnet_cupy.errors import AlexNetError, one_line
-from alexnet_cupy.files.atomic import once_closed, replacing
-from alexnet_cupy.files.locking import FolderLock
+from alexnet_cupy.files.atomic import HeldFolder, once_closed, replacing
 
 FORMAT_VERSION = 1
 CHECKSUM = "attributes_crc32"
@@ -61,7 +60,7 @@ def open_file(stream: BinaryIO, mode: str = "r", **options: object) -> h5py.File
 
 
 @contextmanager
-def create(path: Path, kind: str, lock: FolderLock | None = None) -> Iterator[h5py.File]:
+def create(path: Path, kind: str, lock: HeldFolder | None = None) -> Iterator[h5py.File]:
     """Yields a new file, which appears at `path` only once it is complete."""
     # HDF5 1.10's layout checksums its own metadata. Going through a Python file turns a full disk into an
     # ordinary OSError, and takes no lock, which NFS may refuse.

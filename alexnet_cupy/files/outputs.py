@@ -26,6 +26,7 @@ _TABLES = (
     rb"file(,guess\d+,name\d+,probability\d+)+",
     rb"split,class,file,reason",
     rb"image,split,class,file",
+    rb"run(,[\w-]+)*,top1_error,top1_low,top1_high,images,top5_error,mean_class_error,best_epoch",
 )
 _STARTS = {
     ".csv": rb"(%b)\r\n" % b"|".join(_TABLES),

@@ -1,4 +1,4 @@
-"""New networks from a trained one: with some units lesioned, or cut short for a linear probe."""
+"""New networks from a trained one: with some units lesioned, with random weights, or cut short for a linear probe."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -12,6 +12,7 @@ from alexnet_cupy.models.geometry import Shape, ceil_div
 from alexnet_cupy.models.reading import validate_model
 from alexnet_cupy.models.schema import PoolSpec
 from alexnet_cupy.models.shapes import declared_arrays, slide, stage_called, stages_of
+from alexnet_cupy.models.weights import initial_weights
 
 PROBE_FEATURES = 10_000
 """Layers are compared at about pool5's size, as by Zhang et al. (2017), or the widest would win by its width."""
@@ -40,6 +41,16 @@ def lesioned(file: WeightsFile, units: Mapping[str, Iterable[int]]) -> WeightsFi
                 np.moveaxis(arrays[part], spec.column_axis, 0)[chosen] = value
     name = file.model.name.removesuffix(" with a lesion")[:150] + " with a lesion"
     return replace(file, model=file.model.model_copy(update={"name": name}), weights=weights)
+
+
+def untrained(file: WeightsFile, seed: int) -> WeightsFile:
+    """Returns the net as `train --seed` would begin it, but with its own preprocessing. It has learnt from no photo."""
+    if isinstance(seed, bool) or not isinstance(seed, Integral) or not 0 <= seed < 2**32:
+        raise AlexNetError(f"The seed is {seed!r}. Give an integer from 0 to {2**32 - 1}.")
+    name = "untrained " + file.model.name.removeprefix("untrained ").removesuffix(" with a lesion")[:150]
+    model, weights = file.model.model_copy(update={"name": name}), initial_weights(file.model, len(file.classes), seed)
+    twin = WeightsFile(model, file.classes, file.class_names, file.mean, weights)
+    return replace(twin, sample_ranges=file.sample_ranges, given_range=file.given_range)
 
 
 def cut_after(file: WeightsFile, name: str) -> WeightsFile:

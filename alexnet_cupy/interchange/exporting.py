@@ -19,7 +19,7 @@ from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.atomic import replacing
 from alexnet_cupy.files.outputs import SIGNATURE
 from alexnet_cupy.models.schema import BatchNormSpec, DropoutSpec, LrnSpec, ModelSpec, NamedSpec, PoolSpec
-from alexnet_cupy.models.shapes import ShapedLayer, shape_layers
+from alexnet_cupy.models.shapes import ShapedLayer, layers_by_stage, shape_layers, unused_name
 from alexnet_cupy.models.weights import by_full_name
 
 OPSET, IR_VERSION = 13, 7  # old enough for any runtime
@@ -77,6 +77,12 @@ class _Graph:
         self.nodes.append(helper.make_node(operator, inputs, [output], output, **attributes))
         return output
 
+    def name_last(self, name: str) -> str:
+        """Names the newest tensor as `to_torch` names the module that computes it."""
+        taken = {"images", "probabilities", "mean", "scale", *(node.output[0] for node in self.nodes)}
+        self.nodes[-1].output[0] = name = unused_name(name, taken)
+        return name
+
     def constant(self, values: ArrayLike, name: str = "", dtype: type = np.float32) -> str:
         name = name or f"constant:{len(self.constants)}"
         self.constants.append(numpy_helper.from_array(np.asarray(values, dtype), name))
@@ -99,11 +105,16 @@ def build_graph(file: WeightsFile) -> GraphProto:
     x = graph.add("Sub", "images", graph.add("Slice", mean, *bounds))
     x = graph.add("Mul", x, graph.constant(np.reshape(model.input.channel_scales, (3, 1, 1)), "scale"))
     is_flat = False
-    for layer in layers:
-        if layer.spec.type not in ("dropout", "batch_norm") and is_flat != (layer.spec.type == "dense"):
-            is_flat = not is_flat
-            x = graph.add("Flatten", x) if is_flat else graph.add("Unsqueeze", x, graph.integers(2, 3))
-        x = _add_layer(graph, x, layer, file)
+    for stage, own_layers in layers_by_stage(model, len(file.classes)):
+        for layer in own_layers:
+            if layer.spec.type not in ("dropout", "batch_norm") and is_flat != (layer.spec.type == "dense"):
+                is_flat = not is_flat
+                x = graph.add("Flatten", x) if is_flat else graph.add("Unsqueeze", x, graph.integers(2, 3))
+            x = _add_layer(graph, x, layer, file)
+            if isinstance(spec := layer.spec, NamedSpec):
+                x = graph.name_last(f"{stage.name}.{spec.type}")
+                x = x if spec.activation == "none" else graph.add(spec.activation.title(), x)
+        x = graph.name_last(stage.name)
     graph.nodes.append(helper.make_node("Softmax", [x], ["probabilities"], "softmax", axis=1))
 
     images = helper.make_tensor_value_info("images", TensorProto.FLOAT, ["N", 3, crop, crop])
@@ -116,12 +127,10 @@ def _add_layer(graph: _Graph, x: str, layer: ShapedLayer, file: WeightsFile) -> 
     if isinstance(spec, NamedSpec):
         arrays = [graph.constant(file.weights[spec.name][part], f"{spec.name}.{part}") for part in layer.arrays]
         if isinstance(spec, BatchNormSpec):
-            x = graph.add("BatchNormalization", x, *arrays, epsilon=spec.epsilon)
-        elif spec.type == "dense":
-            x = graph.add("Gemm", x, *arrays, transB=1)
-        else:
-            x = graph.add("Conv", x, *arrays, group=layer.groups, **_window(layer))
-        return x if spec.activation == "none" else graph.add(spec.activation.title(), x)
+            return graph.add("BatchNormalization", x, *arrays, epsilon=spec.epsilon)
+        if spec.type == "dense":
+            return graph.add("Gemm", x, *arrays, transB=1)
+        return graph.add("Conv", x, *arrays, group=layer.groups, **_window(layer))
     if isinstance(spec, DropoutSpec):
         return graph.add("Mul", x, graph.constant(1 - spec.probability)) if spec.rescale == "test" else x
     if isinstance(spec, LrnSpec):
@@ -144,8 +153,5 @@ def _add_lrn(graph: _Graph, x: str, spec: LrnSpec, channels: int, columns: int) 
 
 def _window(layer: ShapedLayer) -> dict[str, list[int]]:
     """Returns a window's attributes. Rounding up becomes padding, which every runtime reads alike."""
-    window = layer.window
-    bottom = max(window.span(window.out_height) - window.top - layer.input.height, 0)
-    right = max(window.span(window.out_width) - window.left - layer.input.width, 0)
-    pads = [window.top, window.left, bottom, right]
-    return {"kernel_shape": [window.size] * 2, "strides": [window.stride] * 2, "pads": pads}
+    window, (top, bottom, left, right) = layer.window, layer.overhang
+    return {"kernel_shape": [window.size] * 2, "strides": [window.stride] * 2, "pads": [top, left, bottom, right]}

@@ -39,7 +39,7 @@ def file_or_name(weights: Path | None) -> Path:
 
 
 def default_data(*weights: Path | None) -> Path:
-    return data_of([file.parent for file in map(file_or_name, weights) if file.is_file()])
+    return data_of([RunFolder.holding(file).path for file in map(file_or_name, weights) if file.is_file()])
 
 
 def locate(weights: Path | None) -> Path:

@@ -1,6 +1,6 @@
 """Follows an image through a model, to find each layer's shape, cost and receptive field."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from math import prod, sqrt
@@ -60,6 +60,14 @@ class ShapedLayer:
         if isinstance(self.spec, ConvSpec):
             return self.input.channels // self.groups * self.window.size**2
         return self.input.units if isinstance(self.spec, DenseSpec) else 0
+
+    @property
+    def overhang(self) -> tuple[int, int, int, int]:
+        """How far the windows reach past the top, bottom, left and right: the padding, and any rounding up."""
+        window = self.window
+        bottom = window.span(window.out_height) - window.top - self.input.height
+        right = window.span(window.out_width) - window.left - self.input.width
+        return window.top, max(bottom, 0), window.left, max(right, 0)
 
     @property
     def arrays(self) -> dict[str, ArraySpec]:
@@ -220,14 +228,25 @@ def stages_of(model: ModelSpec, classes: int) -> list[Stage]:
             continue
         else:
             name = ("norm" if spec.type == "lrn" else "pool") + str(sum(stage.has_weights for stage in stages))
-            while name in taken:
-                name += "b"
-            taken.add(name)
+            taken.add(name := unused_name(name, taken))
         if spec.type == "batch_norm" and getattr(model.layers[number - 1], "activation", None) == "none":
             stages[-1] = replace(stages[-1], number=number, activation=activation)
         else:
             stages.append(Stage(name, layer, number, field, activation, is_dense))
     return stages
+
+
+def unused_name(name: str, taken: Container[str]) -> str:
+    while name in taken:
+        name += "b"
+    return name
+
+
+def layers_by_stage(model: ModelSpec, classes: int) -> Iterator[tuple[Stage, list[ShapedLayer]]]:
+    """Yields each stage with the layers that compute it. Dropout goes with the stage after it."""
+    layers, start = shape_layers(model, classes), 0
+    for stage in stages_of(model, classes):
+        yield stage, layers[start : (start := stage.number + 1)]
 
 
 def stage_called(name: str, stages: Sequence[Stage]) -> Stage:

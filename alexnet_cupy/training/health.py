@@ -3,6 +3,7 @@
 import logging
 from collections import deque
 from collections.abc import Collection
+from pathlib import Path
 from statistics import fmean
 
 import numpy as np
@@ -15,6 +16,7 @@ from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.models.geometry import round_up
 from alexnet_cupy.models.schema import ModelSpec
 from alexnet_cupy.models.shapes import shape_layers
+from alexnet_cupy.system import quote
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +32,7 @@ class DivergenceError(AlexNetError):
 
 
 class LossMonitor:
-    def __init__(self, labels: NDArray[np.int32], smoothing: float = 0) -> None:
+    def __init__(self, labels: NDArray[np.int32], smoothing: float = 0, run: Path | None = None) -> None:
         """`labels` has each class as often as training shows it."""
         counts = np.bincount(labels)
         shares = counts[counts > 0] / len(labels)
@@ -41,6 +43,7 @@ class LossMonitor:
         self._grace_steps = 2 * RECENT_STEPS + 2 * len(shares)
         self._recent: deque[float] = deque(maxlen=RECENT_STEPS)
         self._has_warned = False
+        self._weights = f" --weights {quote(str(run))}" if run and run != Path("run") else ""
 
     @property
     def smoothed(self) -> float:
@@ -57,12 +60,13 @@ class LossMonitor:
         if is_due and fmean(self._recent) > 0.99 * self._chance:
             self._has_warned = True
             log.warning(
-                "After %s steps the loss is %.2f, no better than guessing (%.2f). The usual causes: a learning "
-                "rate so high that the ReLUs have died, or too low (try a tenth of --lr, or ten times, in a new "
-                "--run); weights that start too small, as alexnet-paper's do; or wrong labels.",
+                "After %s steps the loss is %.2f, no better than guessing (%.2f). Run `alexnet-cupy show health%s`. If "
+                "layers are dead, try a tenth of --lr in a new --run; if the updates are tiny, ten times. Or the "
+                "weights start too small, as alexnet-paper's do, or the labels are wrong.",
                 f"{step:,}",
                 fmean(self._recent),
                 self._chance,
+                self._weights,
             )
 
 

@@ -37,16 +37,15 @@ class Trainer:
         checkpointer: Checkpointer | None,
         interruption: Interruption,
         reports_classes: bool,
-        on_epoch: Callable[[Epoch], None],
+        on_epoch: Callable[[Epoch], None] | None,
     ) -> None:
         """`start` is a checkpoint, or the initial weights with a new run's state. `labels` are the training set's."""
         self.step, self.settings, self.state = start.step, start.run_settings, start.run_state
         self._network, self._recipe, self._classes = network, start.model.training, len(start.classes)
         self._checkpointer, self._interruption = checkpointer, interruption
         self._reports_classes, self._on_epoch = reports_classes, on_epoch
-        self._monitor = LossMonitor(
-            np.unique(labels) if self.settings.balance else labels, self._recipe.label_smoothing
-        )
+        shown, run = np.unique(labels) if self.settings.balance else labels, checkpointer.path if checkpointer else None
+        self._monitor = LossMonitor(shown, self._recipe.label_smoothing, run)
         # The host queues steps ahead of a GPU, so their scores arrive later.
         self._scored_step, self._latest = self.step, Scores()
         self._signal: Signals | None = None
@@ -63,6 +62,8 @@ class Trainer:
     def run(self, batches: Iterator[Batch], val: Iterator[Batch], val_labels: Labels, last_step: int) -> Signals | None:
         """Trains up to `last_step`, or until a signal, which it returns. `batches` starts at the current step."""
         try:
+            if not self.step and self.settings.keeps(0):
+                self._save()
             with progress("Step") as show_progress:
                 while self._may_go_on():
                     epoch_end = (len(self.state.history) + 1) * self.settings.steps_per_epoch
@@ -200,7 +201,8 @@ class Trainer:
             f"{self._describe_errors(epoch)}  {epoch.images_per_second:,.0f} images/s{known}",
         )
         self._save(throttled=not self._save_is_due)
-        if self._network.world.rank == 0:
+        if self._checkpointer and self._on_epoch:
+            self._checkpointer.wait(block=self._checkpointer.is_kept(self.step))  # so that it can read that file
             self._on_epoch(epoch)
 
     def _epoch(self, number: int, validation: Scores, labels: Labels) -> Epoch:

@@ -19,7 +19,7 @@ from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.preprocessing import Preprocessing
 from alexnet_cupy.inference.metrics import are_uneven
 from alexnet_cupy.interchange.pretrained import locate
-from alexnet_cupy.models.reading import ablate, read_model, with_fit, with_mirrors
+from alexnet_cupy.models.reading import ablate, read_model, with_fit, with_training
 from alexnet_cupy.models.schema import ModelSpec, TrainingSpec
 from alexnet_cupy.models.weights import initial_weights, mean_to_subtract
 from alexnet_cupy.pipelines.dataset.images import require_classes
@@ -34,9 +34,9 @@ from alexnet_cupy.training.health import require_sound_groups
 
 log = logging.getLogger(__name__)
 
-MAY_CHANGE = ("devices", "precision", "loader", "lr", "epochs")
+MAY_CHANGE = ("devices", "precision", "loader", "lr", "epochs", "keep_epochs")
 """The settings that may differ when a run is resumed."""
-REMEMBERED = {"epochs", "lr", "schedule", "warmup", "balance", "mirrors"}
+REMEMBERED = {"epochs", "lr", "schedule", "warmup", "balance", "mirrors", "keep_epochs"}
 """If one of these flags is left out on resuming, the run keeps its value."""
 
 
@@ -50,12 +50,17 @@ def starting_point(
     model = model_to_train(config, saved or pretrained)
     settings = _settings(config, model.training, split, saved.settings if saved else None, hardware)
     if not saved:
-        return _new_run(config, model, settings, split, pretrained, gpu_id)
+        start = _new_run(config, model, settings, split, pretrained, gpu_id)
+        checkpointer.plan_kept_epochs(start)
+        return start
+    if model.training.milestones is None:  # as with a flag that is left out, the run keeps its own
+        model = with_training(model, milestones=saved.model.training.milestones)
     if saved.trained_on != split.fingerprint and saved.model == model and is_photos(Path(config.data)):
         raise AlexNetError(_describe_changed_photos(config, saved, splits))
     state = _resumed_state(saved, model, settings, Path(config.run))
-    checkpointer.repair(saved)
-    return replace(saved, settings=settings, state=state)
+    checkpointer.plan_kept_epochs(start := replace(saved, settings=settings, state=state))
+    checkpointer.repair(start)
+    return start
 
 
 def peek(config: TrainConfig) -> WeightsFile | None:
@@ -75,7 +80,7 @@ def model_to_train(config: TrainConfig, origin: WeightsFile | None) -> ModelSpec
     if origin and origin.preprocessing.fit == "whole":
         model = with_fit(model, "whole")
     if config.mirrors is not None or (origin and not origin.model.training.mirrors):
-        model = with_mirrors(model, bool(config.mirrors))
+        model = with_training(model, mirrors=bool(config.mirrors))
     return ablate(with_fit(model, config.fit), config.ablations, config.activation)
 
 
@@ -123,6 +128,8 @@ def _settings(
     }
     remembered = earlier.model_dump(include=REMEMBERED) if earlier else {}
     given = {name: value for name, value in config.group(Hyperparameters).items() if value is not None}
+    if (kept := config.keep_epochs) is not None:
+        given["keep_epochs"] = kept if isinstance(kept, str) else np.unique(kept).tolist()
     init = printable(Path(config.init).as_posix()) if config.init else None
     facts = {"data": split.fingerprint, "train_images": len(split), "init": file_name(init), "init_key": _key_of(init)}
     return Settings.model_validate(defaults | remembered | given | {"without": config.ablations} | facts | hardware)
@@ -142,7 +149,7 @@ def _new_run(
         wanted = Preprocessing.of(model.input, init.sample_ranges if init else {}, config.sample_range)
         ranges = split.as_seen_with(wanted).preprocessing.ranges
     settings.mirrors = model.training.mirrors and _may_mirror(config, model, split, init)
-    model = with_mirrors(model, settings.mirrors)
+    model = with_training(model, mirrors=settings.mirrors)
     mean, weights = mean_to_subtract(model.input, split.mean), initial_weights(model, len(split.classes), settings.seed)
     start = WeightsFile(model, split.classes, split.class_names, mean, weights, sample_ranges=ranges)
     knows_the_classes = False
@@ -154,6 +161,8 @@ def _new_run(
             settings.lr = fine_tuning.safe_lr(start, frozen, sample, settings, knows_the_classes, gpu)
     elif frozen:
         log.warning("Without --init, the frozen layers (%s) keep their random weights.", ", ".join(frozen))
+    if settings.schedule == "steps" and min(model.training.milestones or [0]) >= model.training.epochs:
+        log.warning("The learning rate will never fall: the model's milestones lie beyond the model's epochs.")
     schedule = LrSchedule.start(
         model.training, settings.schedule, settings.lr, settings.total_steps, settings.warmup * settings.steps_per_epoch
     )

@@ -60,7 +60,7 @@ class Caller:
 
     interruption: Interruption = field(default_factory=Interruption)
     report: Callable[[Outcome], None] = lambda _: None
-    on_epoch: Callable[[Epoch], None] = lambda _: None
+    on_epoch: Callable[[Epoch], None] | None = None
     owns_process: bool = True
     """False inside a user's program, which must not be restarted, nor have its current GPU changed."""
 

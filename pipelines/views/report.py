@@ -25,6 +25,7 @@ from alexnet_cupy.pipelines.jobs.compare import Run, use_shared_photos
 from alexnet_cupy.pipelines.jobs.data import open_as_trained
 from alexnet_cupy.pipelines.views.augmentation import draw_batch
 from alexnet_cupy.pipelines.views.focus import GradCam
+from alexnet_cupy.pipelines.views.health import Health, examine
 from alexnet_cupy.pipelines.views.maps import Activations
 from alexnet_cupy.pipelines.views.mistakes import Mistakes, find_mistakes
 from alexnet_cupy.pipelines.views.units import choose_units, find_top_patches
@@ -57,6 +58,8 @@ class Chapter:
     grad_cams: list[tuple[str, GradCam]] = field(default_factory=list)
     """Each comes after its photo's label."""
     about_paths: str = ""
+    health: Health | None = None
+    """That of the newest weights, since the best ones would hide that the net has died."""
     mistakes: Mistakes | None = None
     seen: int = 0
     """The number of validation photos that are left out because the net has learnt from them."""
@@ -101,6 +104,13 @@ class Chapter:
             for place in np.maximum(np.arange(count), np.geomspace(1, len(history), count).round().astype(int) - 1):
                 epoch, weight = history[place]
                 self.filters_by_epoch[epoch] = _filters(self.run.header or file, first.name, weight, 600)
+
+    def add_health(self, training: Images, devices: Sequence[Device]) -> None:
+        if self.run.header and self.run.header.settings:  # an adapted net has had no training step
+            try:
+                (self.health,) = examine(RunFolder(self.run.folder).newest_first()[:1], training, devices)
+            except AlexNetError as error:
+                self.remark(f"Its health is left out. {error}")
 
     def add_views(self, probe: Probe, training: Images, validation: Images) -> None:
         file, scored = probe.header, Scoring(validation, probe.batch_size, [probe.header])
@@ -152,6 +162,7 @@ def gather_chapters(
         except AlexNetError as error:
             misfits.append((chapter, error, data))
         else:
+            chapter.add_health(opened[key][0], devices)
             if not _has_learnt_from(file, opened[key][0]):
                 doubt = "its views have other errors" if file.digests.size else "it may have seen some of those scored"
                 chapter.remark(f"It learnt from other photos than {data} now holds, so {doubt}.", data)

@@ -11,7 +11,7 @@ from alexnet_cupy.models.schema import LayerSpec, NamedSpec
 from alexnet_cupy.models.shapes import stages_of
 from alexnet_cupy.pipelines.jobs.compare import Run
 
-NONE = "none"
+NONE, PLATEAUS = "none", "plateaus at steps"
 _SET_BY_FLAGS = {"batch_size", "epochs", "learning_rate", "schedule", "warmup", "milestones"}
 _KINDS = {"conv": "convolution", "local": "convolution", "max_pool": "pooling", "average_pool": "pooling"}
 
@@ -47,7 +47,7 @@ def _settings_of(file: WeightsFile, set_name: str) -> dict[str, Any]:
     values: dict[str, Any] = {"model": file.model.name, "classes": len(file.classes)}
     if made := file.settings or file.adaptation:
         values["command"] = "train" if file.settings else "adapt"
-        values |= {name: value for name, value in made if not name.startswith(("val_", "init_key", "scored"))}
+        values |= {name: value for name, value in made if not name.startswith(("val_", "init_key", "scored", "keep_"))}
         values |= {name: file_name(values[name]) for name in values.keys() & {"init", "origin"}}
         values = {"pretrained net" if name in ("init", "origin") else name: value for name, value in values.items()}
         values["data"] = f"set {set_name}" if set_name else None
@@ -55,10 +55,13 @@ def _settings_of(file: WeightsFile, set_name: str) -> dict[str, Any]:
         schedule = file.state.schedule
         unused = set() if schedule.kind == "plateau" else {"plateau_patience", "plateau_drops"}
         unused |= {"batch_norm_group"} if file.model.images_together == 1 else set()
-        values["lr divided at steps"] = [step for step in schedule.milestones if step < schedule.end]
+        drops = [step for step in schedule.milestones if step < schedule.end]
+        values[PLATEAUS if schedule.kind == "plateau" else "lr divided at steps"] = drops
+        values["lr changed at step"] = schedule.since or None
         values |= file.model.training.model_dump(exclude=_SET_BY_FLAGS | unused)
     values["mirrors"] = file.model.training.mirrors  # `adapt` chooses this too
-    return values | {"columns": file.model.columns} | file.model.input.model_dump()
+    values |= {"fit": file.preprocessing.fit, "sample_range": sorted(set(file.sample_ranges.values()))}
+    return values | {"columns": file.model.columns} | file.model.input.model_dump(exclude={"resize"})
 
 
 def _numbered(file: WeightsFile) -> dict[str, tuple[str, LayerSpec]]:
@@ -106,4 +109,4 @@ def _in_words(value: Any) -> str:
         return "yes" if value else "no"
     if isinstance(value, list | tuple):
         return ", ".join(map(_in_words, value)) or NONE
-    return NONE if value is None else f"{value:g}" if isinstance(value, float) else str(value)
+    return NONE if value is None else f"{value:.12g}" if isinstance(value, float) else str(value)

@@ -62,18 +62,11 @@ def _is_net(path: str) -> bool:
     return path.endswith(".h5") or (os.path.isdir(path) and bool(RunFolder(Path(path)).files()))  # noqa: PTH112
 
 
-def _parse_ids(context: click.Context, option: click.Parameter, text: str | None) -> list[int]:
-    ids = (text or "").replace(",", " ").split()
-    if text is not None and not (ids and all(_IDS.fullmatch(word) for word in ids)):
-        raise click.BadParameter(f"{text!r} is not a list of GPU ids, such as 0 1.")
-    return [int(word) for word in ids]
-
-
-def _parse_epochs(context: click.Context, option: click.Parameter, text: str | None) -> list[int] | str | None:
-    if text is None or text == "all":
+def _parse_numbers(example: str, context: click.Context, option: click.Parameter, text: str | None) -> Any:
+    if text is None or (text == "all" and option.name == "keep_epochs"):
         return text
-    if not re.fullmatch(r"([0-9]{1,9}(, *|$))+", text):
-        raise click.BadParameter(f"{text!r} is not a list of epochs, such as 0,2,5, or the word all.")
+    if not re.fullmatch(r"[, ]*([0-9]{1,9}([, ]+|$))+", text):
+        raise click.BadParameter(f"{text!r} is not a list of {example}.")
     return list(map(int, re.findall("[0-9]+", text)))
 
 
@@ -91,9 +84,9 @@ def config_option(name: str, **overrides: Any) -> Callable[[Function], Function]
     kinds = get_args(field.type) or (field.type,)
     settings: dict[str, Any] = {"help": about["help"], "metavar": about["metavar"], "default": field.default}
     if name == "gpus":
-        settings |= {"default": None, "callback": _parse_ids}
+        settings |= {"default": None, "callback": lambda *given: _parse_numbers("GPU ids, such as 0 1", *given) or []}
     elif name == "keep_epochs":
-        settings |= {"callback": _parse_epochs}
+        settings |= {"callback": partial(_parse_numbers, "epochs, such as 0,2,5, or the word all")}
     elif name == "model":
         settings |= {"shell_complete": complete_model}
     elif name == "sample_range":

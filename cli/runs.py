@@ -37,8 +37,7 @@ def compare(runs: tuple[Path, ...], out: Path, csv: Path | None, data: Path | No
     found = read_runs(runs, require_epochs=True)
     if data or needs_photos(found):
         score_again(found, data, **on)
-    sweep = Sweep(found)
-    say_table(sweep.table())
+    say_table((sweep := Sweep(found)).table())
     if means := sweep.over_seeds():
         say("")
         say_table(means, text_fields=0)

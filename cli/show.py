@@ -206,24 +206,22 @@ def health(weights: Path | None, data: Path | None, out: Path, gpus: list[int], 
 
     \b
     Example:
-      alexnet-cupy show health
-      alexnet-cupy show health --weights run/best.h5
+      alexnet-cupy show health --weights run
     """
     from alexnet_cupy.backends.devices import choose_test_devices
+    from alexnet_cupy.checkpoint.run_folder import RunFolder
     from alexnet_cupy.checkpoint.weights_file import read_weights
     from alexnet_cupy.figures.drawing import save_picture
-    from alexnet_cupy.interchange.pretrained import default_data
+    from alexnet_cupy.interchange.pretrained import default_data, file_or_name, locate
     from alexnet_cupy.pipelines.jobs.data import open_as_trained
-    from alexnet_cupy.pipelines.views.health import draw_health, examine, files_to_examine, health_table
+    from alexnet_cupy.pipelines.views.health import METHOD, draw_health, examine, health_table
 
-    files = files_to_examine(weights)
-    preprocessing = read_weights(files[-1], with_weights=False).preprocessing
-    images, _ = open_as_trained(data or default_data(weights), preprocessing)
-    history = examine(files, images, choose_test_devices(gpus, cpu))
-    say_table(health_table(history))
+    files = [locate(weights)] if (file := file_or_name(weights)) == weights else RunFolder(file.parent).timeline()
+    images, _ = open_as_trained(data or default_data(weights), read_weights(files[-1]).preprocessing)
+    say_table(health_table(history := examine(files, images, choose_test_devices(gpus, cpu))))
     say(f"{files[-1]}: {history[-1].verdict}")
     save_picture(draw_health(history), out)
-    note(f"{out}: the same figures. {history[-1].method}")
+    note(f"{out}: the same figures. {METHOD}")
 
 
 @click.command("dump-filters")

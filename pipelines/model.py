@@ -10,7 +10,7 @@ from numbers import Integral
 from os import PathLike
 from pathlib import Path
 from threading import Lock
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, overload
+from typing import Any, Literal, NoReturn, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,9 +33,6 @@ from alexnet_cupy.models.shapes import hidden_units, stage_called, stages_of
 from alexnet_cupy.pipelines.dataset.photos import Files
 from alexnet_cupy.pipelines.jobs.data import open_images
 from alexnet_cupy.text import find_class
-
-if TYPE_CHECKING:
-    from torch import nn
 
 _Photo = str | PathLike[str] | Image.Image | NDArray[Any]
 _Photos = Iterable[_Photo] | _Photo
@@ -148,8 +145,8 @@ class Model:
         return self._changed(lambda net: untrained(net.header, seed))
 
     @delaying_forks()
-    def to_torch(self) -> "nn.Module":
-        """Returns a copy in PyTorch, on the CPU and in eval mode, from (N, 3, crop, crop) RGB on 0..255 to logits.
+    def to_torch(self) -> Any:
+        """Returns a copy as an `nn.Module`, on the CPU and in eval mode: (N, 3, crop, crop) RGB on 0..255 to logits.
 
         Its children are `output_names`. Within one, `conv1.conv` is before the nonlinearity, and `conv1.relu` after it.
         """

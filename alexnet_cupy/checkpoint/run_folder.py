@@ -5,6 +5,7 @@ Weights and runs get shared, and a path may be private. So the path is relative,
 
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -25,26 +26,21 @@ DEFAULT_DATA = Path("prepared")
 class RunFolder:
     path: Path
 
-    @staticmethod
-    def holding(file: Path) -> "RunFolder":
-        folder = file.parent
-        is_kept = folder.absolute().name == EPOCHS and not RunFolder(folder).files()
-        return RunFolder(Path(os.path.normpath(folder / "..")) if is_kept else folder)
-
-    def epoch_file(self, epoch: int) -> Path:
-        return self.path / EPOCHS / f"{epoch}.h5"
-
-    def kept_epochs(self) -> list[int]:
-        """Returns the epochs that `--keep-epochs` has written, in order."""
-        stems = (path.stem for path in (self.path / EPOCHS).glob("*.h5"))
-        return sorted(int(stem) for stem in stems if stem.isdecimal() and stem == str(int(stem)))
+    def kept_epochs(self) -> dict[int, Path]:
+        """Returns the files of `--keep-epochs`, in order."""
+        files = (path for path in (self.path / EPOCHS).glob("*.h5") if re.fullmatch("0|[1-9][0-9]*", path.stem))
+        return dict(sorted((int(path.stem), path) for path in files))
 
     def files(self) -> list[Path]:
         """Returns its weights files, the one that it stands for first."""
         return [self.path / name for name in ("best.h5", "last.h5", "previous.h5") if (self.path / name).exists()]
 
-    def newest_first(self) -> list[Path]:
-        return sorted(self.files(), key=lambda path: path.name == "best.h5")
+    def timeline(self) -> list[Path]:
+        """Returns its kept epochs, and then its newest weights. The best ones would hide that a net has died since."""
+        newest = min(self.files(), key=lambda path: path.name == "best.h5")
+        file = read_weights(newest, with_weights=False)
+        steps = file.settings.steps_per_epoch if file.settings else 0
+        return [*(path for epoch, path in self.kept_epochs().items() if epoch * steps < file.step), newest]
 
     def weights(self) -> Path:
         if not (files := self.files()):
@@ -56,7 +52,7 @@ class RunFolder:
 
     def progress(self) -> WeightsFile | None:
         """Returns the header of the newest checkpoint that can be read, or else that of `best.h5`."""
-        for path in self.newest_first():
+        for path in sorted(self.files(), key=lambda path: path.name == "best.h5"):
             with suppress(AlexNetError):
                 return read_weights(path, with_weights=False)
         return None

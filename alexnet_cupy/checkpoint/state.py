@@ -120,8 +120,9 @@ class Settings(_Record, Hyperparameters):
     def total_steps(self) -> int:
         return self.epochs * self.steps_per_epoch
 
-    def keeps(self, epoch: int) -> bool:
-        return self.keep_epochs == "all" or epoch in self.keep_epochs
+    @property
+    def kept_epochs(self) -> range | list[int]:
+        return range(self.epochs + 1) if self.keep_epochs == "all" else self.keep_epochs
 
     def last_step(self, limit: int | None) -> int:
         return self.total_steps if limit is None else min(limit, self.total_steps)

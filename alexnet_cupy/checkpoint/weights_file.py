@@ -98,11 +98,6 @@ class WeightsFile:
     def knows_its_photos(self) -> bool:
         return bool(self.digests.size or self.spectra.size)
 
-    @property
-    def size(self) -> int:
-        """The bytes of its arrays, without the momentum."""
-        return sum(a.nbytes for a in (*by_full_name(self.weights).values(), self.mean, self.digests, self.spectra))
-
     def header(self) -> "WeightsFile":
         """Returns a copy without the weights and the momentum."""
         return replace(self, weights={}, momentum=None)

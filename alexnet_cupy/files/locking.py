@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import takewhile
 from pathlib import Path
-from typing import NamedTuple
 
 import psutil
 from filelock import FileLock, Timeout
@@ -38,18 +37,6 @@ class FolderLock:
     def _places(self) -> Iterator[Path]:
         yield from (self._path, self._absolute)  # the program may have changed its current folder
         yield from (Path(file.path).parent for file in psutil.Process().open_files())
-
-
-class Subfolder(NamedTuple):
-    """A folder inside a locked one. It is made when it is first written to."""
-
-    lock: FolderLock
-    name: str
-
-    def locate(self) -> Path:
-        with suppress(OSError):  # the write reports it
-            (self.lock.locate() / self.name).mkdir()
-        return self.lock.locate() / self.name
 
 
 @contextmanager

@@ -37,7 +37,7 @@ _STARTS = {
     **dict.fromkeys((".html", ".htm"), rb'.{0,500}<meta name="generator" content="alexnet-cupy'),
 }
 
-Row = Sequence[str | float]
+Row = Sequence[str | float | None]
 
 
 def require_replaceable(path: Path, flag: str) -> None:

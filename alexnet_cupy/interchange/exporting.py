@@ -153,5 +153,5 @@ def _add_lrn(graph: _Graph, x: str, spec: LrnSpec, channels: int, columns: int) 
 
 def _window(layer: ShapedLayer) -> dict[str, list[int]]:
     """Returns a window's attributes. Rounding up becomes padding, which every runtime reads alike."""
-    window, (top, bottom, left, right) = layer.window, layer.overhang
-    return {"kernel_shape": [window.size] * 2, "strides": [window.stride] * 2, "pads": [top, left, bottom, right]}
+    (size, stride), (top, bottom, left, right) = layer.window[:2], layer.overhang
+    return {"kernel_shape": [size] * 2, "strides": [stride] * 2, "pads": [top, left, bottom, right]}

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from alexnet_cupy.checkpoint.run_folder import RunFolder, data_of
+from alexnet_cupy.checkpoint.run_folder import EPOCHS, RunFolder, data_of
 from alexnet_cupy.checkpoint.weights_file import read_weights, write_weights
 from alexnet_cupy.files.download import Remote, cache_folder, fetch
 from alexnet_cupy.files.hdf5 import DamagedFileError
@@ -39,7 +39,8 @@ def file_or_name(weights: Path | None) -> Path:
 
 
 def default_data(*weights: Path | None) -> Path:
-    return data_of([RunFolder.holding(file).path for file in map(file_or_name, weights) if file.is_file()])
+    folders = (file.parent for file in map(file_or_name, weights) if file.is_file())
+    return data_of([at.parent if at.name == EPOCHS and not RunFolder(at).files() else at for at in folders])
 
 
 def locate(weights: Path | None) -> Path:

@@ -1,6 +1,5 @@
 """`Model.to_torch`: a weights file as a PyTorch module. Importing this file imports PyTorch."""
 
-from collections import OrderedDict
 from collections.abc import Iterator
 
 import torch
@@ -24,16 +23,15 @@ class Net(nn.Module):
         self.register_buffer("_scale", torch.tensor(file.model.input.channel_scales).float().reshape(3, 1, 1))
         is_flat = False
         for stage, layers in layers_by_stage(file.model, len(file.classes)):
-            parts = OrderedDict[str, nn.Module]()
+            parts = self._modules[stage.name] = nn.Sequential()
             for layer in layers:
                 if layer.spec.type not in ("dropout", "batch_norm") and is_flat != (layer.spec.type == "dense"):
                     is_flat = not is_flat
-                    parts["flatten" if is_flat else "maps"] = nn.Flatten() if is_flat else nn.Unflatten(1, (-1, 1, 1))
+                    parts.add_module("reshape", nn.Flatten() if is_flat else nn.Unflatten(1, (-1, 1, 1)))
                 for name, part in _parts(layer, file, is_flat):
-                    parts[unused_name(name, parts)] = part
+                    parts.add_module(unused_name(name, dict(parts.named_children())), part)
             if stage.is_dense and not is_flat:  # LRN or pooling after a dense layer
-                parts["flatten"], is_flat = nn.Flatten(), True
-            self._modules[stage.name] = nn.Sequential(parts)
+                parts.flatten, is_flat = nn.Flatten(), True
 
     def forward(self, images: Tensor) -> Tensor:
         x = (images - self._mean) * self._scale
@@ -46,16 +44,15 @@ def _parts(layer: ShapedLayer, file: WeightsFile, is_flat: bool) -> Iterator[tup
     """Yields a layer's modules, named after its type and its activation. On "meta" they draw no random numbers."""
     spec, (size, stride), (top, bottom, left, right) = layer.spec, layer.window[:2], layer.overhang
     even = min(layer.overhang) if spec.type == "conv" else 0
-    if any(padding := (left - even, right - even, top - even, bottom - even)):
-        # A repeated edge changes no maximum.
+    if any(padding := (left - even, right - even, top - even, bottom - even)):  # a repeated edge changes no maximum
         yield "pad", (nn.ReplicationPad2d if spec.type == "max_pool" else nn.ZeroPad2d)(padding)
     inputs, outputs = layer.input.channels, layer.output.channels
     if isinstance(spec, DropoutSpec):
-        module = (PaperDropout if spec.rescale == "test" else nn.Dropout)(spec.probability)
+        module = nn.Dropout(spec.probability)
     elif isinstance(spec, LrnSpec):
         module = ColumnLrn(spec, file.model.columns if spec.reads == "own" else 1)
     elif isinstance(spec, PoolSpec):
-        module = nn.MaxPool2d(size, stride) if spec.type == "max_pool" else AveragePool(layer, padding)
+        module = (nn.MaxPool2d if spec.type == "max_pool" else nn.AvgPool2d)(size, stride)
     elif isinstance(spec, BatchNormSpec):
         module = (nn.BatchNorm1d if is_flat else nn.BatchNorm2d)(outputs, spec.epsilon, spec.averaging_rate)
     elif spec.type == "dense":
@@ -65,18 +62,24 @@ def _parts(layer: ShapedLayer, file: WeightsFile, is_flat: bool) -> Iterator[tup
     else:
         module = LocallyConnected(layer)
     yield spec.type, module
-    if isinstance(spec, NamedSpec):
+    if isinstance(spec, DropoutSpec) and spec.rescale == "test":  # PyTorch's has rescaled in training instead
+        yield "scale", Scale(torch.tensor(1 - spec.probability))
+    elif spec.type == "average_pool" and any(padding):  # which must not count
+        yield "scale", Scale(1 / module(nn.functional.pad(torch.ones(1, *layer.input[:2]), padding)))
+    elif isinstance(spec, NamedSpec):
         arrays = {_NAMES.get(name, name): torch.tensor(array) for name, array in file.weights[spec.name].items()}
         module.load_state_dict(module.state_dict() | arrays, assign=True)
         if spec.activation != "none":
             yield spec.activation, _ACTIVATIONS[spec.activation]()
 
 
-class PaperDropout(nn.Dropout):
-    """Scales at test time, where PyTorch's scales in training."""
+class Scale(nn.Module):
+    def __init__(self, factor: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("factor", factor.float())
 
     def forward(self, x: Tensor) -> Tensor:
-        return nn.functional.dropout(x, self.p, self.training) * (1 - self.p)
+        return x * self.factor
 
 
 class ColumnLrn(nn.Module):
@@ -89,18 +92,6 @@ class ColumnLrn(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         apart = x.unflatten(1, (self.columns, -1)).flatten(0, 1)
         return nn.functional.local_response_norm(apart, *self.constants).reshape_as(x)
-
-
-class AveragePool(nn.Module):
-    """Takes padded maps, and leaves the padding out of each average."""
-
-    def __init__(self, layer: ShapedLayer, padding: tuple[int, ...]) -> None:
-        super().__init__()
-        self.window, inside = layer.window[:2], nn.functional.pad(torch.ones(1, *layer.input[:2]).float(), padding)
-        self.register_buffer("share_inside", nn.functional.avg_pool2d(inside, *self.window))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return nn.functional.avg_pool2d(x, *self.window) / self.share_inside
 
 
 class LocallyConnected(nn.Module):

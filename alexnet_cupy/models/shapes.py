@@ -64,10 +64,9 @@ class ShapedLayer:
     @property
     def overhang(self) -> tuple[int, int, int, int]:
         """How far the windows reach past the top, bottom, left and right: the padding, and any rounding up."""
-        window = self.window
-        bottom = window.span(window.out_height) - window.top - self.input.height
-        right = window.span(window.out_width) - window.left - self.input.width
-        return window.top, max(bottom, 0), window.left, max(right, 0)
+        _, _, top, left, rows, columns = self.window
+        bottom, right = self.window.span(rows) - top - self.input[0], self.window.span(columns) - left - self.input[1]
+        return top, max(bottom, 0), left, max(right, 0)
 
     @property
     def arrays(self) -> dict[str, ArraySpec]:

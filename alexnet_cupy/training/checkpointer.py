@@ -17,6 +17,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from math import inf
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
@@ -27,7 +28,7 @@ from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights, writ
 from alexnet_cupy.errors import AlexNetError, requiring_extra
 from alexnet_cupy.files.atomic import FileInUseError, duplicate, replacing, require_room, wait_until_closed
 from alexnet_cupy.files.hdf5 import DamagedFileError
-from alexnet_cupy.files.locking import FolderLock, Subfolder, locked_folder
+from alexnet_cupy.files.locking import FolderLock, locked_folder
 from alexnet_cupy.files.outputs import require_replaceable
 from alexnet_cupy.inference.estimates import Errors
 from alexnet_cupy.models.weights import Weights, by_full_name
@@ -49,8 +50,6 @@ TIME_SHARE = 0.03
 """With very short epochs, saving may take this share of the time, and drawing the curves as much again."""
 SECONDS_TO_DRAW = 0.5
 """An estimate, for before the curves have been drawn once."""
-CHECKPOINT_COPIES = 7
-"""Of the weights: `best.h5`, and with momentum `last.h5`, `previous.h5` and the one that is being written."""
 
 
 class Throttle:
@@ -94,10 +93,6 @@ class Checkpointer:
     def path(self) -> Path:
         return self.lock.locate()
 
-    @property
-    def _folder(self) -> RunFolder:
-        return RunFolder(self.path)
-
     def read(self, name: str, with_weights: bool = True) -> WeightsFile | None:
         """Returns one of the folder's weights files, or None if it is missing or damaged."""
         self.wait()
@@ -111,10 +106,8 @@ class Checkpointer:
         """Returns the newest checkpoint that is not damaged, or None if the run is new."""
         last, previous = self.path / "last.h5", self.path / "previous.h5"
         if not (last.exists() or previous.exists()):
-            if held := "best.h5" * (self.path / "best.h5").exists() or EPOCHS * bool(self._folder.kept_epochs()):
-                raise AlexNetError(
-                    f"{self.path} holds {held} but no checkpoint to continue from. Choose another --run, or move it."
-                )
+            if held := [*(folder := RunFolder(self.path)).files(), *folder.kept_epochs().values()]:
+                raise AlexNetError(f"There is {held[0]} but no checkpoint, as after `adapt`. Choose another --run.")
             for name in ("metrics.jsonl", "curves.png", filter_history.FILE_NAME):
                 require_replaceable(self.path / name, "--run")
             return None
@@ -142,26 +135,23 @@ class Checkpointer:
             best = self.read("best.h5")
             if not (best and best.step == checkpoint.step):
                 self._write_weights("best.h5", replace(checkpoint, momentum=None))
-        if self.is_kept(checkpoint.step, checkpoint):
-            kept = self.read(f"{EPOCHS}/{len(checkpoint.run_state.history)}.h5")
-            if not (kept and kept.state and kept.state.history == checkpoint.run_state.history):
-                self._write_epoch(checkpoint)
+        kept = self.read(f"{EPOCHS}/{len(checkpoint.run_state.history)}.h5")
+        if not (kept and kept.state and kept.state.history == checkpoint.run_state.history):
+            self._write_epoch(checkpoint)
         self._write_logs(checkpoint)
 
     def plan_kept_epochs(self, start: WeightsFile) -> None:
         """Finds out before the run whether --keep-epochs can be met."""
-        settings, folder = start.run_settings, self._folder
-        wanted = range(settings.epochs + 1) if settings.keep_epochs == "all" else settings.keep_epochs
+        settings, wanted = start.run_settings, start.run_settings.kept_epochs
         if strays := [epoch for epoch in wanted if not 0 <= epoch <= settings.epochs]:
             raise AlexNetError(f"--keep-epochs names {strays[0]}, but the run's epochs are 0 to {settings.epochs}.")
-        missing = sorted(set(wanted) - set(folder.kept_epochs()))
-        if past := [epoch for epoch in missing if epoch * settings.steps_per_epoch < start.step]:
-            log.warning("The run is already past epoch %s, so it is too late to keep that.", some(map(str, past)))
+        missing = sorted(set(wanted) - RunFolder(self.path).kept_epochs().keys())
+        if past := [str(epoch) for epoch in missing if epoch * settings.steps_per_epoch < start.step]:
+            log.warning("The run is already past epoch %s, so it is too late to keep that.", some(past))
         if count := len(missing) - len(past):
-            if (self.path / EPOCHS).is_file():
-                raise AlexNetError(f"--keep-epochs needs a folder at {self.path / EPOCHS}, which is a file. Move it.")
-            size = start.size * (count + (2 if start.momentum else CHECKPOINT_COPIES))
-            require_room(self.path / EPOCHS, size, "That includes the checkpoints. Give fewer --keep-epochs.")
+            size = sum(a.nbytes for a in (*by_full_name(start.weights).values(), start.digests, start.spectra))
+            count += 2 if start.momentum else 7  # best.h5, and three checkpoints with momentum while one is written
+            require_room(self.path / EPOCHS, count * size, "That includes the checkpoints. Give fewer --keep-epochs.")
 
     def begin(self, start: WeightsFile) -> None:
         """Follows the run that begins at `start`. The trainer goes on changing `start.state` in place."""
@@ -181,8 +171,8 @@ class Checkpointer:
     def is_kept(self, step: int, run: WeightsFile | None = None) -> bool:
         """Whether a kept epoch ends here. A run that has gone back replaces its old files, so they never disagree."""
         settings, epoch = (run or self._run).run_settings, len((run or self._run).run_state.history)
-        is_stale = bool(settings.keep_epochs) and self._folder.epoch_file(epoch).exists()
-        return step == epoch * settings.steps_per_epoch and (settings.keeps(epoch) or is_stale)
+        is_stale = bool(settings.keep_epochs) and (self.path / EPOCHS / f"{epoch}.h5").exists()
+        return step == epoch * settings.steps_per_epoch and (epoch in settings.kept_epochs or is_stale)
 
     def keep_best(self, network: Network, step: int) -> None:
         """A short epoch may not be saved, so its weights wait in memory for the next checkpoint."""
@@ -287,8 +277,7 @@ class Checkpointer:
         self._last_is_damaged = False
         if best and best.step == checkpoint.step:
             self._write_weights("best.h5", best)
-        if self.is_kept(checkpoint.step, checkpoint):  # `repair` can remake this one too
-            self._write_epoch(checkpoint)
+        self._write_epoch(checkpoint)  # `repair` can remake this one too
         self._write_logs(checkpoint)
         self._save_throttle.end()
         if self._draw_throttle.allows:
@@ -298,8 +287,10 @@ class Checkpointer:
         write_weights(self.path / name, file, self.lock)
 
     def _write_epoch(self, checkpoint: WeightsFile) -> None:
-        require_replaceable(path := self._folder.epoch_file(len(checkpoint.run_state.history)), "--run")
-        write_weights(path, replace(checkpoint, momentum=None), Subfolder(self.lock, EPOCHS))
+        if self.is_kept(checkpoint.step, checkpoint):
+            require_replaceable(path := self.path / EPOCHS / f"{len(checkpoint.run_state.history)}.h5", "--run")
+            path.parent.mkdir(exist_ok=True)
+            write_weights(path, replace(checkpoint, momentum=None), SimpleNamespace(locate=lambda: self.path / EPOCHS))
 
     def _write_logs(self, checkpoint: WeightsFile) -> None:
         folder = self.path

@@ -62,7 +62,7 @@ class Trainer:
     def run(self, batches: Iterator[Batch], val: Iterator[Batch], val_labels: Labels, last_step: int) -> Signals | None:
         """Trains up to `last_step`, or until a signal, which it returns. `batches` starts at the current step."""
         try:
-            if not self.step and self.settings.keeps(0):
+            if not self.step and 0 in self.settings.kept_epochs:
                 self._save()
             with progress("Step") as show_progress:
                 while self._may_go_on():

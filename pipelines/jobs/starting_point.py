@@ -50,8 +50,7 @@ def starting_point(
     model = model_to_train(config, saved or pretrained)
     settings = _settings(config, model.training, split, saved.settings if saved else None, hardware)
     if not saved:
-        start = _new_run(config, model, settings, split, pretrained, gpu_id)
-        checkpointer.plan_kept_epochs(start)
+        checkpointer.plan_kept_epochs(start := _new_run(config, model, settings, split, pretrained, gpu_id))
         return start
     if model.training.milestones is None:  # as with a flag that is left out, the run keeps its own
         model = with_training(model, milestones=saved.model.training.milestones)

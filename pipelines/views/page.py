@@ -21,7 +21,7 @@ from alexnet_cupy.figures.drawing import write_picture
 from alexnet_cupy.files.atomic import replacing
 from alexnet_cupy.pipelines.jobs.compare import about_errors, about_known_run, error_table
 from alexnet_cupy.pipelines.jobs.verdict import verdict
-from alexnet_cupy.pipelines.views.health import draw_health, health_table
+from alexnet_cupy.pipelines.views import health
 from alexnet_cupy.pipelines.views.mistakes import MAX_MATRIX, Mistakes
 from alexnet_cupy.pipelines.views.report import Chapter
 from alexnet_cupy.pipelines.views.settings import compare_settings
@@ -66,8 +66,7 @@ def write_page(path: Path, chapters: Sequence[Chapter]) -> None:
         max_matrix=MAX_MATRIX,
         draw_panel=partial(draw_panel, [run.curve for run in runs], bool(known_run)),
         run_marker=run_marker,
-        draw_health=draw_health,
-        health_table=health_table,
+        health=health,
     )
     with replacing(path) as stream:
         stream.write(page.encode())

@@ -59,7 +59,6 @@ class Chapter:
     """Each comes after its photo's label."""
     about_paths: str = ""
     health: Health | None = None
-    """That of the newest weights, since the best ones would hide that the net has died."""
     mistakes: Mistakes | None = None
     seen: int = 0
     """The number of validation photos that are left out because the net has learnt from them."""
@@ -108,7 +107,7 @@ class Chapter:
     def add_health(self, training: Images, devices: Sequence[Device]) -> None:
         if self.run.header and self.run.header.settings:  # an adapted net has had no training step
             try:
-                (self.health,) = examine(RunFolder(self.run.folder).newest_first()[:1], training, devices)
+                (self.health,) = examine(RunFolder(self.run.folder).timeline()[-1:], training, devices)
             except AlexNetError as error:
                 self.remark(f"Its health is left out. {error}")
 

@@ -59,6 +59,8 @@ def _settings_of(file: WeightsFile, set_name: str) -> dict[str, Any]:
         values[PLATEAUS if schedule.kind == "plateau" else "lr divided at steps"] = drops
         values["lr changed at step"] = schedule.since or None
         values |= file.model.training.model_dump(exclude=_SET_BY_FLAGS | unused)
+        used = (spec.activation for spec in file.model.layers if isinstance(spec, NamedSpec))
+        values["activation"] = sorted(set(used) - {"none"})
     values["mirrors"] = file.model.training.mirrors  # `adapt` chooses this too
     values |= {"fit": file.preprocessing.fit, "sample_range": sorted(set(file.sample_ranges.values()))}
     return values | {"columns": file.model.columns} | file.model.input.model_dump(exclude={"resize"})

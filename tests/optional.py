@@ -13,8 +13,8 @@ from alexnet_cupy.pipelines.feeds.loaders import has_dali
 
 MPIEXEC = Path(sys.executable).with_name("mpiexec")
 _MODULES = (
-    "cupy hypothesis mpi4py nbclient nbformat onnxruntime onnxscript pillow_heif playwright pyarrow tenacity "
-    "tensorboard tensorboardX torch"
+    "cupy hypothesis mpi4py nbclient nbformat onnxruntime onnxscript pillow_heif playwright pyarrow rsatoolbox "
+    "tenacity tensorboard tensorboardX torch"
 )
 
 # What Python, or the product, says when each is missed.

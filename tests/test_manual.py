@@ -14,6 +14,8 @@ import click
 import numpy as np
 import pytest
 from PIL import Image
+from scipy.io import loadmat
+from scipy.stats import spearmanr
 
 from alexnet_cupy import load
 from tests.cli.test_prepare import hosted  # noqa: F401
@@ -76,7 +78,7 @@ def shrunk(words):
         succeed("info", flags["model"] or "alexnet")  # the preset must exist
         words += ["--model", TINY_FILE]
     if name == "train":
-        words += ["--epochs", 1, "--batch-size", 8]
+        words += ["--epochs", 1, "--batch-size", 8, *["--keep-epochs", "all"] * bool(flags["keep_epochs"])]
     return [str(word) for word in words]
 
 
@@ -169,9 +171,15 @@ def test_the_examples_run(page, belongings, server, tmp_path, monkeypatch, capsy
 
     written = {path.name for path in set(Path().iterdir()) - before}
     if page.name == "looking.md":
-        assert written == {"maps.png", "units-conv2.png", "focus.png", "batch.png", "mistakes.png", "report.html"}
+        views = ("maps", "units-conv2", "focus", "batch", "mistakes", "health")
+        assert written == {"report.html", *(f"{view}.png" for view in views)}
     if page.name == "features.md":
-        assert written == {"features.h5", "features.png", "probes", "lesioned.h5"}
+        assert written == {"features.h5", "features.png", "learning", "rdms.mat", "probes", "lesioned.h5"}
+        rdms = variables["rdms"]
+        assert list(rdms) == ["untrained", "epoch_0", "epoch_1"]
+        np.testing.assert_array_equal(loadmat("rdms.mat")["epoch_1"], rdms["epoch_1"])
+        pairs = [rdm[np.triu_indices(len(rdm), 1)] for rdm in rdms.values()]
+        np.testing.assert_allclose(variables["likeness"].ravel(), [spearmanr(own, pairs[-1])[0] for own in pairs])
         assert variables["model"].class_names[variables["guess"]] == "toaster"
     if page.name == "own-photos.md":
         assert written == {"predictions.png", "model.onnx", "tuned", "own", "conv1.png"}

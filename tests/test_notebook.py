@@ -46,7 +46,7 @@ def test_it_runs_in_a_real_kernel_at_a_tiny_size(tmp_path, monkeypatch):
 
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     printed = "".join(output.get("text", "") for output in outputs)
-    assert sum("image/png" in output.get("data", ()) for output in outputs) == 14
+    assert sum("image/png" in output.get("data", ()) for output in outputs) == 15
     assert ("epoch 2/2" in printed, printed.count("  ok")) == (True, 8)
     assert set(re.findall(r"Warning.{,23}", printed)) == {"Warning: 16 photos are too few"}
     assert re.search(r"\rStep \d+% \|", printed)

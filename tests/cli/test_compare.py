@@ -18,6 +18,8 @@ def test_two_runs(tiny_set, tiny_run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     succeed(*train_words(tiny_set, "_$\\frac{$", "--epochs", 2, "--without", "lrn"))
     _, first, second, _ = (line.split() for line in succeed("compare", tiny_run, "_$\\frac{$").stdout.splitlines())
+    assert (first[1:3], second[1:3]) == (["10", "none"], ["2", "lrn"])
+    del first[1:3], second[1:3]
     best = min(reversed(metrics(tiny_run)), key=lambda line: line["val_top1_error"])
     assert (first[1], first[5], *first[7:10]) == (f"{best['val_top1_error']:.1%}", "16", str(best["epoch"]), "of", "10")
     assert (second[0], second[9]) == ("_$\\frac{$", "2")
@@ -70,7 +72,8 @@ def test_a_net_does_not_beat_itself(photos):
     succeed("adapt", "--cpu", "--weights", "run", "--data", "fresh", "--run", "adapted")
     succeed("train", "--cpu", "--init", "adapted", "--data", "fresh", "--epochs", 1, "--run", "tuned")
     _, adapted, tuned, said = succeed("compare", "--cpu", "adapted", "tuned").stdout.splitlines()
-    assert adapted.split()[1:6:4] == tuned.split()[1:6:4] == ["0.0%", "4"]
+    assert (adapted.split()[1], tuned.split()[1]) == ("run", "adapted")  # what each began with
+    assert adapted.split()[2:7:4] == tuned.split()[2:7:4] == ["0.0%", "4"]
     assert said.startswith("These runs cannot be told apart: on the same 4 photos")
     assert said.endswith("the same photos right. It would take about 990 photos to show a lead of 1 point.")
     assert "`adapt`, which measured 0.0% on 40 photos" in succeed("eval", "--cpu", "--weights", "adapted").stdout

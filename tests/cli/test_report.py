@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from alexnet_cupy.checkpoint.weights_file import read_weights
+from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights
 from alexnet_cupy.figures.drawing import Slide
 from alexnet_cupy.figures.filters import draw_filters
 from alexnet_cupy.models.reading import read_model
@@ -193,10 +193,7 @@ def test_each_run_is_shown_with_its_own_photos_and_classes(tiny_set, tiny_run):
 
 
 def test_layers_are_aligned_by_their_order():
-    files = (
-        SimpleNamespace(model=read_model(name), classes=[], settings=None, adaptation=None, state=None)
-        for name in ("mini", "mini-modern")
-    )
+    files = (WeightsFile(read_model(name), [], [], None, {}) for name in ("mini", "mini-modern"))
     rows = dict(compare_settings([SimpleNamespace(header=file, set_name="") for file in files]))
     assert [name for name in rows if "pool" in name and ["none"] not in rows[name]] == ["pool1", "pool2", "pool5"]
     assert [name for name in rows if name in rows["order of the layers"][0]][:3] == ["conv1", "norm1", "pool1"]

@@ -4,8 +4,9 @@ import pytest
 from alexnet_cupy import AlexNetError, load
 from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights
 from alexnet_cupy.inference.surgery import cut_after
-from alexnet_cupy.models.reading import ablate, read_model
+from alexnet_cupy.models.reading import ablate, read_model, with_fit
 from alexnet_cupy.models.shapes import declared_arrays, shape_layers
+from tests.commands import succeed, train_words
 from tests.inference.test_probe import squares
 from tests.nets import TINY, TINY_MODERN, assert_close, save_random_weights
 from tests.zoo import ZOO
@@ -65,3 +66,27 @@ def test_each_layer_of_alexnet_is_pooled_to_about_the_size_of_pool5():
     sizes = {"conv1": "10x10x96", "pool1": "9x9x96", "conv2": "6x6x256", "conv3": "5x5x384", "pool5": "6x6x256"}
     assert {name: str(shape_layers(cut_after(file, name).model, 1)[-1].input) for name in sizes} == sizes
     assert cut_after(file, "fc7").model.layers == model.layers
+
+
+def test_the_untrained_twin_is_the_start_of_a_run_with_that_seed(tiny_set, tiny_run, tmp_path):
+    succeed(*train_words(tiny_set, tmp_path, "--seed", 7, "--steps", 0))
+    model, images = load(tiny_run, "cpu"), squares(TINY, 3)
+    trained, twin = model.predict(images), model.without_units({"fc6": [1]}).untrained(np.int64(7))
+    assert_close(twin.predict(images), load(tmp_path, "cpu").predict(images), 0)
+    assert np.abs(model.untrained().predict(images) - twin.predict(images)).max() > 1e-3
+    assert_close(model.predict(images), trained, 0)
+    twin.save(tmp_path / "twin.h5")
+    saved = read_weights(tmp_path / "twin.h5")
+    assert (saved.title, saved.knows_its_photos, saved.classes) == ("untrained tiny", False, model.classes)
+    for seed in (-1, 1.5, True, None, 2**32):
+        with pytest.raises(AlexNetError, match="The seed is"):
+            model.untrained(seed)
+
+
+def test_the_twin_forgets_batch_statistics_and_keeps_the_preprocessing(tmp_path):
+    file = save_random_weights(tmp_path / "w.h5", with_fit(TINY_MODERN, "whole"))
+    load(tmp_path / "w.h5", "cpu", sample_range=(0, 4095)).untrained().save(tmp_path / "twin.h5")
+    twin = read_weights(tmp_path / "twin.h5")
+    assert (twin.preprocessing.fit, twin.sample_ranges["integer"]) == ("whole", (0, 4095))
+    assert_close(twin.mean, file.mean, 0)
+    assert [set(twin.weights["norm1"][name]) for name in ("mean", "variance")] == [{0}, {1}]

@@ -9,6 +9,7 @@ import pytest
 
 from alexnet_cupy.network.network import Network
 from alexnet_cupy.pipelines.dataset.examples import synthetic_set
+from alexnet_cupy.system import quote
 from alexnet_cupy.training import checkpointer
 from alexnet_cupy.training.checkpointer import Checkpointer
 from alexnet_cupy.training.health import LossMonitor
@@ -32,6 +33,7 @@ def test_a_loss_at_chance_is_warned_of_once(tiny_set, tmp_path):
     status, warnings = finish(start(train_words(tiny_set, tmp_path, *flags)))
     assert (status, warnings.count("no better than guessing (2.08)")) == (0, 1)
     assert "After 216 steps" in warnings
+    assert f"`alexnet-cupy show health --weights {quote(str(tmp_path))}`" in warnings
 
 
 def test_a_falling_loss_is_not(caplog):

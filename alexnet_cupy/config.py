@@ -34,7 +34,7 @@ class RunOptions:
     )
     init: StrPath | None = flag(None, "Start from these weights: a file, a run, caffe or torchvision.", "FILE|NAME")
     steps: int | None = flag(None, "Save and stop at this step, leaving the schedule as it is.", "N", ge=0)
-    keep_epochs: Sequence[int] | int | Literal["all"] | None = flag(
+    keep_epochs: list[int] | Literal["all"] | None = flag(
         None, "Also write RUN/epochs/N.h5 after these epochs, such as 0,2,5, or after all. 0 is the start.", "LIST"
     )
     tensorboard: bool = flag(False, "Also log to RUN/tensorboard.")

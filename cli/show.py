@@ -214,14 +214,14 @@ def health(weights: Path | None, data: Path | None, out: Path, gpus: list[int], 
     from alexnet_cupy.figures.drawing import save_picture
     from alexnet_cupy.interchange.pretrained import default_data, file_or_name, locate
     from alexnet_cupy.pipelines.jobs.data import open_as_trained
-    from alexnet_cupy.pipelines.views.health import METHOD, draw_health, examine, health_table
+    from alexnet_cupy.pipelines.views.health import METHOD, PHOTOS, draw_health, examine, health_table
 
     files = [locate(weights)] if (file := file_or_name(weights)) == weights else RunFolder(file.parent).timeline()
     images, _ = open_as_trained(data or default_data(weights), read_weights(files[-1]).preprocessing)
     say_table(health_table(history := examine(files, images, choose_test_devices(gpus, cpu))))
     say(f"{files[-1]}: {history[-1].verdict}")
     save_picture(draw_health(history), out)
-    note(f"{out}: the same figures. {METHOD}")
+    note(f"{out}: the same figures, from {min(len(images), PHOTOS)} training photos. {METHOD}")
 
 
 @click.command("dump-filters")

@@ -151,11 +151,11 @@ class Model:
         Its children are `output_names`. Within one, `conv1.conv` is before the nonlinearity, and `conv1.relu` after it.
         """
         try:
-            from alexnet_cupy.interchange.torch_module import Net
+            from alexnet_cupy.interchange.torch_module import build_module
         except ImportError as error:
             raise AlexNetError("to_torch needs torch, which cannot be imported. Run: pip install torch") from error
         with self._lock:
-            return Net(self._classifier.as_file()).eval()
+            return build_module(self._classifier.as_file())
 
     @delaying_forks()
     def save(self, path: StrPath) -> None:

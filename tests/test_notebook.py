@@ -43,6 +43,7 @@ def test_it_runs_in_a_real_kernel_at_a_tiny_size(tmp_path, monkeypatch):
     parameters.source += '\nPHOTOS, EPOCHS = "photos", 2'
     notebook.cells.append(nbformat.v4.new_code_cell(INTERRUPTED))
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
+    sys.modules.pop("ipykernel", None)  # or later tests in this process would take it for a notebook
 
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     printed = "".join(output.get("text", "") for output in outputs)

@@ -35,12 +35,14 @@ class RunFolder:
         """Returns its weights files, the one that it stands for first."""
         return [self.path / name for name in ("best.h5", "last.h5", "previous.h5") if (self.path / name).exists()]
 
+    def newest(self) -> Path:
+        return min(self.files(), key=lambda path: path.name == "best.h5")
+
     def timeline(self) -> list[Path]:
-        """Returns its kept epochs, and then its newest weights. The best ones would hide that a net has died since."""
-        newest = min(self.files(), key=lambda path: path.name == "best.h5")
-        file = read_weights(newest, with_weights=False)
-        steps = file.settings.steps_per_epoch if file.settings else 0
-        return [*(path for epoch, path in self.kept_epochs().items() if epoch * steps < file.step), newest]
+        """Returns its kept epochs and its newest weights, by step. The best ones would hide that a net has died."""
+        files = *self.kept_epochs().values(), self.newest()
+        by_step = {read_weights(path, with_weights=False).step: path for path in files}
+        return [by_step[step] for step in sorted(by_step)]
 
     def weights(self) -> Path:
         if not (files := self.files()):

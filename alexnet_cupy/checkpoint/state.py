@@ -12,7 +12,6 @@ from alexnet_cupy.models.geometry import ceil_div
 from alexnet_cupy.models.schema import TrainingSpec
 
 NEVER = 2**62
-PAPER_MILESTONES = (25, 51, 79)
 OF_PHOTOS = "photos-"
 """Starts the fingerprint of photos, as opposed to a prepared set's."""
 
@@ -41,8 +40,10 @@ class LrSchedule(_Record):
     @classmethod
     def start(cls, recipe: TrainingSpec, kind: Schedule, rate: float, steps: int, warmup: int = 0) -> Self:
         """Stretches the recipe's milestones to the length of the run."""
-        epochs, out_of = (PAPER_MILESTONES, 90) if recipe.milestones is None else (recipe.milestones, recipe.epochs)
-        milestones = [ceil(min(epoch * steps / out_of, NEVER)) for epoch in epochs]
+        paper = TrainingSpec()  # its milestones are out of its 90 epochs, unless a file both gives and reaches them
+        is_own = "milestones" in recipe.model_fields_set and recipe.epochs > paper.milestones[0]
+        epochs = recipe.epochs if is_own or recipe.milestones != paper.milestones else paper.epochs
+        milestones = [ceil(min(epoch * steps / epochs, NEVER)) for epoch in recipe.milestones]
         return cls(kind=kind, rate=rate, end=steps, milestones=milestones if kind == "steps" else [], warmup=warmup)
 
     def at(self, step: int, recipe: TrainingSpec) -> float:

@@ -13,31 +13,23 @@ _ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "sigmoid": nn.Sigmoid}
 _NAMES = {"gain": "weight", "mean": "running_mean", "variance": "running_var"}
 
 
-class Net(nn.Module):
-    """From (N, 3, crop, crop) RGB on 0..255 to logits. Each child's output is that of `Model.activations`."""
-
-    def __init__(self, file: WeightsFile) -> None:
-        super().__init__()
-        # A layer's name cannot start with an underscore, but it may be "mean", or "train", which `add_module` refuses.
-        self.register_buffer("_mean", torch.tensor(file.preprocessing.centre_crop(file.mean).transpose(2, 0, 1)))
-        self.register_buffer("_scale", torch.tensor(file.model.input.channel_scales).float().reshape(3, 1, 1))
-        is_flat = False
-        for stage, layers in layers_by_stage(file.model, len(file.classes)):
-            parts = self._modules[stage.name] = nn.Sequential()
-            for layer in layers:
-                if layer.spec.type not in ("dropout", "batch_norm") and is_flat != (layer.spec.type == "dense"):
-                    is_flat = not is_flat
-                    parts.add_module("reshape", nn.Flatten() if is_flat else nn.Unflatten(1, (-1, 1, 1)))
-                for name, part in _parts(layer, file, is_flat):
-                    parts.add_module(unused_name(name, dict(parts.named_children())), part)
-            if stage.is_dense and not is_flat:  # LRN or pooling after a dense layer
-                parts.flatten, is_flat = nn.Flatten(), True
-
-    def forward(self, images: Tensor) -> Tensor:
-        x = (images - self._mean) * self._scale
-        for stage in self.children():
-            x = stage(x)
-        return x
+def build_module(file: WeightsFile) -> nn.Sequential:
+    """The first child does the preprocessing, so that `module[:3]` is a net too."""
+    module, is_flat = nn.Sequential(), False
+    for stage, layers in layers_by_stage(file.model, len(file.classes)):
+        parts = module._modules[stage.name] = nn.Sequential()  # `add_module` would refuse a name such as "train"
+        if len(module) == 1:
+            mean = torch.tensor(file.preprocessing.centre_crop(file.mean).transpose(2, 0, 1))
+            parts.preprocess = Scale(torch.tensor(file.model.input.channel_scales).reshape(3, 1, 1), mean)
+        for layer in layers:
+            if layer.spec.type not in ("dropout", "batch_norm") and is_flat != (layer.spec.type == "dense"):
+                is_flat = not is_flat
+                parts.reshape = nn.Flatten() if is_flat else nn.Unflatten(1, (-1, 1, 1))
+            for name, part in _parts(layer, file, is_flat):
+                parts.add_module(unused_name(name, dict(parts.named_children())), part)
+        if stage.is_dense and not is_flat:  # LRN or pooling after a dense layer
+            parts.flatten, is_flat = nn.Flatten(), True
+    return module.eval()
 
 
 def _parts(layer: ShapedLayer, file: WeightsFile, is_flat: bool) -> Iterator[tuple[str, nn.Module]]:
@@ -74,12 +66,13 @@ def _parts(layer: ShapedLayer, file: WeightsFile, is_flat: bool) -> Iterator[tup
 
 
 class Scale(nn.Module):
-    def __init__(self, factor: Tensor) -> None:
+    def __init__(self, factor: Tensor, mean: Tensor | None = None) -> None:
         super().__init__()
         self.register_buffer("factor", factor.float())
+        self.register_buffer("mean", torch.zeros(()) if mean is None else mean)
 
     def forward(self, x: Tensor) -> Tensor:
-        return x * self.factor
+        return (x - self.mean) * self.factor
 
 
 class ColumnLrn(nn.Module):

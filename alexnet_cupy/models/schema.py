@@ -139,8 +139,7 @@ class TrainingSpec(_Table):
     momentum: _Fraction = 0.9
     weight_decay: _NonNegative = 0.0005
     schedule: Schedule = "steps"
-    milestones: Annotated[tuple[_Positive, ...], Field(max_length=20)] | None = None
-    """None stands for the paper's, stretched to `epochs`."""
+    milestones: Annotated[tuple[_Positive, ...], Field(max_length=20)] = (25, 51, 79)
     rate_divisor: Annotated[_Number, Field(ge=1)] = 10.0
     plateau_patience: _Count = 3
     plateau_drops: Annotated[StrictInt, Field(ge=0, le=20)] = 3

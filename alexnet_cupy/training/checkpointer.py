@@ -136,7 +136,7 @@ class Checkpointer:
             if not (best and best.step == checkpoint.step):
                 self._write_weights("best.h5", replace(checkpoint, momentum=None))
         kept = self.read(f"{EPOCHS}/{len(checkpoint.run_state.history)}.h5")
-        if not (kept and kept.state and kept.state.history == checkpoint.run_state.history):
+        if not (kept and kept.step and kept.state and kept.state.history == checkpoint.run_state.history):
             self._write_epoch(checkpoint)
         self._write_logs(checkpoint)
 

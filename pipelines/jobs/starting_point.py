@@ -52,8 +52,6 @@ def starting_point(
     if not saved:
         checkpointer.plan_kept_epochs(start := _new_run(config, model, settings, split, pretrained, gpu_id))
         return start
-    if model.training.milestones is None:  # as with a flag that is left out, the run keeps its own
-        model = with_training(model, milestones=saved.model.training.milestones)
     if saved.trained_on != split.fingerprint and saved.model == model and is_photos(Path(config.data)):
         raise AlexNetError(_describe_changed_photos(config, saved, splits))
     state = _resumed_state(saved, model, settings, Path(config.run))
@@ -127,8 +125,7 @@ def _settings(
     }
     remembered = earlier.model_dump(include=REMEMBERED) if earlier else {}
     given = {name: value for name, value in config.group(Hyperparameters).items() if value is not None}
-    if (kept := config.keep_epochs) is not None:
-        given["keep_epochs"] = kept if isinstance(kept, str) else np.unique(kept).tolist()
+    given |= {} if config.keep_epochs is None else {"keep_epochs": config.keep_epochs}
     init = printable(Path(config.init).as_posix()) if config.init else None
     facts = {"data": split.fingerprint, "train_images": len(split), "init": file_name(init), "init_key": _key_of(init)}
     return Settings.model_validate(defaults | remembered | given | {"without": config.ablations} | facts | hardware)
@@ -160,11 +157,11 @@ def _new_run(
             settings.lr = fine_tuning.safe_lr(start, frozen, sample, settings, knows_the_classes, gpu)
     elif frozen:
         log.warning("Without --init, the frozen layers (%s) keep their random weights.", ", ".join(frozen))
-    if settings.schedule == "steps" and min(model.training.milestones or [0]) >= model.training.epochs:
-        log.warning("The learning rate will never fall: the model's milestones lie beyond the model's epochs.")
     schedule = LrSchedule.start(
         model.training, settings.schedule, settings.lr, settings.total_steps, settings.warmup * settings.steps_per_epoch
     )
+    if min(schedule.milestones, default=0) > schedule.end:
+        log.warning("The learning rate will never fall: the model's milestones lie beyond the model's epochs.")
     state = TrainerState(schedule=schedule, scores_start=knows_the_classes)
     return replace(start, settings=settings, state=state).having_learnt(split.digests, split.spectra())
 

@@ -66,8 +66,8 @@ class _Ranking:
         lead = self._lead_over(rival)
         size = lead.size if lead.size > 1e-9 else SMALL_LEAD
         images = min(self.estimate(run).images for run in (self.runs[0], rival)) or 1
-        is_paired = self._are_paired(rival)
-        same = "They get the same photos right. " * (is_paired and not lead.variance)
+        is_paired, they = self._are_paired(rival), "The first two" if self.runs[2:] else "They"
+        same = f"{they} get the same photos right. " * (is_paired and not lead.variance)
         photos = f"{'about' if is_paired else 'up to'} {lead.photos_to_show(size, images):,} photos"
         return f"{same}It would take {photos} to show a lead of {100 * size:.2g} point{'s' * (size != SMALL_LEAD)}."
 

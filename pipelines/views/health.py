@@ -44,8 +44,9 @@ class Health(NamedTuple):
     @property
     def verdict(self) -> str:
         if self.dead:
-            return f"Nearly all units of {self.dead} are dead or saturated. The learning rate is probably too high."
-        return "No layer is dead. Until the learning rate falls, updates of 1e-4 to 1e-2 of the weights are usual."
+            return f"Nearly all units of {self.dead} are dead or saturated. Unless they began so, lower --lr."
+        most = max((update for *_, update in self.layers.values() if update >= 0), default=0)
+        return f"No layer is dead. The largest update is {most:.0e}; 1e-3 to 2e-2 is usual until the lr falls."
 
 
 def examine(files: Sequence[Path], images: Images, devices: Sequence[Device]) -> list[Health]:

@@ -8,6 +8,7 @@ from statistics import fmean, stdev
 
 from alexnet_cupy.config import TrainConfig
 from alexnet_cupy.files.outputs import write_csv
+from alexnet_cupy.models.shapes import unused_name
 from alexnet_cupy.pipelines.jobs.compare import Run, error_table
 from alexnet_cupy.pipelines.views.settings import PLATEAUS, compare_settings
 
@@ -18,16 +19,16 @@ RESULTS = ("top1_error", "top1_low", "top1_high", "images", "top5_error", "mean_
 
 class Sweep:
     def __init__(self, runs: Sequence[Run]) -> None:
-        rows = (row for row in compare_settings(runs) if row.differs and row.name not in INCIDENTAL)
-        names = {row.name.replace("pretrained net", "init").replace(" ", "_"): row for row in rows}
-        differing = {name: ["; ".join(cell) for cell in row.cells] for name, row in names.items()}
+        differing: dict[str, list[str]] = {}
+        for row in compare_settings(runs):
+            if row.differs and row.name not in INCIDENTAL:
+                name = row.name.replace("pretrained net", "init").replace(" ", "_")
+                differing[unused_name(name, differing)] = ["; ".join(cell) for cell in row.cells]
         self._runs = runs
         self._columns = {flag.name: differing[flag.name] for flag in fields(TrainConfig) if flag.name in differing}
-        # Whatever else differs, as in an edited model file, gets a column unless the columns so far account for it.
-        for name, cells in differing.items():
-            pairs = combinations(zip(cells, self._setups(), strict=True), 2)
-            if any(cell != other and setup == others for (cell, setup), (other, others) in pairs):
-                self._columns[name] = cells
+        # Whatever else differs, as in an edited model file, gets a column unless the flags account for it.
+        alike = [(a, b) for (a, own), (b, other) in combinations(enumerate(self._setups()), 2) if own == other]
+        self._columns |= {name: own for name, own in differing.items() if any(own[a] != own[b] for a, b in alike)}
 
     def _setups(self) -> list[tuple[str, ...]]:
         return [tuple(own[n] for name, own in self._columns.items() if name != "seed") for n in range(len(self._runs))]
@@ -41,9 +42,10 @@ class Sweep:
         by_class = all(run.errors and run.errors.by_class for run in self._runs)  # as in the verdict
         groups: dict[tuple[tuple[str, ...], int, str | None], dict[int, float]] = {}
         for run, setup in zip(self._runs, self._setups(), strict=True):
-            if run.errors and run.header and (settings := run.header.settings):
+            # A run whose rate was changed by hand does not record what it was before.
+            if run.errors and (file := run.header) and file.state and not file.state.schedule.since:
                 error = (run.errors.per_class or 0) if by_class else run.errors.top1
-                groups.setdefault((setup, len(run.history), settings.init_key), {})[settings.seed] = error
+                groups.setdefault((setup, file.step, file.run_settings.init_key), {})[file.run_settings.seed] = error
         rows = [
             (*setup, str(len(errors)), f"{fmean(errors.values()):.1%}", f"{stdev(errors.values()):.1%}")
             for (setup, *_), errors in groups.items()

@@ -127,7 +127,7 @@ def test_it_opens_with_the_result_and_can_be_read_and_navigated(report, screen, 
         page.locator("body > nav").get_by_text(name, exact=True).click()
         assert is_in_view(section.locator("h2"))
         links = section.locator("nav a").all()
-        assert len(links) == (1 if report == "no photos" else 4)
+        assert len(links) == (1 if report == "no photos" else 4 if name == "adapted" else 5)
         for link in links:
             link.click()
             target = link.get_attribute("href")
@@ -202,5 +202,5 @@ def test_labels_are_legible_on_paper(visit):
     page.emulate_media(media="print")
     page.set_viewport_size({"width": round(width * 96 / 72), "height": 700})
     scales = page.locator(".slide img").evaluate_all("images => images.map(image => image.width / image.naturalWidth)")
-    assert len(scales) == 5 and min(scales) * SMALL * 72 / 96 > 7
+    assert len(scales) == 6 and min(scales) * SMALL * 72 / 96 > 7
     assert page.locator("#shared").evaluate("list => list.checkVisibility()")

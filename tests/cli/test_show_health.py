@@ -89,6 +89,12 @@ def test_a_run_shows_its_kept_epochs_and_its_last(tiny_set):
     assert rows[-2][3:5] == [f"{np.mean(~fc6.any(axis=0)):.1%}", f"{np.sqrt(np.mean(fc6**2)):.1e}"]
 
 
+def test_a_run_that_went_back_still_shows_the_epoch_that_ruined_it(tiny_set):
+    succeed(*train_words(tiny_set, "run", "--keep-epochs", "all", "--steps", 5))
+    Path("run/previous.h5").replace("run/last.h5")
+    assert [row[1] for row in table()[0] if row[0] == "fc6"] == ["0", "1"]
+
+
 def test_the_gradient_follows_the_classes_keys_not_their_order(tiny_set, tiny_run):
 
     file = read_weights(tiny_run / "last.h5")

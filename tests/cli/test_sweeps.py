@@ -61,13 +61,17 @@ def test_only_repeats_of_one_experiment_are_averaged(train):
     train("slowed", "--seed", 1, "--lr", 0.1, "--steps", 3)
     others = {
         train("decayed", "--seed", 1, *edited("[training]", "[training]\nweight_decay = 0.1")): ["weight_decay"],
-        train("narrow", "--seed", 1, *edited("units = 64", "units = 32")): ["fc6"],
+        train("narrow", "--seed", 1, *edited("64, weight_std", "32, weight_std")): ["fc6"],
+        train("strided", "--seed", 1, *edited("stride = 2 }", "stride = 1 }")): ["pool1", "pool3"],
+        train("normed", "--seed", 1, *edited('"lrn", k = 1, alpha = 0.1', '"batch_norm"')): ["norm1", "norm1b"],
         train("slowed", "--seed", 1, "--lr", 0.01): ["lr_changed_at_step"],
         train("unfinished", "--seed", 1, "--steps", 5): [],
     }
     for run, columns in others.items():
         (header, *_), means, _ = compare("base", run)
         assert (header[1 : header.index("top-1 error")], means) == (["seed", *columns], [])
+    train("raised", "--seed", 2, "--lr", 1e-4, "--steps", 3)
+    assert not compare("slowed", train("raised", "--seed", 2, "--lr", 0.01))[1]
     assert not compare("base", shutil.copytree("base", "copy"))[1]
     assert compare("base", train("again", "--seed", 1, "--keep-epochs", "all"))[1][1][0] == "2"
 
@@ -85,10 +89,15 @@ def test_default_milestones_follow_the_files_epochs(train, tiny_set):
     assert read_weights(Path("run/last.h5")).state.schedule.milestones == [14, 29, 44]  # of 50 steps
     assert [line["lr"] for line in metrics(Path("run"))][1::4] == pytest.approx([1e-2, 1e-4, 1e-5])
 
+    succeed(
+        "train", "--cpu", "--data", tiny_set, "--init", "run", "--schedule", "steps", "--steps", 0, "--run", "tuned"
+    )
+    assert read_weights(Path("tuned/last.h5")).state.schedule.milestones == [14, 29, 44]
 
-def test_a_run_that_stored_the_old_default_resumes_with_it(train, tiny_set):
-    words = train_words(tiny_set, "run", *edited("[2, 3]", "[25, 51, 79]"))
-    assert "learning rate will never fall" in succeed(*words, "--steps", 7).stderr
-    edited("milestones = [2, 3]", "")
-    succeed(*words)
+
+def test_milestones_that_a_file_gives_stay_where_they_are(train, tiny_set):
+    model = edited("epochs = 4\nbias_rate_factor = 2\nmilestones = [2, 3]", "epochs = 60\nmilestones = [25, 51, 79]")
+    succeed(*train_words(tiny_set, "long", *model, "--steps", 0))
+    assert read_weights(Path("long/last.h5")).state.schedule.milestones == [125, 255, 395]
+    assert "learning rate will never fall" in succeed(*train_words(tiny_set, "run", *edited("[2, 3]", "[15]"))).stderr
     assert [line["lr"] for line in metrics(Path("run"))] == [0.01] * 4

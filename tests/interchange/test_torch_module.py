@@ -117,6 +117,7 @@ def test_it_is_an_ordinary_module_and_draws_no_random_numbers(tmp_path):
     model, state = random_model(ACROSS, tmp_path), torch.get_rng_state()
     module, inputs = model.to_torch(), crops_of(squares(ACROSS, 2), ACROSS).float()
     assert torch.equal(torch.get_rng_state(), state)
+    assert_close(module[:2](inputs).detach().numpy(), model.activations(squares(ACROSS, 2), "norm1"), 1e-5)
     torch.save(module, saved := BytesIO())
     unpickled = torch.load(BytesIO(saved.getvalue()), weights_only=False)
     for copy in (deepcopy(module), unpickled, torch.fx.symbolic_trace(module)):

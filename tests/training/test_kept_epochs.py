@@ -1,6 +1,7 @@
 import shutil
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import alexnet_cupy
@@ -55,7 +56,7 @@ def test_on_epoch_can_read_its_epoch(tiny_set, tmp_path):
         if line["epoch"] in (1, 3):
             steps.append(read_weights(tmp_path / f"epochs/{line['epoch']}.h5").step)
 
-    alexnet_cupy.train(tiny_set, run=tmp_path, model=TINY_FILE, cpu=True, keep_epochs=range(1, 4, 2), on_epoch=on_epoch)
+    alexnet_cupy.train(tiny_set, run=tmp_path, model=TINY_FILE, cpu=True, keep_epochs=np.r_[1, 3], on_epoch=on_epoch)
     assert (steps, list(kept(tmp_path))) == ([5, 15], [1, 3])
 
 
@@ -97,6 +98,8 @@ def test_bad_input(whole, tiny_set, tmp_path, monkeypatch):
         assert "not a list of epochs" in refusal(*words, text)
     with pytest.raises(alexnet_cupy.AlexNetError, match="names -1"):
         alexnet_cupy.train(tiny_set, run=run, model=TINY_FILE, cpu=True, keep_epochs=[-1])
+    with pytest.raises(alexnet_cupy.AlexNetError, match=r"keep_epochs is True\. It should be a valid list"):
+        alexnet_cupy.train(tiny_set, run=run, model=TINY_FILE, cpu=True, keep_epochs=True)
     with monkeypatch.context() as patch:
         room = 9 * (whole / "epochs/0.h5").stat().st_size
         patch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=room))

@@ -217,7 +217,8 @@ def health(weights: Path | None, data: Path | None, out: Path, gpus: list[int], 
     from alexnet_cupy.pipelines.views.health import METHOD, PHOTOS, draw_health, examine, health_table
 
     files = [locate(weights)] if (file := file_or_name(weights)) == weights else RunFolder(file.parent).timeline()
-    images, _ = open_as_trained(data or default_data(weights), read_weights(files[-1]).preprocessing)
+    preprocessing = read_weights(files[-1], with_weights=False).preprocessing
+    images, _ = open_as_trained(data or default_data(weights), preprocessing)
     say_table(health_table(history := examine(files, images, choose_test_devices(gpus, cpu))))
     say(f"{files[-1]}: {history[-1].verdict}")
     save_picture(draw_health(history), out)

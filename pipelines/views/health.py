@@ -46,7 +46,7 @@ class Health(NamedTuple):
         if self.dead:
             return f"Nearly all units of {self.dead} are dead or saturated. Unless they began so, lower --lr."
         most = max((update for *_, update in self.layers.values() if update >= 0), default=0)
-        return f"No layer is dead. The largest update is {most:.0e}; 1e-3 to 2e-2 is usual until the lr falls."
+        return f"No layer is dead. The largest update is {most:.0e}; about 1e-02 is usual until the rate falls."
 
 
 def examine(files: Sequence[Path], images: Images, devices: Sequence[Device]) -> list[Health]:
@@ -65,6 +65,8 @@ def examine(files: Sequence[Path], images: Images, devices: Sequence[Device]) ->
 def measure(file: WeightsFile, squares: Pixels, labels: Labels, devices: Sequence[Device]) -> Health:
     """Takes one real training step. With no momentum yet, the velocity that it leaves is its update."""
     model, settings, recipe = file.model, file.settings, file.model.training
+    responses = list(_responses(FeatureExtractor(file, devices), squares))
+    gc.collect()
     lr = file.state.schedule.at(max(file.step - 1, 0), recipe) if file.state else recipe.learning_rate
     batch = min((settings or recipe).batch_size, len(squares), MAX_BATCH)
     frozen = frozen_layers(model, settings.freeze if settings else None)
@@ -74,7 +76,7 @@ def measure(file: WeightsFile, squares: Pixels, labels: Labels, devices: Sequenc
     network.train(PixelBatch(labels[:batch], views, squares[:batch]), step=0, lr=lr)
     network.collect(everything=True)
     layers = {}
-    for name, stuck, size in _responses(FeatureExtractor(file, devices), squares):
+    for name, stuck, size in responses:
         parts = file.weights, network.read("gradient", name), network.read("velocity", name)
         weights, gradient, update = (nan if name in frozen else _size(part[name]["weight"]) for part in parts)
         layers[name] = stuck, size, gradient, update / (weights or nan)
@@ -96,7 +98,7 @@ def _responses(net: FeatureExtractor, squares: Pixels) -> Iterator[tuple[str, fl
 
 
 def _size(values: Floats) -> float:
-    return float(np.sqrt(np.mean(np.square(values, dtype=float))))
+    return float(np.sqrt(np.einsum("i,i", values.ravel(), values.ravel(), dtype=float) / values.size))
 
 
 def health_table(history: Sequence[Health]) -> list[Sequence[str]]:

@@ -108,7 +108,7 @@ class Chapter:
         if self.run.header and self.run.header.settings:  # an adapted net has had no training step
             try:
                 (self.health,) = examine([RunFolder(self.run.folder).newest()], training, devices)
-            except AlexNetError as error:
+            except (AlexNetError, MemoryError) as error:  # a training step needs more than the other views
                 self.remark(f"Its health is left out. {error}")
 
     def add_views(self, probe: Probe, training: Images, validation: Images) -> None:

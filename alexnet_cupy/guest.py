@@ -40,7 +40,7 @@ class _ForkGate:
 
     def __init__(self) -> None:
         self._reset()
-        system.register_at_fork(before=self._close, after_in_parent=self._open, after_in_child=self._reset)
+        self._is_registered = False
 
     def _reset(self) -> None:
         self._changed, self._inside, self._forks = Condition(), list[int](), 0
@@ -52,12 +52,15 @@ class _ForkGate:
 
     def _open(self) -> None:
         with self._changed:
-            self._forks -= 1
+            self._forks = max(self._forks - 1, 0)  # a fork may have begun before the hooks were registered
             self._changed.notify_all()
 
     @contextmanager
     def inside(self) -> Iterator[None]:
         """A fork waits until the block ends. So the block must not wait for the program's own code."""
+        if not self._is_registered:  # late, so that it runs before the hooks that take filelock's and h5py's locks
+            system.register_at_fork(before=self._close, after_in_parent=self._open, after_in_child=self._reset)
+            self._is_registered = True
         with self._changed:
             self._changed.wait_for(lambda: not self._forks or get_ident() in self._inside)
             (inside := self._inside).append(get_ident())

@@ -123,6 +123,21 @@ def test_a_child_that_is_forked_during_another_threads_call_can_use_the_model(me
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="nothing forks here")
+def test_a_fork_waits_before_any_library_takes_its_locks(tiny_run):
+    """The last hook to be registered runs first. Another's lock could stop the very thread that ours waits for."""
+    lines = """
+        import os, sys
+        hooks, os.register_at_fork = [], lambda before=None, **_: before and hooks.append(before)
+        import alexnet_cupy.guest, numpy as np
+        model = alexnet_cupy.load(sys.argv[1], "cpu")
+        model.saliency(np.zeros((40, 40, 3), np.uint8))
+        print(len(hooks) > 1, hooks[-1].__qualname__)
+        """
+    printed = subprocess.check_output([sys.executable, "-c", dedent(lines), tiny_run], encoding="utf-8")
+    assert printed.split() == ["True", "_ForkGate._close"]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="nothing forks here")
 def test_the_photos_may_come_from_a_thread_that_forks(program):
     assert program("""
         def photos():

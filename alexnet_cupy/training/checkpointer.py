@@ -107,7 +107,7 @@ class Checkpointer:
         last, previous = self.path / "last.h5", self.path / "previous.h5"
         if not (last.exists() or previous.exists()):
             if held := [*(folder := RunFolder(self.path)).files(), *folder.kept_epochs().values()]:
-                raise AlexNetError(f"There is {held[0]} but no checkpoint, as after `adapt`. Choose another --run.")
+                raise AlexNetError(f"{held[0].parent} holds {held[0].name} but no checkpoint. Choose another --run.")
             for name in ("metrics.jsonl", "curves.png", filter_history.FILE_NAME):
                 require_replaceable(self.path / name, "--run")
             return None

@@ -35,12 +35,12 @@ class RunFolder:
         """Returns its weights files, the one that it stands for first."""
         return [self.path / name for name in ("best.h5", "last.h5", "previous.h5") if (self.path / name).exists()]
 
-    def newest(self) -> Path:
-        return min(self.files(), key=lambda path: path.name == "best.h5")
+    def newest_first(self) -> list[Path]:
+        return sorted(self.files(), key=lambda path: path.name == "best.h5")
 
     def timeline(self) -> list[Path]:
         """Returns its kept epochs and its newest weights, by step. The best ones would hide that a net has died."""
-        files = *self.kept_epochs().values(), self.newest()
+        files = *self.kept_epochs().values(), self.newest_first()[0]
         by_step = {read_weights(path, with_weights=False).step: path for path in files}
         return [by_step[step] for step in sorted(by_step)]
 
@@ -54,7 +54,7 @@ class RunFolder:
 
     def progress(self) -> WeightsFile | None:
         """Returns the header of the newest checkpoint that can be read, or else that of `best.h5`."""
-        for path in sorted(self.files(), key=lambda path: path.name == "best.h5"):
+        for path in self.newest_first():
             with suppress(AlexNetError):
                 return read_weights(path, with_weights=False)
         return None

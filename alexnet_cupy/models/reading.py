@@ -95,5 +95,5 @@ def with_fit(model: ModelSpec, fit: Fit | None) -> ModelSpec:
     return model.model_copy(update={"input": model.input.model_copy(update={"resize": resize})})
 
 
-def with_training(model: ModelSpec, **changes: object) -> ModelSpec:
-    return model.model_copy(update={"training": model.training.model_copy(update=changes)})
+def with_mirrors(model: ModelSpec, mirrors: bool) -> ModelSpec:
+    return model.model_copy(update={"training": model.training.model_copy(update={"mirrors": mirrors})})

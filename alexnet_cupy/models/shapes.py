@@ -245,7 +245,8 @@ def layers_by_stage(model: ModelSpec, classes: int) -> Iterator[tuple[Stage, lis
     """Yields each stage with the layers that compute it. Dropout goes with the stage after it."""
     layers, start = shape_layers(model, classes), 0
     for stage in stages_of(model, classes):
-        yield stage, layers[start : (start := stage.number + 1)]
+        yield stage, layers[start : stage.number + 1]
+        start = stage.number + 1
 
 
 def stage_called(name: str, stages: Sequence[Stage]) -> Stage:

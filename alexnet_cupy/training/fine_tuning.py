@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from alexnet_cupy.backends.devices import choose_devices
+from alexnet_cupy.backends.interface import Device
 from alexnet_cupy.batch import Augmentations, PixelBatch
 from alexnet_cupy.checkpoint.state import Settings
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
@@ -94,6 +95,17 @@ def take_layers(
     return start, taken.keys() == fresh.weights.keys()
 
 
+def trial_step(
+    file: WeightsFile, batch: PixelBatch, devices: Sequence[Device], frozen: Sequence[str], lr: float
+) -> Network:
+    """Returns a new network after one training step, so that its gradient and its velocity can be read."""
+    network = Network(file.model, len(file.classes), file.mean, devices, len(batch.labels), frozen=frozen)
+    network.assign(file.weights)
+    network.train(batch, step=0, lr=lr)
+    network.collect(everything=True)
+    return network
+
+
 def safe_lr(
     start: WeightsFile,
     frozen: Sequence[str],
@@ -109,12 +121,9 @@ def safe_lr(
     """
     model, classes, count = start.model, len(start.classes), len(squares)
     devices = choose_devices([] if gpu_id is None else [gpu_id], gpu_id is None, "fp32", as_guest=True)
-    network = Network(model, classes, start.mean, devices, count, frozen=frozen)
-    network.assign(start.weights)
     arbitrary_labels = np.arange(count, dtype=np.int32) % classes  # mostly wrong, and so their gradients do not add up
     views = Augmentations.central(count, model.input.size, model.input.crop)
-    network.train(PixelBatch(arbitrary_labels, views, squares), step=0, lr=0)
-    network.collect(everything=True)
+    network = trial_step(start, PixelBatch(arbitrary_labels, views, squares), devices, frozen, lr=0)
     squared = count * sum(float(np.vdot(part, part)) for part in by_full_name(network.read("gradient")).values())
     del network
     gc.collect()  # a network has reference cycles, and the run needs its memory

@@ -26,7 +26,7 @@ from alexnet_cupy.inference.surgery import cut_after
 from alexnet_cupy.interchange.pretrained import locate
 from alexnet_cupy.limits import available_bytes
 from alexnet_cupy.models.geometry import Shape, ceil_div
-from alexnet_cupy.models.reading import with_training
+from alexnet_cupy.models.reading import with_mirrors
 from alexnet_cupy.models.shapes import hidden_units, shape_layers
 from alexnet_cupy.pipelines.dataset.images import Batches, Images, groups_of, require_classes, unseen
 from alexnet_cupy.pipelines.dataset.photos import PhotoFolder, is_photos
@@ -164,8 +164,7 @@ def _fit(net: Classifier, pretrained: WeightsFile, origin: str, training: Images
         log.info("Mirror images would confuse these classes, so the net is shown none.")
         fit = unmirrored
     last = {"weight": blurred(fit.weight, maps).astype(np.float32), "bias": fit.bias}
-    model = with_training(pretrained.model, mirrors=mirrors)
-    layers = pretrained.weights | {list(pretrained.weights)[-1]: last}
+    model, layers = with_mirrors(pretrained.model, mirrors), pretrained.weights | {list(pretrained.weights)[-1]: last}
     file = WeightsFile(model, training.classes, training.class_names, pretrained.mean, layers)
     file = replace(file, sample_ranges=training.preprocessing.ranges)
     file = file.having_learnt(pretrained.digests, pretrained.spectra)

@@ -19,7 +19,7 @@ from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.preprocessing import Preprocessing
 from alexnet_cupy.inference.metrics import are_uneven
 from alexnet_cupy.interchange.pretrained import locate
-from alexnet_cupy.models.reading import ablate, read_model, with_fit, with_training
+from alexnet_cupy.models.reading import ablate, read_model, with_fit, with_mirrors
 from alexnet_cupy.models.schema import ModelSpec, TrainingSpec
 from alexnet_cupy.models.weights import initial_weights, mean_to_subtract
 from alexnet_cupy.pipelines.dataset.images import require_classes
@@ -77,7 +77,7 @@ def model_to_train(config: TrainConfig, origin: WeightsFile | None) -> ModelSpec
     if origin and origin.preprocessing.fit == "whole":
         model = with_fit(model, "whole")
     if config.mirrors is not None or (origin and not origin.model.training.mirrors):
-        model = with_training(model, mirrors=bool(config.mirrors))
+        model = with_mirrors(model, bool(config.mirrors))
     return ablate(with_fit(model, config.fit), config.ablations, config.activation)
 
 
@@ -98,7 +98,7 @@ def _describe_changed_photos(config: TrainConfig, saved: WeightsFile, splits: li
         changes = {"new to it": {training.paths[row] for row in np.flatnonzero(is_new)}}
     named = "; ".join(f"{how}: {some(sorted(paths))}" for how, paths in changes.items() if paths)
 
-    settings, checkpoint = saved.run_settings, next(file for file in RunFolder(run).files() if file.name != "best.h5")
+    settings, checkpoint = saved.run_settings, RunFolder(run).newest_first()[0]
     next_run = next(path for n in count(2) if not (path := Path(f"{run if run.name else run / 'run'}-{n}")).exists())
     epochs = settings.epochs - len(saved.run_state.history) or settings.epochs
     words: list[object] = ["--data", config.data, "--init", checkpoint, "--run", next_run, "--epochs", epochs]
@@ -145,7 +145,7 @@ def _new_run(
         wanted = Preprocessing.of(model.input, init.sample_ranges if init else {}, config.sample_range)
         ranges = split.as_seen_with(wanted).preprocessing.ranges
     settings.mirrors = model.training.mirrors and _may_mirror(config, model, split, init)
-    model = with_training(model, mirrors=settings.mirrors)
+    model = with_mirrors(model, settings.mirrors)
     mean, weights = mean_to_subtract(model.input, split.mean), initial_weights(model, len(split.classes), settings.seed)
     start = WeightsFile(model, split.classes, split.class_names, mean, weights, sample_ranges=ranges)
     knows_the_classes = False

@@ -19,11 +19,10 @@ from alexnet_cupy.files.preprocessing import Pixels
 from alexnet_cupy.inference.classifier import Floats
 from alexnet_cupy.inference.metrics import Labels
 from alexnet_cupy.inference.probe import FeatureExtractor
-from alexnet_cupy.network.network import Network
 from alexnet_cupy.pipelines.dataset.images import Images
 from alexnet_cupy.pipelines.jobs.evaluate import data_classes_first
 from alexnet_cupy.text import some
-from alexnet_cupy.training.fine_tuning import frozen_layers
+from alexnet_cupy.training.fine_tuning import frozen_layers, trial_step
 
 PHOTOS, MAX_BATCH, FLAT_SLOPE, NEARLY_ALL = 512, 128, 0.05, 0.9
 TITLES = ("dead or saturated", "activations", "gradient", "update / weights")
@@ -70,11 +69,8 @@ def measure(file: WeightsFile, squares: Pixels, labels: Labels, devices: Sequenc
     lr = file.state.schedule.at(max(file.step - 1, 0), recipe) if file.state else recipe.learning_rate
     batch = min((settings or recipe).batch_size, len(squares), MAX_BATCH)
     frozen = frozen_layers(model, settings.freeze if settings else None)
-    network = Network(model, len(file.classes), file.mean, devices[: model.columns], batch, frozen=frozen)
-    network.assign(file.weights)
     views = Augmentations.central(batch, model.input.size, model.input.crop)
-    network.train(PixelBatch(labels[:batch], views, squares[:batch]), step=0, lr=lr)
-    network.collect(everything=True)
+    network = trial_step(file, PixelBatch(labels[:batch], views, squares[:batch]), devices[: model.columns], frozen, lr)
     layers = {}
     for name, stuck, size in responses:
         parts = file.weights, network.read("gradient", name), network.read("velocity", name)

@@ -107,7 +107,7 @@ class Chapter:
     def add_health(self, training: Images, devices: Sequence[Device]) -> None:
         if self.run.header and self.run.header.settings:  # an adapted net has had no training step
             try:
-                (self.health,) = examine([RunFolder(self.run.folder).newest()], training, devices)
+                (self.health,) = examine(RunFolder(self.run.folder).newest_first()[:1], training, devices)
             except (AlexNetError, MemoryError) as error:  # a training step needs more than the other views
                 self.remark(f"Its health is left out. {error}")
 

@@ -9,7 +9,7 @@ from PIL import Image
 from alexnet_cupy import load
 from alexnet_cupy.batch import Augmentations, PixelBatch
 from alexnet_cupy.checkpoint.weights_file import read_weights, write_weights
-from alexnet_cupy.models.reading import ablate, with_training
+from alexnet_cupy.models.reading import ablate
 from alexnet_cupy.models.shapes import stages_of
 from alexnet_cupy.pipelines import open_split
 from alexnet_cupy.pipelines.views.health import measure
@@ -56,7 +56,8 @@ def pytorchs_figures(file, squares, labels, batch, lr):
     ("name", "place"), [*((name, "cpu") for name in MODELS), ("relu", "two gpus"), ("normalised", "one gpu")]
 )
 def test_every_figure_is_pytorchs(name, place, tmp_path, request):
-    model, random = with_training(MODELS[name], batch_size=6, weight_decay=0.05), np.random.default_rng(0)
+    recipe = MODELS[name].training.model_copy(update={"batch_size": 6, "weight_decay": 0.05})
+    model, random = MODELS[name].model_copy(update={"training": recipe}), np.random.default_rng(0)
     file = save_random_weights(tmp_path / "w.h5", model)
     for arrays in list(file.weights.values())[:-1]:
         if "bias" in arrays:

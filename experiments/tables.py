@@ -1,4 +1,4 @@
-"""The tables of `docs/paper.md`."""
+"""The verdicts of `docs/paper.md`, and the measurements behind them."""
 
 from collections.abc import Iterable, Sequence
 from statistics import fmean, stdev

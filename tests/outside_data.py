@@ -1,4 +1,4 @@
-"""Third parties' data, which the project does not carry. `docs/install.md` lists the files."""
+"""Third parties' data, which the project does not carry. `docs/contributing/simulator.md` lists the files."""
 
 import os
 import tarfile

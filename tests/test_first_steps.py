@@ -56,7 +56,7 @@ def pretend_installed(monkeypatch, owner, *names):
     [("cupy-cuda13x", "cuda13"), ("cupy_cuda13x", "cuda13"), ("cupy-cuda12x", "cuda12"), ("x", "cuda12")],
 )
 def test_the_notebook_keeps_the_hosts_cupy(present, extra, monkeypatch):
-    page = (ROOT / "docs/own-photos.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/install.md").read_text(encoding="utf-8")
     cell = re.search(r"```\n(%cd.*?)```", page, re.DOTALL)[1].splitlines()
     pretend_installed(monkeypatch, metadata, "numpy", present)
     exec("\n".join(line for line in cell if line[0] not in "%!"), variables := {})

@@ -27,7 +27,7 @@ from tests.nets import TINY, TINY_FILE
 DRAWS_CURVES = True
 
 README = ROOT / "README.md"
-PAGES = [README, *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [README, *sorted(ROOT.glob("docs/**/*.md"))]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 COMMAND = re.compile(r"(?:^|[\s!])alexnet-cupy (.*)")
 
@@ -182,7 +182,7 @@ def test_the_examples_run(page, belongings, server, tmp_path, monkeypatch, capsy
         np.testing.assert_allclose(variables["likeness"].ravel(), [spearmanr(own, pairs[-1])[0] for own in pairs])
         assert variables["model"].class_names[variables["guess"]] == "toaster"
     if page.name == "own-photos.md":
-        assert written == {"predictions.png", "model.onnx", "tuned", "own", "conv1.png"}
+        assert written == {"predictions.png", "model.onnx", "tuned", "own"}
         assert all(Path(name).exists() for name in ("tuned/best.h5", "own/best.h5", "own/curves.png"))
 
 
@@ -220,7 +220,7 @@ def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
             target = page.parent / name if name else page
             assert target.exists(), f"{page.name}: {name}"
             assert not anchor or anchor in anchors(target), f"{page.name}: {name}#{anchor}"
-    assert all(f"(docs/{page.name})" in README.read_text(encoding="utf-8") for page in PAGES[1:])
+    assert all(f"({page.relative_to(ROOT).as_posix()})" in README.read_text(encoding="utf-8") for page in PAGES[1:])
 
 
 def test_the_readme_shows_the_real_model():
@@ -230,9 +230,9 @@ def test_the_readme_shows_the_real_model():
     assert shown == {key: preset[key] for key in ("columns", "layers")}
 
 
-def test_the_model_in_the_formats_page_is_valid(tmp_path):
+def test_the_model_in_the_models_page_is_valid(tmp_path):
     (tmp_path / "shown.toml").write_text(
-        dict(FENCE.findall((ROOT / "docs/formats.md").read_text(encoding="utf-8")))["toml"], encoding="utf-8"
+        dict(FENCE.findall((ROOT / "docs/models.md").read_text(encoding="utf-8")))["toml"], encoding="utf-8"
     )
     assert "fc2" in succeed("info", tmp_path / "shown.toml").stdout
 

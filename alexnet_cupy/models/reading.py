@@ -53,7 +53,7 @@ def validate_model(table: Any, origin: str) -> ModelSpec:
         model = ModelSpec.model_validate(table)
     except ValidationError as error:
         raise AlexNetError(
-            f"The model in {origin} is not valid: {first_problem(error)}. See docs/formats.md for the schema."
+            f"The model in {origin} is not valid: {first_problem(error)}. See docs/models.md for the schema."
         ) from error
     shape_layers(model, classes=1)
     return model

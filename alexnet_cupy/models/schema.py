@@ -1,4 +1,4 @@
-"""What a model file may say. The schema is public: `docs/formats.md` describes it."""
+"""What a model file may say. The schema is public: `docs/models.md` describes it."""
 
 from itertools import accumulate
 from typing import Annotated, Any, Literal, Self

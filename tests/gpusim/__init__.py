@@ -1,6 +1,6 @@
 """Simulated GPUs, on which the shipped CUDA backend runs unchanged under the real CuPy.
 
-`docs/simulator.md` says what this proves and what it cannot.
+`docs/contributing/simulator.md` says what this proves and what it cannot.
 """
 
 import os

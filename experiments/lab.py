@@ -70,6 +70,8 @@ class Lab:
 
     def _error(self, arm: Arm, folders: list[Path], name: str) -> float:
         split, crops = _EVALUATIONS[name]
+        if split == "test" and not arm.on_few_images:
+            split = "val"  # as `prepare` calls CIFAR's test images
         weights = [word for folder in folders for word in ("--weights", folder / "last.h5")]
         flags = ("--data", self.data(arm.on_few_images), "--split", split, "--crops", crops, *self.device_flags)
         return float(json.loads(run_command("eval", "--json", *weights, *flags))["top1_error"])

@@ -49,6 +49,12 @@ def test_the_scores_are_those_of_each_seeds_last_weights(lab):
     assert lab.ensemble_error(ARM) == error(test, *runs, crops=10)
 
 
+def test_a_run_on_the_whole_set_is_scored_on_the_split_that_holds_its_test_images(lab):
+    run = lab.run(replace(ARM, on_few_images=False, scores=("test", "ten_crops")), 0)
+    test = open_split(lab.cifar, "val")
+    assert run.scores == {"test": error(test, run), "ten_crops": error(test, run, crops=10)}
+
+
 def test_the_few_images_keep_validation_apart_from_training_and_test(lab):
     few = {name: open_split(lab.data(few_images=True), name) for name in ("train", "val", "test")}
     assert [np.bincount(split.labels).tolist() for split in few.values()] == [[4] * 8, [1] * 8, [2] * 8]

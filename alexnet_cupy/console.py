@@ -18,7 +18,7 @@ ShowProgress = Callable[[int, int | None, str], None]
 """Takes the work done, the total if it is known, and a short status."""
 SECONDS_BETWEEN_LOG_LINES = 15
 
-_logger = logging.getLogger("alexnet_cupy")
+log = logging.getLogger("alexnet_cupy")
 
 
 class Bar(tqdm):  # type: ignore[type-arg]
@@ -50,7 +50,7 @@ def progress(title: str) -> Iterator[ShowProgress]:
         bar.update(done - bar.n)
 
     with ExitStack() as stack:
-        yield show if _logger.isEnabledFor(logging.INFO) else lambda *_: None
+        yield show if log.isEnabledFor(logging.INFO) else lambda *_: None
 
 
 def note(line: str) -> None:
@@ -88,20 +88,20 @@ class _LibraryHandler(StderrHandler):
     def shown(self) -> Iterator[None]:
         """Installs the handler for the block, unless the program has configured our logger. Threads may share it."""
         with self._counting:
-            if not (_logger.handlers or _logger.level) and _logger.propagate:
-                _logger.addHandler(self)
-                _logger.setLevel(logging.INFO)
-                _logger.propagate = False
+            if not (log.handlers or log.level) and log.propagate:
+                log.addHandler(self)
+                log.setLevel(logging.INFO)
+                log.propagate = False
             self._callers += 1
         try:
             yield
         finally:
             with self._counting:
                 self._callers -= 1
-                if not self._callers and self in _logger.handlers:
-                    _logger.removeHandler(self)
-                    _logger.setLevel(logging.NOTSET)
-                    _logger.propagate = True
+                if not self._callers and self in log.handlers:
+                    log.removeHandler(self)
+                    log.setLevel(logging.NOTSET)
+                    log.propagate = True
 
 
 log_shown = _LibraryHandler().shown

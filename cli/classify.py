@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from alexnet_cupy.cli import options
-from alexnet_cupy.cli.options import DeviceCommand, EnsembleCommand, default_picture, net_options, output_option
+from alexnet_cupy.cli.options import Command, EnsembleCommand, default_picture, net_options, output_option
 from alexnet_cupy.cli.terminal import BadFiles, say
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.outputs import PICTURES, is_same_place
@@ -32,11 +32,9 @@ def evaluate(
 
     Photos that the net has learnt from are left out, except with --split train.
 
-    \b
-    Example:
-      alexnet-cupy eval --crops 10
-      alexnet-cupy eval --data heldout --predictions predictions.csv
-      alexnet-cupy eval --weights seed-* --per-class errors.csv
+    alexnet-cupy eval --crops 10
+    alexnet-cupy eval --data heldout --predictions predictions.csv
+    alexnet-cupy eval --weights seed-* --per-class errors.csv
     """
     from alexnet_cupy.pipelines.jobs.data import open_ensemble, open_to_score
     from alexnet_cupy.pipelines.jobs.evaluate import score_split
@@ -68,10 +66,8 @@ def predict(images: Paths, top: int, figure: Path | None, csv: Path | None, as_j
 
     A file that cannot be read is reported, the rest are classified, and the status is 1.
 
-    \b
-    Example:
-      alexnet-cupy predict cat.jpg --weights caffe
-      alexnet-cupy predict cat.jpg holiday/ --figure predictions.png
+    alexnet-cupy predict cat.jpg --weights caffe
+    alexnet-cupy predict cat.jpg holiday/ --figure predictions.png
     """
     from alexnet_cupy.pipelines.jobs.data import open_ensemble, open_images
     from alexnet_cupy.pipelines.jobs.predict import predict
@@ -94,7 +90,7 @@ def _print(results: Iterable[dict[str, Any]], as_json: bool, key: str, line: str
             say(line.format_map(entry))
 
 
-@click.command(cls=DeviceCommand)
+@click.command(cls=Command)
 @options.images_argument
 @click.option("--layers", metavar="LIST", help="Such as conv1,pool5,fc7.  [default: every layer]")
 @click.option("--pool", type=click.IntRange(1), metavar="N", help="Average each larger map down to N x N.")
@@ -111,10 +107,8 @@ def features(
     by path and numbers by value. The dataset `files` names them. A file that cannot be read is reported and has no
     row, and the status is 1.
 
-    \b
-    Example:
-      alexnet-cupy features stimuli --weights caffe --rdm
-      alexnet-cupy features prepared --layers pool5,fc7 --pool 1
+    alexnet-cupy features stimuli --weights caffe --rdm
+    alexnet-cupy features prepared --layers pool5,fc7 --pool 1
     """
     from alexnet_cupy.inference.probe import FeatureExtractor
     from alexnet_cupy.pipelines.jobs.data import open_images, open_net
@@ -132,7 +126,7 @@ def features(
     bad_files.exit_if_any()
 
 
-@click.command(cls=DeviceCommand)
+@click.command(cls=Command)
 @options.images_argument
 @options.data_option
 @click.option("--top", type=click.IntRange(1, 1000), default=6, metavar="N", help="Neighbours of each photo.")
@@ -147,9 +141,7 @@ def neighbours(images: Paths, top: int, figure: Path | None, as_json: bool, **fl
     The distance is measured in the last hidden layer. The first search indexes the training set. With --codes, an
     autoencoder compresses that index.
 
-    \b
-    Example:
-      alexnet-cupy neighbours cat.jpg --figure alike.png
+    alexnet-cupy neighbours cat.jpg --figure alike.png
     """
     from alexnet_cupy.inference.classifier import Classifier
     from alexnet_cupy.pipelines.jobs.data import open_net

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from alexnet_cupy.cli.options import DeviceCommand, device_options
+from alexnet_cupy.cli.options import Command, device_options
 from alexnet_cupy.cli.prepare import prepare
 from alexnet_cupy.cli.runs import report
 from alexnet_cupy.cli.show import dump_filters
@@ -18,7 +18,7 @@ SIZE, TRAIN_PER_CLASS, VAL_PER_CLASS = 64, 400, 50
 RECIPE = {"epochs": 3, "lr": 0.01, "schedule": "cosine", "batch_size": 32}
 
 
-@click.command(cls=DeviceCommand)
+@click.command(cls=Command)
 @device_options
 @click.pass_context
 def demo(context: click.Context, /, gpus: list[int], cpu: bool, batch_size: int | None) -> None:
@@ -26,9 +26,7 @@ def demo(context: click.Context, /, gpus: list[int], cpu: bool, batch_size: int 
 
     Everything goes into ./demo. It takes under a minute on two cores.
 
-    \b
-    Example:
-      alexnet-cupy demo
+    alexnet-cupy demo
     """
     from alexnet_cupy.pipelines.dataset.examples import FIGURES, draw_photos
 

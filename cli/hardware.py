@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from alexnet_cupy.cli.options import PATH, DeviceCommand, config_option, device_options, feed_options, model_option
+from alexnet_cupy.cli.options import PATH, Command, config_option, device_options, feed_options, model_option
 from alexnet_cupy.cli.terminal import say, say_table
 from alexnet_cupy.config import GpuPrecision, LoaderOptions
 
@@ -19,7 +19,7 @@ _LIMITS = {
 }
 
 
-@click.command(cls=DeviceCommand)
+@click.command(cls=Command)
 @device_options
 @model_option
 @config_option("precision")
@@ -28,9 +28,7 @@ def check(model: str, batch_size: int | None, gpus: list[int], cpu: bool, precis
 
     Without --gpus it uses the first two, or one of them twice. The batch defaults to 4 images.
 
-    \b
-    Example:
-      alexnet-cupy check --gpus 0 1
+    alexnet-cupy check --gpus 0 1
     """
     from alexnet_cupy.checks.findings import installed_versions
     from alexnet_cupy.pipelines.jobs.check import check
@@ -47,7 +45,7 @@ def check(model: str, batch_size: int | None, gpus: list[int], cpu: bool, precis
         raise SystemExit(1)
 
 
-@click.command(cls=DeviceCommand)
+@click.command(cls=Command)
 @model_option
 @device_options
 @config_option("precision")
@@ -57,10 +55,8 @@ def check(model: str, batch_size: int | None, gpus: list[int], cpu: bool, precis
 def bench(model: str, batch_size: int | None, data: Path | None, as_json: bool, **flags: Any) -> None:
     """Measure the training step, the data loader and each layer.
 
-    \b
-    Example:
-      alexnet-cupy bench --gpus 0 1
-      alexnet-cupy bench --gpus 0 1 --data prepared
+    alexnet-cupy bench --gpus 0 1
+    alexnet-cupy bench --gpus 0 1 --data prepared
     """
     from alexnet_cupy.backends.devices import choose_devices
     from alexnet_cupy.models.reading import read_model

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from functools import partial
+from inspect import cleandoc
 from math import isfinite
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
@@ -25,8 +26,12 @@ PATH = click.Path(path_type=Path)
 _IDS = re.compile(r"[0-9,]+")
 
 
-class DeviceCommand(click.Command):
-    """Lets `--gpus` take any number of ids, which click cannot do itself."""
+class Command(click.Command):
+    """Its docstring ends in examples. Its `--gpus` takes any number of ids, which click cannot do itself."""
+
+    def __init__(self, name: str, help: str, **settings: Any) -> None:
+        text, *examples = cleandoc(help).split("\nalexnet-cupy ")
+        super().__init__(name, help="\n  alexnet-cupy ".join([f"{text}\n\b\nExample:", *examples]), **settings)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         joined: list[str] = []
@@ -40,7 +45,7 @@ class DeviceCommand(click.Command):
         return super().parse_args(ctx, joined)
 
 
-class EnsembleCommand(DeviceCommand):
+class EnsembleCommand(Command):
     """Lets one `--weights` take all that a shell's glob gives it, up to the next flag or photo."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:

@@ -5,11 +5,11 @@ from typing import Any
 
 import click
 
-from alexnet_cupy.cli.options import PATH
+from alexnet_cupy.cli.options import PATH, Command
 from alexnet_cupy.cli.terminal import say
 
 
-@click.command()
+@click.command(cls=Command)
 @click.option("--imagenet", type=PATH, metavar="DIR", help="ImageNet as downloaded, or your own photos.")
 @click.option(
     "--download",
@@ -58,13 +58,11 @@ def prepare(
     name, ** any folders, {class}, {split} and {group} within one name, and {class/} one or more folders.
     A name after " !" is left out. If the command is interrupted, run it again and it continues.
 
-    \b
-    Example:
-      alexnet-cupy prepare --imagenet /data
-      alexnet-cupy prepare --imagenet photos --labels labels.csv --size 64
-      alexnet-cupy prepare --imagenet photos --layout "{class}/*"
-      alexnet-cupy prepare --download imagenette
-      alexnet-cupy prepare --raw
+    alexnet-cupy prepare --imagenet /data
+    alexnet-cupy prepare --imagenet photos --labels labels.csv --size 64
+    alexnet-cupy prepare --imagenet photos --layout "{class}/*"
+    alexnet-cupy prepare --download imagenette
+    alexnet-cupy prepare --raw
     """
     from alexnet_cupy.pipelines.dataset import examples, prepare
     from alexnet_cupy.pipelines.sources.table import Flags

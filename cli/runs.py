@@ -5,14 +5,14 @@ from typing import Any
 
 import click
 
-from alexnet_cupy.cli.options import PATH, DeviceCommand, config_option, data_option, device_options, output_option
+from alexnet_cupy.cli.options import PATH, Command, config_option, data_option, device_options, output_option
 from alexnet_cupy.cli.terminal import say, say_table
 from alexnet_cupy.console import note
 from alexnet_cupy.files.outputs import PICTURES
 from alexnet_cupy.text import in_units
 
 
-@click.command(cls=DeviceCommand)
+@click.command(cls=Command)
 @click.argument("runs", nargs=-1, required=True, type=PATH, metavar="RUN...")
 @output_option("--out", PICTURES, "The picture to write.", default="compare.png")
 @output_option("--csv", [".csv"], "Also write the table, with a row for each run.")
@@ -24,9 +24,7 @@ def compare(runs: tuple[Path, ...], out: Path, csv: Path | None, data: Path | No
     The table has the settings that differ, and runs that differ only by seed get a mean and a standard deviation.
     If the recorded errors cannot tell, the runs are scored again, and compared photo by photo.
 
-    \b
-    Example:
-      alexnet-cupy compare run no-lrn no-dropout
+    alexnet-cupy compare run no-lrn no-dropout
     """
     from alexnet_cupy.figures.curves import draw_comparison
     from alexnet_cupy.figures.drawing import caption, save_picture
@@ -50,7 +48,7 @@ def compare(runs: tuple[Path, ...], out: Path, csv: Path | None, data: Path | No
     note(f"{out}: the curves. {about_errors(found)} {known_run}".rstrip())
 
 
-@click.command(cls=DeviceCommand)
+@click.command(cls=Command)
 @click.argument("runs", nargs=-1, type=PATH, metavar="[RUN]...")
 @data_option
 @output_option("--out", [".html", ".htm"], "The page to write.", default="report.html")
@@ -63,10 +61,8 @@ def report(
     It says whether one run is clearly the best, and holds the curves, the errors by class, the filters and how they
     developed, the views of `show`, and the settings that differ.
 
-    \b
-    Example:
-      alexnet-cupy report
-      alexnet-cupy report run no-lrn --data photos --out lrn.html
+    alexnet-cupy report
+    alexnet-cupy report run no-lrn --data photos --out lrn.html
     """
     from alexnet_cupy.backends.devices import choose_test_devices
     from alexnet_cupy.pipelines.jobs.compare import read_runs

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from alexnet_cupy.cli import options
-from alexnet_cupy.cli.options import PHOTO, DeviceCommand, default_picture, net_options, output_option
+from alexnet_cupy.cli.options import PHOTO, Command, default_picture, net_options, output_option
 from alexnet_cupy.cli.terminal import BadFiles, say, say_table
 from alexnet_cupy.console import note
 from alexnet_cupy.errors import AlexNetError
@@ -27,7 +27,10 @@ def show() -> None:
     """
 
 
-@show.command(cls=DeviceCommand)
+show.command_class = Command
+
+
+@show.command()
 @click.argument("photo", type=PHOTO)
 @click.option("--layer", metavar="NAME", help="Draw all of this layer's maps instead.")
 @output_option("--out", PICTURES, "The picture to write.  [default: maps.png, or maps-LAYER.png]")
@@ -35,10 +38,8 @@ def show() -> None:
 def maps(photo: Path, layer: str | None, out: Path | None, **flags: Any) -> None:
     """Follow a photo through every layer, with the columns apart.
 
-    \b
-    Example:
-      alexnet-cupy show maps cat.jpg --weights caffe
-      alexnet-cupy show maps cat.jpg --layer conv1
+    alexnet-cupy show maps cat.jpg --weights caffe
+    alexnet-cupy show maps cat.jpg --layer conv1
     """
     from alexnet_cupy.inference.probe import Probe
     from alexnet_cupy.pipelines.jobs.data import open_images, open_net
@@ -63,7 +64,7 @@ def _ranges(context: click.Context, option: click.Parameter, text: str | None) -
     return ranges if text else []
 
 
-@show.command(cls=DeviceCommand)
+@show.command()
 @click.argument("layer")
 @click.option(
     "--units",
@@ -77,10 +78,8 @@ def _ranges(context: click.Context, option: click.Parameter, text: str | None) -
 def units(layer: str, units: list[range], data: Path | None, out: Path | None, **flags: Any) -> None:
     """Find the patches of the training photos that activate each unit most.
 
-    \b
-    Example:
-      alexnet-cupy show units conv2
-      alexnet-cupy show units conv5 --units 0-15 --weights caffe --data photos
+    alexnet-cupy show units conv2
+    alexnet-cupy show units conv5 --units 0-15 --weights caffe --data photos
     """
     from alexnet_cupy.inference.probe import Probe
     from alexnet_cupy.pipelines.jobs.data import open_net, open_splits
@@ -97,7 +96,7 @@ def units(layer: str, units: list[range], data: Path | None, out: Path | None, *
         note("--units chooses others.")
 
 
-@show.command(cls=DeviceCommand)
+@show.command()
 @click.argument("photos", nargs=-1, required=True, type=PHOTO, metavar="PHOTO...")
 @click.option("--class", "target", metavar="NAME", help="The class to explain.  [default: the prediction]")
 @click.option("--layer", metavar="NAME", help="An earlier one is finer, but vaguer.  [default: the last convolution]")
@@ -108,10 +107,8 @@ def focus(photos: tuple[Path, ...], target: str | None, layer: str | None, out: 
 
     A file that cannot be read is reported, the rest are drawn, and the status is 1.
 
-    \b
-    Example:
-      alexnet-cupy show focus cat.jpg holiday/
-      alexnet-cupy show focus pets.jpg --class tabby --weights caffe
+    alexnet-cupy show focus cat.jpg holiday/
+    alexnet-cupy show focus pets.jpg --class tabby --weights caffe
     """
     from alexnet_cupy.inference.probe import Probe
     from alexnet_cupy.pipelines.jobs.data import open_net
@@ -134,10 +131,8 @@ def focus(photos: tuple[Path, ...], target: str | None, layer: str | None, out: 
 def batch(weights: Path | None, model: str | None, data: Path | None, out: Path) -> None:
     """Put photos beside the crops, mirrors and lighting that training draws.
 
-    \b
-    Example:
-      alexnet-cupy show batch
-      alexnet-cupy show batch --model mini --data photos
+    alexnet-cupy show batch
+    alexnet-cupy show batch --model mini --data photos
     """
     from alexnet_cupy.checkpoint.run_folder import DEFAULT_DATA
     from alexnet_cupy.checkpoint.weights_file import read_weights
@@ -160,7 +155,7 @@ def batch(weights: Path | None, model: str | None, data: Path | None, out: Path)
     say(f"{out}: what {'the run draws' if is_the_runs else 'a new run would draw'} for its first photos.")
 
 
-@show.command(cls=DeviceCommand)
+@show.command()
 @options.data_option
 @options.split_option
 @click.option("--top", type=click.IntRange(1), default=12, metavar="N", help="Photos to list. The first 12 are drawn.")
@@ -171,10 +166,8 @@ def mistakes(data: Path | None, split: str | None, top: int, out: Path, **flags:
 
     Those are listed too, with their paths, since they are often wrongly labelled.
 
-    \b
-    Example:
-      alexnet-cupy show mistakes
-      alexnet-cupy show mistakes --data photos --split train --top 50
+    alexnet-cupy show mistakes
+    alexnet-cupy show mistakes --data photos --split train --top 50
     """
     from alexnet_cupy.inference.classifier import Classifier
     from alexnet_cupy.inference.estimates import recorded_errors
@@ -195,7 +188,7 @@ def mistakes(data: Path | None, split: str | None, top: int, out: Path, **flags:
         note(f"{batches.describe_seen()} --split train searches those.")
 
 
-@show.command(cls=DeviceCommand)
+@show.command()
 @options.weights_flag(help="A run, for its kept epochs and its last; or one file or name.  [default: run]")
 @options.data_option
 @output_option("--out", PICTURES, "The picture to write.", default="health.png")
@@ -204,9 +197,7 @@ def mistakes(data: Path | None, split: str | None, top: int, out: Path, **flags:
 def health(weights: Path | None, data: Path | None, out: Path, gpus: list[int], cpu: bool) -> None:
     """Count each layer's dead or saturated units, and measure its activations, gradient and update.
 
-    \b
-    Example:
-      alexnet-cupy show health --weights run
+    alexnet-cupy show health --weights run
     """
     from alexnet_cupy.backends.devices import choose_test_devices
     from alexnet_cupy.checkpoint.run_folder import RunFolder
@@ -225,7 +216,7 @@ def health(weights: Path | None, data: Path | None, out: Path, gpus: list[int], 
     note(f"{out}: the same figures, from {min(len(images), PHOTOS)} training photos. {METHOD}")
 
 
-@click.command("dump-filters")
+@click.command("dump-filters", Command)
 @click.argument("layer")
 @options.weights_option
 @output_option("--out", PICTURES, "The picture to write.  [default: LAYER.png]")
@@ -235,10 +226,8 @@ def dump_filters(layer: str, weights: Path | None, out: Path | None) -> None:
     The first column's filters are above the second's. The first layer is in colour. In the others each filter
     is a block of grey tiles, one for each input channel.
 
-    \b
-    Example:
-      alexnet-cupy dump-filters conv1
-      alexnet-cupy dump-filters conv1 --weights caffe
+    alexnet-cupy dump-filters conv1
+    alexnet-cupy dump-filters conv1 --weights caffe
     """
     from alexnet_cupy.checkpoint.weights_file import read_weights
     from alexnet_cupy.figures.drawing import save_picture

@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 
 from alexnet_cupy import system
-from alexnet_cupy.console import Bar, StderrHandler, note
+from alexnet_cupy.console import Bar, StderrHandler, log, note
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.text import printable
 
@@ -56,6 +56,5 @@ class BadFiles:
 
 def show_log() -> None:
     """The library logs what it is doing; the command line prints that."""
-    logger = logging.getLogger("alexnet_cupy")
-    logger.handlers = [StderrHandler()]
-    logger.setLevel(logging.INFO)
+    log.handlers = [StderrHandler()]
+    log.setLevel(logging.INFO)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from alexnet_cupy.cli.options import PATH, DeviceCommand, config_option, net_options, train_options, weights_flag
+from alexnet_cupy.cli.options import PATH, Command, config_option, net_options, train_options, weights_flag
 from alexnet_cupy.cli.terminal import say, say_table
 from alexnet_cupy.config import TrainConfig
 from alexnet_cupy.console import note
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from alexnet_cupy.pipelines.jobs.train import Outcome
 
 
-@click.command(cls=DeviceCommand)
+@click.command(cls=Command)
 @train_options
 def train(**flags: Any) -> None:
     """Train a network, or continue the run in the run folder.
@@ -27,12 +27,10 @@ def train(**flags: Any) -> None:
     0.01, steps and none. With --init the learning rate follows a cosine, and starts at a tenth of the model's or less.
     You can stop it at any time: the same command continues.
 
-    \b
-    Example:
-      alexnet-cupy train --gpus 0 1
-      alexnet-cupy train --model mini --without lrn --run no-lrn
-      alexnet-cupy train --init caffe --freeze conv5 --epochs 10 --run tuned
-      alexnet-cupy train --gpus 0 1 2 3 --batch-size 256 --lr 0.02 --warmup 2
+    alexnet-cupy train --gpus 0 1
+    alexnet-cupy train --model mini --without lrn --run no-lrn
+    alexnet-cupy train --init caffe --freeze conv5 --epochs 10 --run tuned
+    alexnet-cupy train --gpus 0 1 2 3 --batch-size 256 --lr 0.02 --warmup 2
     """
     try:
         with Interruption().by(FROM_THE_START) as interruption:  # before the imports, which take a second
@@ -60,7 +58,7 @@ def _suggest_next(run: Path, command: str, words: str) -> None:
     note(f"Next: `alexnet-cupy {command}{weights} {words}`, or `alexnet-cupy report {quote(str(run))}`.")
 
 
-@click.command(cls=DeviceCommand)
+@click.command(cls=Command)
 @config_option("data")
 @weights_flag(default="caffe", help="The net to build on: a file, a run, caffe or torchvision.")
 @click.option(
@@ -74,10 +72,8 @@ def adapt(run: Path, **flags: Any) -> None:
     Only a new last layer is fitted, in one pass over the photos. Thirty of each class are a good start. There is
     nothing to tune, and rare classes count as much as common ones. The other commands find the result in run/best.h5.
 
-    \b
-    Example:
-      alexnet-cupy adapt --data photos
-      alexnet-cupy adapt --data photos --layer conv3 --run conv3
+    alexnet-cupy adapt --data photos
+    alexnet-cupy adapt --data photos --layer conv3 --run conv3
     """
     from alexnet_cupy.pipelines.jobs.adapt import adapt
 
@@ -85,7 +81,7 @@ def adapt(run: Path, **flags: Any) -> None:
     for line in result.summary(run):
         say(line)
     outcomes = result.outcomes
-    rows = [_row(name, outcomes.among(outcomes.rates.labels == n)) for n, name in enumerate(result.file.class_names)]
+    rows = [_row(name, outcomes.among(outcomes.labels == n)) for n, name in enumerate(result.file.class_names)]
     say_table([("class", "photos", "wrong", "error", "95% interval"), *rows])
     _suggest_next(run, "predict", "PHOTO")
 

@@ -4,25 +4,23 @@ from pathlib import Path
 
 import click
 
-from alexnet_cupy.cli.options import PATH, config_option, output_option, weights_option
+from alexnet_cupy.cli.options import PATH, Command, config_option, output_option, weights_option
 from alexnet_cupy.cli.terminal import say, say_table
 from alexnet_cupy.config import Fit
 from alexnet_cupy.console import note
 from alexnet_cupy.errors import AlexNetError
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("path", required=False)
 def info(path: str | None) -> None:
     """Describe a prepared set, a weights file, a run or a model.
 
     Without PATH, list the presets.
 
-    \b
-    Example:
-      alexnet-cupy info alexnet
-      alexnet-cupy info prepared
-      alexnet-cupy info run/best.h5
+    alexnet-cupy info alexnet
+    alexnet-cupy info prepared
+    alexnet-cupy info run/best.h5
     """
     from alexnet_cupy.pipelines.jobs.info import describe
 
@@ -32,7 +30,7 @@ def info(path: str | None) -> None:
     say_table(table, text_fields=2)
 
 
-@click.command("import")
+@click.command("import", Command)
 @click.argument("file", type=PATH)
 @output_option("--out", [".h5"], "The weights file to write. It must not exist.", required=True)
 @click.option("--classes", type=PATH, metavar="FILE", help="The outputs' names: a line for each, JSON, or imagenet.")
@@ -47,10 +45,8 @@ def import_(file: Path, out: Path, classes: Path | None, preprocessing: str | No
     FILE ends in .onnx, .safetensors or, where PyTorch is installed, .pth. The published ImageNet weights need no
     import: give any command --weights caffe or --weights torchvision.
 
-    \b
-    Example:
-      alexnet-cupy import caffenet-12.onnx --preprocessing caffe --classes imagenet --out caffenet.h5
-      alexnet-cupy import checkpoint.pth --classes imagenet --out mine.h5
+    alexnet-cupy import caffenet-12.onnx --preprocessing caffe --classes imagenet --out caffenet.h5
+    alexnet-cupy import checkpoint.pth --classes imagenet --out mine.h5
     """
     from alexnet_cupy.checkpoint.weights_file import write_weights
     from alexnet_cupy.interchange.importing import import_weights
@@ -65,7 +61,7 @@ def import_(file: Path, out: Path, classes: Path | None, preprocessing: str | No
         note(f"The classes are only numbered. --classes names them, which `eval` needs.{hint}")
 
 
-@click.command()
+@click.command(cls=Command)
 @weights_option
 @output_option("--out", [".onnx", ".safetensors"], "Its ending chooses the format.", default="model.onnx")
 @config_option("fit")
@@ -74,9 +70,7 @@ def export(weights: Path | None, out: Path, fit: Fit | None) -> None:
 
     The ONNX graph takes float32 (N, 3, crop, crop) RGB images on 0..255, and returns probabilities.
 
-    \b
-    Example:
-      alexnet-cupy export --weights run/best.h5 --out model.onnx
+    alexnet-cupy export --weights run/best.h5 --out model.onnx
     """
     from alexnet_cupy.checkpoint.weights_file import read_weights
     from alexnet_cupy.interchange.exporting import export_weights

@@ -1,7 +1,6 @@
 """`alexnet_cupy.train`: the `train` command as a Python function."""
 
 import inspect
-import logging
 import reprlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,13 +13,11 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 from alexnet_cupy.checkpoint.run_folder import RunFolder
 from alexnet_cupy.checkpoint.state import Epoch
 from alexnet_cupy.config import TrainConfig
-from alexnet_cupy.console import log_shown
+from alexnet_cupy.console import log, log_shown
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.pipelines.jobs import train as job
 from alexnet_cupy.pipelines.model import Model, load
 from alexnet_cupy.training.signals import FROM_THE_START, Interruption
-
-log = logging.getLogger(__name__)
 
 Fields = ParamSpec("Fields")
 

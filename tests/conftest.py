@@ -46,7 +46,7 @@ if "cupy" not in ABSENT:
     SIMULATED = gpusim.is_needed()
 
 # Whichever test first needs a compiled loop would find one more line on standard error.
-logging.getLogger("alexnet_cupy.backends.cpu.compiler").disabled = True
+logging.getLogger("alexnet_cupy").addFilter(lambda record: not str(record.msg).startswith("Compiling the CPU"))
 
 _caches = count()
 _machine = gpusim.install() if SIMULATED else None

@@ -1,13 +1,11 @@
 """Turns `--gpus`, `--cpu` and `--precision` into a list of devices."""
 
-import logging
 import shutil
 from collections.abc import Sequence
 
 from alexnet_cupy.backends.interface import Device, Precision
+from alexnet_cupy.console import log
 from alexnet_cupy.errors import AlexNetError, install_advice
-
-log = logging.getLogger(__name__)
 
 
 class NoGpuError(AlexNetError):

@@ -1,14 +1,12 @@
 """Asynchronous peer-to-peer copies between the two devices."""
 
-import logging
 from collections.abc import Sequence
 
 import numpy as np
 
 from alexnet_cupy.backends.interface import Array, Device, Stream
+from alexnet_cupy.console import log
 from alexnet_cupy.errors import AlexNetError
-
-log = logging.getLogger(__name__)
 
 PATTERN_WORDS = 1 << 20
 
@@ -53,10 +51,8 @@ class PeerCopy:
             )
         if self.staged:
             log.warning(
-                "Direct copies between %s and %s arrive corrupted, so they will go through the host. "
-                "The usual cause is the IOMMU or PCIe ACS setting.",
-                first.name,
-                second.name,
+                f"Direct copies between {first.name} and {second.name} arrive corrupted, so they will go through the "
+                "host. The usual cause is the IOMMU or PCIe ACS setting."
             )
 
     def channel(self, sender: Stream, receiver: Stream, inbox: Array) -> Channel:

@@ -1,6 +1,5 @@
 """What all pictures share: fonts, captions, mosaics, the layout of a slide, and saving."""
 
-import logging
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -14,14 +13,13 @@ from matplotlib.text import Text
 from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
+from alexnet_cupy.console import log
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.atomic import replacing
 from alexnet_cupy.files.locking import FolderLock
 from alexnet_cupy.files.outputs import SIGNATURE
 from alexnet_cupy.models.geometry import ceil_div
 from alexnet_cupy.text import printable
-
-log = logging.getLogger(__name__)
 
 WIDTH, MARGIN, TOP = 1920, 30, 130
 """The title and its explanation stand above `TOP`."""

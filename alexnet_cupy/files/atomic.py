@@ -3,7 +3,6 @@
 Each writer marks its own temporary file as in use, so a temporary file with no mark was abandoned.
 """
 
-import logging
 import os
 import re
 import shutil
@@ -15,10 +14,9 @@ from pathlib import Path
 from typing import BinaryIO, Protocol, TypeVar
 
 from alexnet_cupy import system
+from alexnet_cupy.console import log
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.text import in_units
-
-log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 

@@ -1,7 +1,6 @@
 """Downloads a file into the user's cache, from the first URL that has it, and verifies its checksum."""
 
 import hashlib
-import logging
 import re
 from http import HTTPStatus
 from itertools import chain
@@ -12,10 +11,8 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 
 from alexnet_cupy import system
-from alexnet_cupy.console import progress
+from alexnet_cupy.console import log, progress
 from alexnet_cupy.errors import AlexNetError
-
-log = logging.getLogger(__name__)
 
 ATTEMPTS, FIRST_PAUSE_SECONDS, TIMEOUT_SECONDS = 4, 0.5, 20
 CHUNK_BYTES = 1 << 16

@@ -1,6 +1,5 @@
 """How a net sees a photo (section 2). Every command and method gets its pixels from `Preprocessing.read`."""
 
-import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -9,13 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from alexnet_cupy.console import log
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files import deep_samples
 from alexnet_cupy.files.deep_samples import SampleRanges, Span
 from alexnet_cupy.files.images import Photo, decode, digest_pixels
 from alexnet_cupy.models.schema import InputSpec
-
-log = logging.getLogger(__name__)
 
 Pixels = NDArray[Any]
 """On 0..255: uint8, or float32 if the user gave floats."""

@@ -1,6 +1,5 @@
 """A trained network at test time (section 4.1), alone or in an ensemble (section 6)."""
 
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
@@ -14,12 +13,11 @@ from alexnet_cupy.backends.interface import Device
 from alexnet_cupy.batch import Augmentations, PixelBatch
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.config import Fit
+from alexnet_cupy.console import log
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.preprocessing import Pixels
 from alexnet_cupy.network.network import Network
 from alexnet_cupy.text import class_order, describe_difference, short_names
-
-log = logging.getLogger(__name__)
 
 # On a CPU, a larger batch would only take more memory.
 CPU_BATCH_SIZE, GPU_BATCH_SIZE = 16, 128

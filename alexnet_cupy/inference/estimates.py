@@ -14,7 +14,7 @@ from alexnet_cupy.batch import has_top5
 from alexnet_cupy.checkpoint.run_folder import RunFolder
 from alexnet_cupy.checkpoint.state import Adaptation, Epoch, Scored
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
-from alexnet_cupy.inference.metrics import ErrorRates, are_uneven
+from alexnet_cupy.inference.metrics import ErrorRates, are_uneven, mean_class_error
 
 Z_95, Z_POWER = 1.96, 0.84
 """A lead of `Z_95` standard errors is real. A true lead of both together shows in four trials of five."""
@@ -131,10 +131,9 @@ class Errors:
 
 
 @dataclass(frozen=True)
-class Outcomes:
+class Outcomes(ErrorRates):
     """A net's predictions for some photos, one by one."""
 
-    rates: ErrorRates
     classes: int
     """The number of the net's outputs."""
     groups: NDArray[np.int64]
@@ -142,15 +141,14 @@ class Outcomes:
     """A number that stands for each photo, in whichever set or folder it is."""
 
     def among(self, chosen: NDArray[Any]) -> "Outcomes":
-        rates = ErrorRates(self.rates.labels[chosen], self.rates.predictions[chosen])
-        return Outcomes(rates, self.classes, self.groups[chosen], self.photos[chosen])
+        labels, predictions = self.labels[chosen], self.predictions[chosen]
+        return Outcomes(labels, predictions, self.classes, self.groups[chosen], self.photos[chosen])
 
     @property
     def errors(self) -> Errors:
-        rates = self.rates
-        top5 = rates.error(5) if has_top5(self.classes) else None
-        per_class = rates.mean_class_error if are_uneven(rates.labels) else None
-        return Errors(rates.error(1), top5, per_class, count_scored(rates.labels, self.groups, self.photos))
+        top5 = self.error(5) if has_top5(self.classes) else None
+        per_class = mean_class_error(self.labels, self.labels[self.misses(1)]) if are_uneven(self.labels) else None
+        return Errors(self.error(1), top5, per_class, count_scored(self.labels, self.groups, self.photos))
 
 
 def recorded_errors(file: WeightsFile, path: Path) -> Errors | None:
@@ -176,8 +174,8 @@ class Lead(NamedTuple):
 
     @staticmethod
     def paired(best: Outcomes, other: Outcomes, by_class: bool) -> "Lead":
-        shares = _shares(best.rates.labels, by_class)
-        gains = _sums(best.groups, shares * other.rates.misses(1) - shares * best.rates.misses(1))
+        shares = _shares(best.labels, by_class)
+        gains = _sums(best.groups, shares * other.misses(1) - shares * best.misses(1))
         variance = float(np.square(gains).sum())
         return Lead(float(gains.sum()), variance, variance and variance / np.abs(gains).sum())
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 Labels = NDArray[np.int32]
 
@@ -24,7 +24,7 @@ def describe_unevenness(labels: Labels, names: Sequence[str]) -> str:
     return f"The classes are uneven: the training images have {most} and {fewest}."
 
 
-def mean_class_error(labels: Labels, missed_labels: Sequence[int]) -> float:
+def mean_class_error(labels: Labels, missed_labels: ArrayLike) -> float:
     """Returns the mean of the classes' error rates, over the classes that have images."""
     counts = np.bincount(labels)
     misses = np.bincount(np.array(missed_labels, np.int64), minlength=len(counts))
@@ -60,10 +60,6 @@ class ErrorRates:
         """Returns each class's error rate, which is NaN for a class with no images."""
         with np.errstate(invalid="ignore"):
             return np.bincount(self.labels, self.misses(top), classes) / np.bincount(self.labels, None, classes)
-
-    @property
-    def mean_class_error(self) -> float:
-        return mean_class_error(self.labels, self.labels[self.misses(1)].tolist())
 
     def misses(self, top: int) -> NDArray[np.bool_]:
         return np.asarray((self.predictions[:, :top] != self.labels[:, None]).all(axis=1))

@@ -3,7 +3,6 @@
 The readers below raise a ValueError that says what they cannot read, and `_read_file` words the refusal.
 """
 
-import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -19,6 +18,7 @@ from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
+from alexnet_cupy.console import log
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.outputs import SIGNATURE
 from alexnet_cupy.interchange.class_file import read_classes
@@ -31,8 +31,6 @@ from alexnet_cupy.models.schema import ModelSpec
 from alexnet_cupy.models.shapes import declared_arrays
 from alexnet_cupy.models.weights import Weights, by_full_name, mean_to_subtract
 from alexnet_cupy.published import IMAGENET
-
-log = logging.getLogger(__name__)
 
 CAFFE_MEAN = (122.7, 116.7, 104.0)
 """Red, green and blue. Caffe's nets take them in the opposite order, on 0..255."""

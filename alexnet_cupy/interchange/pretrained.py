@@ -1,19 +1,17 @@
 """What `--weights` stands for. ImageNet's weights by name are downloaded and imported once, into the user's cache."""
 
-import logging
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from alexnet_cupy.checkpoint.run_folder import EPOCHS, RunFolder, data_of
 from alexnet_cupy.checkpoint.weights_file import read_weights, write_weights
+from alexnet_cupy.console import log
 from alexnet_cupy.files.download import Remote, cache_folder, fetch
 from alexnet_cupy.files.hdf5 import DamagedFileError
 from alexnet_cupy.interchange.state_dict import require_pytorch
 from alexnet_cupy.models.schema import ModelSpec
 from alexnet_cupy.published import IMAGENET
-
-log = logging.getLogger(__name__)
 
 PRETRAINED = {
     # Berkeley's replication of the paper, from the ONNX model zoo.

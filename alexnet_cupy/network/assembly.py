@@ -1,6 +1,5 @@
 """Builds a model's layers on one device, or one column on each of two devices (section 3.2)."""
 
-import logging
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 from alexnet_cupy.backends.interface import ActivationRule, Array, Device, UnsupportedMatmulError, relative_error
 from alexnet_cupy.backends.patches import PatchLayout
 from alexnet_cupy.backends.peer_copy import PeerCopy
+from alexnet_cupy.console import log
 from alexnet_cupy.layers.activation import FusedActivation, WeightedLayer
 from alexnet_cupy.layers.base import Layer, Maps
 from alexnet_cupy.layers.batch_norm import BatchNorm
@@ -32,8 +32,6 @@ from alexnet_cupy.models.schema import (
 )
 from alexnet_cupy.models.shapes import ShapedLayer, shape_layers
 from alexnet_cupy.network.step_params import StepParams
-
-log = logging.getLogger(__name__)
 
 TOLERANCE = 0.05
 """For testing row-wise im2col. Rounding errors are far smaller, and a misread stride gives an error of about 1."""
@@ -168,9 +166,8 @@ def row_wise_works(row_wise: RowWiseConvolution) -> bool:
         if all(relative_error(a, b) <= TOLERANCE for a, b in zip(found, expected, strict=True)):
             return True
     log.warning(
-        "On %s the row-wise im2col of %s disagrees with plain im2col, so it will use the plain one, which is slower.",
-        device.name,
-        row_wise.name,
+        f"On {device.name} the row-wise im2col of {row_wise.name} disagrees with plain im2col, so it will use the "
+        "plain one, which is slower."
     )
     return False
 

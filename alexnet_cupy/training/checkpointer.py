@@ -8,7 +8,6 @@ metrics.jsonl, curves.png   the logs, made from the checkpoint's history, so no 
 run.log, data-path.json     see `run_log.py` and `checkpoint/run_folder.py`
 """
 
-import logging
 import time
 from collections.abc import Iterator
 from concurrent import futures
@@ -25,6 +24,7 @@ import numpy as np
 from alexnet_cupy.checkpoint.run_folder import EPOCHS, RunFolder
 from alexnet_cupy.checkpoint.state import Epoch
 from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights, write_weights
+from alexnet_cupy.console import log
 from alexnet_cupy.errors import AlexNetError, requiring_extra
 from alexnet_cupy.files.atomic import FileInUseError, duplicate, replacing, require_room, wait_until_closed
 from alexnet_cupy.files.hdf5 import DamagedFileError
@@ -41,7 +41,6 @@ from alexnet_cupy.training.health import DivergenceError
 if TYPE_CHECKING:
     from alexnet_cupy.training.tensorboard import TensorBoardLog
 
-log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_SAVES = 300.0
 SECONDS_TO_WRITE = 30.0

@@ -1,22 +1,20 @@
 """The first layer's filters after each epoch, for `report` to show how they formed. A run can resume without them."""
 
-import logging
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
+from alexnet_cupy.console import log
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files import hdf5
 from alexnet_cupy.files.locking import FolderLock
 from alexnet_cupy.models.shapes import weighted_layers
 
-log = logging.getLogger(__name__)
-
 FILE_NAME, KIND = "filter_history.h5", "filter history"
 MAX_BYTES, MAX_EPOCHS = 16 << 20, 600
-"""Room for `alexnet`'s 90 epochs, and for the CIFAR nets' 520."""
+"""Room for `alexnet`'s 90 epochs, and for `cifar-11`'s 520."""
 
 FilterHistory = dict[int, NDArray[np.float32]]
 """By epoch, in order. Epoch 0 is the start."""

@@ -14,14 +14,13 @@ from alexnet_cupy.backends.interface import Device
 from alexnet_cupy.batch import Augmentations, PixelBatch
 from alexnet_cupy.checkpoint.state import Settings
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
+from alexnet_cupy.console import log
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.models.schema import BatchNormSpec, ModelSpec, NamedSpec, WeightedSpec
 from alexnet_cupy.models.shapes import declared_arrays, weighted_layers
 from alexnet_cupy.models.weights import Arrays, by_full_name
 from alexnet_cupy.network.network import Network
 from alexnet_cupy.text import class_order
-
-log = logging.getLogger(__name__)
 
 LR_DIVISOR = 10
 """A learning rate that suits random weights would undo trained ones. The paper's authors fine-tuned at a tenth."""

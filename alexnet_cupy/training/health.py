@@ -1,6 +1,5 @@
 """Notices when training goes wrong: a loss that explodes or never falls, or a batch that suits no batch norm."""
 
-import logging
 from collections import deque
 from collections.abc import Collection
 from pathlib import Path
@@ -12,13 +11,12 @@ from numpy.typing import NDArray
 from alexnet_cupy.backends.process_group import ProcessGroup
 from alexnet_cupy.batch import Scores
 from alexnet_cupy.checkpoint.state import Settings
+from alexnet_cupy.console import log
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.models.geometry import round_up
 from alexnet_cupy.models.schema import ModelSpec
 from alexnet_cupy.models.shapes import shape_layers
 from alexnet_cupy.system import quote
-
-log = logging.getLogger(__name__)
 
 RECENT_STEPS = 100
 FEW_IMAGES = 32
@@ -60,13 +58,10 @@ class LossMonitor:
         if is_due and fmean(self._recent) > 0.99 * self._chance:
             self._has_warned = True
             log.warning(
-                "After %s steps the loss is %.2f, no better than guessing (%.2f). Run `alexnet-cupy show health%s`. If "
-                "layers are dead, try a tenth of --lr in a new --run; if the updates are tiny, ten times. Or the "
-                "weights start too small, as alexnet-paper's do, or the labels are wrong.",
-                f"{step:,}",
-                fmean(self._recent),
-                self._chance,
-                self._weights,
+                f"After {step:,} steps the loss is {fmean(self._recent):.2f}, no better than guessing "
+                f"({self._chance:.2f}). Run `alexnet-cupy show health{self._weights}`. If layers are dead, try a tenth "
+                "of --lr in a new --run; if the updates are tiny, ten times. Or the weights start too small, as "
+                "alexnet-paper's do, or the labels are wrong."
             )
 
 
@@ -85,9 +80,8 @@ def require_sound_groups(model: ModelSpec, settings: Settings, frozen: Collectio
         )
     if 2 in (in_first, in_last):
         log.warning(
-            "%s will sometimes normalise a group of only two images, whose gradient can be many times too large. "
-            "Change --batch-size, or the model's batch_norm_group, so that no group is left with two.",
-            name,
+            f"{name} will sometimes normalise a group of only two images, whose gradient can be many times too large. "
+            "Change --batch-size, or the model's batch_norm_group, so that no group is left with two."
         )
 
 
@@ -103,8 +97,6 @@ def warn_of_idle_replicas(model: ModelSpec, batch_size: int, world: ProcessGroup
     group = model.images_together
     if group > 1 and len(world.places(batch_size, group)) * (world.size - 1) >= batch_size:
         log.warning(
-            "Batch normalisation keeps groups of %d images together, which leaves a replica with none. "
-            "Raise --batch-size to %d, or lower the model's batch_norm_group.",
-            group,
-            round_up(batch_size, group * world.size),
+            f"Batch normalisation keeps groups of {group} images together, which leaves a replica with none. "
+            f"Raise --batch-size to {round_up(batch_size, group * world.size)}, or lower the model's batch_norm_group."
         )

@@ -1,6 +1,5 @@
 """The training loop: steps, validation after each epoch, and checkpoints."""
 
-import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -13,7 +12,7 @@ import numpy as np
 from alexnet_cupy.batch import Batch, Scores, with_top5
 from alexnet_cupy.checkpoint.state import Epoch, EpochSoFar
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
-from alexnet_cupy.console import ShowProgress, progress
+from alexnet_cupy.console import ShowProgress, log, progress
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.inference.metrics import Labels, mean_class_error
 from alexnet_cupy.network.network import Network
@@ -21,8 +20,6 @@ from alexnet_cupy.published import describe_known_error, has_known_run
 from alexnet_cupy.training.checkpointer import Checkpointer
 from alexnet_cupy.training.health import FEW_IMAGES, DivergenceError, LossMonitor
 from alexnet_cupy.training.signals import Interruption
-
-log = logging.getLogger(__name__)
 
 COASTING_STEPS = 10
 """Saved momentum decays in about this many steps."""
@@ -196,9 +193,8 @@ class Trainer:
             self._checkpointer.keep_filters(self._network, number)
         known = f"  ({describe_known_error(number)})" if self._has_known_run else ""
         log.info(
-            "%s",
             f"epoch {number:>{len(str(epochs))}}/{epochs}  lr {epoch.lr:<7.2g} loss {epoch.train_loss:.3f}  "
-            f"{self._describe_errors(epoch)}  {epoch.images_per_second:,.0f} images/s{known}",
+            f"{self._describe_errors(epoch)}  {epoch.images_per_second:,.0f} images/s{known}"
         )
         self._save(throttled=not self._save_is_due)
         if self._checkpointer and self._on_epoch:

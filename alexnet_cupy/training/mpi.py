@@ -1,6 +1,5 @@
 """A process group of MPI ranks, in which no rank waits for ever for one that has failed."""
 
-import logging
 import os
 import socket
 import threading
@@ -15,12 +14,12 @@ from mpi4py.util import pkl5
 
 from alexnet_cupy.backends.interface import Array, Collectives, Device, Stream
 from alexnet_cupy.backends.process_group import ProcessGroup, Value
+from alexnet_cupy.console import log
 from alexnet_cupy.errors import AlexNetError
 
 if TYPE_CHECKING:
     from alexnet_cupy.backends.cuda.collectives import NcclCollectives
 
-log = logging.getLogger(__name__)
 
 SECONDS_TO_FAIL_TOO = 10.0
 SECONDS_OF_SILENCE = 900.0
@@ -129,8 +128,7 @@ def _watchdog(world: MpiProcessGroup, finished: threading.Event) -> None:
         gathers, silences = world.gathers, silences + 1 if gathers == world.gathers else 0
         if silences == POLLS:
             log.error(
-                "Rank %d has waited %.0f seconds for the others: one has died or frozen. The same command continues.",
-                world.rank,
-                SECONDS_OF_SILENCE,
+                f"Rank {world.rank} has waited {SECONDS_OF_SILENCE:.0f} seconds for the others: one has died or "
+                "frozen. The same command continues."
             )
             os._exit(1)

@@ -18,9 +18,8 @@ from alexnet_cupy.backends.devices import NoGpuError, choose_devices, count_gpus
 from alexnet_cupy.backends.interface import Device
 from alexnet_cupy.backends.process_group import SINGLE_PROCESS, ProcessGroup
 from alexnet_cupy.config import DeviceOptions
+from alexnet_cupy.console import log
 from alexnet_cupy.errors import AlexNetError, install_advice, requiring_extra
-
-log = logging.getLogger(__name__)
 
 
 def count_ranks() -> int:
@@ -52,14 +51,13 @@ def init_process_group() -> Iterator[ProcessGroup]:
             f"{tasks} processes were started, but MPI sees {world.size}: the launcher belongs to another MPI. "
             "Use the mpiexec of this Python environment, or srun --mpi=pmi2."
         )
-    logger = logging.getLogger("alexnet_cupy")
-    level = logger.level
-    logger.setLevel(logging.ERROR if world.rank else level)
+    level = log.level
+    log.setLevel(logging.ERROR if world.rank else level)
     try:
         with abort_on_failure(world):
             yield world
     finally:
-        logger.setLevel(level)
+        log.setLevel(level)
 
 
 def restart_as_replicas(count: int, signal: Signals | None) -> NoReturn:

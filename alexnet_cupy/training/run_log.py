@@ -9,7 +9,7 @@ from pathlib import Path
 from threading import get_ident
 
 from alexnet_cupy.config import StrPath
-from alexnet_cupy.console import as_line
+from alexnet_cupy.console import as_line, log
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.locking import FolderLock
 from alexnet_cupy.files.outputs import LOG_TITLE, is_ours
@@ -64,13 +64,12 @@ def recording(*paths: StrPath | None) -> Iterator[RunLog]:
     """Run folders get shared, so the log leaves out the folders above the command's `paths`, and the user's own."""
     home = Path(os.path.expanduser("~"))  # noqa: PTH111 (Path.home raises for a container's unknown user)
     run_log = RunLog([Path.cwd(), home, *(Path(path).parent for path in paths if path)])
-    logger = logging.getLogger("alexnet_cupy")
     # Python prints warnings by itself only while there is no handler at all.
-    handlers = [run_log] if logger.hasHandlers() else [run_log, logging.lastResort or run_log]
+    handlers = [run_log] if log.hasHandlers() else [run_log, logging.lastResort or run_log]
     for handler in handlers:
-        logger.addHandler(handler)
+        log.addHandler(handler)
     try:
         yield run_log
     finally:
         for handler in handlers:
-            logger.removeHandler(handler)
+            log.removeHandler(handler)

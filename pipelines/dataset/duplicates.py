@@ -1,6 +1,5 @@
 """Keeps related photos in one split. In two splits, they would make the validation error too low."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -22,8 +21,6 @@ from alexnet_cupy.pipelines.dataset.similarity import Numbers, union_find
 from alexnet_cupy.pipelines.dataset.splitting import Sample, Source, hold_out
 from alexnet_cupy.pipelines.sources.names import SPLIT_TITLES
 from alexnet_cupy.text import some
-
-log = logging.getLogger(__name__)
 
 Announce = Callable[[str], None]
 Group = list[tuple[str, Sample]]

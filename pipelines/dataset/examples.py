@@ -1,5 +1,6 @@
 """Data for people who have none: small public sets to download, and synthetic pictures to draw."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -10,19 +11,7 @@ from PIL import Image
 from alexnet_cupy.files.atomic import replacing
 from alexnet_cupy.files.download import Remote, cache_folder, fetch
 from alexnet_cupy.pipelines.dataset.prepare import prepare
-
-_IMAGENETTE_NAMES = """\
-n01440764 tench
-n02102040 English springer
-n02979186 cassette player
-n03000684 chain saw
-n03028079 church
-n03394916 French horn
-n03417042 garbage truck
-n03425413 gas pump
-n03445777 golf ball
-n03888257 parachute
-"""
+from alexnet_cupy.published import IMAGENET
 
 DOWNLOADS = {
     "imagenette": Remote(
@@ -54,7 +43,7 @@ def download(name: str) -> Path:
     fetch(DOWNLOADS[name], folder)
     if name == "imagenette":
         with replacing(folder / "synset_words.txt") as stream:
-            stream.write(_IMAGENETTE_NAMES.encode())
+            stream.write(re.sub(b",.*", b"", IMAGENET.read_bytes()))  # each class's first name
     return folder
 
 

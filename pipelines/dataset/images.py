@@ -20,7 +20,6 @@ from alexnet_cupy.errors import AlexNetError, UnreadableImageError
 from alexnet_cupy.files.images import NO_SPECTRA, Digests, Spectra
 from alexnet_cupy.files.preprocessing import Pixels, Preprocessing, Square, on_one_scale
 from alexnet_cupy.inference.estimates import Outcomes
-from alexnet_cupy.inference.metrics import ErrorRates
 from alexnet_cupy.limits import CORES
 from alexnet_cupy.pipelines.dataset.colours import ColourSums
 from alexnet_cupy.pipelines.dataset.related import BENCHMARK_OVERLAP, Looks, find_related, with_subjects
@@ -234,8 +233,7 @@ class Scoring(Batches):
     def outcomes(self, predictions: NDArray[Any], classes: int) -> Outcomes:
         """Takes a net's best predictions for the rows that were yielded."""
         images, rows = self.images, self.rows
-        rates = ErrorRates(images.labels[rows], predictions)
-        return Outcomes(rates, classes, images.groups[rows], images.identities()[rows])
+        return Outcomes(images.labels[rows], predictions, classes, images.groups[rows], images.identities()[rows])
 
     def describe(self, noun: str) -> str:
         if self.images.name != WHOLE:

@@ -1,17 +1,15 @@
 """Tests whether mirror images (section 4.1) would confuse the classes, as they do b and d, or left and right."""
 
-import logging
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from alexnet_cupy.console import log
 from alexnet_cupy.models.geometry import ceil_div
 from alexnet_cupy.pipelines.dataset.images import Images
 from alexnet_cupy.pipelines.dataset.related import Looks, find_related, with_subjects
 from alexnet_cupy.pipelines.dataset.similarity import SIGNATURE, signature
-
-log = logging.getLogger(__name__)
 
 MAX_IMAGES = 2000
 MAX_Z_SCORE = 3.5

@@ -1,6 +1,5 @@
 """Reads a user's photos in place: loose `Files`, or a `PhotoFolder` with classes and splits."""
 
-import logging
 import os
 import socket
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from alexnet_cupy.console import log
 from alexnet_cupy.errors import AlexNetError, UnreadableImageError
 from alexnet_cupy.files.deep_samples import common_ranges, describe_range, is_far_outside, range_advice
 from alexnet_cupy.files.preprocessing import Preprocessing, Square
@@ -24,8 +24,6 @@ from alexnet_cupy.pipelines.dataset.splitting import Sample
 from alexnet_cupy.pipelines.dataset.temporary import one_at_a_time, private_folder, remove_unused_sets
 from alexnet_cupy.pipelines.sources.stores import SUFFIX, Content, File, Store, read_content
 from alexnet_cupy.pipelines.sources.table import Flags
-
-log = logging.getLogger(__name__)
 
 KEPT_BYTES = 1 << 29
 """Squares are kept up to this size in all, so that a second pass over the photos need not decode them again."""

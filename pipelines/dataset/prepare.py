@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from alexnet_cupy.checkpoint.state import OF_PHOTOS
-from alexnet_cupy.console import ShowProgress, progress
+from alexnet_cupy.console import ShowProgress, log, progress
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.deep_samples import describe_range
 from alexnet_cupy.files.locking import FolderLock, locked_folder
@@ -31,8 +30,6 @@ from alexnet_cupy.pipelines.sources.read import read_source
 from alexnet_cupy.pipelines.sources.table import Flags
 from alexnet_cupy.pipelines.sources.tree import ScanCallbacks
 from alexnet_cupy.text import some
-
-log = logging.getLogger(__name__)
 
 MIN_SIZE, DEFAULT_SIZE, MAX_SIZE = 8, 256, 1024
 # JPEG would change the pixels of so small an image by about 5 levels.

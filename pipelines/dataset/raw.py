@@ -1,6 +1,5 @@
 """Writes and reads the decoded pixels that `prepare --raw` stores beside each shard, for GPUs that outrun a decoder."""
 
-import logging
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -11,15 +10,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from alexnet_cupy.console import ShowProgress
+from alexnet_cupy.console import ShowProgress, log
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files import atomic, hdf5
 from alexnet_cupy.pipelines.dataset.images import read_ahead
 from alexnet_cupy.pipelines.dataset.records import RecordFile, RecordReader, position_in_file
 from alexnet_cupy.pipelines.dataset.split import Corners, Shard, Split, open_split, windows
 from alexnet_cupy.text import in_units
-
-log = logging.getLogger(__name__)
 
 KIND = "raw shard"
 RAW_SPLITS = ("train", "val")  # the splits that `train` reads
@@ -71,8 +68,8 @@ def has_raw(splits: Sequence[Split]) -> bool:
     found = [_raw_path(shard.path).exists() for split in splits for shard in split.shards]
     if any(found) and not all(found):
         log.warning(
-            "Only %d of %d shards in %s have raw pixels, so the JPEGs will be decoded. `prepare --raw` adds the rest.",
-            *(sum(found), len(found), splits[0].folder),
+            f"Only {sum(found)} of {len(found)} shards in {splits[0].folder} have raw pixels, so the JPEGs will be "
+            "decoded. `prepare --raw` adds the rest."
         )
     return all(found)
 

@@ -26,7 +26,7 @@ def require_own_photos(classes: list[str], sizes: Numbers, labels: Numbers, exac
             names = some(repr(classes[label]) for label in repeats.repeating(set()))
             advice = "" if pictures is exact else " If they only look alike, give --group-by none."
             error = RepeatsError(
-                f"Most photos of {names} are also in another class, and a photo can have only one.{advice}",
+                f"Most photos of {names} are also in another class, and a photo can have only one.{advice}"
             )
             error.classes, error.ways_out = classes, [[classes[label] for label in sorted(way)] for way in ways_out]
             raise error

@@ -1,6 +1,5 @@
 """Chooses a data loader, and runs it for the splits that a command needs, with a cache for what fits."""
 
-import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
@@ -15,6 +14,7 @@ from numpy.typing import NDArray
 from alexnet_cupy.backends.interface import Device
 from alexnet_cupy.batch import Batch, SharedBatch
 from alexnet_cupy.config import LoaderOptions
+from alexnet_cupy.console import log
 from alexnet_cupy.errors import AlexNetError, install_advice
 from alexnet_cupy.models.geometry import ceil_div
 from alexnet_cupy.models.schema import InputSpec
@@ -27,7 +27,6 @@ from alexnet_cupy.pipelines.feeds.plan import BatchPlan
 if TYPE_CHECKING:
     from alexnet_cupy.pipelines.feeds.dali_feed import Decoder
 
-log = logging.getLogger(__name__)
 
 Loader = Literal["dali", "pillow", "raw"]
 _NAMES = {"dali": "DALI", "pillow": "Pillow", "raw": "the set's raw pixels"}

@@ -1,6 +1,5 @@
 """`adapt`: fits a new last layer of a pretrained net to some photos. The other layers stay frozen."""
 
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -15,13 +14,13 @@ from alexnet_cupy.checkpoint.run_folder import RunFolder, remember_data
 from alexnet_cupy.checkpoint.state import Adaptation
 from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights, write_weights
 from alexnet_cupy.config import Fit
-from alexnet_cupy.console import progress
+from alexnet_cupy.console import log, progress
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.deep_samples import Span
 from alexnet_cupy.files.locking import locked_folder
 from alexnet_cupy.inference.classifier import Classifier, Floats
 from alexnet_cupy.inference.estimates import Outcomes
-from alexnet_cupy.inference.metrics import ErrorRates, argsort_smallest
+from alexnet_cupy.inference.metrics import argsort_smallest
 from alexnet_cupy.inference.surgery import cut_after
 from alexnet_cupy.interchange.pretrained import locate
 from alexnet_cupy.limits import available_bytes
@@ -34,8 +33,6 @@ from alexnet_cupy.pipelines.jobs.data import open_as_trained
 from alexnet_cupy.text import composed, printable, some
 from alexnet_cupy.training.linear_fit import blurred, bytes_to_fit, fit_last_layer, is_clearly_better
 from alexnet_cupy.training.run_log import recording
-
-log = logging.getLogger(__name__)
 
 MIRRORED_CROPS, UNMIRRORED_CROPS = (0, 1, 2, 9), (0, 2, 8)
 """Indices into the ten crops: the centre and two opposite corners, with mirror images or without. More gain nothing."""
@@ -179,8 +176,7 @@ def _fit(net: Classifier, pretrained: WeightsFile, origin: str, training: Images
         log.info("The error leaves out %s photos that the net has learnt from, or relatives.", f"{np.sum(~is_new):,}")
     photos = np.concatenate([training.identities(), validation.identities()])
     rows = np.flatnonzero(is_scored)[np.argsort(photos[is_scored], kind="stable")]
-    rates = ErrorRates(labels[rows], argsort_smallest(-logits[rows], 5))
-    outcomes = Outcomes(rates, len(file.classes), groups[rows], photos[rows])
+    outcomes = Outcomes(labels[rows], argsort_smallest(-logits[rows], 5), len(file.classes), groups[rows], photos[rows])
     errors = outcomes.errors
     adaptation = Adaptation(
         data=training.fingerprint,
@@ -188,10 +184,10 @@ def _fit(net: Classifier, pretrained: WeightsFile, origin: str, training: Images
         origin=origin,
         penalty=fit.penalty,
         val_top1_error=errors.top1,
-        val_top5_error=rates.error(5),
+        val_top5_error=outcomes.error(5),
         val_mean_class_error=errors.per_class,
         scored=errors.scored,
-        val_outcomes=np.c_[rates.labels, rates.predictions[:, 0], outcomes.groups].tolist(),
+        val_outcomes=np.c_[outcomes.labels, outcomes.predictions[:, 0], outcomes.groups].tolist(),
     )
     return Adapted(replace(file, adaptation=adaptation), fit.loss, outcomes, rows >= len(training))
 

@@ -1,6 +1,5 @@
 """`bench`: measures the training step, the data loader and each layer, and compares them with the device's limits."""
 
-import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -13,6 +12,7 @@ from alexnet_cupy.backends.devices import describe
 from alexnet_cupy.backends.interface import Device
 from alexnet_cupy.checks import speed
 from alexnet_cupy.config import LoaderOptions
+from alexnet_cupy.console import log
 from alexnet_cupy.files.preprocessing import Preprocessing
 from alexnet_cupy.layers.convolution import Convolution
 from alexnet_cupy.models.schema import ModelSpec
@@ -21,8 +21,6 @@ from alexnet_cupy.pipelines.dataset.photos import PhotoFolder, is_photos
 from alexnet_cupy.pipelines.dataset.split import Split, open_split
 from alexnet_cupy.pipelines.feeds.loaders import choose_loader
 from alexnet_cupy.pipelines.jobs.forecast import FeedTrial, forecast
-
-log = logging.getLogger(__name__)
 
 DECODER_LOADS = (0.0, 0.25, 0.5, 0.65, 0.8, 1.0)
 

@@ -1,6 +1,5 @@
 """`compare`: reads several runs and tabulates their errors, on the same photos where it can."""
 
-import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
@@ -12,16 +11,14 @@ import numpy as np
 from alexnet_cupy.checkpoint.run_folder import RunFolder
 from alexnet_cupy.checkpoint.state import OF_PHOTOS, Adaptation, Epoch
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
+from alexnet_cupy.console import log
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.inference.estimates import Errors, Outcomes
-from alexnet_cupy.inference.metrics import ErrorRates
 from alexnet_cupy.pipelines.jobs.data import open_ensemble, open_to_score
 from alexnet_cupy.pipelines.jobs.evaluate import score_split
 from alexnet_cupy.published import has_known_run, introduce_known_run
 from alexnet_cupy.text import composed
 from alexnet_cupy.training.checkpointer import read_history
-
-log = logging.getLogger(__name__)
 
 _LAST_ERRORS = {"val_top1_error": "last validation error", "train_top1_error": "last training error"}
 
@@ -72,8 +69,8 @@ class Run:
         if not (self.header and self.adaptation and self.adaptation.val_outcomes):
             return None
         labels, predictions, groups = np.array(self.adaptation.val_outcomes).T
-        rates, photos = ErrorRates(labels, predictions[:, None]), np.arange(len(labels), dtype=np.uint64)
-        return Outcomes(rates, len(self.header.classes), groups, photos)
+        photos = np.arange(len(labels), dtype=np.uint64)
+        return Outcomes(labels, predictions[:, None], len(self.header.classes), groups, photos)
 
     @property
     def best(self) -> Epoch | Adaptation | None:

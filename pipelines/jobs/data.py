@@ -1,6 +1,5 @@
 """Opens what a command is given: its nets, and its images as those nets see them."""
 
-import logging
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +13,7 @@ import numpy as np
 from alexnet_cupy.backends.devices import choose_test_devices
 from alexnet_cupy.checkpoint.weights_file import read_weights
 from alexnet_cupy.config import Fit
+from alexnet_cupy.console import log
 from alexnet_cupy.errors import AlexNetError, UnreadableImageError
 from alexnet_cupy.files.deep_samples import Span
 from alexnet_cupy.files.images import MAX_FILE_BYTES
@@ -27,8 +27,6 @@ from alexnet_cupy.pipelines.sources.names import SPLIT_NAMES
 from alexnet_cupy.pipelines.sources.stores import SUFFIX, Content
 from alexnet_cupy.pipelines.sources.tree import ScanCallbacks, file_at, open_folder
 from alexnet_cupy.text import in_units
-
-log = logging.getLogger(__name__)
 
 Net = TypeVar("Net", bound=Classifier)
 

@@ -1,6 +1,5 @@
 """`eval`: scores a network or an ensemble on a split of a prepared set, or on photos in class folders."""
 
-import logging
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from alexnet_cupy.batch import has_top5
+from alexnet_cupy.console import log
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.outputs import Row, write_csv
 from alexnet_cupy.inference.classifier import Ensemble, Floats
@@ -23,8 +23,6 @@ from alexnet_cupy.pipelines.dataset.photos import Photos
 from alexnet_cupy.pipelines.jobs.data import as_each_sees
 from alexnet_cupy.published import IMAGENET_CLASSES, describe_papers_errors, is_ilsvrc_2012
 from alexnet_cupy.text import class_order, composed, describe_difference, some
-
-log = logging.getLogger(__name__)
 
 WNID = re.compile(r"n\d{8}(?![^\W_])")
 """A WordNet id, alone or before a name: n01443537, or n01443537-goldfish."""
@@ -37,16 +35,12 @@ class Evaluation:
     crops: int
     classes: list[str]
     """The data's classes, and then the net's other classes."""
-    errors: ErrorRates
+    outcomes: Outcomes
     member_errors: list[ErrorRates]
     probabilities: Floats
     """The probabilities of the top five predictions."""
     error_among_present: float | None
     """The top-1 error if the net may choose only the data's classes, as on ImageNet-R and -A. None if that is all."""
-
-    @cached_property
-    def outcomes(self) -> Outcomes:
-        return self.batches.outcomes(self.errors.predictions, len(self.classes))
 
     @cached_property
     def stated(self) -> Errors:
@@ -56,7 +50,7 @@ class Evaluation:
     def summary(self) -> dict[str, Any]:
         weights = [member.weights for member in self.ensemble.members]
         counts = {"images": len(self.batches.rows), "seen": self.batches.seen}
-        errors: dict[str, Any] = {"top1_error": self.errors.error(1), "top5_error": self.errors.error(5)}
+        errors: dict[str, Any] = {"top1_error": self.outcomes.error(1), "top5_error": self.outcomes.error(5)}
         errors["top1_interval"] = list(self.stated.by_image.interval)
         if self.stated.per_class is not None:
             errors["mean_class_error"] = self.stated.per_class
@@ -110,22 +104,22 @@ class Evaluation:
 
     def _describe_worst_class(self) -> str:
         names = self.batches.images.class_names
-        errors = self.errors.class_errors(1, len(names))
+        errors = self.outcomes.class_errors(1, len(names))
         if errors[worst := int(np.nanargmax(errors))] == 1:
             return f"; always wrong: {some([names[label] for label in np.flatnonzero(errors == 1)])}"
-        estimate = self.outcomes.among(self.errors.labels == worst).errors.by_image
+        estimate = self.outcomes.among(self.outcomes.labels == worst).errors.by_image
         return f"; the worst is '{names[worst]}', with {estimate}" if errors[worst] else ""
 
     def write_class_errors(self, path: Path) -> None:
         split, count = self.batches.images, len(self.batches.images.classes)
-        images = np.bincount(self.errors.labels, minlength=count).tolist()
-        top1, top5 = (self.errors.class_errors(top, count).round(6).tolist() for top in (1, 5))
+        images = np.bincount(self.outcomes.labels, minlength=count).tolist()
+        top1, top5 = (self.outcomes.class_errors(top, count).round(6).tolist() for top in (1, 5))
         rows = zip(split.classes, split.class_names, images, top1, top5, strict=True)
         header = ["class", "name", "images", "top1_error", "top5_error"]
         write_csv(path, header, (row if row[2] else (*row[:3], "", "") for row in rows))
 
     def write_predictions(self, path: Path) -> None:
-        split, classes, predictions = self.batches.images, self.classes, self.errors.predictions
+        split, classes, predictions = self.batches.images, self.classes, self.outcomes.predictions
         files = [str(split.folder / file) for file in split.paths] if isinstance(split, Photos) else split.names
         needs_paths = len(set(files)) < len(files) and split.paths != files
         header = [f"{what}{rank + 1}" for rank in range(predictions.shape[1]) for what in ("guess", "probability")]
@@ -152,8 +146,8 @@ def score_split(ensemble: Ensemble, batches: Scoring, crops: int) -> Evaluation:
     classes = [*split.classes, *(ensemble.classes[output] for output in order[present:])]
     labels = split.labels[batches.rows]
     error = float(np.mean(among_present != labels)) if 1 < present < len(classes) else None
-    errors, member_errors = ErrorRates(labels, predictions), [ErrorRates(labels, own) for own in members]
-    return Evaluation(ensemble, batches, crops, classes, errors, member_errors, probabilities, error)
+    outcomes, member_errors = batches.outcomes(predictions, len(classes)), [ErrorRates(labels, own) for own in members]
+    return Evaluation(ensemble, batches, crops, classes, outcomes, member_errors, probabilities, error)
 
 
 def data_classes_first(of_net: Sequence[str], of_data: Sequence[str]) -> list[int]:

@@ -1,6 +1,5 @@
 """`features`: streams layers' activations into an HDF5 file, and adds their dissimilarity matrices."""
 
-import logging
 from collections.abc import Sequence
 from math import prod
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from alexnet_cupy.console import progress
+from alexnet_cupy.console import log, progress
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files import hdf5
 from alexnet_cupy.files.atomic import require_room
@@ -20,8 +19,6 @@ from alexnet_cupy.inference.rdm import write_rdm
 from alexnet_cupy.models.geometry import ceil_div
 from alexnet_cupy.pipelines.dataset.images import Batches, Images
 from alexnet_cupy.text import in_units, some
-
-log = logging.getLogger(__name__)
 
 KIND = "features"
 MAX_DRAWN = 600

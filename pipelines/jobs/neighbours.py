@@ -1,7 +1,6 @@
 """`neighbours`: finds the training images nearest to some photos, in an index that is kept for later searches."""
 
 import hashlib
-import logging
 import time
 from collections.abc import Iterator, Sequence
 from itertools import chain
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
+from alexnet_cupy.console import log
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.figures import MAX_PHOTOS
 from alexnet_cupy.figures.drawing import caption, save_photos
@@ -24,8 +24,6 @@ from alexnet_cupy.models.shapes import hidden_units
 from alexnet_cupy.models.weights import by_full_name
 from alexnet_cupy.pipelines.dataset.images import Batches, OnError
 from alexnet_cupy.pipelines.jobs.data import open_images, open_splits
-
-log = logging.getLogger(__name__)
 
 SAMPLE_VALUES = 1 << 26
 """The autoencoder learns from this much of the index: 16,384 of AlexNet's vectors."""

@@ -1,6 +1,5 @@
 """Where a run begins: at its checkpoint, at the weights of `--init`, or at random weights."""
 
-import logging
 import zlib
 from collections.abc import Iterator
 from dataclasses import fields, replace
@@ -15,6 +14,7 @@ from alexnet_cupy.checkpoint.run_folder import RunFolder
 from alexnet_cupy.checkpoint.state import OF_PHOTOS, LrSchedule, Settings, TrainerState, file_name
 from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights
 from alexnet_cupy.config import Hyperparameters, TrainConfig
+from alexnet_cupy.console import log
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.preprocessing import Preprocessing
 from alexnet_cupy.inference.metrics import are_uneven
@@ -31,8 +31,6 @@ from alexnet_cupy.text import class_order, printable, some
 from alexnet_cupy.training import fine_tuning
 from alexnet_cupy.training.checkpointer import Checkpointer
 from alexnet_cupy.training.health import require_sound_groups
-
-log = logging.getLogger(__name__)
 
 MAY_CHANGE = ("devices", "precision", "loader", "lr", "epochs", "keep_epochs")
 """The settings that may differ when a run is resumed."""

@@ -1,6 +1,5 @@
 """`train`: puts the data, a model, the devices and a run folder together. `train_on` has the steps of a run."""
 
-import logging
 import os
 import socket
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +19,7 @@ from alexnet_cupy.checkpoint.run_folder import RunFolder, remember_data
 from alexnet_cupy.checkpoint.state import OF_PHOTOS, Epoch, Scored
 from alexnet_cupy.checkpoint.weights_file import WeightsFile
 from alexnet_cupy.config import Hyperparameters, RunOptions, TrainConfig
+from alexnet_cupy.console import log
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.files.preprocessing import Preprocessing
 from alexnet_cupy.inference.estimates import count_scored
@@ -40,8 +40,6 @@ from alexnet_cupy.training.health import warn_of_idle_replicas, warn_of_too_few_
 from alexnet_cupy.training.loop import Trainer
 from alexnet_cupy.training.run_log import RunLog, recording
 from alexnet_cupy.training.signals import FROM_THE_FIRST_STEP, Interruption
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)

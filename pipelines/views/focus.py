@@ -1,6 +1,5 @@
 """`show focus`: Grad-CAM heat maps, laid over the photos."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
@@ -11,6 +10,7 @@ from matplotlib import colormaps
 from numpy.typing import NDArray
 from PIL import Image
 
+from alexnet_cupy.console import log
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.figures import MAX_PHOTOS
 from alexnet_cupy.figures.drawing import FAINT, LARGE, MARGIN, SMALL, TOP, WIDTH, Slide, caption, letters_in
@@ -21,8 +21,6 @@ from alexnet_cupy.models.geometry import ceil_div
 from alexnet_cupy.models.shapes import Stage
 from alexnet_cupy.pipelines.dataset.images import Images, OnError
 from alexnet_cupy.pipelines.jobs.data import open_images
-
-log = logging.getLogger(__name__)
 
 CAPTIONS = 84
 SHARP_PIXELS = 640

@@ -46,12 +46,7 @@ class Mistakes:
     @cached_property
     def counts(self) -> Counter[tuple[int, int]]:
         """The number of photos for each (label, prediction)."""
-        rates = self.outcomes.rates
-        return Counter(zip(rates.labels.tolist(), rates.predictions[:, 0].tolist(), strict=True))
-
-    @property
-    def images(self) -> int:
-        return self.counts.total()
+        return Counter(zip(self.outcomes.labels.tolist(), self.outcomes.predictions[:, 0].tolist(), strict=True))
 
     def matrix(self) -> tuple[NDArray[np.int64], list[str]]:
         """Returns the confusion matrix and its columns' names. Classes that the data lacks share a last column."""
@@ -63,10 +58,8 @@ class Mistakes:
 
     def class_errors(self) -> list[tuple[int, float]]:
         """Returns the number of photos and the error rate of each of the data's classes."""
-        photos = Counter[int]()
-        for (label, _), count in self.counts.items():
-            photos[label] += count
-        return [(photos[label], 1 - self.counts[label, label] / (photos[label] or 1)) for label in range(self.classes)]
+        photos = np.bincount(self.outcomes.labels, minlength=self.classes).tolist()
+        return list(zip(photos, self.outcomes.class_errors(1, self.classes).tolist(), strict=True))
 
     def confused_pairs(self) -> list[tuple[str, str, int]]:
         pairs = sorted((-count, a, b) for (a, b), count in self.counts.items() if a != b)

@@ -1,6 +1,5 @@
 """`report`: gathers a chapter for each run, with its filters and the views of `show`. `page.py` lays them out."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,6 +12,7 @@ from alexnet_cupy.backends.interface import Device
 from alexnet_cupy.checkpoint.run_folder import DEFAULT_DATA, RunFolder, data_of
 from alexnet_cupy.checkpoint.state import OF_PHOTOS, file_name
 from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights
+from alexnet_cupy.console import log
 from alexnet_cupy.errors import AlexNetError
 from alexnet_cupy.figures.drawing import Slide
 from alexnet_cupy.figures.filters import colour_shares, draw_filters
@@ -31,8 +31,6 @@ from alexnet_cupy.pipelines.views.mistakes import Mistakes, find_mistakes
 from alexnet_cupy.pipelines.views.units import choose_units, find_top_patches
 from alexnet_cupy.text import short_names
 from alexnet_cupy.training.filter_history import read_filter_history
-
-log = logging.getLogger(__name__)
 
 MAX_SEARCHED = 2000
 """The number of training photos, evenly spaced, that are searched for patches. `show units` searches them all."""

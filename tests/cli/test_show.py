@@ -18,7 +18,6 @@ from alexnet_cupy.backends.cpu.device import CpuDevice
 from alexnet_cupy.checkpoint.weights_file import WeightsFile, read_weights, write_weights
 from alexnet_cupy.figures import drawing
 from alexnet_cupy.inference.estimates import Outcomes
-from alexnet_cupy.inference.metrics import ErrorRates
 from alexnet_cupy.inference.probe import Probe
 from alexnet_cupy.models.reading import validate_model
 from alexnet_cupy.network.network import Network
@@ -204,7 +203,7 @@ def test_mistakes_finds_planted_wrong_labels(split, spotter, slides):
 
 def outcomes(counts):
     labels, predictions = np.array(list(counts.elements())).T
-    return Outcomes(ErrorRates(labels, predictions[:, None]), 30, np.arange(len(labels)), np.arange(len(labels)))
+    return Outcomes(labels, predictions[:, None], 30, np.arange(len(labels)), np.arange(len(labels)))
 
 
 def test_a_long_path_keeps_its_end_on_two_lines(spotter, caplog):

@@ -3,13 +3,12 @@ import pytest
 from scipy.stats import binomtest
 
 from alexnet_cupy.inference.estimates import Estimate, Lead, Outcomes
-from alexnet_cupy.inference.metrics import ErrorRates
 
 
 def outcomes(misses, labels=None, groups=None):
     rows = np.arange(len(misses))
     labels = rows % 2 if labels is None else np.array(labels)
-    return Outcomes(ErrorRates(labels, (labels + misses)[:, None]), 3, rows if groups is None else groups, rows)
+    return Outcomes(labels, (labels + misses)[:, None], 3, rows if groups is None else groups, rows)
 
 
 @pytest.mark.parametrize(("wrong", "photos"), [(0, 4), (1, 18), (5, 5), (9000, 20000)])

@@ -13,7 +13,6 @@ code depends on, and a file can only ever hold that code.
 """
 
 import hashlib
-import logging
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from functools import cache
@@ -27,9 +26,7 @@ import numpy as np
 from filelock import FileLock
 from llvmlite.binding import get_host_cpu_name, llvm_version_info
 
-from alexnet_cupy.console import log_shown
-
-log = logging.getLogger(__name__)
+from alexnet_cupy.console import log, log_shown
 
 Loop = TypeVar("Loop", bound=Callable[..., Any])
 unsigned = np.uintp

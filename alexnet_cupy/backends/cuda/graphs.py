@@ -1,7 +1,6 @@
 """Records a step and replays it as CUDA graphs, so that the host makes a few calls per step instead of hundreds."""
 
 import gc
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -10,7 +9,7 @@ from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
-log = logging.getLogger(__name__)
+from alexnet_cupy.console import log
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,9 +63,8 @@ def compile_calls(work: Callable[[], None], origin: StreamHandle) -> Callable[[]
         return _replay(origin, list(_graphs_between_crossings(tape)))
     except RuntimeError as error:  # if the calls themselves are at fault, they will raise again when run
         log.warning(
-            "Capturing a CUDA graph failed (%s), so its calls will be made one by one, which is slower. "
-            "The usual cause is another thread using the GPU at that moment.",
-            error,
+            f"Capturing a CUDA graph failed ({error}), so its calls will be made one by one, which is slower. "
+            "The usual cause is another thread using the GPU at that moment."
         )
         return partial(_run, tape)
 

@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
@@ -21,7 +22,7 @@ from tests.pipelines.photos import (
     val_table,
     write_tree,
 )
-from tests.pipelines.sources.test_batches import cifar_10
+from tests.pipelines.sources.test_batches import LABELS, ROWS, cifar_10
 
 TREE = {"train": train_tree(4), "val": sorted_val()}
 ARGUMENTS = ["--imagenet", "photos", "--size", "16"]
@@ -183,7 +184,8 @@ workers._start_worker = functools.partial(os._exit, 9)
 def hosted(server, monkeypatch):
     """Stands in for the data sets' hosts. Gives Imagenette's archive."""
     imagenette = tar({"imagenette2-320": TREE | {"noisy_imagenette.csv": "path,noisy_labels_0"}}, "gz")
-    cifar = tar({"cifar-10-batches-bin": cifar_10("bin")}, "gz")
+    unseen = np.column_stack([np.uint8(LABELS), 255 - ROWS]).tobytes()  # `train` refuses to test on what it learns
+    cifar = tar({"cifar-10-batches-bin": cifar_10("bin") | {"test_batch.bin": unseen}}, "gz")
     archives = {"imagenette": ("imagenette.tgz", imagenette), "cifar10": ("cifar-10-binary.tar.gz", cifar)}
     for name, (file, archive) in archives.items():
         monkeypatch.setitem(examples.DOWNLOADS, name, server.offer(file, archive))

@@ -36,16 +36,11 @@ def settings(arm):
         ),
         (arms.colour_net(64, "conv3"), arms.colour_net(64, "conv2"), {"conv2.reads": "all"}),
         (arms.colour_net(64, "conv3"), arms.colour_net(16, "fc4"), {"conv1.filters": 16, "conv3.reads": "own"}),
+        (replace(arms.CIFAR_11, edits={}), arms.CIFAR_11, {"training.epochs": 60, "training.milestones": (50, 55)}),
     ],
 )
 def test_edits(partner, arm, changes):
     assert settings(arm) == settings(partner) | changes
-
-
-@pytest.mark.parametrize("arm", [arms.CIFAR_13, arms.CIFAR_11, arms.CIFAR_11_NO_LRN], ids=lambda arm: arm.folder)
-def test_the_cifar_nets_run_their_presets_to_the_end(arm):
-    assert not arm.edits
-    assert arm.epochs == model_of(arm).training.epochs
 
 
 def test_only_conv4_is_removed():

@@ -58,9 +58,14 @@ HALF = replace(
 # The claim is about the start, so these runs stop there.
 ZERO_BIASES = replace(_SMALL, folder="biases/zero", epochs=5, edits={", bias = 1": ""}, scores=())
 
-_SIXTY_EPOCHS = {r"epochs = \d+": "epochs = 60", r"milestones = .*": "milestones = [50, 55]"}
-CIFAR_11 = Arm("cifar/11", PRESETS / "cifar-11.toml", epochs=60, edits=_SIXTY_EPOCHS, seeds=(0,))
-CIFAR_13 = replace(CIFAR_11, folder="cifar/13", net=PRESETS / "cifar-13.toml")
+CIFAR_13 = Arm("cifar/13", PRESETS / "cifar-13.toml", epochs=140, seeds=(0,), scores=("test", "ten_crops"))
+# On cifar-13's schedule, so that the nets differ and their training time does not.
+CIFAR_11 = replace(
+    CIFAR_13,
+    folder="cifar/11",
+    net=PRESETS / "cifar-11.toml",
+    edits={r"epochs = \d+": "epochs = 140", r"milestones = .*": "milestones = [120, 130]"},
+)
 CIFAR_11_NO_LRN = replace(CIFAR_11, folder="cifar/11-without-lrn", flags=("--without", "lrn"))
 
 _MEETING_AT = {"conv2": {'reads = "own"': 'reads = "all"'}, "conv3": {}, "fc4": {'reads = "all"': 'reads = "own"'}}

@@ -75,8 +75,6 @@ EARLY = Quantity(
     f"training error in epochs 1 to {arms.ZERO_BIASES.epochs}",
     lambda run: 100 * fmean(run.curve("train_top1_error")[: arms.ZERO_BIASES.epochs]),
 )
-# The whole of CIFAR-10 is validated on its test images.
-LAST_VALIDATION = Quantity("test error", lambda run: 100 * run.curve("val_top1_error")[-1])
 COLOUR_GAP = Quantity("gap in colour's share", lambda run: run.colour_gaps()[-1])
 
 
@@ -110,9 +108,9 @@ CLAIMS = (
     Claim("lrn", "3.3: Normalisation lowers the error", "1.4", 1.4,
           TEST, _WITH, _without(arms.NO_LRN)),
     Claim("cifar", "3.3: `cifar-11` beats `cifar-13`", "2", 2,
-          LAST_VALIDATION, _CIFAR_11, _arm("cifar-13", arms.CIFAR_13), single_difference),
+          TEN_CROPS, _CIFAR_11, _arm("cifar-13", arms.CIFAR_13), single_difference),
     Claim("cifar", "3.3: Normalisation is why", "2", 2,
-          LAST_VALIDATION, _CIFAR_11, _arm("without LRN", arms.CIFAR_11_NO_LRN), single_difference),
+          TEN_CROPS, _CIFAR_11, _arm("without LRN", arms.CIFAR_11_NO_LRN), single_difference),
     Claim("overlap", "3.4: Overlapping pooling lowers the error", "0.4", 0.4,
           TEST, _WITH, _without(arms.NO_OVERLAP)),
     Claim("overlap", "3.4: It also overfits less", "slightly", None,

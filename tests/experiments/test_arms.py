@@ -36,11 +36,16 @@ def settings(arm):
         ),
         (arms.colour_net(64, "conv3"), arms.colour_net(64, "conv2"), {"conv2.reads": "all"}),
         (arms.colour_net(64, "conv3"), arms.colour_net(16, "fc4"), {"conv1.filters": 16, "conv3.reads": "own"}),
-        (replace(arms.CIFAR_11, edits={}), arms.CIFAR_11, {"training.epochs": 60, "training.milestones": (50, 55)}),
+        (replace(arms.CIFAR_11, edits={}), arms.CIFAR_11, {"training.epochs": 140, "training.milestones": (120, 130)}),
     ],
 )
 def test_edits(partner, arm, changes):
     assert settings(arm) == settings(partner) | changes
+
+
+def test_the_cifar_nets_train_equally_long():
+    assert model_of(arms.CIFAR_11).training == model_of(arms.CIFAR_13).training
+    assert arms.CIFAR_11.epochs == arms.CIFAR_13.epochs == model_of(arms.CIFAR_13).training.epochs
 
 
 def test_only_conv4_is_removed():

@@ -59,14 +59,10 @@ HALF = replace(
 ZERO_BIASES = replace(_SMALL, folder="biases/zero", epochs=5, edits={", bias = 1": ""}, scores=())
 
 CIFAR_13 = Arm("cifar/13", PRESETS / "cifar-13.toml", epochs=140, seeds=(0,), scores=("test", "ten_crops"))
-# On cifar-13's schedule, so that the nets differ and their training time does not.
-CIFAR_11 = replace(
-    CIFAR_13,
-    folder="cifar/11",
-    net=PRESETS / "cifar-11.toml",
-    edits={r"epochs = \d+": "epochs = 140", r"milestones = .*": "milestones = [120, 130]"},
-)
-CIFAR_11_NO_LRN = replace(CIFAR_11, folder="cifar/11-without-lrn", flags=("--without", "lrn"))
+CIFAR_11 = replace(CIFAR_13, folder="cifar/11", net=PRESETS / "cifar-11.toml", epochs=450)
+_SCHEDULE_OF_13 = {r"epochs = \d+": "epochs = 140", r"milestones = .*": "milestones = [120, 130]"}
+CIFAR_11_SHORT = replace(CIFAR_11, folder="cifar/11-short", epochs=140, edits=_SCHEDULE_OF_13)
+CIFAR_11_NO_LRN = replace(CIFAR_11_SHORT, folder="cifar/11-short-without-lrn", flags=("--without", "lrn"))
 
 _MEETING_AT = {"conv2": {'reads = "own"': 'reads = "all"'}, "conv3": {}, "fc4": {'reads = "all"': 'reads = "own"'}}
 

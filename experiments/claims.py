@@ -96,7 +96,7 @@ def _colour_split(statement: str, filters: int, meeting_at: str) -> Claim:
     return Claim("colour", statement, "70", 70, COLOUR_GAP, control, split)
 
 
-_WITH, _CIFAR_11 = _arm("with", arms.BASELINE), _arm("cifar-11", arms.CIFAR_11)
+_WITH = _arm("with", arms.BASELINE)
 _without = partial(_arm, "without")
 
 # fmt: off
@@ -108,9 +108,9 @@ CLAIMS = (
     Claim("lrn", "3.3: Normalisation lowers the error", "1.4", 1.4,
           TEST, _WITH, _without(arms.NO_LRN)),
     Claim("cifar", "3.3: `cifar-11` beats `cifar-13`", "2", 2,
-          TEN_CROPS, _CIFAR_11, _arm("cifar-13", arms.CIFAR_13), single_difference),
+          TEN_CROPS, _arm("cifar-11", arms.CIFAR_11), _arm("cifar-13", arms.CIFAR_13), single_difference),
     Claim("cifar", "3.3: Normalisation is why", "2", 2,
-          TEN_CROPS, _CIFAR_11, _arm("without LRN", arms.CIFAR_11_NO_LRN), single_difference),
+          TEN_CROPS, _arm("with", arms.CIFAR_11_SHORT), _without(arms.CIFAR_11_NO_LRN), single_difference),
     Claim("overlap", "3.4: Overlapping pooling lowers the error", "0.4", 0.4,
           TEST, _WITH, _without(arms.NO_OVERLAP)),
     Claim("overlap", "3.4: It also overfits less", "slightly", None,

@@ -14,7 +14,7 @@ from alexnet_cupy.models.shapes import weighted_layers
 
 FILE_NAME, KIND = "filter_history.h5", "filter history"
 MAX_BYTES, MAX_EPOCHS = 16 << 20, 600
-"""Room for `alexnet`'s 90 epochs, and for `cifar-11`'s 520."""
+"""Room for `alexnet`'s 90 epochs, and for `cifar-11`'s 450."""
 
 FilterHistory = dict[int, NDArray[np.float32]]
 """By epoch, in order. Epoch 0 is the start."""

@@ -36,16 +36,16 @@ def settings(arm):
         ),
         (arms.colour_net(64, "conv3"), arms.colour_net(64, "conv2"), {"conv2.reads": "all"}),
         (arms.colour_net(64, "conv3"), arms.colour_net(16, "fc4"), {"conv1.filters": 16, "conv3.reads": "own"}),
-        (replace(arms.CIFAR_11, edits={}), arms.CIFAR_11, {"training.epochs": 140, "training.milestones": (120, 130)}),
+        (arms.CIFAR_11, arms.CIFAR_11_SHORT, {"training.epochs": 140, "training.milestones": (120, 130)}),
     ],
 )
 def test_edits(partner, arm, changes):
     assert settings(arm) == settings(partner) | changes
 
 
-def test_the_cifar_nets_train_equally_long():
-    assert model_of(arms.CIFAR_11).training == model_of(arms.CIFAR_13).training
-    assert arms.CIFAR_11.epochs == arms.CIFAR_13.epochs == model_of(arms.CIFAR_13).training.epochs
+@pytest.mark.parametrize("arm", [arms.CIFAR_13, arms.CIFAR_11, arms.CIFAR_11_SHORT, arms.CIFAR_11_NO_LRN])
+def test_a_cifar_arm_runs_to_the_end_of_its_schedule(arm):
+    assert arm.epochs == model_of(arm).training.epochs
 
 
 def test_only_conv4_is_removed():
